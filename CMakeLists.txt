@@ -1,0 +1,108 @@
+cmake_minimum_required(VERSION 3.25)
+project(nybble VERSION 0.1.0 LANGUAGES CXX)
+
+include(CheckLanguage)
+check_language(CUDA)
+if(CMAKE_CUDA_COMPILER)
+  set(have_nvcc ON)
+endif()
+option(NYBBLE_CUDA "Build the GPU kernels" ${have_nvcc})
+option(NYBBLE_PYTHON "Build the Python binding" OFF)
+option(NYBBLE_TESTS "Build the tests and the tuning sweep" OFF)
+option(NYBBLE_WERROR "Treat warnings as errors" OFF)
+
+if(NOT CMAKE_BUILD_TYPE)
+  set(CMAKE_BUILD_TYPE Release)
+endif()
+set(CMAKE_CXX_STANDARD 20)
+set(CMAKE_CXX_EXTENSIONS OFF)
+set(CMAKE_CXX_SCAN_FOR_MODULES OFF)
+set(CMAKE_POSITION_INDEPENDENT_CODE ON)
+set(CMAKE_EXPORT_COMPILE_COMMANDS ON)
+set(CMAKE_COMPILE_WARNING_AS_ERROR ${NYBBLE_WERROR})
+add_compile_options("$<$<COMPILE_LANGUAGE:CXX>:-Wall;-Wextra;-Wno-missing-field-initializers>")
+
+if(NYBBLE_CUDA)
+  if(NOT DEFINED CMAKE_CUDA_ARCHITECTURES)
+    set(CMAKE_CUDA_ARCHITECTURES 80 90-real) # GPUs after Hopper run the sm_80 PTX.
+  endif()
+  set(CMAKE_CUDA_STANDARD 20)
+  enable_language(CUDA)
+  if(CMAKE_VERSION VERSION_LESS 3.25.2) # Debian 12's does not know that nvcc has C++20.
+    set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
+    set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
+  endif()
+  find_package(CUDAToolkit 12.1 REQUIRED)
+  add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
+endif()
+find_package(OpenMP REQUIRED COMPONENTS CXX)
+find_package(fmt 9 CONFIG REQUIRED)
+find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+find_package(CLI11 2.1 CONFIG REQUIRED)
+
+# ---- The library ----
+
+add_library(nybble STATIC
+  src/cpu/linear.cpp
+  src/cpu/portable.cpp
+  src/ops/buffer.cpp
+  src/ops/choose.cpp
+  src/ops/linear.cpp
+  src/ops/names.cpp
+  src/ops/weight.cpp
+  src/quant/reference.cpp)
+add_library(nybble::nybble ALIAS nybble)
+target_include_directories(nybble PUBLIC include)
+target_compile_features(nybble PUBLIC cxx_std_20)
+
+# What our own code needs, and the library's users do not.
+add_library(nybble_internal INTERFACE)
+target_include_directories(nybble_internal INTERFACE include src)
+target_compile_definitions(nybble_internal INTERFACE
+  NYBBLE_CUDA=$<BOOL:${NYBBLE_CUDA}> NYBBLE_VERSION="${PROJECT_VERSION}")
+target_link_libraries(nybble_internal INTERFACE fmt::fmt-header-only OpenMP::OpenMP_CXX)
+target_link_libraries(nybble PRIVATE nybble_internal)
+
+# Nobody traps on floating-point exceptions, and saying so lets the codecs' selects vectorise.
+target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math>)
+if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
+  target_sources(nybble PRIVATE src/cpu/avx2.cpp src/cpu/avx512.cpp)
+  set_source_files_properties(src/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-ffp-contract=fast")
+  # GCC 12 takes the deliberately undefined operands in its own AVX-512 headers for ours.
+  set_source_files_properties(src/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
+    "-mavx512bw;-mavx512dq;-mfma;-ffp-contract=fast;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+endif()
+
+if(NYBBLE_CUDA)
+  # The runtime is static and cuBLASLt is opened on first use, so a CUDA build starts on any machine.
+  target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_sources(nybble PRIVATE
+    src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/passes.cu src/cuda/runtime.cpp)
+  set_source_files_properties(src/cuda/blas.cpp PROPERTIES
+    COMPILE_DEFINITIONS NYBBLE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
+  foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
+    add_library(nybble_decode_${format} OBJECT src/cuda/decode_format.cu)
+    target_link_libraries(nybble_decode_${format} PRIVATE nybble_internal)
+    target_compile_definitions(nybble_decode_${format} PRIVATE NYBBLE_FORMAT=${format})
+    target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_decode_${format}>)
+  endforeach()
+endif()
+
+# ---- Checkpoints, benchmarks and the command line: shared by the native program and the Python package ----
+
+add_library(nybble_tools STATIC
+  src/bench/bench.cpp
+  src/bench/harness.cpp)
+if(NYBBLE_CUDA)
+  target_sources(nybble_tools PRIVATE src/bench/kernels.cu)
+endif()
+target_link_libraries(nybble_tools PUBLIC nybble nybble_internal nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11)
+
+if(NYBBLE_TESTS)
+  enable_testing()
+  add_subdirectory(tests/cpp)
+  if(NYBBLE_CUDA)
+    add_executable(sweep_decode bench/sweep_decode.cpp)
+    target_link_libraries(sweep_decode PRIVATE nybble_tools)
+  endif()
+endif()

@@ -1,0 +1,6 @@
+// The whole public API.
+#pragma once
+
+#include "nybble/linear.h"
+#include "nybble/types.h"
+#include "nybble/weight.h"

@@ -1,0 +1,48 @@
+// The loops on AVX-512.
+#include <immintrin.h>
+
+#include "cpu/loops.h"
+
+namespace nybble::cpu {
+namespace {
+
+struct Avx512 {
+  static constexpr int kLanes = 16, kTileTokens = 12;
+  using Floats = float __attribute__((vector_size(64)));
+  using Words = uint32_t __attribute__((vector_size(64)));
+
+  static Words widen_bytes(const char* bytes) {
+    return reinterpret_cast<Words>(_mm512_cvtepu8_epi32(load<__m128i>(bytes)));
+  }
+
+  static Floats repeat4(const float* values) { return _mm512_broadcast_f32x4(_mm_loadu_ps(values)); }
+
+  /// A vector is exactly the table of E2M1 values, and the permute ignores all but an index's low 4 bits.
+  NYBBLE_HD static void e2m1(Words words, Floats (&out)[8]) {
+    const Floats table{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
+    NYBBLE_UNROLL
+    for (int e = 0; e < 8; ++e) out[e] = _mm512_permutexvar_ps(reinterpret_cast<__m512i>(words >> 4 * e), table);
+  }
+
+  /// Through F16 (see formats/widen.h), whose conversion takes subnormals at full speed.
+  NYBBLE_HD static void e4m3(Words words, Floats (&out)[4]) {
+    using Shorts = int16_t __attribute__((vector_size(64)));
+    const Shorts evens_then_odds{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
+                                 1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
+    const auto parted = reinterpret_cast<Shorts>(
+        _mm512_permutexvar_epi16(reinterpret_cast<__m512i>(evens_then_odds), reinterpret_cast<__m512i>(words)));
+    NYBBLE_UNROLL
+    for (int byte = 0; byte < 2; ++byte) {
+      const Shorts on_top = byte == 0 ? parted << 8 : parted;
+      const auto halves = reinterpret_cast<__m512i>(reinterpret_cast<Words>(on_top >> 1) & 0xBF80BF80);
+      out[byte] = _mm512_cvtph_ps(_mm512_castsi512_si256(halves));
+      out[byte + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
+    }
+  }
+};
+
+}  // namespace
+
+Kernels avx512_kernels(Format format) { return kernels_for<Avx512>(format); }
+
+}  // namespace nybble::cpu

@@ -1,0 +1,144 @@
+// The CPU driver: lays the activations out as F32, deals strips to threads, and finishes their sums.
+#include <algorithm>
+#include <array>
+
+#include "cpu/backend.h"
+#include "cpu/kernels.h"
+
+namespace nybble::cpu {
+namespace {
+
+// Expanding a panel costs about as much as four passes of the one-token loop.
+constexpr int64_t kMostDotTokens = 4;
+
+// Below this many multiply-adds, waking other threads costs more than they save.
+constexpr int64_t kThreadedWork = 1 << 16;
+
+using Column = std::array<float, kAtomCols>;
+
+/// One atom column of one token, with zeros past the end of either.
+Column read_column(const Matrix& x, int64_t token, int64_t column) {
+  Column values{};
+  const int64_t col = column * kAtomCols;
+  if (token < x.rows) read_floats(x, token, col, std::min<int64_t>(kAtomCols, x.cols - col), values.data());
+  return values;
+}
+
+template <Format kFormat>
+void spread_for_dot(const Column& values, float* out) {
+  static constexpr auto kSource = [] {
+    std::array<uint8_t, kDotColumnFloats> k{};
+    for (int i = 0; i < kDotColumnFloats; ++i) {
+      const int elements = word_elements(kFormat);
+      k[i] = static_cast<uint8_t>(element_k(kFormat, i / 16 / elements, i / 4 % 4, i % 4, i / 16 % elements));
+    }
+    return k;
+  }();
+  for (int i = 0; i < kDotColumnFloats; ++i) out[i] = values[kSource[i]];
+}
+
+class Product {
+ public:
+  Product(const LinearArgs& args, const Kernels& kernels, float* workspace)
+      : args_(args), kernels_(kernels), layout_(args.weight.shape), x_(workspace) {}
+
+  void run() const {
+    const auto work = [this] { args_.x.rows <= kMostDotTokens ? by_dots() : by_blocks(); };
+    const WeightShape& shape = args_.weight.shape;
+    if (shape.rows * shape.cols < kThreadedWork / args_.x.rows) return work();
+#pragma omp parallel
+    work();
+  }
+
+ private:
+  const char* strip(int64_t index) const { return static_cast<const char*>(args_.weight.data) + layout_.atom(index, 0); }
+
+  void by_dots() const {
+    const int64_t tokens = args_.x.rows, columns = layout_.columns;
+    const auto spread = is_fp4(layout_.format) ? spread_for_dot<Format::nvfp4> : spread_for_dot<Format::fp8>;
+#pragma omp for
+    for (int64_t i = 0; i < tokens * columns; ++i) {
+      spread(read_column(args_.x, i / columns, i % columns), x_ + i * kDotColumnFloats);
+    }
+#pragma omp for schedule(guided) nowait
+    for (int64_t s = 0; s < layout_.strips; ++s) {
+      for (int64_t token = 0; token < tokens; ++token) {
+        float sums[kAtomRows];
+        kernels_.dot(strip(s), columns, x_ + token * columns * kDotColumnFloats, sums);
+        finish(token, s * kAtomRows, kAtomRows, sums);
+      }
+    }
+  }
+
+  void by_blocks() const {
+    const int64_t width = kernels_.tile_tokens, columns = layout_.columns;
+    // Even shares, so that the last does not pay a whole expansion for a few tokens.
+    const int64_t share = round_up(ceil_div(args_.x.rows, ceil_div(args_.x.rows, kBlockTokens)), width);
+    for (int64_t first = 0; first < args_.x.rows; first += share) {
+      const int64_t tokens = std::min(share, args_.x.rows - first), tiles = ceil_div(tokens, width);
+#pragma omp for
+      for (int64_t i = 0; i < tiles * columns; ++i) {
+        for (int64_t lane = 0; lane < width; ++lane) {
+          const Column values = read_column(args_.x, first + i / columns * width + lane, i % columns);
+          for (int k = 0; k < kAtomCols; ++k) x_[(i * kAtomCols + k) * width + lane] = values[k];
+        }
+      }
+#pragma omp for schedule(dynamic)
+      for (int64_t s = 0; s < layout_.strips; s += kBlockStrips) {
+        alignas(64) float sums[kBlockTokens][kBlockRows];
+        const auto count = static_cast<int>(std::min<int64_t>(kBlockStrips, layout_.strips - s));
+        kernels_.block(strip(s), count, columns, x_, static_cast<int>(tiles), sums[0]);
+        for (int64_t token = 0; token < tokens; ++token) finish(first + token, s * kAtomRows, kBlockRows, sums[token]);
+      }
+    }
+  }
+
+  void finish(int64_t token, int64_t first_row, int64_t most_rows, const float* sums) const {
+    const int64_t rows = std::min(most_rows, args_.y.cols - first_row);
+    const float* factors = row_factors(args_.weight) + first_row;
+    float values[kBlockRows] = {};
+    if (args_.bias.data != nullptr) read_floats(args_.bias, 0, first_row, rows, values);
+    for (int64_t i = 0; i < rows; ++i) values[i] += sums[i] * factors[i];
+    write_floats(args_.y, token, first_row, rows, values);
+  }
+
+  const LinearArgs& args_;
+  Kernels kernels_;
+  PackedLayout layout_;
+  float* x_;
+};
+
+Kernels kernels_of([[maybe_unused]] Kernel kernel, Format format) {
+#ifdef __x86_64__
+  if (kernel == Kernel::cpu_avx512) return avx512_kernels(format);
+  if (kernel == Kernel::cpu_avx2) return avx2_kernels(format);
+#endif
+  return portable_kernels(format);
+}
+
+}  // namespace
+
+Features features() {
+#ifdef __x86_64__
+  // Every processor with AVX2 and FMA has F16C.
+  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
+  return {avx2, avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")};
+#else
+  return {};
+#endif
+}
+
+size_t workspace_bytes(const LinearArgs& args) {
+  constexpr int kWidestTile = 12;
+  const int64_t tokens = args.x.rows;
+  const int64_t column_floats = tokens <= kMostDotTokens
+                                    ? tokens * kDotColumnFloats
+                                    : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kAtomCols;
+  return PackedLayout(args.weight.shape).columns * column_floats * sizeof(float);
+}
+
+void linear(const LinearArgs& args, Kernel kernel, float* workspace) {
+  Product(args, kernels_of(kernel, args.weight.shape.format), workspace).run();
+}
+
+}  // namespace nybble::cpu

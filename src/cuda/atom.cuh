@@ -1,0 +1,126 @@
+// One lane's share of an atom (formats/packed.h), and its expansion to tensor-core operands.
+// Every GPU kernel reads weights through this.
+#pragma once
+
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include "cuda/ptx.cuh"
+#include "formats/packed.h"
+#include "formats/widen.h"
+
+namespace nybble::cuda {
+
+/// Conversions and arithmetic on a pair of 16-bit floats in one register.
+template <DType kType>
+struct Pair {
+  using Native = std::conditional_t<kType == DType::bf16, __nv_bfloat162, __half2>;
+
+  NYBBLE_DEVICE static uint32_t from(float2 values) {
+    if constexpr (kType == DType::bf16) {
+      return bits(__float22bfloat162_rn(values));
+    } else {
+      return bits(__float22half2_rn(values));
+    }
+  }
+
+  NYBBLE_DEVICE static float2 to_floats(uint32_t pair) { return {float(native(pair).x), float(native(pair).y)}; }
+
+  /// Both halves of `pair` times one half of `multipliers`; the broadcast is free. Subnormals are kept.
+  NYBBLE_DEVICE static uint32_t times(uint32_t pair, uint32_t multipliers, int half) {
+    const auto multiplier = half ? native(multipliers).y : native(multipliers).x;
+    return bits(__hmul2(native(pair), Native(multiplier, multiplier)));
+  }
+
+ private:
+  NYBBLE_DEVICE static Native native(uint32_t pair) { return reinterpret_cast<const Native&>(pair); }
+  NYBBLE_DEVICE static uint32_t bits(Native pair) { return reinterpret_cast<const uint32_t&>(pair); }
+};
+
+/// A bias as raw bits, so that its load can be issued long before bias_value() needs it.
+NYBBLE_DEVICE uint32_t load_bias(const Matrix& bias, int64_t row) {
+  if (bias.data == nullptr) return 0;
+  if (bias.dtype == DType::f32) return __ldcg(static_cast<const uint32_t*>(bias.data) + row);
+  return __ldcg(static_cast<const uint16_t*>(bias.data) + row);
+}
+
+NYBBLE_DEVICE float bias_value(uint32_t bits, DType dtype) {
+  return dtype == DType::f16 ? Pair<DType::f16>::to_floats(bits).x : float_of(bits << (dtype == DType::bf16 ? 16 : 0));
+}
+
+/// The one rounding of a result.
+template <DType kType>
+NYBBLE_DEVICE uint16_t finish(float sum, float factor, float bias) {
+  return static_cast<uint16_t>(Pair<kType>::from({fmaf(sum, factor, bias), 0}));
+}
+
+template <Format kFormat, DType kType>
+class Atom {
+ public:
+  /// F32 block scales never fit a 16-bit product, and MX scales outrun F16. expand() leaves those out, and
+  /// the caller multiplies its sums by late_scale() instead.
+  static constexpr bool kLateScale = kFormat == Format::fp8_block || (is_mx(kFormat) && kType == DType::f16);
+
+  /// Where in an atom a lane finds its codes and its scales.
+  NYBBLE_DEVICE static int codes_offset(int lane) { return 16 * lane; }
+  NYBBLE_DEVICE static int scales_offset(int lane) {
+    return atom_code_bytes(kFormat) + (has_byte_scales(kFormat) ? scale_slot(kFormat, lane / 4, 0) : 0);
+  }
+
+  NYBBLE_DEVICE void load(const char* codes, const char* scales) {
+#pragma unroll
+    for (int plane = 0; plane < planes(kFormat); ++plane) {
+      codes_[plane] = *reinterpret_cast<const uint4*>(codes + plane * kPlaneBytes);
+    }
+    if constexpr (kFormat == Format::nvfp4) {
+      scales_ = *reinterpret_cast<const uint2*>(scales);
+    } else if constexpr (kFormat != Format::fp8) {
+      scales_.x = *reinterpret_cast<const uint32_t*>(scales);
+    }
+  }
+
+  /// The A operands of the two k16 steps in a half of the atom: a[step][2 i + r] holds row g + 8 r at
+  /// k = 32 half + 16 step + 8 i + 2 t and the next.
+  NYBBLE_DEVICE void expand(int half, uint32_t (&a)[2][4]) const {
+#pragma unroll
+    for (int r = 0; r < 2; ++r) {
+      uint32_t pairs[4];
+      if constexpr (is_fp4(kFormat)) {
+        widen_e2m1<kType>(word(0, 2 * half + r), pairs);
+      } else {
+#pragma unroll
+        for (int j = 0; j < 4; ++j) pairs[j] = widen_e4m3<kType>(word(half, j / 2 * 2 + r), j % 2);
+      }
+#pragma unroll
+      for (int j = 0; j < 4; ++j) a[j / 2][j % 2 * 2 + r] = scaled(pairs[j], half, j / 2, r);
+    }
+  }
+
+  NYBBLE_DEVICE float late_scale(int half, int r) const {
+    if constexpr (kFormat == Format::fp8_block) return float_of(scales_.x);
+    // Widened to F16, E2M1 is v 2^-14 and E4M3 is v 2^-8: both reach their unit weight by MXFP8's multiplier.
+    return float_of(unit_scale_bits(Format::mxfp8, __byte_perm(scales_.x, 0, 0x4440 + 2 * half + r)));
+  }
+
+ private:
+  NYBBLE_DEVICE uint32_t word(int plane, int w) const {
+    const uint4& words = codes_[plane];
+    return w == 0 ? words.x : w == 1 ? words.y : w == 2 ? words.z : words.w;
+  }
+
+  NYBBLE_DEVICE uint32_t scaled(uint32_t pair, int half, int step, int r) const {
+    if constexpr (kFormat == Format::nvfp4) {
+      return Pair<kType>::times(pair, nvfp4_multipliers<kType>(step ? scales_.y : scales_.x, r), half);
+    } else if constexpr (kType == DType::f16) {
+      return pair;
+    } else {
+      constexpr uint32_t kTwoTo112 = 0x77807780;
+      return Pair<kType>::times(pair, is_mx(kFormat) ? mx_multipliers(scales_.x, r) : kTwoTo112, half);
+    }
+  }
+
+  uint4 codes_[planes(kFormat)];
+  uint2 scales_;
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,28 @@
+// The one cuBLASLt call that we make. The library is opened on first use: it is half a gigabyte that most
+// runs never need, and a process that holds PyTorch has it loaded already.
+#pragma once
+
+#include <library_types.h>
+
+#include <span>
+
+#include "nybble/types.h"
+
+namespace nybble::cuda {
+
+/// y = alpha x W^T + beta y with F32 sums. All matrices are row-major, and `w` and `y` are 256-byte aligned.
+struct Gemm {
+  cudaDataType input_type, output_type;
+  int64_t tokens, rows, cols;
+  const void* w;
+  int64_t w_stride;
+  const void* x;
+  int64_t x_stride;
+  void* y;
+  int64_t y_stride;
+  float alpha = 1, beta = 0;
+};
+
+void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& device);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,375 @@
+// Decode: y = x W^T for up to 16 tokens, at the speed at which W can be read.
+//
+// Weights are the 16-row operand of mma.m16n8k16 and tokens the 8-wide one. A CTA walks tiles of a few strips
+// along k, a step at a time, through a ring of stages. One warp loads the weights, one the activations, and
+// eight multiply. With 4 columns a step, the atoms of a stage belong to these warps:
+//
+//                 column 0  1  2  3
+//       strip 0          0  1  2  3     slot 0     A warp keeps to one column, so it reads its activations
+//       strip 1          4  5  6  7                once a step for all its slots. Warps w and w + 4 share a
+//       strip 2          0  1  2  3     slot 1     scheduler, so an odd count of strips still loads the four
+//       ...                                        schedulers evenly. Slot i of warp w is atom 8 i + w.
+//
+// A tile ends with its columns summed through shared memory. When k is split over a cluster, each row's sums
+// then travel to the CTA that owns the row. Both sums run in a fixed order, so results repeat bit for bit.
+//
+// A layer is a few microseconds of work, about as long as a launch. So on Hopper a CTA takes half an SM, and
+// the next kernel fills its ring with weights in the other half while this one finishes.
+#pragma once
+
+#include "cuda/atom.cuh"
+#include "cuda/decode.h"
+#include "cuda/ring.cuh"
+
+namespace nybble::cuda {
+
+struct Range {
+  int begin, end;
+
+  NYBBLE_DEVICE int size() const { return end - begin; }
+
+  /// Piece `index` of `count` nearly equal ones; the longer ones come first.
+  NYBBLE_DEVICE Range piece(int index, int count) const {
+    const int each = size() / count, longer = size() - each * count;
+    const int first = begin + index * each + min(index, longer);
+    return {first, first + each + (index < longer)};
+  }
+};
+
+/// kOctets is the number of 8-token operands: 1 or 2.
+template <Format kFormat, DType kType, int kOctets, bool kHopper>
+class DecodeCta {
+ public:
+  NYBBLE_DEVICE DecodeCta(const DecodeParams& params, uint32_t shared)
+      : p_(params),
+        plan_(params.plan),
+        shared_(shared),
+        ring_(shared + plan_.ring_offset, plan_.stages, plan_.stage_bytes),
+        rank_(static_cast<int>(blockIdx.x) % plan_.split),
+        strips_(Range{0, p_.strips}.piece(static_cast<int>(blockIdx.x) / plan_.split, plan_.clusters)),
+        columns_(Range{0, p_.columns}.piece(rank_, plan_.split)),
+        tiles_(ceil_div(strips_.size(), plan_.tile_strips)) {}
+
+  NYBBLE_DEVICE void run() {
+    const int warp = ptx::warp_index();
+    if (warp == 0) init_barriers();
+    __syncthreads();
+    if constexpr (kHopper) {
+      if (is_split()) ptx::cluster_arrive();
+      if (plan_.trigger_lead < 0) ptx::launch_dependents();
+    }
+    if (warp < kDecodeWarps) {
+      multiply(warp);
+    } else if (warp == kDecodeWarps) {
+      load_weights();
+    } else {
+      load_activations();
+    }
+  }
+
+ private:
+  using Operand = Atom<kFormat, kType>;
+  using Sums = float[kOctets][4];  // [octet][2 r + i]: row g + 8 r, token 8 octet + 2 t + i.
+
+  static constexpr int kAtomBytes = atom_bytes(kFormat);
+  static constexpr int kSlotBytes = kDecodeWarps * kAtomBytes;
+  static constexpr int kColumnBytes = kAtomCols * 2;  // Of one token.
+
+  /// Where in a stage a lane reads.
+  struct LaneOffsets {
+    int codes, scales, x[kOctets];
+  };
+
+  /// One row's sums for an octet of tokens.
+  struct RowSums {
+    float4 quads[2];
+  };
+
+  /// What the thread that finishes a row needs to know about it.
+  struct Row {
+    int index;
+    bool live;
+    float factor;
+    uint32_t bias;
+  };
+
+  NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
+  NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
+
+  NYBBLE_DEVICE void init_barriers() const {
+    ring_.init(2, kDecodeWarps);
+    if constexpr (kHopper) {
+      if (is_split() && ptx::lane_index() == 0) {
+        const int owned_strips = ceil_div(strips_.size() - rank_, plan_.split);
+        ptx::barrier_init(inbox_barrier(), 1);
+        ptx::barrier_expect(inbox_barrier(), owned_strips * plan_.split * kOctets * kSumsBytes);
+      }
+      ptx::fence_barrier_init();
+    }
+  }
+
+  /// Calls load(tile's strips, step's columns) for each step, as soon as its stage is free.
+  template <class Load>
+  NYBBLE_DEVICE void for_each_step(Load load) {
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const Range strips = strips_.piece(tile, tiles_);
+      for (int column = columns_.begin; column < columns_.end; column += plan_.step_columns) {
+        ring_.wait_until_empty();
+        load(strips, Range{column, min(column + plan_.step_columns, columns_.end)});
+        ring_.advance();
+      }
+    }
+  }
+
+  /// Weights do not depend on the previous kernel, so this warp never waits for it.
+  NYBBLE_DEVICE void load_weights() {
+    const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
+    int step = 0;
+    for_each_step([&](Range strips, Range columns) {
+      const RowCopy copy{ring_.stage(),
+                         plan_.step_columns * kAtomBytes,
+                         p_.atoms + strips.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes,
+                         strip_bytes,
+                         strips.size(),
+                         columns.size() * kAtomBytes};
+      if constexpr (kHopper) {
+        load_in_bulk(copy, ring_.full(), plan_.evict_first ? ptx::kEvictFirst : ptx::kEvictNormal);
+        if (++step == plan_.stages) {
+          const int ahead = min(columns_.end - columns.end, plan_.l2_steps * plan_.step_columns);
+          if (ahead > 0 && ptx::elect_one()) {
+            for (int s = 0; s < strips.size(); ++s) ptx::prefetch_l2(copy.from + s * strip_bytes + copy.bytes, ahead * kAtomBytes);
+          }
+        }
+      } else {
+        load_by_lanes(copy, ring_.full());
+      }
+    });
+    if constexpr (!kHopper) ptx::wait_for_copies();
+  }
+
+  NYBBLE_DEVICE void load_activations() {
+    int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
+    for_each_step([&](Range /*strips*/, Range columns) {
+      const uint32_t to = ring_.stage() + plan_.x_offset;
+      const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
+      const RowCopy copy{to,
+                         plan_.x_pitch,
+                         reinterpret_cast<const char*>(p_.x + columns.begin * kAtomCols),
+                         p_.x_stride * 2,
+                         p_.tokens,
+                         copyable * kColumnBytes};
+      if constexpr (kHopper) ptx::wait_for_previous_kernel();  // As late as can be; free after the first time.
+      if (copyable < columns.size()) {
+        copy_by_elements(to + copy.bytes, {columns.begin + copyable, columns.end});
+      }
+      if constexpr (kHopper) {
+        if (plan_.x_bulk) load_in_bulk(copy, ring_.full(), ptx::kEvictNormal);
+        else load_by_lanes(copy, ring_.full());
+        if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
+      } else {
+        load_by_lanes(copy, ring_.full());
+      }
+    });
+    ptx::wait_for_copies();
+  }
+
+  /// For a last, partial column and for misaligned input. Padding must be zero: the weights there are, but
+  /// stale bytes could be NaN.
+  NYBBLE_DEVICE void copy_by_elements(uint32_t to, Range columns) const {
+#pragma unroll 1
+    for (int i = ptx::lane_index(); i < columns.size() * kAtomCols; i += 32) {
+      const int k = columns.begin * kAtomCols + i;
+#pragma unroll 4
+      for (int token = 0; token < p_.tokens; ++token) {
+        ptx::shared<uint16_t>(to + token * plan_.x_pitch + 2 * i) =
+            k < p_.cols ? __ldcg(p_.x + token * p_.x_stride + k) : 0;
+      }
+    }
+    if constexpr (kHopper) ptx::fence_bulk_copies();
+    __syncwarp();
+  }
+
+  NYBBLE_DEVICE void multiply(int warp) {
+    const int lane = ptx::lane_index(), my_column = warp % plan_.step_columns;
+    LaneOffsets at{ptx::pinned(warp * kAtomBytes + Operand::codes_offset(lane)),
+                   ptx::pinned(warp * kAtomBytes + Operand::scales_offset(lane))};
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      const int token = min(8 * o + lane % 8, p_.tokens - 1);  // Sums of the repeated token are never stored.
+      at.x[o] = ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
+    }
+    const bool leader = at.codes == warp * kAtomBytes;
+    if constexpr (kHopper) {
+      if (is_split()) ptx::cluster_wait();  // Every inbox is ready.
+    }
+
+    for (int tile = 0; tile < tiles_; ++tile) {
+      const Range strips = strips_.piece(tile, tiles_);
+      const int slots = (strips.size() * plan_.step_columns - warp + kDecodeWarps - 1) / kDecodeWarps;
+      const Row row = begin_row(strips);
+      Sums sums[kDecodeSlots] = {};
+      for (int columns_left = columns_.size();; ring_.release(leader)) {
+        ring_.wait_until_full();
+        if (my_column < columns_left && slots > 0) multiply_step(at, slots, sums);
+        columns_left -= plan_.step_columns;
+        if (columns_left <= 0) break;  // The last stage is kept for finish_tile.
+      }
+      finish_tile(warp, strips, slots, sums, row);
+      if (tile + 1 < tiles_) {
+        if constexpr (kHopper) ptx::fence_bulk_copies();
+        ring_.release(leader);
+      }
+    }
+  }
+
+  /// Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
+  NYBBLE_DEVICE Row begin_row(Range strips) const {
+    Row row{strips.begin * kAtomRows + static_cast<int>(threadIdx.x)};
+    row.live = row.index < min(strips.end * kAtomRows, p_.rows);
+    if (row.live) row.factor = p_.factors[row.index];
+    if constexpr (kHopper) ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
+    if (row.live) row.bias = load_bias(p_.bias, row.index);
+    return row;
+  }
+
+  NYBBLE_DEVICE void multiply_step(const LaneOffsets& at, int slots, Sums (&sums)[kDecodeSlots]) const {
+    const char* codes = &ptx::shared<char>(ring_.stage() + at.codes);
+    const char* scales = &ptx::shared<char>(ring_.stage() + at.scales);
+    Operand next;
+    next.load(codes, scales);
+    uint32_t x[kOctets][2][4];
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      ptx::load_matrices(x[o][0], ring_.stage() + at.x[o]);
+      ptx::load_matrices(x[o][1], ring_.stage() + at.x[o] + kColumnBytes / 2);
+    }
+#pragma unroll
+    for (int slot = 0; slot < kDecodeSlots; ++slot) {
+      const Operand atom = next;
+      const bool more = slot + 1 < kDecodeSlots && slot + 1 < slots;
+      if (more) next.load(codes + (slot + 1) * kSlotBytes, scales + (slot + 1) * kSlotBytes);
+      multiply_atom(atom, x, sums[slot]);
+      if (!more) break;
+    }
+  }
+
+  NYBBLE_DEVICE static void multiply_atom(const Operand& atom, const uint32_t (&x)[kOctets][2][4], Sums& sums) {
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      uint32_t a[2][4];
+      atom.expand(half, a);
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) {
+        float unscaled[4] = {};
+        float(&target)[4] = Operand::kLateScale ? unscaled : sums[o];
+        ptx::mma<kType>(target, a[0], x[o][half][0], x[o][half][1]);
+        ptx::mma<kType>(target, a[1], x[o][half][2], x[o][half][3]);
+        if constexpr (Operand::kLateScale) {
+#pragma unroll
+          for (int i = 0; i < 4; ++i) sums[o][i] = fmaf(unscaled[i], atom.late_scale(half, i / 2), sums[o][i]);
+        }
+      }
+    }
+  }
+
+  /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes them
+  /// over the atoms that it has just used, which costs no memory and no barrier before the write.
+  NYBBLE_DEVICE void finish_tile(int warp, Range strips, int slots, const Sums (&sums)[kDecodeSlots],
+                                 const Row& row) const {
+    const uint32_t lane = threadIdx.x % 32, strip = threadIdx.x / kAtomRows, in_strip = threadIdx.x % kAtomRows * 16;
+    const bool has_row = strip < strips.size();
+    const uint32_t mine = ring_.stage() + warp * kAtomBytes + lane % 4 / 2 * 256 + lane / 4 * 16 + lane % 2 * 8;
+    const uint32_t partials = ring_.stage() + strip * plan_.step_columns * kAtomBytes + in_strip;
+    // CTA `strip % split` owns a strip. Its inbox is [owned strip][sender][octet] of such sums.
+    const uint32_t owned = strip * p_.split_reciprocal >> 8, owner = strip - owned * plan_.split;
+    const uint32_t inbox = shared_ + kInboxOffset + owned * plan_.split * kOctets * kSumsBytes + in_strip;
+
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      o == 0 ? __syncwarp() : ptx::sync_group<kDecodeWarps * 32>();
+#pragma unroll
+      for (int slot = 0; slot < kDecodeSlots; ++slot) {
+        if (slot >= slots) break;
+        const float(&s)[4] = sums[slot][o];
+        ptx::shared<float2>(mine + slot * kSlotBytes) = {s[0], s[1]};
+        ptx::shared<float2>(mine + slot * kSlotBytes + 128) = {s[2], s[3]};
+      }
+      ptx::sync_group<kDecodeWarps * 32>();
+      if (!has_row) continue;
+      const RowSums total = add_up(partials, kAtomBytes, plan_.step_columns);
+      if (!is_split()) {
+        store(row, o, total);
+      } else if constexpr (kHopper) {
+        const uint32_t to = inbox + (rank_ * kOctets + o) * kSumsBytes;
+        ptx::send(owner, to, total.quads[0], inbox_barrier());
+        ptx::send(owner, to + 256, total.quads[1], inbox_barrier());
+      }
+    }
+    if constexpr (kHopper) {
+      if (!is_split() || !has_row || owner != rank_) return;
+      ptx::barrier_wait_cluster(inbox_barrier(), 0);
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) store(row, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, plan_.split));
+    }
+  }
+
+  /// Adds `count` partial sums of a row in order, with eight loads in flight: this is all latency.
+  NYBBLE_DEVICE static RowSums add_up(uint32_t from, int pitch, int count) {
+    RowSums total = {};
+#pragma unroll 1
+    for (; count > 0; count -= 4, from += 4 * pitch) {
+      float4 parts[8];
+#pragma unroll
+      for (int i = 0; i < 8; ++i) parts[i] = ptx::load_shared_if(i / 2 < count, from + i / 2 * pitch + i % 2 * 256);
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        float4& sum = total.quads[i % 2];
+        sum = {sum.x + parts[i].x, sum.y + parts[i].y, sum.z + parts[i].z, sum.w + parts[i].w};
+      }
+    }
+    return total;
+  }
+
+  NYBBLE_DEVICE void store(const Row& row, int octet, const RowSums& total) const {
+    const auto& [a, b] = total.quads;
+    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, bias = bias_value(row.bias, p_.bias.dtype);
+    const int tokens = row.live ? p_.tokens - 8 * octet : 0;
+    uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;
+#pragma unroll
+    for (int i = 0; i < 8; ++i, y += p_.y_stride) {
+      ptx::store_global_if(i < tokens, y, finish<kType>(sums[i], row.factor, bias));
+    }
+  }
+
+  const DecodeParams& p_;
+  const DecodePlan& plan_;
+  uint32_t shared_;
+  Ring ring_;
+  int rank_;
+  Range strips_, columns_;
+  int tiles_;
+};
+
+template <Format kFormat, DType kType, int kOctets, bool kHopper>
+__global__ void __launch_bounds__(kDecodeThreads, 2) decode(const __grid_constant__ DecodeParams params) {
+  extern __shared__ __align__(128) char shared[];
+#if __CUDA_ARCH__ < 900
+  if constexpr (kHopper) {
+    __trap();  // A build without sm_90 code, on Hopper: better no result than a wrong one.
+  } else
+#endif
+    DecodeCta<kFormat, kType, kOctets, kHopper>(params, __shfl_sync(~0U, ptx::shared_address(shared), 0)).run();
+}
+
+template <Format kFormat>
+const void* decode_kernel(DType dtype, int tokens, bool hopper) {
+  constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
+  void (*const kernels[2][2][2])(DecodeParams) = {
+      {{decode<kFormat, kBf16, 1, false>, decode<kFormat, kBf16, 1, true>},
+       {decode<kFormat, kBf16, 2, false>, decode<kFormat, kBf16, 2, true>}},
+      {{decode<kFormat, kF16, 1, false>, decode<kFormat, kF16, 1, true>},
+       {decode<kFormat, kF16, 2, false>, decode<kFormat, kF16, 2, true>}}};
+  return reinterpret_cast<const void*>(kernels[dtype == kF16][tokens > 8][hopper]);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,30 @@
+// Between the decode launcher and the kernels, which are compiled in one file per format.
+#pragma once
+
+#include "cuda/decode_plan.h"
+#include "nybble/linear.h"
+
+namespace nybble::cuda {
+
+constexpr int kDecodeThreads = (kDecodeWarps + 2) * 32;
+
+struct DecodeParams {
+  DecodePlan plan;
+  const char* atoms;
+  const float* factors;
+  const uint16_t* x;
+  uint16_t* y;
+  Matrix bias;
+  int64_t x_stride, y_stride;
+  int tokens, rows, cols, strips, columns;
+  int split_reciprocal;  // 256 / split, rounded up: divides a strip's index in its tile.
+  int copyable_columns;  // Atom columns of x that are whole and 16-byte aligned.
+};
+
+template <Format kFormat>
+const void* decode_kernel(DType dtype, int tokens, bool hopper);
+
+/// A kernel that does nothing, for occupancy queries.
+const void* occupancy_probe();
+
+}  // namespace nybble::cuda

@@ -1,0 +1,165 @@
+// PTX in named wrappers. Shared memory is addressed by its 32-bit window offset throughout.
+// The second half needs sm_90, and is only instantiated for it.
+#pragma once
+
+#include <cstdint>
+
+#include "nybble/types.h"
+
+#define NYBBLE_DEVICE __device__ __forceinline__
+
+namespace nybble::ptx {
+
+NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
+  return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
+}
+
+/// The warp's index, in a form that the compiler knows to be uniform.
+NYBBLE_DEVICE int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
+NYBBLE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
+
+/// Hides how a value was made. Otherwise the compiler saves a register by recomputing it in the inner loop.
+template <class T>
+NYBBLE_DEVICE T pinned(T value) {
+  return __shfl_sync(~0U, value, lane_index());
+}
+
+template <class T>
+NYBBLE_DEVICE T& shared(uint32_t address) {
+  return *static_cast<T*>(__cvta_shared_to_generic(address));
+}
+
+/// Zeros unless `wanted`, without a branch.
+NYBBLE_DEVICE float4 load_shared_if(bool wanted, uint32_t address) {
+  float4 v = {};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.shared.v4.f32 {%0, %1, %2, %3}, [%4];}"
+               : "+f"(v.x), "+f"(v.y), "+f"(v.z), "+f"(v.w)
+               : "r"(address), "r"(uint32_t{wanted})
+               : "memory");
+  return v;
+}
+
+NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1;}" ::"l"(address), "h"(value),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
+/// A barrier among `kThreads` threads that leaves barrier 0 to __syncthreads().
+template <int kThreads>
+NYBBLE_DEVICE void sync_group() {
+  asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+NYBBLE_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+NYBBLE_DEVICE void barrier_arrive(uint32_t barrier) {
+  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+/// Returns once the phase with this parity is over. A new barrier counts as having finished parity 1.
+NYBBLE_DEVICE void barrier_wait(uint32_t barrier, int parity) {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}"
+#else
+  asm volatile("{.reg .pred p; L: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}"
+#endif
+               ::"r"(barrier), "r"(parity)
+               : "memory");
+}
+
+NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Keeps the barrier's current phase open until this thread's copy_16_async calls have landed.
+NYBBLE_DEVICE void barrier_track_copies(uint32_t barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+NYBBLE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+/// Four 8 x 8 matrices of 16-bit values; lane 8 i + r gives the address of row r of matrix i.
+NYBBLE_DEVICE void load_matrices(uint32_t (&out)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+/// c += a b, with a of 16 x 16 and b of 16 x 8.
+template <DType kType>
+NYBBLE_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+#define NYBBLE_MMA(type)                                                  \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "      \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+  if constexpr (kType == DType::bf16) {
+    NYBBLE_MMA("bf16");
+  } else {
+    NYBBLE_MMA("f16");
+  }
+#undef NYBBLE_MMA
+}
+
+// ---- sm_90 ----
+
+/// True in one lane of the warp. Unlike `lane == 0`, it lets the compiler keep bulk copies in uniform registers.
+NYBBLE_DEVICE bool elect_one() {
+  uint32_t elected;
+  asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
+  return elected != 0;
+}
+
+/// Arrives, and keeps the phase open until `bytes` more have been written by copies that name the barrier.
+NYBBLE_DEVICE void barrier_expect(uint32_t barrier, uint32_t bytes) {
+  asm volatile("mbarrier.arrive.expect_tx.shared.b64 _, [%0], %1;" ::"r"(barrier), "r"(bytes) : "memory");
+}
+
+/// Like barrier_wait, for data that other CTAs of the cluster wrote.
+NYBBLE_DEVICE void barrier_wait_cluster(uint32_t barrier, int parity) {
+  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], %1; @!p bra L;}"
+               ::"r"(barrier), "r"(parity)
+               : "memory");
+}
+
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // createpolicy's encodings, at fraction 1.
+constexpr uint64_t kEvictNormal = 0x1000000000000000;
+
+NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t policy) {
+  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+               "[%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+               : "memory");
+}
+
+NYBBLE_DEVICE void prefetch_l2(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
+/// Orders this thread's shared-memory stores before later bulk copies to the same place.
+NYBBLE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+/// Makes initialised barriers visible to the copy engine and to the cluster.
+NYBBLE_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory"); }
+
+NYBBLE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
+NYBBLE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// Stores into the shared memory of CTA `rank`, and counts the 16 bytes on that CTA's barrier.
+NYBBLE_DEVICE void send(int rank, uint32_t address, float4 value, uint32_t barrier) {
+  asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}"
+               ::"r"(address), "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+               : "memory");
+}
+
+/// Lets the stream's next kernel start, once every CTA has said so or ended.
+NYBBLE_DEVICE void launch_dependents() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+
+/// Returns once the stream's previous kernel has ended and its writes are visible.
+NYBBLE_DEVICE void wait_for_previous_kernel() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+}  // namespace nybble::ptx

@@ -1,0 +1,81 @@
+// A ring of shared-memory stages between loading warps and computing warps. Each stage has two barriers:
+// `full` completes when every loader's data has landed, `empty` when every reader is done with it.
+#pragma once
+
+#include "cuda/ptx.cuh"
+
+namespace nybble::cuda {
+
+/// One warp's position in the ring. All warps visit the stages in the same order.
+/// The barriers are the last 16 bytes before their stage, so one register addresses all three.
+class Ring {
+ public:
+  NYBBLE_DEVICE Ring(uint32_t first_stage, int stages, int pitch)
+      : begin_(first_stage), end_(first_stage + stages * pitch), pitch_(pitch), stage_(first_stage) {}
+
+  /// Called by one warp, before the CTA synchronises. At most 32 stages.
+  NYBBLE_DEVICE void init(int loaders, int readers) const {
+    const uint32_t stage = begin_ + ptx::lane_index() * pitch_;
+    if (stage >= end_) return;
+    ptx::barrier_init(stage - 16, loaders);
+    ptx::barrier_init(stage - 8, readers);
+  }
+
+  NYBBLE_DEVICE uint32_t stage() const { return stage_; }
+  NYBBLE_DEVICE uint32_t full() const { return stage_ - 16; }
+  NYBBLE_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), parity_); }
+  NYBBLE_DEVICE void wait_until_empty() const { ptx::barrier_wait(stage_ - 8, parity_ ^ 1); }
+
+  NYBBLE_DEVICE void advance() {
+    stage_ += pitch_;
+    if (stage_ == end_) stage_ = begin_, parity_ ^= 1;
+  }
+
+  /// A reading warp hands the stage back and moves on. `leader` is true in one lane.
+  NYBBLE_DEVICE void release(bool leader) {
+    __syncwarp();
+    if (leader) ptx::barrier_arrive(stage_ - 8);
+    advance();
+  }
+
+ private:
+  uint32_t begin_, end_, pitch_, stage_;
+  int parity_ = 0;
+};
+
+/// `rows` runs of `bytes` each, from global to shared memory. Everything is a multiple of 16 bytes.
+struct RowCopy {
+  uint32_t to;
+  int to_pitch;
+  const char* from;
+  int64_t from_pitch;
+  int rows, bytes;
+};
+
+/// A loading warp's one arrival on `full`, by the copy engine (sm_90).
+NYBBLE_DEVICE void load_in_bulk(RowCopy c, uint32_t full, uint64_t policy) {
+  if (!ptx::elect_one()) return;
+  ptx::barrier_expect(full, c.rows * c.bytes);
+  if (c.bytes == 0) return;
+#pragma unroll 1
+  for (int row = 0; row < c.rows; ++row, c.to += c.to_pitch, c.from += c.from_pitch) {
+    ptx::copy_bulk(c.to, c.from, c.bytes, full, policy);
+  }
+}
+
+/// The same by 16-byte copies (sm_80). The warp must call ptx::wait_for_copies() before it ends.
+NYBBLE_DEVICE void load_by_lanes(const RowCopy& c, uint32_t full) {
+  const int lane = ptx::lane_index();
+#pragma unroll 1
+  for (int at = 16 * lane; at < c.bytes; at += 16 * 32) {
+    uint32_t to = c.to + at;
+    const char* from = c.from + at;
+#pragma unroll 4
+    for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch) ptx::copy_16_async(to, from);
+  }
+  ptx::barrier_track_copies(full);
+  __syncwarp();
+  if (lane == 0) ptx::barrier_arrive(full);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,38 @@
+// Error checks and device selection for code that calls the CUDA runtime.
+#pragma once
+
+#include <cuda_runtime_api.h>
+
+#include "cuda/backend.h"
+
+namespace nybble::cuda {
+
+/// Throws an Error that says what we were `doing`.
+void check(cudaError_t status, const char* doing);
+
+/// Makes a device current, and puts the caller's back afterwards.
+class DeviceScope {
+ public:
+  explicit DeviceScope(const Device& device);
+  ~DeviceScope();
+  DeviceScope(const DeviceScope&) = delete;
+  DeviceScope& operator=(const DeviceScope&) = delete;
+
+ private:
+  int previous_ = -1;  // Stays negative if nothing changed.
+};
+
+inline cudaStream_t stream_of(const Device& device) { return static_cast<cudaStream_t>(device.stream); }
+
+struct Launch {
+  int blocks;
+  int threads;
+  int shared_bytes = 0;
+  int cluster = 1;
+  bool overlap = false;  // Programmatic dependent launch: the kernel must execute griddepcontrol.wait.
+};
+
+/// Launches a kernel that takes one struct.
+void launch(const void* kernel, const Launch& shape, const void* params, const Device& device);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,58 @@
+#include "ops/buffer.h"
+
+#include <cstdlib>
+
+#include "cuda/backend.h"
+#include "formats/portable.h"
+#include "support/fail.h"
+
+namespace nybble {
+
+int cuda_device_count() {
+  if constexpr (cuda::kBuilt) return cuda::device_count();
+  return 0;
+}
+
+void require_usable(const Device& device) {
+  if (!device.is_cuda()) return;
+  if constexpr (cuda::kBuilt) {
+    cuda::gpu(device.cuda_index);
+  } else {
+    fail("expected the CPU, found GPU {}: this nybble was built without nvcc", device.cuda_index);
+  }
+}
+
+Buffer::Buffer(size_t bytes, const Device& device) : data_(nullptr, std::free), size_(bytes), device_(device) {
+  require_usable(device);
+  if (bytes == 0) return;
+  if constexpr (cuda::kBuilt) {
+    if (device.is_cuda()) {
+      data_ = {static_cast<std::byte*>(cuda::allocate(bytes, device)), cuda::release};
+      return;
+    }
+  }
+  void* memory = nullptr;
+  if (posix_memalign(&memory, 256, bytes) != 0) fail("could not allocate {} bytes", bytes);
+  data_.reset(static_cast<std::byte*>(memory));
+}
+
+void Buffer::fill(int byte) {
+  if (size_ == 0) return;
+  if constexpr (cuda::kBuilt) {
+    if (device_.is_cuda()) return cuda::fill(data(), byte, size_, device_);
+  }
+  std::memset(data(), byte, size_);
+}
+
+void Buffer::copy_from(const void* source) { copy(data(), source, size_); }
+void Buffer::copy_to(void* target, size_t bytes) const { copy(target, data(), bytes); }
+
+void Buffer::copy(void* target, const void* source, size_t bytes) const {
+  if (bytes == 0) return;
+  if constexpr (cuda::kBuilt) {
+    if (device_.is_cuda()) return cuda::copy(target, source, bytes, device_);
+  }
+  std::memcpy(target, source, bytes);
+}
+
+}  // namespace nybble

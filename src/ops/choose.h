@@ -1,0 +1,35 @@
+// Which kernel runs a call, and in what shape. Pure functions of the problem and a description of the machine.
+#pragma once
+
+#include <optional>
+
+#include "cpu/backend.h"
+#include "cuda/backend.h"
+
+namespace nybble {
+
+/// Both throw, with the reason, if `args` forces a kernel that cannot run the call.
+Kernel choose_cpu_kernel(const LinearArgs& args, const cpu::Features& features);
+Kernel choose_gpu_kernel(const LinearArgs& args, const cuda::Gpu& gpu);
+
+struct DecodeProblem {
+  WeightShape shape;
+  int tokens;
+  bool hopper;
+};
+
+/// The free choices in a decode plan; the rest follows from them.
+struct DecodeTiling {
+  int split;
+  int step_columns;
+  int max_tile_strips;
+};
+
+/// Empty if the tiling does not fit the problem or the GPU.
+std::optional<cuda::DecodePlan> lay_out_decode(const DecodeProblem& problem, const DecodeTiling& tiling,
+                                               const cuda::Gpu& gpu);
+
+cuda::DecodePlan plan_decode(const DecodeProblem& problem, const cuda::Gpu& gpu);
+cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
+
+}  // namespace nybble

@@ -1,0 +1,75 @@
+// The choice of kernels, on described machines.
+#include "ops/choose.h"
+
+#include "formats/packed.h"
+#include "support.h"
+
+namespace nybble::test {
+namespace {
+
+cuda::Gpu h100() { return {"H100", 90, 232448, {0, 132, 66, 39, 30, 22, 17, 15, 15}}; }
+cuda::Gpu rtx4090() { return {"RTX 4090", 89, 101376, {0, 128}}; }
+
+LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
+  return {{{Format::mxfp4, 4096, 4096}, nullptr, spread}, {nullptr, dtype, tokens, 4096}, {nullptr, dtype, tokens, 4096}};
+}
+
+TEST(Choose, ByTokensAndArchitecture) {
+  EXPECT_EQ(choose_gpu_kernel(call(1), h100()), Kernel::decode_sm90);
+  EXPECT_EQ(choose_gpu_kernel(call(16), rtx4090()), Kernel::decode_sm80);
+  EXPECT_EQ(choose_gpu_kernel(call(512), h100()), Kernel::expand_cublaslt);
+  EXPECT_EQ(choose_cpu_kernel(call(1), {true, true}), Kernel::cpu_avx512);
+  EXPECT_EQ(choose_cpu_kernel(call(1), {true, false}), Kernel::cpu_avx2);
+  EXPECT_EQ(choose_cpu_kernel(call(1), {}), Kernel::cpu_portable);
+}
+
+TEST(Choose, NeverExpandsWhatF16CannotHold) {
+  EXPECT_EQ(choose_gpu_kernel(call(512, DType::f16, 30), h100()), Kernel::decode_sm90);
+  EXPECT_EQ(choose_gpu_kernel(call(512, DType::bf16, 30), h100()), Kernel::expand_cublaslt);
+}
+
+TEST(Choose, RefusesWithTheReason) {
+  LinearArgs args = call(1);
+  args.kernel = Kernel::decode_sm90;
+  EXPECT_TRUE(refuses("found RTX 4090 (sm_89)", [&] { choose_gpu_kernel(args, rtx4090()); }));
+  args.kernel = Kernel::cpu_avx512;
+  EXPECT_TRUE(refuses("this CPU lacks", [&] { choose_cpu_kernel(args, {true, false}); }));
+  EXPECT_TRUE(refuses("found f32", [&] { choose_gpu_kernel(call(1, DType::f32), h100()); }));
+}
+
+WeightShape any_shape(Rng& rng) {
+  const auto size = [&] { return uniform(rng, 1, int64_t{1} << uniform(rng, 1, 18)); };
+  return {kFormats[rng() % std::size(kFormats)], size(), 32 * size()};
+}
+
+TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
+  Rng rng(1);
+  for (int round = 0; round < 20000; ++round) {
+    const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
+    const DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
+    const PackedLayout layout(problem.shape);
+    const cuda::DecodePlan plan = plan_decode(problem, gpu);
+    ASSERT_LE(plan.clusters, std::min<int64_t>(layout.strips, gpu.clusters[plan.split]));
+    ASSERT_LE(plan.split, problem.hopper ? layout.columns : 1);
+    ASSERT_TRUE(plan.split == 1 || int64_t{plan.tile_strips} * plan.clusters >= layout.strips);
+    ASSERT_LE(plan.tile_strips * plan.step_columns, cuda::kDecodeSlots * cuda::kDecodeWarps);
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_GE(plan.x_offset, plan.tile_strips * plan.step_columns * atom_bytes(layout.format));
+    ASSERT_LE(plan.x_offset + problem.tokens * plan.x_pitch + 16, plan.stage_bytes);
+    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes, std::min(plan.shared_bytes, gpu.shared_limit));
+  }
+}
+
+TEST(Choose, TheExpansionsWorkspaceIsBounded) {
+  Rng rng(2);
+  for (int round = 0; round < 5000; ++round) {
+    WeightShape shape = any_shape(rng);
+    shape.cols = std::min<int64_t>(shape.cols, 1 << 20);
+    const cuda::ExpandPlan plan = plan_expand(shape, uniform(rng, 1, 1 << 20));
+    ASSERT_LE(plan.workspace_bytes(), size_t{136} << 20);
+    ASSERT_TRUE(plan.piece_rows > 0 && plan.piece_rows % kAtomRows == 0 && plan.piece_tokens > 0);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::test

@@ -1,0 +1,337 @@
+// Every kernel, element by element, against the FP64 product of the dequantised operands.
+#include <omp.h>
+
+#include <cmath>
+
+#include "ops/choose.h"
+#include "quant/reference.h"
+#include "support.h"
+
+namespace nybble::test {
+namespace {
+
+using Launcher = std::function<void(const LinearArgs&)>;
+
+/// Allows one rounding to the output type, and F32 rounding in the sums.
+testing::AssertionResult matches(const Dense& y, const ReferenceProduct& expected, double sum_error = 0x1p-19) {
+  const double rounding = y.dtype == DType::bf16 ? 0x1p-8 : y.dtype == DType::f16 ? 0x1p-11 : 0x1p-24;
+  const double subnormal_step = y.dtype == DType::f16 ? 0x1p-25 : 0;
+  for (int64_t i = 0; i < y.rows * y.cols; ++i) {
+    const double found = y.at(i / y.cols, i % y.cols), exact = expected.values[i];
+    const double allowed = std::abs(exact) * rounding + subnormal_step + expected.magnitudes[i] * sum_error;
+    if (std::abs(found - exact) <= allowed) continue;
+    return testing::AssertionFailure() << "token " << i / y.cols << ", row " << i % y.cols << ": expected " << exact
+                                       << ", found " << found;
+  }
+  return testing::AssertionSuccess();
+}
+
+Dense identity(DType dtype, int64_t size) {
+  Dense x(dtype, size, size);
+  x.fill(0);
+  for (int64_t i = 0; i < size; ++i) x.set(i, i, 1);
+  return x;
+}
+
+class Linear : public testing::TestWithParam<Kernel> {
+ protected:
+  void SetUp() override {
+    try {
+      plan_linear({.weight = {{Format::fp8, 1, 1}},
+                   .x = {nullptr, DType::bf16, 1, 1},
+                   .y = {nullptr, DType::bf16, 1, 1},
+                   .device = device(),
+                   .kernel = GetParam()});
+    } catch (const Error& error) {
+      GTEST_SKIP() << error.what();
+    }
+  }
+
+  static Device device() { return name(GetParam()).starts_with("cpu") ? Device::cpu() : Device::cuda(); }
+
+  static std::vector<DType> dtypes() {
+    if (device().is_cuda()) return {DType::bf16, DType::f16};
+    return {DType::bf16, DType::f16, DType::f32};
+  }
+
+  /// The workspace starts misaligned and full of NaN, and so do the gaps around y, which must stay so.
+  static void launch(const LinearArgs& args) {
+    Buffer workspace(plan_linear(args).workspace_bytes + 1, args.device);
+    workspace.fill(0xFF);
+    linear(args, workspace.span().subspan(1));
+  }
+
+  static Dense run(const PackedWeight& weight, const Dense& x, const Dense* bias = nullptr,
+                   const Launcher& launcher = launch) {
+    Dense y(x.dtype, x.rows, weight.shape.rows, 5, 3);
+    const Buffer x_memory = upload(x.bytes, device()), y_memory = upload(y.bytes, device());
+    const Buffer bias_memory = upload(bias != nullptr ? bias->bytes : Bytes(), device());
+    launcher({weight, x.view_of(x_memory.data()), y.view_of(y_memory.data()),
+              bias != nullptr ? bias->view_of(bias_memory.data()) : Matrix{}, device(), GetParam()});
+    y.bytes = download(y_memory);
+    Dense gaps = y;
+    EXPECT_EQ(gaps.fill(0).bytes, Dense(y.dtype, y.rows, y.cols, 5, 3).fill(0).bytes) << "wrote outside y";
+    return y;
+  }
+
+  static testing::AssertionResult is_right(const HostWeight& weight, const Dense& x, const Dense* bias = nullptr) {
+    // That path holds a weight with an F32 block scale as the sum of two 16-bit terms.
+    const bool two_terms = GetParam() == Kernel::expand_cublaslt && weight.shape.format == Format::fp8_block;
+    const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias != nullptr ? bias->view() : Matrix{});
+    return matches(run(pack_on(device(), weight).weight, x, bias), expected, two_terms ? 0x1p-16 : 0x1p-19)
+           << " (" << name(weight.shape.format) << " " << weight.shape.rows << " x " << weight.shape.cols << ", "
+           << x.rows << " tokens of " << name(x.dtype) << ")";
+  }
+};
+
+INSTANTIATE_TEST_SUITE_P(Kernel, Linear,
+                         testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
+                                         Kernel::decode_sm80, Kernel::decode_sm90, Kernel::expand_cublaslt),
+                         [](const auto& info) { return std::string(name(info.param)); });
+
+TEST_P(Linear, RandomShapes) {
+  Rng rng(1);
+  for (const Format format : kFormats) {
+    for (const DType dtype : dtypes()) {
+      for (const int64_t tokens : {int64_t{1}, uniform(rng, 2, 4), uniform(rng, 5, 8), uniform(rng, 9, 16), uniform(rng, 17, 70)}) {
+        const int64_t rows = uniform(rng, 1, 400), cols = uniform(rng, 1, 1500 / block_size(format)) * block_size(format);
+        const Dense bias = Dense(static_cast<DType>(rng() % 3), 1, rows).randomize(rng);
+        ASSERT_TRUE(is_right(HostWeight({format, rows, cols}).randomize(rng), Dense(dtype, tokens, cols).randomize(rng),
+                             rng() % 3 != 0 ? &bias : nullptr));
+      }
+    }
+  }
+}
+
+TEST_P(Linear, AwkwardShapes) {
+  Rng rng(2);
+  for (const Format format : {Format::nvfp4, Format::fp8_block}) {
+    for (const int64_t rows : {1, 24, 80, 160, 4304}) {
+      for (const int64_t cols : {16, 48, 2880}) {
+        const HostWeight weight = HostWeight({format, rows, cols}).randomize(rng);
+        for (const int64_t tokens : {0, 1, 13}) {
+          ASSERT_TRUE(is_right(weight, Dense(DType::bf16, tokens, cols).randomize(rng)));
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Linear, ManyPiecesOfRowsAndOfTokens) {
+  Rng rng(3);
+  const int64_t tokens = GetParam() == Kernel::expand_cublaslt ? 4200 : device().is_cuda() ? 40 : 550;
+  ASSERT_TRUE(is_right(HostWeight({Format::mxfp4, 8300, 32}).randomize(rng), Dense(DType::f16, tokens, 32).randomize(rng)));
+  ASSERT_TRUE(is_right(HostWeight({Format::nvfp4, 50021, 80}).randomize(rng), Dense(DType::bf16, 9, 80).randomize(rng)));
+}
+
+TEST_P(Linear, StridedAndMisalignedInput) {
+  Rng rng(4);
+  const HostWeight weight = HostWeight({Format::nvfp4, 40, 1104}).randomize(rng);
+  for (const int64_t tokens : {1, 3, 20}) {
+    for (const auto& [gap, offset] : {std::pair{8, 0}, {3, 0}, {0, 1}, {4, 4}}) {
+      ASSERT_TRUE(is_right(weight, Dense(DType::bf16, tokens, 1104, gap, offset).randomize(rng)));
+    }
+  }
+}
+
+/// With x the identity, y is the weight itself. Row r has scale byte r and every code.
+TEST_P(Linear, EveryNvfp4CodeUnderEveryScaleIsExact) {
+  HostWeight weight({Format::nvfp4, 0x7F, 64});
+  for (int i = 0; i < 0x7F * 32; ++i) weight.codes[i] = static_cast<uint8_t>((i + i / 32) % 8 * 0x22 + 0x10);
+  for (int i = 0; i < 0x7F * 4; ++i) weight.block_scales[i] = static_cast<uint8_t>((i / 4 + i % 4 * 31) % 0x7F);
+  for (const DType dtype : dtypes()) {
+    const Dense x = identity(dtype, 64), y = run(pack_on(device(), weight).weight, x);
+    Dense one_token(dtype, 1, 64);
+    one_token.fill(0).set(0, 37, 1);
+    const Dense y37 = run(pack_on(device(), weight).weight, one_token);
+    for (int row = 0; row < 0x7F; ++row) {
+      for (int k = 0; k < 64; ++k) ASSERT_EQ(y.at(k, row), reference_weight(weight.view(), row, k)) << row << " " << k;
+      ASSERT_EQ(y37.at(0, row), y.at(37, row));
+    }
+  }
+}
+
+TEST_P(Linear, EveryE4m3CodeIsExact) {
+  for (const Format format : {Format::fp8, Format::mxfp8, Format::fp8_block}) {
+    HostWeight weight({format, 254, 64});
+    for (int i = 0; i < 254 * 64; ++i) {
+      const int index = (i / 64 + i % 64) % 254;
+      weight.codes[i] = static_cast<uint8_t>(index + index / 127);
+    }
+    for (const DType dtype : dtypes()) {
+      const Dense y = run(pack_on(device(), weight).weight, identity(dtype, 64));
+      for (int i = 0; i < 254 * 64; ++i) ASSERT_EQ(y.at(i % 64, i / 64), decode_e4m3(weight.codes[i])) << i;
+    }
+  }
+}
+
+/// The large block meets zeros, so the result rests on the small one alone.
+TEST_P(Linear, BlocksFarBelowTheRowsLargestStillCount) {
+  Rng rng(5);
+  for (const Format format : {Format::mxfp4, Format::mxfp8, Format::fp8_block}) {
+    for (const int spread : {16, 17, 40, 100}) {
+      HostWeight weight = HostWeight({format, 16, 256}).randomize(rng);
+      for (int64_t i = 0; i < scale_rows(weight.shape) * scale_cols(weight.shape); ++i) {
+        const int exponent = i % scale_cols(weight.shape) == 0 ? spread : 0;
+        is_mx(format) ? store(weight.block_scales.data(), i, static_cast<uint8_t>(127 + exponent))
+                      : store(weight.block_scales.data(), i, 1.3F * pow2(exponent));
+      }
+      for (const DType dtype : dtypes()) {
+        Dense x = Dense(dtype, 6, 256).randomize(rng);
+        for (int i = 0; i < 6 * 128; ++i) x.set(i / 128, i % 128, 0);
+        if (GetParam() == Kernel::expand_cublaslt && dtype == DType::f16 && spread > 16) {
+          EXPECT_TRUE(refuses("within 2^16", [&] { is_right(weight, x); }));
+        } else {
+          EXPECT_TRUE(is_right(weight, x)) << spread;
+        }
+      }
+    }
+  }
+}
+
+TEST_P(Linear, SumsFarBeyondF16UnderATinyTensorScale) {
+  HostWeight weight({Format::nvfp4, 16, 4096});
+  weight.codes.assign(weight.codes.size(), 0x77), weight.block_scales.assign(weight.block_scales.size(), 0x7E);
+  weight.row_scales.assign(16, 1e-9F);
+  for (const int64_t tokens : {1, 16}) EXPECT_TRUE(is_right(weight, Dense(DType::f16, tokens, 4096).fill(30000)));
+}
+
+TEST_P(Linear, FusedPartsKeepTheirOwnTensorScales) {
+  Rng rng(6);
+  const Dense x = Dense(DType::bf16, 7, 256).randomize(rng);
+  HostWeight fused({Format::nvfp4, 256 + 48 + 48, 256});
+  fused.codes.clear(), fused.block_scales.clear(), fused.row_scales.clear();
+  std::vector<HostWeight> parts;
+  for (const auto& [rows, scale] : {std::pair{256, 1.F}, {48, 2.14F}, {48, 0.3F}}) {
+    HostWeight& part = parts.emplace_back(WeightShape{Format::nvfp4, rows, 256}).randomize(rng);
+    part.divide = false, part.row_scales.assign(rows, scale);
+    fused.codes.insert(fused.codes.end(), part.codes.begin(), part.codes.end());
+    fused.block_scales.insert(fused.block_scales.end(), part.block_scales.begin(), part.block_scales.end());
+    fused.row_scales.insert(fused.row_scales.end(), rows, scale);
+  }
+  Dense y = run(pack_on(device(), fused).weight, x);
+  for (const HostWeight& part : parts) {
+    y.cols = part.shape.rows;
+    EXPECT_TRUE(matches(y, reference_linear(part.view(), x.view(), {})));
+    y.offset += part.shape.rows;
+  }
+}
+
+TEST_P(Linear, ZeroWeightsGiveTheBias) {
+  Rng rng(7);
+  Dense bias(DType::bf16, 1, 200);
+  for (int row = 0; row < 200; ++row) bias.set(0, row, static_cast<float>(row));
+  for (const Format format : kFormats) {
+    const OwnedPacked packed = pack_on(device(), HostWeight({format, 200, 96}));
+    for (const int64_t tokens : {1, 2, 5, 8, 9, 16, 17, 65}) {
+      const Dense y = run(packed.weight, Dense(DType::bf16, tokens, 96).randomize(rng), &bias);
+      for (int64_t i = 0; i < tokens * 200; ++i) ASSERT_EQ(y.at(i / 200, i % 200), i % 200);
+    }
+  }
+}
+
+TEST_P(Linear, NanTokensLeaveTheOthersUnchanged) {
+  Rng rng(8);
+  for (const Format format : kFormats) {
+    const OwnedPacked packed = pack_on(device(), HostWeight({format, 50, 160}).randomize(rng));
+    Dense x = Dense(DType::f16, 8, 160).randomize(rng);
+    const Dense clean = run(packed.weight, x);
+    for (int i = 0; i < 5 * 160; ++i) x.set(3 + i / 160, i % 160, NAN);
+    const Dense y = run(packed.weight, x);
+    for (int i = 0; i < 3 * 50; ++i) ASSERT_EQ(y.at(i / 50, i % 50), clean.at(i / 50, i % 50));
+    EXPECT_TRUE(std::isnan(y.at(3, 0)));
+  }
+}
+
+TEST_P(Linear, RepeatsGiveTheSameBitsOnAnyNumberOfThreads) {
+  Rng rng(9);
+  const OwnedPacked packed = pack_on(device(), HostWeight({Format::nvfp4, 500, 4096}).randomize(rng));
+  const int threads = omp_get_max_threads();
+  for (const int64_t tokens : {1, 16}) {
+    const Dense x = Dense(DType::bf16, tokens, 4096).randomize(rng), first = run(packed.weight, x);
+    for (int repeat = 1; repeat <= 5; ++repeat) {
+      omp_set_num_threads(repeat);
+      EXPECT_EQ(run(packed.weight, x).bytes, first.bytes);
+    }
+  }
+  omp_set_num_threads(threads);
+}
+
+/// Launches overlap on Hopper. Here each reads what the last wrote, and overwrites what the last read.
+TEST_P(Linear, DependentCallsSeeEachOthersResults) {
+  Rng rng(10);
+  const int64_t size = device().is_cuda() ? 2304 : 256;
+  HostWeight weight = HostWeight({Format::nvfp4, size, size}).randomize(rng);
+  weight.divide = false, weight.row_scales.assign(size, 0.2F / std::sqrt(static_cast<float>(size)));
+  const OwnedPacked packed = pack_on(device(), weight);
+  const Dense x = Dense(DType::bf16, 11, size).randomize(rng);
+  const auto chain = [&](bool wait) {
+    const Buffer memory[2] = {upload(x.bytes, device()), upload(x.bytes, device())};
+    LinearArgs args{packed.weight, x.view(), x.view_of(memory[0].data()), {}, device(), GetParam()};
+    const Buffer workspace(plan_linear(args).workspace_bytes, device());
+    for (int i = 0; i < 24; ++i) {
+      args.x = x.view_of(memory[i % 2].data()), args.y = x.view_of(memory[1 - i % 2].data());
+      linear(args, workspace.span());
+      if (wait) download(memory[0]);
+    }
+    return download(memory[0]);
+  };
+  Dense y = x;
+  y.bytes = chain(true);
+  EXPECT_TRUE(std::isnormal(y.at(10, 7)));
+  EXPECT_EQ(chain(false), y.bytes);
+}
+
+class Decode : public Linear {};
+
+INSTANTIATE_TEST_SUITE_P(Kernel, Decode, testing::Values(Kernel::decode_sm80, Kernel::decode_sm90),
+                         [](const auto& info) { return std::string(name(info.param)); });
+
+/// Whatever the chooser may come to prefer. Pretending to have 3 clusters makes a small weight wrap the ring
+/// and span tiles.
+TEST_P(Decode, EveryTiling) {
+  if constexpr (cuda::kBuilt) {
+    Rng rng(11);
+    cuda::Gpu gpu = cuda::gpu(0);
+    for (int& clusters : gpu.clusters) clusters = std::min(clusters, 3);
+    int tilings = 0;
+    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 430, 16}, {Format::mxfp4, 200, 3}, {Format::mxfp8, 100, 9}}) {
+      const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
+      const OwnedPacked packed = pack_on(device(), weight);
+      const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng), bias = Dense(DType::f32, 1, rows).randomize(rng);
+      const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
+      for (int i = 0; i < 8 * 3 * 3; ++i) {
+        const DecodeTiling tiling{1 + i % 8, 2 << i / 8 % 3, std::array{16, 4, 1}[i / 24]};
+        const auto plan = lay_out_decode({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, tiling, gpu);
+        if (!plan) continue;
+        ++tilings;
+        ASSERT_TRUE(matches(run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear(args, *plan); }), expected))
+            << name(format) << ", split " << tiling.split << ", " << tiling.step_columns << " columns, "
+            << plan->tile_strips << " strips";
+      }
+    }
+    EXPECT_GE(tilings, 20);
+  }
+}
+
+TEST(LinearArguments, MistakesAreNamed) {
+  const OwnedPacked packed = pack_on(Device::cpu(), HostWeight({Format::nvfp4, 8, 32}));
+  Dense x(DType::bf16, 2, 32), y(DType::bf16, 2, 8);
+  const auto call_with = [&](const std::function<void(LinearArgs&)>& change) {
+    LinearArgs args{packed.weight, x.view(), y.view_of(y.bytes.data())};
+    change(args);
+    return [args] { linear(args); };
+  };
+  EXPECT_TRUE(refuses("input of shape [2, 32], found [2, 16]", call_with([](auto& a) { a.x.cols = 16; })));
+  EXPECT_TRUE(refuses("output of shape [2, 8], found [3, 8]", call_with([](auto& a) { a.y.rows = 3; })));
+  EXPECT_TRUE(refuses("bias of shape [1, 8], found [2, 32]", call_with([](auto& a) { a.bias = a.x; })));
+  EXPECT_TRUE(refuses("stride of 32 or more, found 0", call_with([](auto& a) { a.x.stride = 0; })));
+  EXPECT_TRUE(refuses("bf16; found f16", call_with([](auto& a) { a.y.dtype = DType::f16; })));
+  EXPECT_TRUE(refuses("packed weight, found a null", call_with([](auto& a) { a.weight.data = nullptr; })));
+  EXPECT_TRUE(refuses("expects a GPU", call_with([](auto& a) { a.kernel = Kernel::decode_sm80; })));
+  EXPECT_TRUE(refuses("GPU", call_with([](auto& a) { a.device = Device::cuda(99); })));
+  EXPECT_TRUE(refuses("expects a workspace of", call_with([](auto&) {})));
+}
+
+}  // namespace
+}  // namespace nybble::test
