@@ -32,7 +32,7 @@ if(NYBBLE_CUDA)
     set(CMAKE_CUDA20_STANDARD_COMPILE_OPTION -std=c++20)
     set(CMAKE_CUDA20_EXTENSION_COMPILE_OPTION -std=c++20)
   endif()
-  find_package(CUDAToolkit 12.1 REQUIRED)
+  find_package(CUDAToolkit 12.5 REQUIRED)
   add_compile_options($<$<COMPILE_LANGUAGE:CUDA>:-lineinfo>)
 endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
@@ -92,11 +92,33 @@ endif()
 
 add_library(nybble_tools STATIC
   src/bench/bench.cpp
-  src/bench/harness.cpp)
+  src/bench/harness.cpp
+  src/checkpoint/checkpoint.cpp
+  src/checkpoint/compressed_tensors.cpp
+  src/checkpoint/files.cpp
+  src/checkpoint/layer.cpp
+  src/checkpoint/rewrite.cpp
+  src/checkpoint/safetensors.cpp
+  src/checkpoint/selection.cpp
+  src/cli/cli.cpp
+  src/cli/report.cpp)
 if(NYBBLE_CUDA)
   target_sources(nybble_tools PRIVATE src/bench/kernels.cu)
 endif()
 target_link_libraries(nybble_tools PUBLIC nybble nybble_internal nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11)
+
+if(NYBBLE_PYTHON)
+  find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
+  find_package(nanobind CONFIG REQUIRED)
+  nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS python/binding/module.cpp python/binding/tensor.cpp)
+  target_link_libraries(_core PRIVATE nybble_tools)
+  target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL) # PyTorch brings a CUDA runtime and an fmt of its own.
+  install(TARGETS _core DESTINATION nybble)
+else()
+  add_executable(nybble_cli src/cli/main.cpp)
+  set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
+  target_link_libraries(nybble_cli PRIVATE nybble_tools)
+endif()
 
 if(NYBBLE_TESTS)
   enable_testing()

@@ -1,4 +1,5 @@
-// TUNE
+// Times every candidate decode plan, with early and late triggers, on the shapes of several models.
+// The constants in src/ops/choose.cpp come from its output: CSV on stdout, the chosen plan marked.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -8,51 +9,56 @@
 #include "bench/harness.h"
 #include "ops/choose.h"
 
-using namespace nybble;
-using namespace nybble::bench;
+namespace nybble::bench {
+namespace {
 
-int main() {
-  const Stopwatch watch(Device::cuda());
-  const auto& gpu = cuda::gpu(0);
-  for (int i = 1; i <= 8; ++i) fmt::print(stderr, "{} ", gpu.clusters[i]);
-  for (const Layer& layer : kLayers) {
-    bench::run({layer, {Format::nvfp4, Format::mxfp8}, {1, 16}}, Device::cuda(), [&](const Result& r) {
-      fmt::print(stderr, "{} {} {} {:.2f} {:.2f} {:.2f} {:.2f} sum {:.1f} chain {:.1f}\n", layer.name, r.subject, r.tokens, r.alone[0], r.alone[1], r.alone[2], r.alone[3], r.alone[0] + r.alone[1] + r.alone[2] + r.alone[3], r.chain);
-    });
-  }
-  const Buffer x = random_bf16(16 * 32768, watch.device()), y(16 * 65536 * 2, watch.device());
-  fmt::print("format,n,k,m,split,cols,tile,stages,lead,l2,xbulk,evict,us\n");
-  for (const Format format : {Format::nvfp4, Format::mxfp8})
-  for (const Layer& layer : kLayers)
-    for (const auto& p : layer.projections) {
-      PackedWeight packed;
-      const ColdCopies w = random_weight({format, p.rows, p.cols}, watch.device(), packed);
-      for (int m : {1, 16}) {
-        if (format != Format::nvfp4 && m > 1) continue;
-        LinearArgs args{packed, {x.data(), DType::bf16, m, p.cols}, {y.data(), DType::bf16, m, p.rows}, {}, watch.device()};
-        auto time = [&](const cuda::DecodePlan& plan) {
-          const double us = watch.time(std::max(w.size(), packed.shape.rows * p.cols > 2e8 ? 8 : 16), [&](int i) { args.weight.data = w[i]; cuda::decode_linear(args, plan); });
-          fmt::print("{},{},{},{},{},{},{},{},{},{},{},{},{:.2f}\n", name(format), p.rows, p.cols, m, plan.split, plan.step_columns, plan.tile_strips, plan.stages, plan.trigger_lead, plan.l2_steps, plan.x_bulk, plan.evict_first, us);
-          return us;
-        };
-        std::set<std::array<int, 3>> seen;
-        std::vector<std::pair<double, cuda::DecodePlan>> all;
-        for (int split : {1, 2, 3, 4, 8}) for (int cols : {2, 4, 8}) for (int tile : {16, 10, 5, 3}) {
-          auto plan = lay_out_decode({packed.shape, m, true}, {split, cols, tile}, gpu);
-          if (!plan || !seen.insert({split, cols, plan->tile_strips}).second) continue;
-          if (cols == 2 && plan->tile_strips < 6) continue;
-          double best = 1e9;
-          for (int lead : {-1, 1}) for (int xb : {0, 1}) { plan->trigger_lead = lead; plan->x_bulk = xb; best = std::min(best, time(*plan)); }
-          all.push_back({best, *plan});
-        }
-        std::ranges::sort(all, {}, [](auto& a) { return a.first; });
-        for (int b = 0; b < 2; ++b) {
-          auto plan = all[b].second;
-          for (int lead : {-1, 0, 2, 4, 1000}) for (int xb : {0, 1}) for (int l2 : {0, 3}) { plan.trigger_lead = lead; plan.x_bulk = xb; plan.l2_steps = l2; time(plan); }
-          plan.evict_first = 0; plan.l2_steps = 0;
-          for (int lead : {-1, 0}) { plan.trigger_lead = lead; time(plan); }
-        }
-        fflush(stdout);
+constexpr std::array<Layer, 3> kOtherLayers{{
+    {"8B", {{{"qkv", 6144, 4096}, {"o", 4096, 4096}, {"gate_up", 28672, 4096}, {"down", 4096, 14336}}}},
+    {"1B", {{{"qkv", 3072, 2048}, {"o", 2048, 2048}, {"gate_up", 16384, 2048}, {"down", 2048, 8192}}}},
+    {"odd", {{{"short", 1024, 8192}, {"tiny", 576, 1536}, {"ragged", 5120, 2880}, {"long", 3584, 18944}}}},
+}};
+
+void sweep(const WeightShape& shape, const Stopwatch& watch) {
+  const cuda::Gpu& gpu = cuda::gpu(watch.device().cuda_index);
+  PackedWeight packed;
+  const ColdCopies weights = random_weight(shape, watch.device(), packed);
+  for (const int tokens : {1, 8, 16}) {
+    const Buffer x = random_bf16(tokens * shape.cols, watch.device()), y(tokens * shape.rows * 2, watch.device());
+    LinearArgs args{packed, {x.data(), DType::bf16, tokens, shape.cols}, {y.data(), DType::bf16, tokens, shape.rows},
+                    {}, watch.device()};
+    const DecodeProblem problem{shape, tokens, gpu.is_hopper()};
+    const cuda::DecodePlan chosen = plan_decode(problem, gpu);
+    for (cuda::DecodePlan plan : decode_candidates(problem, gpu)) {
+      for (const int lead : std::set{plan.trigger_lead, cuda::kTriggerAtOnce, 2, 5}) {
+        plan.trigger_lead = lead;
+        const double microseconds = watch.time(std::max(weights.size(), 16), [&](int call) {
+          args.weight.data = weights[call];
+          cuda::decode_linear(args, plan);
+        });
+        fmt::print("{},{},{},{},{},{},{},{},{},{:.2f},{}\n", name(shape.format), shape.rows, shape.cols, tokens,
+                   plan.split, plan.step_columns, plan.tile_strips, plan.stages, lead, microseconds, plan == chosen);
       }
     }
+  }
+}
+
+void sweep(const Layer& layer, const Stopwatch& watch) {
+  for (const Format format : {Format::nvfp4, Format::mxfp8}) {
+    for (const Projection& projection : layer.projections) sweep(WeightShape{format, projection.rows, projection.cols}, watch);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::bench
+
+int main() try {
+  using namespace nybble::bench;
+  const Stopwatch watch(nybble::Device::cuda());
+  fmt::print("format,rows,cols,tokens,split,step_columns,tile_strips,stages,trigger_lead,microseconds,chosen\n");
+  for (const Layer& layer : kLayers) sweep(layer, watch);
+  for (const Layer& layer : kOtherLayers) sweep(layer, watch);
+  return 0;
+} catch (const std::exception& error) {
+  std::fprintf(stderr, "%s\n", error.what());
+  return 1;
 }

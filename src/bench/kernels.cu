@@ -40,7 +40,7 @@ __global__ void read_only([[maybe_unused]] const FloorParams p) {
     const auto bytes = static_cast<uint32_t>(lesser<int64_t>(kFloorStageBytes, end - at));
     ptx::barrier_expect(barrier(chunk), bytes);
     ptx::copy_bulk(ptx::shared_address(ring) + chunk % kFloorStages * kFloorStageBytes, p.data + at, bytes,
-                   barrier(chunk), ptx::kEvictFirst);
+                   barrier(chunk));
   };
   for (int stage = 0; stage < kFloorStages; ++stage) ptx::barrier_init(barrier(stage), 1);
   ptx::fence_barrier_init();
@@ -64,7 +64,7 @@ void fill_random_on_gpu(uint16_t* values, int64_t count, const Device& device) {
 void read_floor(const void* data, size_t bytes, const Device& device) {
   const FloorParams params{static_cast<const char*>(data), static_cast<int64_t>(bytes / 128)};
   cuda::launch(reinterpret_cast<const void*>(read_only),
-               {.blocks = cuda::gpu(device.cuda_index).clusters[1],
+               {.blocks = cuda::gpu(device.cuda_index).sms,
                 .threads = 32,
                 .shared_bytes = kFloorStages * kFloorStageBytes,
                 .overlap = true},

@@ -10,7 +10,7 @@
 //       strip 2          0  1  2  3     slot 1     scheduler, so an odd count of strips still loads the four
 //       ...                                        schedulers evenly. Slot i of warp w is atom 8 i + w.
 //
-// A tile ends with its columns summed through shared memory. When k is split over a cluster, each row's sums
+// A tile ends with its columns summed through shared memory. When k is split over a pair of CTAs, each row's sums
 // then travel to the CTA that owns the row. Both sums run in a fixed order, so results repeat bit for bit.
 //
 // A layer is a few microseconds of work, about as long as a launch. So on Hopper a CTA takes half an SM, and
@@ -45,8 +45,8 @@ class DecodeCta {
         plan_(params.plan),
         shared_(shared),
         ring_(shared + plan_.ring_offset, plan_.stages, plan_.stage_bytes),
-        rank_(static_cast<int>(blockIdx.x) % plan_.split),
-        strips_(Range{0, p_.strips}.piece(static_cast<int>(blockIdx.x) / plan_.split, plan_.clusters)),
+        rank_(is_split() ? static_cast<int>(blockIdx.x % 2) : 0),
+        strips_(Range{0, p_.strips}.piece(cluster() % p_.strips, plan_.clusters)),
         columns_(Range{0, p_.columns}.piece(rank_, plan_.split)),
         tiles_(ceil_div(strips_.size(), plan_.tile_strips)) {}
 
@@ -56,7 +56,7 @@ class DecodeCta {
     __syncthreads();
     if constexpr (kHopper) {
       if (is_split()) ptx::cluster_arrive();
-      if (plan_.trigger_lead < 0) ptx::launch_dependents();
+      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
     }
     if (warp < kDecodeWarps) {
       multiply(warp);
@@ -94,15 +94,21 @@ class DecodeCta {
   };
 
   NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
+  NYBBLE_DEVICE int cluster() const { return static_cast<int>(is_split() ? blockIdx.x / 2 : blockIdx.x); }
+
+  /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds their
+  /// place on the SM for as long as the others do; ending early made the next layers up to 30% slower.
+  NYBBLE_DEVICE bool is_understudy() const { return cluster() >= p_.strips; }
+
   NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
 
   NYBBLE_DEVICE void init_barriers() const {
-    ring_.init(2, kDecodeWarps);
+    ring_.init(arrivals(kHopper) + arrivals(kHopper && p_.has_x_map), kDecodeWarps);
     if constexpr (kHopper) {
       if (is_split() && ptx::lane_index() == 0) {
-        const int owned_strips = ceil_div(strips_.size() - rank_, plan_.split);
+        const int owned_strips = (strips_.size() + 1 - rank_) / 2;
         ptx::barrier_init(inbox_barrier(), 1);
-        ptx::barrier_expect(inbox_barrier(), owned_strips * plan_.split * kOctets * kSumsBytes);
+        ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
       }
       ptx::fence_barrier_init();
     }
@@ -124,7 +130,6 @@ class DecodeCta {
   /// Weights do not depend on the previous kernel, so this warp never waits for it.
   NYBBLE_DEVICE void load_weights() {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
-    int step = 0;
     for_each_step([&](Range strips, Range columns) {
       const RowCopy copy{ring_.stage(),
                          plan_.step_columns * kAtomBytes,
@@ -133,13 +138,7 @@ class DecodeCta {
                          strips.size(),
                          columns.size() * kAtomBytes};
       if constexpr (kHopper) {
-        load_in_bulk(copy, ring_.full(), plan_.evict_first ? ptx::kEvictFirst : ptx::kEvictNormal);
-        if (++step == plan_.stages) {
-          const int ahead = min(columns_.end - columns.end, plan_.l2_steps * plan_.step_columns);
-          if (ahead > 0 && ptx::elect_one()) {
-            for (int s = 0; s < strips.size(); ++s) ptx::prefetch_l2(copy.from + s * strip_bytes + copy.bytes, ahead * kAtomBytes);
-          }
-        }
+        load_in_bulk(copy, ring_.full());
       } else {
         load_by_lanes(copy, ring_.full());
       }
@@ -149,28 +148,34 @@ class DecodeCta {
 
   NYBBLE_DEVICE void load_activations() {
     int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
+    if constexpr (kHopper) {
+      if (p_.has_x_map) ptx::prefetch_map(&p_.x_map);
+    }
     for_each_step([&](Range /*strips*/, Range columns) {
-      const uint32_t to = ring_.stage() + plan_.x_offset;
-      const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
-      const RowCopy copy{to,
-                         plan_.x_pitch,
-                         reinterpret_cast<const char*>(p_.x + columns.begin * kAtomCols),
-                         p_.x_stride * 2,
-                         p_.tokens,
-                         copyable * kColumnBytes};
-      if constexpr (kHopper) ptx::wait_for_previous_kernel();  // As late as can be; free after the first time.
-      if (copyable < columns.size()) {
-        copy_by_elements(to + copy.bytes, {columns.begin + copyable, columns.end});
-      }
       if constexpr (kHopper) {
-        if (plan_.x_bulk) load_in_bulk(copy, ring_.full(), ptx::kEvictNormal);
-        else load_by_lanes(copy, ring_.full());
+        ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
+        if (!p_.has_x_map) {
+          copy_activations(columns);
+        } else if (ptx::elect_one()) {
+          ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch);
+          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_map, columns.begin * kColumnBytes / 8, ring_.full());
+        }
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
       } else {
-        load_by_lanes(copy, ring_.full());
+        copy_activations(columns);
       }
     });
     ptx::wait_for_copies();
+  }
+
+  /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
+  NYBBLE_DEVICE void copy_activations(Range columns) const {
+    const uint32_t to = ring_.stage() + plan_.x_offset;
+    const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
+    copy_by_elements(to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
+    load_by_lanes({to, plan_.x_pitch, reinterpret_cast<const char*>(p_.x + columns.begin * kAtomCols),
+                   p_.x_stride * 2, p_.tokens, copyable * kColumnBytes},
+                  ring_.full());
   }
 
   /// For a last, partial column and for misaligned input. Padding must be zero: the weights there are, but
@@ -185,12 +190,10 @@ class DecodeCta {
             k < p_.cols ? __ldcg(p_.x + token * p_.x_stride + k) : 0;
       }
     }
-    if constexpr (kHopper) ptx::fence_bulk_copies();
-    __syncwarp();
   }
 
   NYBBLE_DEVICE void multiply(int warp) {
-    const int lane = ptx::lane_index(), my_column = warp % plan_.step_columns;
+    const int lane = ptx::lane_index(), my_column = warp & (plan_.step_columns - 1);
     LaneOffsets at{ptx::pinned(warp * kAtomBytes + Operand::codes_offset(lane)),
                    ptx::pinned(warp * kAtomBytes + Operand::scales_offset(lane))};
 #pragma unroll
@@ -208,16 +211,11 @@ class DecodeCta {
       const int slots = (strips.size() * plan_.step_columns - warp + kDecodeWarps - 1) / kDecodeWarps;
       const Row row = begin_row(strips);
       Sums sums[kDecodeSlots] = {};
-      for (int columns_left = columns_.size();; ring_.release(leader)) {
-        ring_.wait_until_full();
-        if (my_column < columns_left && slots > 0) multiply_step(at, slots, sums);
-        columns_left -= plan_.step_columns;
-        if (columns_left <= 0) break;  // The last stage is kept for finish_tile.
-      }
-      finish_tile(warp, strips, slots, sums, row);
+      const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, leader, slots, sums);
+      finish_tile(last_stage, warp, strips, slots, sums, row);
       if (tile + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
-        ring_.release(leader);
+        Ring::release(last_stage, leader);
       }
     }
   }
@@ -225,32 +223,47 @@ class DecodeCta {
   /// Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
   NYBBLE_DEVICE Row begin_row(Range strips) const {
     Row row{strips.begin * kAtomRows + static_cast<int>(threadIdx.x)};
-    row.live = row.index < min(strips.end * kAtomRows, p_.rows);
+    row.live = !is_understudy() && row.index < min(strips.end * kAtomRows, p_.rows);
     if (row.live) row.factor = p_.factors[row.index];
     if constexpr (kHopper) ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
     if (row.live) row.bias = load_bias(p_.bias, row.index);
     return row;
   }
 
-  NYBBLE_DEVICE void multiply_step(const LaneOffsets& at, int slots, Sums (&sums)[kDecodeSlots]) const {
-    const char* codes = &ptx::shared<char>(ring_.stage() + at.codes);
-    const char* scales = &ptx::shared<char>(ring_.stage() + at.scales);
-    Operand next;
-    next.load(codes, scales);
-    uint32_t x[kOctets][2][4];
-#pragma unroll
-    for (int o = 0; o < kOctets; ++o) {
-      ptx::load_matrices(x[o][0], ring_.stage() + at.x[o]);
-      ptx::load_matrices(x[o][1], ring_.stage() + at.x[o] + kColumnBytes / 2);
+  /// Returns the tile's last stage, which it does not release. There is a loop for each count of slots: with
+  /// two warps to a scheduler nothing hides a branch between atoms, and it cost a sixth of the speed.
+  template <int kSlots>
+  NYBBLE_DEVICE uint32_t multiply_tile(const LaneOffsets& at, int my_column, bool leader, int slots,
+                                       Sums (&sums)[kDecodeSlots]) {
+    if constexpr (kSlots > 0) {
+      if (slots < kSlots) return multiply_tile<kSlots - 1>(at, my_column, leader, slots, sums);
     }
+    int columns_left = columns_.size();
+    uint32_t stage = 0;
+#pragma unroll 1
+    while (my_column < columns_left) {
+      ring_.wait_until_full();
+      stage = ring_.stage();
+      uint32_t x[kOctets][2][4];
 #pragma unroll
-    for (int slot = 0; slot < kDecodeSlots; ++slot) {
-      const Operand atom = next;
-      const bool more = slot + 1 < kDecodeSlots && slot + 1 < slots;
-      if (more) next.load(codes + (slot + 1) * kSlotBytes, scales + (slot + 1) * kSlotBytes);
-      multiply_atom(atom, x, sums[slot]);
-      if (!more) break;
+      for (int i = 0; i < 2 * kOctets; ++i) ptx::load_matrices(x[i / 2][i % 2], stage + at.x[i / 2] + i % 2 * 64);
+      const char* codes = &ptx::shared<char>(stage + at.codes);
+      const char* scales = &ptx::shared<char>(stage + at.scales);
+      Operand atoms[kDecodeSlots];
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) atoms[slot].load(codes + slot * kSlotBytes, scales + slot * kSlotBytes);
+      ring_.advance();
+      columns_left -= plan_.step_columns;
+#pragma unroll
+      for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
+      Ring::release(stage, leader && columns_left > 0);
     }
+    if (columns_left > 0) {  // The last step is too short to reach this warp's column.
+      ring_.wait_until_full();
+      stage = ring_.stage();
+      ring_.advance();
+    }
+    return stage;
   }
 
   NYBBLE_DEVICE static void multiply_atom(const Operand& atom, const uint32_t (&x)[kOctets][2][4], Sums& sums) {
@@ -274,15 +287,16 @@ class DecodeCta {
 
   /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes them
   /// over the atoms that it has just used, which costs no memory and no barrier before the write.
-  NYBBLE_DEVICE void finish_tile(int warp, Range strips, int slots, const Sums (&sums)[kDecodeSlots],
+  NYBBLE_DEVICE void finish_tile(uint32_t stage, int warp, Range strips, int slots, const Sums (&sums)[kDecodeSlots],
                                  const Row& row) const {
-    const uint32_t lane = threadIdx.x % 32, strip = threadIdx.x / kAtomRows, in_strip = threadIdx.x % kAtomRows * 16;
-    const bool has_row = strip < strips.size();
-    const uint32_t mine = ring_.stage() + warp * kAtomBytes + lane % 4 / 2 * 256 + lane / 4 * 16 + lane % 2 * 8;
-    const uint32_t partials = ring_.stage() + strip * plan_.step_columns * kAtomBytes + in_strip;
-    // CTA `strip % split` owns a strip. Its inbox is [owned strip][sender][octet] of such sums.
-    const uint32_t owned = strip * p_.split_reciprocal >> 8, owner = strip - owned * plan_.split;
-    const uint32_t inbox = shared_ + kInboxOffset + owned * plan_.split * kOctets * kSumsBytes + in_strip;
+    const uint32_t lane = threadIdx.x % 32, in_strip = threadIdx.x % kAtomRows * 16;
+    // Whole warps take each branch here, or the compiler would doubt that the main loop is convergent.
+    const bool warp_has_rows = 2 * warp < strips.size(), has_row = threadIdx.x / kAtomRows < strips.size();
+    const uint32_t strip = has_row ? threadIdx.x / kAtomRows : 2 * warp;
+    const uint32_t mine = stage + warp * kAtomBytes + lane % 4 / 2 * 256 + lane / 4 * 16 + lane % 2 * 8;
+    const uint32_t partials = stage + strip * plan_.step_columns * kAtomBytes + in_strip;
+    // In a pair, strips are owned in turn. An inbox is [owned strip][sender][octet] of such sums.
+    const uint32_t owner = strip % 2, inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
 
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
@@ -295,21 +309,23 @@ class DecodeCta {
         ptx::shared<float2>(mine + slot * kSlotBytes + 128) = {s[2], s[3]};
       }
       ptx::sync_group<kDecodeWarps * 32>();
-      if (!has_row) continue;
+      if (!warp_has_rows) continue;
       const RowSums total = add_up(partials, kAtomBytes, plan_.step_columns);
       if (!is_split()) {
-        store(row, o, total);
+        store(row.live, row, o, total);
       } else if constexpr (kHopper) {
         const uint32_t to = inbox + (rank_ * kOctets + o) * kSumsBytes;
-        ptx::send(owner, to, total.quads[0], inbox_barrier());
-        ptx::send(owner, to + 256, total.quads[1], inbox_barrier());
+        ptx::send_if(has_row, owner, to, total.quads[0], inbox_barrier());
+        ptx::send_if(has_row, owner, to + 256, total.quads[1], inbox_barrier());
       }
     }
     if constexpr (kHopper) {
-      if (!is_split() || !has_row || owner != rank_) return;
+      if (!is_split() || !__any_sync(~0U, has_row && owner == rank_)) return;
       ptx::barrier_wait_cluster(inbox_barrier(), 0);
 #pragma unroll
-      for (int o = 0; o < kOctets; ++o) store(row, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, plan_.split));
+      for (int o = 0; o < kOctets; ++o) {
+        store(row.live && owner == rank_, row, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, 2));
+      }
     }
   }
 
@@ -330,10 +346,10 @@ class DecodeCta {
     return total;
   }
 
-  NYBBLE_DEVICE void store(const Row& row, int octet, const RowSums& total) const {
+  NYBBLE_DEVICE void store(bool wanted, const Row& row, int octet, const RowSums& total) const {
     const auto& [a, b] = total.quads;
     const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, bias = bias_value(row.bias, p_.bias.dtype);
-    const int tokens = row.live ? p_.tokens - 8 * octet : 0;
+    const int tokens = wanted ? p_.tokens - 8 * octet : 0;
     uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;
 #pragma unroll
     for (int i = 0; i < 8; ++i, y += p_.y_stride) {

@@ -1,6 +1,8 @@
 // Between the decode launcher and the kernels, which are compiled in one file per format.
 #pragma once
 
+#include <cuda.h>
+
 #include "cuda/decode_plan.h"
 #include "nybble/linear.h"
 
@@ -9,6 +11,7 @@ namespace nybble::cuda {
 constexpr int kDecodeThreads = (kDecodeWarps + 2) * 32;
 
 struct DecodeParams {
+  CUtensorMap x_map;
   DecodePlan plan;
   const char* atoms;
   const float* factors;
@@ -17,14 +20,11 @@ struct DecodeParams {
   Matrix bias;
   int64_t x_stride, y_stride;
   int tokens, rows, cols, strips, columns;
-  int split_reciprocal;  // 256 / split, rounded up: divides a strip's index in its tile.
   int copyable_columns;  // Atom columns of x that are whole and 16-byte aligned.
+  bool has_x_map;
 };
 
 template <Format kFormat>
 const void* decode_kernel(DType dtype, int tokens, bool hopper);
-
-/// A kernel that does nothing, for occupancy queries.
-const void* occupancy_probe();
 
 }  // namespace nybble::cuda

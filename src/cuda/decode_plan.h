@@ -9,15 +9,15 @@ constexpr int kDecodeTokens = 16;
 constexpr int kDecodeWarps = 8;  // Those that multiply; two more load.
 constexpr int kDecodeSlots = 5;  // Strips per warp and tile. Their sums must fit in 96 registers.
 constexpr int kMaxStages = 32;
-constexpr int kMaxSplit = 8;
 constexpr int kSumsBytes = 512;   // A strip's F32 sums for 8 tokens.
 constexpr int kInboxOffset = 16;  // After its barrier.
+constexpr int kTriggerAtOnce = -1;
 
 struct Gpu {
   std::string name;
-  int compute = 0;                   // 90 for sm_90.
-  int shared_limit = 0;              // Bytes that one CTA may have.
-  int clusters[kMaxSplit + 1] = {};  // How many clusters of each size run at one CTA per SM; [1] is the SM count.
+  int compute = 0;  // 90 for sm_90.
+  int sms = 0;
+  int shared_limit = 0;  // Bytes that one CTA may have.
 
   bool is_hopper() const { return compute == 90; }
 };
@@ -25,9 +25,10 @@ struct Gpu {
 struct DecodePlan {
   bool hopper;       // Bulk copies and dependent launch, or the sm_80 form.
   int clusters;      // Strips are dealt evenly to clusters,
-  int split;         // and atom columns to the CTAs of a cluster. Above 1, a cluster has a single tile.
+  int split;         // and atom columns to the 1 or 2 CTAs of a cluster. A pair has a single tile.
   int tile_strips;   // A CTA takes its strips in tiles of at most this many,
   int step_columns;  // and a tile in steps of 2, 4 or 8 atom columns.
+  int trigger_lead;  // The next kernel may start when this many steps are left to load, or kTriggerAtOnce.
 
   // Shared memory: inbox | stages. A stage holds one step: its atoms, then its activations.
   int shared_bytes;
@@ -37,10 +38,7 @@ struct DecodePlan {
   int x_offset;
   int x_pitch;
 
-  int trigger_lead;  // TUNE
-  int l2_steps;      // TUNE
-  int x_bulk;        // TUNE
-  int evict_first;   // TUNE
+  bool operator==(const DecodePlan&) const = default;
 };
 
 }  // namespace nybble::cuda

@@ -1,7 +1,6 @@
 // The load-time passes of quant/ as CUDA grids: a thread per piece.
 #include <algorithm>
 
-#include "cuda/decode.h"
 #include "cuda/runtime.h"
 #include "quant/pack.h"
 
@@ -24,11 +23,7 @@ __global__ void __launch_bounds__(kThreads) for_each_piece(const Grid<Pass> grid
   }
 }
 
-__global__ void nothing() {}
-
 }  // namespace
-
-const void* occupancy_probe() { return reinterpret_cast<const void*>(nothing); }
 
 template <class Pass>
 void run_pass(const Pass& pass, int64_t rows, int64_t pieces, const Device& device) {

@@ -55,19 +55,31 @@ NYBBLE_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }
 
-NYBBLE_DEVICE void barrier_arrive(uint32_t barrier) {
-  asm volatile("mbarrier.arrive.shared.b64 _, [%0];" ::"r"(barrier) : "memory");
+NYBBLE_DEVICE void barrier_arrive_if(bool wanted, uint32_t barrier) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0];}" ::"r"(barrier),
+               "r"(uint32_t{wanted})
+               : "memory");
 }
 
-/// Returns once the phase with this parity is over. A new barrier counts as having finished parity 1.
+/// Whether the phase with this parity is over. A new barrier counts as having finished parity 1.
+NYBBLE_DEVICE bool barrier_test(uint32_t barrier, int parity) {
+  uint32_t over;
+  asm volatile("{.reg .pred p; mbarrier.test_wait.parity.shared.b64 p, [%1], %2; selp.u32 %0, 1, 0, p;}"
+               : "=r"(over)
+               : "r"(barrier), "r"(parity)
+               : "memory");
+  return over != 0;
+}
+
 NYBBLE_DEVICE void barrier_wait(uint32_t barrier, int parity) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}"
-#else
-  asm volatile("{.reg .pred p; L: mbarrier.test_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}"
-#endif
-               ::"r"(barrier), "r"(parity)
+  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}" ::"r"(barrier),
+               "r"(parity)
                : "memory");
+#else
+  while (!barrier_test(barrier, parity)) {
+  }
+#endif
 }
 
 NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from) {
@@ -126,18 +138,22 @@ NYBBLE_DEVICE void barrier_wait_cluster(uint32_t barrier, int parity) {
                : "memory");
 }
 
-constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // createpolicy's encodings, at fraction 1.
-constexpr uint64_t kEvictNormal = 0x1000000000000000;
-
-NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier, uint64_t policy) {
+/// For data that is read once: it is the first to leave L2.
+NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
+  constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives, at fraction 1.
   asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(policy)
+               "[%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(kEvictFirst)
                : "memory");
 }
 
-NYBBLE_DEVICE void prefetch_l2(const void* from, uint32_t bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+/// A box of a 2-D tensor map, with its corner at (column, 0). What lies outside the tensor arrives as zeros.
+NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int column, uint32_t barrier) {
+  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+               "[%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column), "r"(0), "r"(barrier)
+               : "memory");
 }
+
+NYBBLE_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
 
 /// Orders this thread's shared-memory stores before later bulk copies to the same place.
 NYBBLE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -149,10 +165,11 @@ NYBBLE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relax
 NYBBLE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
 
 /// Stores into the shared memory of CTA `rank`, and counts the 16 bytes on that CTA's barrier.
-NYBBLE_DEVICE void send(int rank, uint32_t address, float4 value, uint32_t barrier) {
-  asm volatile("{.reg .b32 a, b; mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
-               "st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}"
-               ::"r"(address), "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w)
+NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float4 value, uint32_t barrier) {
+  asm volatile("{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %7, 0;"
+               "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+               "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}"
+               ::"r"(address), "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
                : "memory");
 }
 

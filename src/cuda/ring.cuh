@@ -31,11 +31,10 @@ class Ring {
     if (stage_ == end_) stage_ = begin_, parity_ ^= 1;
   }
 
-  /// A reading warp hands the stage back and moves on. `leader` is true in one lane.
-  NYBBLE_DEVICE void release(bool leader) {
+  /// A reading warp hands a stage back. `leader` is true in one lane, or in none to keep the stage after all.
+  NYBBLE_DEVICE static void release(uint32_t stage, bool leader) {
     __syncwarp();
-    if (leader) ptx::barrier_arrive(stage_ - 8);
-    advance();
+    ptx::barrier_arrive_if(leader, stage - 8);
   }
 
  private:
@@ -52,18 +51,20 @@ struct RowCopy {
   int rows, bytes;
 };
 
-/// A loading warp's one arrival on `full`, by the copy engine (sm_90).
-NYBBLE_DEVICE void load_in_bulk(RowCopy c, uint32_t full, uint64_t policy) {
+/// How often a loading warp arrives on `full` for each stage.
+NYBBLE_DEVICE int arrivals(bool in_bulk) { return in_bulk ? 1 : 32; }
+
+/// By the copy engine (sm_90).
+NYBBLE_DEVICE void load_in_bulk(RowCopy c, uint32_t full) {
   if (!ptx::elect_one()) return;
   ptx::barrier_expect(full, c.rows * c.bytes);
-  if (c.bytes == 0) return;
 #pragma unroll 1
   for (int row = 0; row < c.rows; ++row, c.to += c.to_pitch, c.from += c.from_pitch) {
-    ptx::copy_bulk(c.to, c.from, c.bytes, full, policy);
+    ptx::copy_bulk(c.to, c.from, c.bytes, full);
   }
 }
 
-/// The same by 16-byte copies (sm_80). The warp must call ptx::wait_for_copies() before it ends.
+/// By 16-byte copies (sm_80). The warp must call ptx::wait_for_copies() before it ends.
 NYBBLE_DEVICE void load_by_lanes(const RowCopy& c, uint32_t full) {
   const int lane = ptx::lane_index();
 #pragma unroll 1
@@ -74,8 +75,7 @@ NYBBLE_DEVICE void load_by_lanes(const RowCopy& c, uint32_t full) {
     for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch) ptx::copy_16_async(to, from);
   }
   ptx::barrier_track_copies(full);
-  __syncwarp();
-  if (lane == 0) ptx::barrier_arrive(full);
+  ptx::barrier_arrive_if(true, full);
 }
 
 }  // namespace nybble::cuda

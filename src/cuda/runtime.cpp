@@ -4,7 +4,6 @@
 #include <mutex>
 #include <set>
 
-#include "cuda/decode.h"
 #include "support/fail.h"
 
 namespace nybble::cuda {
@@ -22,46 +21,15 @@ void allow_shared_memory(const void* kernel, int bytes, int index) {
   allowed.insert({kernel, index});
 }
 
-struct LaunchConfig : cudaLaunchConfig_t {
-  cudaLaunchAttribute storage[2] = {};
-
-  LaunchConfig(const Launch& shape, const Device& device)
-      : cudaLaunchConfig_t{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
-                           stream_of(device),  storage,             0} {
-    if (shape.cluster > 1) {
-      storage[numAttrs].id = cudaLaunchAttributeClusterDimension;
-      storage[numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-    }
-    if (shape.overlap) {
-      storage[numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-      storage[numAttrs++].val.programmaticStreamSerializationAllowed = 1;
-    }
-  }
-};
-
-/// A cluster must sit within one GPC, and GPCs differ in size, so larger clusters leave some SMs out.
-int clusters_that_fit(int size, int shared_limit, const Device& device) {
-  const void* kernel = occupancy_probe();
-  allow_shared_memory(kernel, shared_limit, device.cuda_index);
-  const LaunchConfig config({.blocks = size, .threads = 32, .shared_bytes = shared_limit, .cluster = size}, device);
-  int clusters = 0;
-  check(cudaOccupancyMaxActiveClusters(&clusters, kernel, &config), "counting clusters");
-  return clusters;
-}
-
 Gpu query(int index) {
   if (index >= device_count()) fail("expected a GPU with index {}, found {} usable GPUs", index, device_count());
-  const DeviceScope scope(Device::cuda(index));
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "querying the GPU");
   Gpu result{.name = properties.name,
              .compute = 10 * properties.major + properties.minor,
+             .sms = properties.multiProcessorCount,
              .shared_limit = static_cast<int>(properties.sharedMemPerBlockOptin)};
   if (result.compute < 80) fail("expected a GPU of sm_80 or later, found {} (sm_{})", result.name, result.compute);
-  result.clusters[1] = properties.multiProcessorCount;
-  for (int size = 2; result.is_hopper() && size <= kMaxSplit; ++size) {
-    result.clusters[size] = clusters_that_fit(size, result.shared_limit, Device::cuda(index));
-  }
   return result;
 }
 
@@ -76,9 +44,9 @@ void check(cudaError_t status, const char* doing) {
 DeviceScope::DeviceScope(const Device& device) {
   int current = 0;
   check(cudaGetDevice(&current), "finding the current GPU");
-  if (current == device.cuda_index) return;
+  // Even if it is current already: a new thread has no context for driver calls until this binds one.
   check(cudaSetDevice(device.cuda_index), "selecting the GPU");
-  previous_ = current;
+  if (current != device.cuda_index) previous_ = current;
 }
 
 DeviceScope::~DeviceScope() {
@@ -123,7 +91,17 @@ void copy(void* to, const void* from, size_t bytes, const Device& device) {
 void launch(const void* kernel, const Launch& shape, const void* params, const Device& device) {
   const DeviceScope scope(device);
   if (shape.shared_bytes > 0) allow_shared_memory(kernel, shape.shared_bytes, device.cuda_index);
-  const LaunchConfig config(shape, device);
+  cudaLaunchAttribute attributes[2] = {};
+  cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
+                            stream_of(device),  attributes,          0};
+  if (shape.cluster > 1) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;
+    attributes[config.numAttrs++].val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
+  }
+  if (shape.overlap) {
+    attributes[config.numAttrs].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+    attributes[config.numAttrs++].val.programmaticStreamSerializationAllowed = 1;
+  }
   void* arguments[] = {const_cast<void*>(params)};
   check(cudaLaunchKernelExC(&config, kernel, arguments), "launching a kernel");
 }

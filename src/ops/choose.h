@@ -1,7 +1,7 @@
 // Which kernel runs a call, and in what shape. Pure functions of the problem and a description of the machine.
 #pragma once
 
-#include <optional>
+#include <vector>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
@@ -18,17 +18,8 @@ struct DecodeProblem {
   bool hopper;
 };
 
-/// The free choices in a decode plan; the rest follows from them.
-struct DecodeTiling {
-  int split;
-  int step_columns;
-  int max_tile_strips;
-};
-
-/// Empty if the tiling does not fit the problem or the GPU.
-std::optional<cuda::DecodePlan> lay_out_decode(const DecodeProblem& problem, const DecodeTiling& tiling,
-                                               const cuda::Gpu& gpu);
-
+/// Every plan worth considering. plan_decode() takes the one that its cost model likes best.
+std::vector<cuda::DecodePlan> decode_candidates(const DecodeProblem& problem, const cuda::Gpu& gpu);
 cuda::DecodePlan plan_decode(const DecodeProblem& problem, const cuda::Gpu& gpu);
 cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
 

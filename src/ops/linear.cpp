@@ -2,7 +2,8 @@
 #include "nybble/linear.h"
 
 #include <algorithm>
-#include <memory>
+#include <map>
+#include <tuple>
 
 #include "ops/buffer.h"
 #include "ops/choose.h"
@@ -34,19 +35,27 @@ void check_pointers(const LinearArgs& args) {
   if (args.x.data == args.y.data) fail("expected the input and the output in different memory");
 }
 
+/// Planning takes as long as a launch, and a model has only a few shapes.
+[[maybe_unused]] const cuda::DecodePlan& cached_plan(const DecodeProblem& problem, int index, const cuda::Gpu& gpu) {
+  thread_local std::map<std::tuple<int64_t, int64_t, Format, int, bool, int>, cuda::DecodePlan> plans;
+  const auto& [format, rows, cols] = problem.shape;
+  const std::tuple key{rows, cols, format, problem.tokens, problem.hopper, index};
+  const auto found = plans.find(key);
+  return found != plans.end() ? found->second : plans.emplace(key, plan_decode(problem, gpu)).first->second;
+}
+
 void launch_on_gpu(const LinearArgs& args, Kernel kernel, std::byte* workspace) {
   if constexpr (cuda::kBuilt) {
     if (kernel == Kernel::expand_cublaslt) {
       return cuda::expand_linear(args, plan_expand(args.weight.shape, args.x.rows), workspace);
     }
-    const cuda::Gpu& gpu = cuda::gpu(args.device.cuda_index);
     for (int64_t token = 0; token < args.x.rows; token += cuda::kDecodeTokens) {
       LinearArgs slice = args;
       slice.x.rows = slice.y.rows = std::min<int64_t>(cuda::kDecodeTokens, args.x.rows - token);
       slice.x.data = static_cast<const uint16_t*>(args.x.data) + token * args.x.stride;
       slice.y.data = static_cast<uint16_t*>(args.y.data) + token * args.y.stride;
       const DecodeProblem problem{args.weight.shape, static_cast<int>(slice.x.rows), kernel == Kernel::decode_sm90};
-      cuda::decode_linear(slice, plan_decode(problem, gpu));
+      cuda::decode_linear(slice, cached_plan(problem, args.device.cuda_index, cuda::gpu(args.device.cuda_index)));
     }
   }
 }

@@ -1,6 +1,7 @@
 find_package(GTest CONFIG REQUIRED)
 
 add_executable(nybble_tests
+  checkpoint_test.cpp
   choose_test.cpp
   elements_test.cpp
   linear_test.cpp

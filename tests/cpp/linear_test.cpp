@@ -2,6 +2,7 @@
 #include <omp.h>
 
 #include <cmath>
+#include <future>
 
 #include "ops/choose.h"
 #include "quant/reference.h"
@@ -282,35 +283,43 @@ TEST_P(Linear, DependentCallsSeeEachOthersResults) {
   EXPECT_EQ(chain(false), y.bytes);
 }
 
+TEST_P(Linear, RunsFromANewThread) {
+  Rng rng(12);
+  const OwnedPacked packed = pack_on(device(), HostWeight({Format::nvfp4, 64, 256}).randomize(rng));
+  const Dense x = Dense(DType::bf16, 2, 256).randomize(rng);
+  const Dense y = run(packed.weight, x, nullptr, [](const LinearArgs& args) {
+    const Buffer workspace(plan_linear(args).workspace_bytes, args.device);
+    std::async(std::launch::async, [&] { linear(args, workspace.span()); }).get();
+  });
+  EXPECT_EQ(y.bytes, run(packed.weight, x).bytes);
+}
+
 class Decode : public Linear {};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Decode, testing::Values(Kernel::decode_sm80, Kernel::decode_sm90),
                          [](const auto& info) { return std::string(name(info.param)); });
 
-/// Whatever the chooser may come to prefer. Pretending to have 3 clusters makes a small weight wrap the ring
+/// Whatever the chooser may come to prefer. Pretending to have 6 SMs makes a small weight wrap the ring
 /// and span tiles.
 TEST_P(Decode, EveryTiling) {
   if constexpr (cuda::kBuilt) {
     Rng rng(11);
     cuda::Gpu gpu = cuda::gpu(0);
-    for (int& clusters : gpu.clusters) clusters = std::min(clusters, 3);
+    gpu.sms = 6;
     int tilings = 0;
-    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 430, 16}, {Format::mxfp4, 200, 3}, {Format::mxfp8, 100, 9}}) {
+    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 430, 16}, {Format::mxfp4, 1500, 3}, {Format::nvfp4, 760, 8}, {Format::mxfp8, 200, 9}}) {
       const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
       const OwnedPacked packed = pack_on(device(), weight);
       const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng), bias = Dense(DType::f32, 1, rows).randomize(rng);
       const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
-      for (int i = 0; i < 8 * 3 * 3; ++i) {
-        const DecodeTiling tiling{1 + i % 8, 2 << i / 8 % 3, std::array{16, 4, 1}[i / 24]};
-        const auto plan = lay_out_decode({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, tiling, gpu);
-        if (!plan) continue;
+      for (const auto& plan : decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
         ++tilings;
-        ASSERT_TRUE(matches(run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear(args, *plan); }), expected))
-            << name(format) << ", split " << tiling.split << ", " << tiling.step_columns << " columns, "
-            << plan->tile_strips << " strips";
+        ASSERT_TRUE(matches(run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear(args, plan); }), expected))
+            << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns, "
+            << plan.tile_strips << " strips";
       }
     }
-    EXPECT_GE(tilings, 20);
+    EXPECT_GE(tilings, 12);
   }
 }
 

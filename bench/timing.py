@@ -1,0 +1,52 @@
+"""The method of docs/performance.md, for contenders that run under PyTorch."""
+
+import copy
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+
+COLD_BYTES = 250_000_000
+
+
+def cold_copies(layer: torch.nn.Module) -> list[torch.nn.Module]:
+    """Enough copies that none is still in a cache when its turn comes again."""
+    size = sum(tensor.nbytes for tensor in (*layer.parameters(), *layer.buffers()))
+    return [copy.deepcopy(layer) for _ in range(COLD_BYTES // size + 2)]
+
+
+def median_of_seven(run: Callable[[], float]) -> float:
+    run()
+    return statistics.median(run() for _ in range(7))
+
+
+def host_microseconds(work: Callable[[], object]) -> float:
+    def run() -> float:
+        start = time.perf_counter()
+        work()
+        return (time.perf_counter() - start) * 1e6
+
+    return median_of_seven(run)
+
+
+def graph_microseconds(work: Callable[[], object]) -> float:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        work()
+
+    def run() -> float:
+        start, end = torch.cuda.Event(enable_timing=True), torch.cuda.Event(enable_timing=True)
+        start.record()
+        graph.replay()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) * 1e3
+
+    return median_of_seven(run)
+
+
+def print_table(header: list[str], rows: list[list[str]]) -> None:
+    for row in (header, ["---"] * len(header), *rows):
+        print("| " + " | ".join(row) + " |")
+    print(flush=True)

@@ -1,0 +1,174 @@
+// nybble._core. Python allocates every tensor; this only checks and fills them. _core.pyi has the signatures.
+#include <nanobind/nanobind.h>
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
+#include <nanobind/stl/tuple.h>
+#include <nanobind/stl/vector.h>
+
+#include "checkpoint/checkpoint.h"
+#include "checkpoint/selection.h"
+#include "cli/cli.h"
+#include "formats/format.h"
+#include "nybble/nybble.h"
+#include "ops/buffer.h"
+#include "support/fail.h"
+#include "tensor.h"
+
+namespace nb = nanobind;
+using namespace nb::literals;
+
+namespace nybble::python {
+namespace {
+
+using ShapeTuple = std::tuple<std::string_view, int64_t, int64_t>;
+using Arrays = std::tuple<nb::handle, nb::handle, nb::handle>;  // Codes, block scales and row scales.
+
+WeightShape shape_of(const ShapeTuple& shape) {
+  return {parse_format(std::get<0>(shape)), std::get<1>(shape), std::get<2>(shape)};
+}
+
+void* bytes_beside(const TensorView& other, nb::handle tensor, const char* role, size_t bytes) {
+  const TensorView view(tensor, role);
+  view.expect_device_of(other);
+  return view.bytes(bytes);
+}
+
+MutableWeight weight_beside(const TensorView& other, const ShapeTuple& shape, const Arrays& arrays, bool divide = false) {
+  const WeightSizes sizes = weight_sizes(shape_of(shape));
+  return {shape_of(shape), bytes_beside(other, std::get<0>(arrays), "the codes", sizes.codes),
+          bytes_beside(other, std::get<1>(arrays), "the block scales", sizes.block_scales),
+          bytes_beside(other, std::get<2>(arrays), "the row scales", sizes.row_scales), divide};
+}
+
+template <class Work>
+auto without_gil(const TensorView& on, Work work) {
+  const Device device = on.device();
+  const nb::gil_scoped_release released;
+  return work(device);
+}
+
+/// Returns 0, or the bytes of workspace that a GPU call needs and did not get. Most calls need none, and this
+/// way they cross from Python once.
+size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y, const ShapeTuple& shape,
+                  int scale_spread, nb::handle workspace) {
+  const TensorView input(x, "the input"), output(y, "the output");
+  output.expect_device_of(input);
+  const WeightShape weight = shape_of(shape);
+  LinearArgs args{{weight, bytes_beside(input, packed, "the weight", weight_sizes(weight).packed), scale_spread},
+                  input.matrix(), output.matrix(), {}, input.device()};
+  if (!bias.is_none()) {
+    const TensorView view(bias, "the bias");
+    view.expect_device_of(input);
+    args.bias = view.matrix();
+  }
+  const size_t bytes = plan_linear(args).workspace_bytes;
+  if (!args.device.is_cuda()) {
+    const nb::gil_scoped_release released;
+    linear(args, Buffer(bytes, args.device).span());
+    return 0;
+  }
+  if (bytes > 0 && workspace.is_none()) return bytes;
+  void* memory = bytes > 0 ? bytes_beside(input, workspace, "the workspace", bytes) : nullptr;
+  const nb::gil_scoped_release released;  // A launch blocks when the GPU's queue is full.
+  linear(args, {static_cast<std::byte*>(memory), bytes});
+  return 0;
+}
+
+std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spread) {
+  const TensorView view(x, "the input");
+  const Matrix input = view.matrix();
+  const MutableMatrix output{nullptr, input.dtype, input.rows, std::get<1>(shape)};
+  return name(plan_linear({{shape_of(shape), nullptr, scale_spread}, input, output, {}, view.device()}).kernel);
+}
+
+void bind_weights(nb::module_& m) {
+  m.def("block_size", [](std::string_view format) { return block_size(parse_format(format)); });
+  m.def("packed_bytes", [](const ShapeTuple& shape) { return weight_sizes(shape_of(shape)).packed; });
+  m.def("array_shapes", [](const ShapeTuple& tuple) {
+    const WeightShape shape = shape_of(tuple);
+    return std::tuple(std::tuple(shape.rows, code_bytes(shape.format, shape.cols)),
+                      std::tuple(scale_rows(shape), scale_cols(shape)));
+  });
+  m.def("max_abs", [](nb::handle source) {
+    const TensorView view(source, "the weight");
+    return without_gil(view, [&](const Device& device) { return max_abs(view.matrix(), device); });
+  });
+  m.def("quantize", [](nb::handle source, const ShapeTuple& shape, const Arrays& arrays) {
+    const TensorView view(source, "the weight");
+    const MutableWeight out = weight_beside(view, shape, arrays);
+    return without_gil(view, [&](const Device& device) { return quantize(view.matrix(), out, device).row_scales_divide; });
+  });
+  m.def("dequantize", [](const ShapeTuple& shape, const Arrays& arrays, bool divide, nb::handle out) {
+    const TensorView view(out, "the output");
+    const Weight weight = weight_beside(view, shape, arrays, divide);
+    without_gil(view, [&](const Device& device) { dequantize(weight, view.matrix(), device); });
+  });
+  m.def("pack", [](const ShapeTuple& shape, const Arrays& arrays, bool divide, nb::handle packed) {
+    const TensorView view(packed, "the packed weight");
+    const Weight weight = weight_beside(view, shape, arrays, divide);
+    void* out = view.bytes(weight_sizes(weight.shape).packed);
+    return without_gil(view, [&](const Device& device) { return pack(weight, out, device).scale_spread; });
+  });
+  m.def("unpack", [](nb::handle packed, const ShapeTuple& shape, const Arrays& arrays) {
+    const TensorView view(packed, "the packed weight");
+    const MutableWeight out = weight_beside(view, shape, arrays);
+    const PackedWeight weight{out.shape, view.bytes(weight_sizes(out.shape).packed)};
+    return without_gil(view, [&](const Device& device) { return unpack(weight, out, device).row_scales_divide; });
+  });
+}
+
+void bind_checkpoints(nb::module_& m) {
+  nb::class_<Layer>(m, "Layer")
+      .def_ro("module", &Layer::module)
+      .def_prop_ro("shape", [](const Layer& l) { return ShapeTuple(name(l.shape.format), l.shape.rows, l.shape.cols); })
+      .def_prop_ro("tensor_names", [](const Layer& layer) {
+        std::vector<std::string> names;
+        for (const Tensor& tensor : layer.tensors()) names.push_back(tensor.name);
+        return names;
+      });
+  nb::class_<Checkpoint>(m, "Checkpoint")
+      .def(nb::init<std::string>())
+      .def("layers", [](const Checkpoint& checkpoint) { return checkpoint.layers(); })
+      .def("pack", [](const Checkpoint& checkpoint, size_t index, nb::handle packed) {
+        const Layer& layer = checkpoint.layers().at(index);
+        const TensorView view(packed, "the packed weight");
+        void* out = view.bytes(weight_sizes(layer.shape).packed);
+        return without_gil(view, [&](const Device& device) {
+          if (device.is_cuda()) fail("expected host memory to pack a mapped file into");
+          return naming(layer.module, [&] { return pack(LayerWeight(layer).whole(), out).scale_spread; });
+        });
+      });
+  m.def("matches", matches);
+  m.def("reason_to_keep", [](const std::string& module) { return reason_to_keep(module, {}); });
+}
+
+int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_source, const nb::callable& generate) {
+  // Errors about the input print as one line; anything else keeps its traceback.
+  const auto call = [](const nb::callable& function, const auto&... values) {
+    try {
+      return function(values...);
+    } catch (const nb::python_error& error) {
+      if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_OSError)) throw;
+      throw Error(nb::str(error.value()).c_str());
+    }
+  };
+  return cli::run(std::move(arguments),
+                  {[&](const std::string& source) { return nb::cast<std::string>(call(resolve_source, source)); },
+                   [&](const cli::GenerateRequest& r) { call(generate, r.model, r.prompt, r.device, r.max_new_tokens, r.raw); }});
+}
+
+}  // namespace
+}  // namespace nybble::python
+
+NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro's own signature.
+  using namespace nybble::python;
+  const nb::exception<nybble::Error> error(m, "Error", PyExc_ValueError);
+  m.attr("version") = NYBBLE_VERSION;
+  m.def("cuda_device_count", nybble::cuda_device_count);
+  m.def("attach_torch", attach_torch);
+  m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a, "workspace"_a.none());
+  m.def("kernel_for", kernel_for);
+  m.def("run_cli", run_cli);
+  bind_weights(m);
+  bind_checkpoints(m);
+}

@@ -1,0 +1,28 @@
+"""Makes, converts and runs NVFP4, MXFP4, MXFP8 and FP8 checkpoints of LLMs."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+from ._core import Error
+from ._core import version as __version__
+
+if TYPE_CHECKING:
+    from ._linear import Linear
+    from ._quantize import quantize_
+    from ._transformers import from_pretrained
+
+__all__ = ["Error", "Linear", "__version__", "from_pretrained", "quantize_"]
+
+# Imported on first use, so that the command's work on files never waits for PyTorch.
+_MODULES = {"Linear": "._linear", "quantize_": "._quantize", "from_pretrained": "._transformers"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module 'nybble' has no attribute '{name}'")
+    globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    return __all__

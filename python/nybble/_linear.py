@@ -1,0 +1,169 @@
+"""The packed replacement for torch.nn.Linear."""
+
+from typing import Any, Self
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_compiling
+
+from . import _core, _ops
+from ._core import Error
+from ._errors import naming
+
+
+class _WeightStandIn(Tensor):
+    """What `Linear.weight` returns. Model code often asks a weight for its shape, dtype or device; this answers,
+    and refuses arithmetic, which would bypass the kernels."""
+
+    _is_hf_initialized = True  # Transformers leaves such tensors alone.
+
+    @classmethod
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with torch._C.DisableTorchFunctionSubclass():
+            return func(*args, **(kwargs or {}))
+
+    @classmethod
+    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        raise Error(f"{func} expects a dense weight, found a packed one: call the layer, or use its dequantize()")
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return f"<packed weight {list(self.shape)}>"
+
+
+class Linear(nn.Module):
+    """y = x W^T + bias with W kept packed. A new layer's weight is zero: see `from_float` and `load_state_dict`.
+
+    `activations="auto"` leaves the input as it is, so the result is the product with the stored weights, summed in
+    float32. The input is bfloat16 or float16; on the CPU also float32.
+    """
+
+    _packed: Tensor
+    _no_elements: Tensor
+    bias: nn.Parameter | None
+
+    def __init__(
+        self,
+        in_features: int,
+        out_features: int,
+        bias: bool = True,
+        *,
+        format: str = "nvfp4",
+        activations: str = "auto",
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        if activations != "auto":
+            raise Error(f"expected activations='auto', found {activations!r}")
+        self.in_features, self.out_features, self.format = in_features, out_features, format
+        self._spread = 0
+        # The packed bytes are integers, which `to(dtype)` leaves alone; the empty buffer follows it instead.
+        packed = torch.zeros(_core.packed_bytes(self._shape), dtype=torch.uint8, device=device)
+        self.register_buffer("_packed", packed, persistent=False)
+        self.register_buffer("_no_elements", torch.empty(0, dtype=dtype, device=device), persistent=False)
+        zeros = torch.zeros(out_features, dtype=dtype, device=device)
+        self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
+
+    @classmethod
+    def from_float(cls, linear: nn.Linear, format: str = "nvfp4", activations: str = "auto") -> Self:
+        """Rounds `linear`'s weight to nearest, on the device that it is on."""
+        weight = linear.weight
+        if weight.is_meta:
+            raise Error("expected a weight with values, found one on the meta device")
+        rows, cols = weight.shape
+        layer = cls(cols, rows, False, format=format, activations=activations, device="meta", dtype=weight.dtype)
+        layer._set_packed(*_ops.pack(_ops.quantize(weight, layer._shape), layer._shape))
+        if linear.bias is not None:
+            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
+        return layer.train(linear.training)
+
+    def forward(self, x: Tensor) -> Tensor:
+        # The dictionaries are read directly because Module.__getattr__ would be a tenth of the call.
+        packed, bias = self._buffers["_packed"], self._parameters["bias"]
+        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+            x = x.to(torch.get_autocast_dtype(x.device.type))
+        wants_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        observed = is_compiling() or type(x) is not Tensor or x.is_meta or _is_traced()
+        call = torch.ops.nybble._linear if wants_grad or observed else _ops.linear
+        y: Tensor = call(x, packed, bias, self.format, self.out_features, self.in_features, self._spread)  # type: ignore[arg-type]
+        return y
+
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
+        """The stored weight as a new [out_features, in_features] tensor."""
+        return _ops.dequantize(self._packed, *self._shape, dtype)
+
+    def kernel_for(self, x: Tensor) -> str:
+        """The name of the kernel that would run this input."""
+        return _core.kernel_for(x.contiguous(), self._shape, self._spread)
+
+    @property
+    def weight(self) -> Tensor:
+        size, like = (self.out_features, self.in_features), self._no_elements
+        return Tensor._make_wrapper_subclass(_WeightStandIn, size, dtype=like.dtype, device=like.device)
+
+    def extra_repr(self) -> str:
+        sizes = f"in_features={self.in_features}, out_features={self.out_features}"
+        return f"{sizes}, bias={self.bias is not None}, format={self.format}"
+
+    @property
+    def _shape(self) -> _ops.Shape:
+        return self.format, self.out_features, self.in_features
+
+    def _set_packed(self, packed: Tensor, spread: int) -> None:
+        """In place if the layer has memory already, so that captured graphs see the new weight."""
+        if self._packed.is_meta:
+            self._packed, self._no_elements = packed, packed.new_empty(0, dtype=self._no_elements.dtype)
+        else:
+            self._packed.copy_(packed)
+        self._spread = spread
+
+    # The packed layout may change between releases, so whatever can reach a disk holds the portable form.
+
+    def _state_keys(self, prefix: str, divide: bool) -> list[str]:
+        row_scales = "weight_row_divisors" if divide else "weight_row_scales"
+        return [prefix + name for name in ("weight_codes", "weight_block_scales", row_scales)]
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+        if not self._packed.is_meta:
+            weight = _ops.unpack(self._packed, self._shape)
+            destination.update(zip(self._state_keys(prefix, weight.divide), weight.arrays, strict=True))
+
+    def _load_from_state_dict(  # type: ignore[override]
+        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    ) -> None:
+        divide = prefix + "weight_row_divisors" in state_dict
+        keys = self._state_keys(prefix, divide)
+        others = {key: value for key, value in state_dict.items() if key not in keys}
+        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
+        if absent := [key for key in keys if key not in state_dict]:
+            missing.extend(absent)
+            return
+        for key, like in zip(keys, _ops.empty_weight(self._shape, "meta").arrays, strict=True):
+            found = state_dict[key]
+            if (found.dtype, found.shape) != (like.dtype, like.shape):
+                expected = f"{like.dtype} {list(like.shape)} for {self.format}"
+                raise Error(f"{key}: expected {expected}, found {found.dtype} {list(found.shape)}")
+        device = state_dict[keys[0]].device if self._packed.is_meta else self._packed.device
+        codes, block_scales, row_scales = (state_dict[key].to(device).contiguous() for key in keys)
+        with naming(prefix + "weight"):
+            self._set_packed(*_ops.pack(_ops.Weight(codes, block_scales, row_scales, divide), self._shape))
+
+    def __getstate__(self) -> dict[str, Any]:
+        state: dict[str, Any] = super().__getstate__()
+        weight = None if self._packed.is_meta else tuple(_ops.unpack(self._packed, self._shape))
+        return state | {"_buffers": self._buffers | {"_packed": None}, "_weight": weight}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in state.items() if key != "_weight"})
+        self._packed = torch.empty(_core.packed_bytes(self._shape), dtype=torch.uint8, device="meta")
+        if state["_weight"] is not None:
+            self._set_packed(*_ops.pack(_ops.Weight(*state["_weight"]), self._shape))
+
+
+def _is_traced() -> bool:
+    """make_fx and jit.trace pass real tensors, and would record the output of a direct call as a constant."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()  # type: ignore[attr-defined]
+
+
+Linear.__module__ = "nybble"  # Pickles name the public path.

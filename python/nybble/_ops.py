@@ -1,0 +1,104 @@
+"""The library's operations on tensors, and their registration with PyTorch's dispatcher."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import _core
+
+_core.attach_torch(torch, True)
+
+Shape = tuple[str, int, int]  # Format, rows, columns.
+
+
+class Weight(NamedTuple):
+    """The portable form of a weight; docs/formats.md has its layout."""
+
+    codes: Tensor
+    block_scales: Tensor
+    row_scales: Tensor
+    divide: bool = False
+
+    @property
+    def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
+        return self.codes, self.block_scales, self.row_scales
+
+
+def empty_weight(shape: Shape, device: torch.device | str) -> Weight:
+    codes, scales = _core.array_shapes(shape)
+    return Weight(
+        torch.empty(codes, dtype=torch.uint8, device=device),
+        torch.empty(scales, dtype=torch.float32 if shape[0] == "fp8_block" else torch.uint8, device=device),
+        torch.empty(shape[1], dtype=torch.float32, device=device),
+    )
+
+
+def quantize(source: Tensor, shape: Shape) -> Weight:
+    weight = empty_weight(shape, source.device)
+    return weight._replace(divide=_core.quantize(source.detach().contiguous(), shape, weight.arrays))
+
+
+def pack(weight: Weight, shape: Shape) -> tuple[Tensor, int]:
+    """Returns the packed bytes and their scale spread."""
+    packed = torch.empty(_core.packed_bytes(shape), dtype=torch.uint8, device=weight.codes.device)
+    return packed, _core.pack(shape, weight.arrays, weight.divide, packed)
+
+
+def unpack(packed: Tensor, shape: Shape) -> Weight:
+    weight = empty_weight(shape, packed.device)
+    return weight._replace(divide=_core.unpack(packed, shape, weight.arrays))
+
+
+def linear(x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int) -> Tensor:
+    x = x.contiguous()
+    if bias is not None:
+        bias = bias.contiguous()
+    y = x.new_empty((*x.shape[:-1], rows))
+    if needed := _core.linear(x, packed, bias, y, (format, rows, cols), spread, None):
+        # From PyTorch's allocator, so that it is private to the stream and stays valid in a captured graph.
+        _core.linear(x, packed, bias, y, (format, rows, cols), spread, packed.new_empty(needed))
+    return y
+
+
+def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    weight = unpack(packed, (format, rows, cols))
+    dense = packed.new_empty((rows, cols), dtype=dtype)
+    _core.dequantize((format, rows, cols), weight.arrays, weight.divide, dense)
+    return dense
+
+
+_library = torch.library.Library("nybble", "DEF")
+_library.define("_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread) -> Tensor")
+_library.define(
+    "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",
+    tags=(torch.Tag.cudagraph_unsafe,),  # It waits for the stream.
+)
+_library.impl("_linear", linear, "CompositeExplicitAutograd")
+_library.impl("_dequantize", dequantize, "CompositeExplicitAutograd")
+
+
+@torch.library.register_fake("nybble::_linear", lib=_library)
+def _(x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int) -> Tensor:
+    return x.new_empty((*x.shape[:-1], rows))
+
+
+@torch.library.register_fake("nybble::_dequantize", lib=_library)
+def _(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+    return packed.new_empty((rows, cols), dtype=dtype)
+
+
+def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+    ctx.save_for_backward(inputs[1])
+    ctx.shape = inputs[3:6]
+
+
+def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+    """The weight is frozen, and is dense only for the length of one product."""
+    wants_x, _, wants_bias = ctx.needs_input_grad[:3]
+    grad_x = grad @ torch.ops.nybble._dequantize(*ctx.saved_tensors, *ctx.shape, grad.dtype) if wants_x else None
+    grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
+    return grad_x, None, grad_bias, None, None, None, None
+
+
+torch.library.register_autograd("nybble::_linear", _backward, setup_context=_save_for_backward, lib=_library)

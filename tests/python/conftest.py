@@ -1,0 +1,59 @@
+import os
+
+import pytest
+import torch
+import transformers
+
+from nybble import _core
+
+HAS_GPU = torch.cuda.is_available() and _core.cuda_device_count() > 0
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def device(request):
+    return request.param
+
+
+@pytest.fixture(params=["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_tensor", "fp8_block"])
+def format(request):
+    return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_llama(tmp_path_factory):
+    """A folder with a random, sharded model that has biases and a tied head."""
+    torch.manual_seed(0)
+    config = transformers.LlamaConfig(
+        vocab_size=96,
+        hidden_size=256,
+        intermediate_size=384,
+        num_hidden_layers=2,
+        num_attention_heads=4,
+        num_key_value_heads=2,
+        attention_bias=True,
+        tie_word_embeddings=True,
+        initializer_range=0.06,
+    )
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    for name, parameter in model.named_parameters():
+        if name.endswith("bias"):
+            parameter.data.normal_(std=0.1)
+    folder = tmp_path_factory.mktemp("llama")
+    model.save_pretrained(folder, max_shard_size="1MB")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def encoder():
+    """A real pretrained model. NYBBLE_TEST_ENCODER names a local copy, for machines without a network."""
+    return os.environ.get("NYBBLE_TEST_ENCODER", "sentence-transformers/all-MiniLM-L6-v2")

@@ -1,0 +1,50 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import quantized, run
+
+
+def test_inspect(tiny_llama, tmp_path, capfd):
+    folder = quantized(tiny_llama, tmp_path, "mxfp4")
+    assert "14 layers in mxfp4" in capfd.readouterr().out
+    assert run("inspect", folder, "--json") == 0
+    report = json.loads(capfd.readouterr().out)
+    assert (report["dialect"], report["quantized"]["bits_per_weight"]) == ("compressed-tensors", 4.25)
+    group = next(group for group in report["groups"] if group["name"] == "model.layers.*.mlp.up_proj")
+    assert (group["format"], group["count"], group["parameters"]) == ("mxfp4", 2, 2 * 384 * 256)
+
+
+def test_work_on_files_does_not_import_torch(tiny_llama):
+    result = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "nybble", "inspect", tiny_llama], capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout.splitlines()[0]) == (0, "dialect: plain")
+    assert "nybble._core" in result.stderr
+    assert "torch" not in [line.rpartition("|")[2].strip() for line in result.stderr.splitlines()]
+
+
+def test_errors_are_one_line_on_stderr(tmp_path, capfd):
+    assert run("generate", tmp_path / "nowhere", "Hello", "--device", "cpu") == 1
+    out, err = capfd.readouterr()
+    assert (out, err.count("\n")) == ("", 1)
+    assert "nowhere: expected a folder or a safetensors file" in err
+
+
+def test_bench(capfd):
+    assert run("bench", "--json", "--device", "cpu", "--formats", "mxfp4", "--tokens", "1") == 0
+    (result,) = json.loads(capfd.readouterr().out)["results"]
+    assert (result["layer"], result["subject"], result["tokens"]) == ("4B", "mxfp4", 1)
+    assert result["sum_us"] == pytest.approx(sum(result["alone_us"]))
+    assert result["bytes"] == pytest.approx(100_925_440 * 4.25 / 8, rel=0.01)
+
+
+@pytest.mark.network
+def test_a_real_model_answers(tmp_path, capfd):
+    folder = quantized("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, "nvfp4")
+    assert run("generate", folder, "What is the capital of France?", "--max-new-tokens", "16") == 0
+    out, err = capfd.readouterr()
+    assert "Paris" in out
+    assert "210 packed layers" in err
+    assert "tokens/s" in err
