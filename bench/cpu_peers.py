@@ -1,9 +1,8 @@
 """nybble.Linear beside torch.nn.Linear on the CPU: the 4B layer, on the same threads."""
 
+import nybble
 import torch
 from timing import cold_copies, host_microseconds, print_table
-
-import nybble
 
 SHAPES = [(6144, 2560), (2560, 4096), (19456, 2560), (2560, 9728)]
 TOKENS = [1, 4, 16, 256]
@@ -16,7 +15,9 @@ def layer_milliseconds(format: str | None, dtype: torch.dtype) -> list[float]:
         copies = cold_copies(nybble.Linear.from_float(dense, format) if format else dense)
         for i, tokens in enumerate(TOKENS):
             # Beyond 16 tokens, arithmetic sets the time and one copy will do.
-            totals[i] += microseconds_per_call(copies[: None if tokens <= 16 else 1], torch.randn(tokens, cols, dtype=dtype))
+            totals[i] += microseconds_per_call(
+                copies[: None if tokens <= 16 else 1], torch.randn(tokens, cols, dtype=dtype)
+            )
     return [total / 1e3 for total in totals]
 
 

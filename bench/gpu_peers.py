@@ -49,7 +49,9 @@ class Humming:
 
 def time_calls(projections: list[Humming], tokens: int, calls: int) -> float:
     def run(pdl: bool) -> float:
-        return graph_microseconds(lambda: [one(call, tokens, pdl) for call in range(calls) for one in projections])
+        return graph_microseconds(
+            lambda: [one(call, tokens, pdl) for call in range(calls) for one in projections]
+        )
 
     return min(run(False), run(True)) / calls
 
@@ -57,7 +59,12 @@ def time_calls(projections: list[Humming], tokens: int, calls: int) -> float:
 def humming_results(layer: str, shapes: list[list[int]]) -> list[dict[str, Any]]:
     formats = {format: [Humming(format, *shape) for shape in shapes] for format in HUMMING_FORMATS}
     with ThreadPoolExecutor() as pool:
-        jobs = [pool.submit(one.compile_and_check, pdl) for four in formats.values() for one in four for pdl in (False, True)]
+        jobs = [
+            pool.submit(one.compile_and_check, pdl)
+            for four in formats.values()
+            for one in four
+            for pdl in (False, True)
+        ]
     for job in jobs:
         job.result()
     results = []
@@ -84,10 +91,14 @@ def print_layer(layer: str, results: list[dict[str, Any]]) -> None:
         leads = [
             theirs / ours
             for tokens in TOKENS
-            for theirs, ours in zip(table[f"humming_{format}", tokens]["alone_us"], table[format, tokens]["alone_us"], strict=True)
+            for theirs, ours in zip(
+                table[f"humming_{format}", tokens]["alone_us"], table[format, tokens]["alone_us"], strict=True
+            )
         ]
         if (f"floor_{format}", 0) in table:
-            print(f"{format}: time over the read floor at M = 1: {ratio((format, 1), (f'floor_{format}', 0))}")
+            print(
+                f"{format}: time over the read floor at M = 1: {ratio((format, 1), (f'floor_{format}', 0))}"
+            )
         print(f"{format}: speed over cuBLAS BF16 at M = 16: {ratio(('cublas_bf16', 16), (format, 16))}")
         print(f"{format}: speed over Humming, by shape and M: {min(leads):.3f} to {max(leads):.3f}")
     for format in ("fp8", "fp8_block", "mxfp8"):
@@ -101,8 +112,17 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write every measurement to this file")
     output = parser.parse_args().json
-    options = ["--device", "cuda", "--formats", "nvfp4,mxfp4,mxfp8,fp8,fp8_block", "--tokens", ",".join(map(str, TOKENS))]
-    report = json.loads(subprocess.check_output([sys.executable, "-m", "nybble", "bench", "--json", *options]))
+    options = [
+        "--device",
+        "cuda",
+        "--formats",
+        "nvfp4,mxfp4,mxfp8,fp8,fp8_block",
+        "--tokens",
+        ",".join(map(str, TOKENS)),
+    ]
+    report = json.loads(
+        subprocess.check_output([sys.executable, "-m", "nybble", "bench", "--json", *options])
+    )
     print(f"{report['device']}, humming-kernels {version('humming-kernels')}; microseconds\n")
     for layer, shapes in report["layers"].items():
         report["results"] += humming_results(layer, shapes)

@@ -23,9 +23,13 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
   PackedWeight packed;
   const ColdCopies weights = random_weight(shape, watch.device(), packed);
   for (const int tokens : {1, 8, 16}) {
-    const Buffer x = random_bf16(tokens * shape.cols, watch.device()), y(tokens * shape.rows * 2, watch.device());
-    LinearArgs args{packed, {x.data(), DType::bf16, tokens, shape.cols}, {y.data(), DType::bf16, tokens, shape.rows},
-                    {}, watch.device()};
+    const Buffer x = random_bf16(tokens * shape.cols, watch.device()),
+                 y(tokens * shape.rows * 2, watch.device());
+    LinearArgs args{packed,
+                    {x.data(), DType::bf16, tokens, shape.cols},
+                    {y.data(), DType::bf16, tokens, shape.rows},
+                    {},
+                    watch.device()};
     const DecodeProblem problem{shape, tokens, gpu.is_hopper()};
     const cuda::DecodePlan chosen = plan_decode(problem, gpu);
     for (cuda::DecodePlan plan : decode_candidates(problem, gpu)) {
@@ -35,8 +39,9 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
           args.weight.data = weights[call];
           cuda::decode_linear(args, plan);
         });
-        fmt::print("{},{},{},{},{},{},{},{},{},{:.2f},{}\n", name(shape.format), shape.rows, shape.cols, tokens,
-                   plan.split, plan.step_columns, plan.tile_strips, plan.stages, lead, microseconds, plan == chosen);
+        fmt::print("{},{},{},{},{},{},{},{},{},{:.2f},{}\n", name(shape.format), shape.rows, shape.cols,
+                   tokens, plan.split, plan.step_columns, plan.tile_strips, plan.stages, lead, microseconds,
+                   plan == chosen);
       }
     }
   }
@@ -44,7 +49,8 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
 
 void sweep(const Layer& layer, const Stopwatch& watch) {
   for (const Format format : {Format::nvfp4, Format::mxfp8}) {
-    for (const Projection& projection : layer.projections) sweep(WeightShape{format, projection.rows, projection.cols}, watch);
+    for (const Projection& projection : layer.projections)
+      sweep(WeightShape{format, projection.rows, projection.cols}, watch);
   }
 }
 
@@ -54,7 +60,8 @@ void sweep(const Layer& layer, const Stopwatch& watch) {
 int main() try {
   using namespace nybble::bench;
   const Stopwatch watch(nybble::Device::cuda());
-  fmt::print("format,rows,cols,tokens,split,step_columns,tile_strips,stages,trigger_lead,microseconds,chosen\n");
+  fmt::print(
+      "format,rows,cols,tokens,split,step_columns,tile_strips,stages,trigger_lead,microseconds,chosen\n");
   for (const Layer& layer : kLayers) sweep(layer, watch);
   for (const Layer& layer : kOtherLayers) sweep(layer, watch);
   return 0;

@@ -21,7 +21,7 @@ struct BasicWeight {
   WeightShape shape;
   Void* codes = nullptr;         ///< E4M3 bytes, or E2M1 nibbles with the even column in the low one.
   Void* block_scales = nullptr;  ///< See Format. Unused by `fp8` and `fp8_tensor`.
-  Void* row_scales = nullptr;    ///< One F32 per row: tensor scales, those of fused parts, or per-channel FP8.
+  Void* row_scales = nullptr;  ///< One F32 per row: tensor scales, those of fused parts, or per-channel FP8.
   bool row_scales_divide = false;  ///< A divisor is kept as it is, because 1 / (1 / s) need not be s.
 
   template <std::same_as<const void> Const>

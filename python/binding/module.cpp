@@ -33,7 +33,8 @@ void* bytes_beside(const TensorView& other, nb::handle tensor, const char* role,
   return view.bytes(bytes);
 }
 
-MutableWeight weight_beside(const TensorView& other, const ShapeTuple& shape, const Arrays& arrays, bool divide = false) {
+MutableWeight weight_beside(const TensorView& other, const ShapeTuple& shape, const Arrays& arrays,
+                            bool divide = false) {
   const WeightSizes sizes = weight_sizes(shape_of(shape));
   return {shape_of(shape), bytes_beside(other, std::get<0>(arrays), "the codes", sizes.codes),
           bytes_beside(other, std::get<1>(arrays), "the block scales", sizes.block_scales),
@@ -54,8 +55,12 @@ size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y
   const TensorView input(x, "the input"), output(y, "the output");
   output.expect_device_of(input);
   const WeightShape weight = shape_of(shape);
-  LinearArgs args{{weight, bytes_beside(input, packed, "the weight", weight_sizes(weight).packed), scale_spread},
-                  input.matrix(), output.matrix(), {}, input.device()};
+  LinearArgs args{
+      {weight, bytes_beside(input, packed, "the weight", weight_sizes(weight).packed), scale_spread},
+      input.matrix(),
+      output.matrix(),
+      {},
+      input.device()};
   if (!bias.is_none()) {
     const TensorView view(bias, "the bias");
     view.expect_device_of(input);
@@ -78,7 +83,8 @@ std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spr
   const TensorView view(x, "the input");
   const Matrix input = view.matrix();
   const MutableMatrix output{nullptr, input.dtype, input.rows, std::get<1>(shape)};
-  return name(plan_linear({{shape_of(shape), nullptr, scale_spread}, input, output, {}, view.device()}).kernel);
+  return name(
+      plan_linear({{shape_of(shape), nullptr, scale_spread}, input, output, {}, view.device()}).kernel);
 }
 
 void bind_weights(nb::module_& m) {
@@ -96,7 +102,8 @@ void bind_weights(nb::module_& m) {
   m.def("quantize", [](nb::handle source, const ShapeTuple& shape, const Arrays& arrays) {
     const TensorView view(source, "the weight");
     const MutableWeight out = weight_beside(view, shape, arrays);
-    return without_gil(view, [&](const Device& device) { return quantize(view.matrix(), out, device).row_scales_divide; });
+    return without_gil(
+        view, [&](const Device& device) { return quantize(view.matrix(), out, device).row_scales_divide; });
   });
   m.def("dequantize", [](const ShapeTuple& shape, const Arrays& arrays, bool divide, nb::handle out) {
     const TensorView view(out, "the output");
@@ -113,14 +120,17 @@ void bind_weights(nb::module_& m) {
     const TensorView view(packed, "the packed weight");
     const MutableWeight out = weight_beside(view, shape, arrays);
     const PackedWeight weight{out.shape, view.bytes(weight_sizes(out.shape).packed)};
-    return without_gil(view, [&](const Device& device) { return unpack(weight, out, device).row_scales_divide; });
+    return without_gil(view,
+                       [&](const Device& device) { return unpack(weight, out, device).row_scales_divide; });
   });
 }
 
 void bind_checkpoints(nb::module_& m) {
   nb::class_<Layer>(m, "Layer")
       .def_ro("module", &Layer::module)
-      .def_prop_ro("shape", [](const Layer& l) { return ShapeTuple(name(l.shape.format), l.shape.rows, l.shape.cols); })
+      .def_prop_ro(
+          "shape",
+          [](const Layer& l) { return ShapeTuple(name(l.shape.format), l.shape.rows, l.shape.cols); })
       .def_prop_ro("tensor_names", [](const Layer& layer) {
         std::vector<std::string> names;
         for (const Tensor& tensor : layer.tensors()) names.push_back(tensor.name);
@@ -142,7 +152,8 @@ void bind_checkpoints(nb::module_& m) {
   m.def("reason_to_keep", [](const std::string& module) { return reason_to_keep(module, {}); });
 }
 
-int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_source, const nb::callable& generate) {
+int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_source,
+            const nb::callable& generate) {
   // Errors about the input print as one line; anything else keeps its traceback.
   const auto call = [](const nb::callable& function, const auto&... values) {
     try {
@@ -152,9 +163,12 @@ int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_sour
       throw Error(nb::str(error.value()).c_str());
     }
   };
-  return cli::run(std::move(arguments),
-                  {[&](const std::string& source) { return nb::cast<std::string>(call(resolve_source, source)); },
-                   [&](const cli::GenerateRequest& r) { call(generate, r.model, r.prompt, r.device, r.max_new_tokens, r.raw); }});
+  return cli::run(
+      std::move(arguments),
+      {[&](const std::string& source) { return nb::cast<std::string>(call(resolve_source, source)); },
+       [&](const cli::GenerateRequest& r) {
+         call(generate, r.model, r.prompt, r.device, r.max_new_tokens, r.raw);
+       }});
 }
 
 }  // namespace
@@ -166,7 +180,8 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.attr("version") = NYBBLE_VERSION;
   m.def("cuda_device_count", nybble::cuda_device_count);
   m.def("attach_torch", attach_torch);
-  m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a, "workspace"_a.none());
+  m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
+        "workspace"_a.none());
   m.def("kernel_for", kernel_for);
   m.def("run_cli", run_cli);
   bind_weights(m);

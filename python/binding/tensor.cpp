@@ -33,14 +33,16 @@ bool attach_torch(nb::handle module, bool allow_exchange_api) {
   const nb::object capsule = nb::getattr(torch.tensor_type, "__dlpack_c_exchange_api__", nb::none());
   torch.api = nullptr;
   if (allow_exchange_api && PyCapsule_IsValid(capsule.ptr(), "dlpack_exchange_api") != 0) {
-    const auto* api = static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
+    const auto* api =
+        static_cast<const ExchangeApi*>(PyCapsule_GetPointer(capsule.ptr(), "dlpack_exchange_api"));
     if (api->major == 1 && api->view != nullptr) torch.api = api;
   }
   return torch.api != nullptr;
 }
 
 TensorView::TensorView(nb::handle tensor, const char* role) : role_(role) {
-  if (!torch.tensor_type || PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
+  if (!torch.tensor_type ||
+      PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
     fail("expected {} to be a torch.Tensor, found {}", role, nb::inst_name(tensor).c_str());
   }
   if (torch.api != nullptr) {
@@ -57,7 +59,8 @@ TensorView::TensorView(nb::handle tensor, const char* role) : role_(role) {
   }
   int64_t dense = 1;
   for (int i = dl_.ndim - 1; i >= 0 && dl_.strides != nullptr; dense *= dl_.shape[i--]) {
-    if (dl_.shape[i] > 1 && dl_.strides[i] != dense && elements() > 0) fail("expected {} to be contiguous", role);
+    if (dl_.shape[i] > 1 && dl_.strides[i] != dense && elements() > 0)
+      fail("expected {} to be contiguous", role);
   }
 }
 
@@ -91,7 +94,8 @@ MutableMatrix TensorView::matrix() const {
 }
 
 void* TensorView::bytes(size_t expected) const {
-  if (size_in_bytes() != expected) fail("expected {} bytes in {}, found {}", expected, role_, size_in_bytes());
+  if (size_in_bytes() != expected)
+    fail("expected {} bytes in {}, found {}", expected, role_, size_in_bytes());
   return data();
 }
 
@@ -103,6 +107,8 @@ int64_t TensorView::elements() const {
   return count;
 }
 
-std::string TensorView::device_name() const { return dl_.device_id < 0 ? "cpu" : fmt::format("cuda:{}", dl_.device_id); }
+std::string TensorView::device_name() const {
+  return dl_.device_id < 0 ? "cpu" : fmt::format("cuda:{}", dl_.device_id);
+}
 
 }  // namespace nybble::python

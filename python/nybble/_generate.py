@@ -64,9 +64,12 @@ def generate(source: str, prompt: str, device: str, max_new_tokens: int, raw: bo
     layers = [module for module in model.modules() if isinstance(module, Linear)]
     print(
         f"\n{len(layers)} packed layers; {model.get_memory_footprint() / 1e6:.1f} MB of weights on {device}\n"
-        f"{prompt_tokens} prompt tokens and {1 + len(later)} new: the first after {first - start:.2f} s{speed}",
+        f"{prompt_tokens} tokens in, {1 + len(later)} out: the first after {first - start:.2f} s{speed}",
         file=sys.stderr,
     )
     if layers:
         x = torch.empty(prompt_tokens, layers[0].in_features, dtype=model.dtype, device=device)
-        print(f"kernels: {layers[0].kernel_for(x)} (prompt), {layers[0].kernel_for(x[:1])} (decode)", file=sys.stderr)
+        print(
+            f"kernels: {layers[0].kernel_for(x)} (prompt), {layers[0].kernel_for(x[:1])} (decode)",
+            file=sys.stderr,
+        )

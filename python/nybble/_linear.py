@@ -12,8 +12,8 @@ from ._errors import naming
 
 
 class _WeightStandIn(Tensor):
-    """What `Linear.weight` returns. Model code often asks a weight for its shape, dtype or device; this answers,
-    and refuses arithmetic, which would bypass the kernels."""
+    """What `Linear.weight` returns. Model code often asks a weight for its shape, dtype or device. This
+    answers, and refuses arithmetic, which would bypass the kernels."""
 
     _is_hf_initialized = True  # Transformers leaves such tensors alone.
 
@@ -24,17 +24,19 @@ class _WeightStandIn(Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Error(f"{func} expects a dense weight, found a packed one: call the layer, or use its dequantize()")
+        raise Error(
+            f"{func} expects a dense weight, found a packed one: call the layer, or use its dequantize()"
+        )
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"<packed weight {list(self.shape)}>"
 
 
 class Linear(nn.Module):
-    """y = x W^T + bias with W kept packed. A new layer's weight is zero: see `from_float` and `load_state_dict`.
+    """y = x W^T + bias with W kept packed. A new layer's weight is zero: see `from_float`.
 
-    `activations="auto"` leaves the input as it is, so the result is the product with the stored weights, summed in
-    float32. The input is bfloat16 or float16; on the CPU also float32.
+    `activations="auto"` leaves the input as it is, so the result is the product with the stored weights,
+    summed in float32. The input is bfloat16 or float16; on the CPU also float32.
     """
 
     _packed: Tensor
@@ -71,7 +73,9 @@ class Linear(nn.Module):
         if weight.is_meta:
             raise Error("expected a weight with values, found one on the meta device")
         rows, cols = weight.shape
-        layer = cls(cols, rows, False, format=format, activations=activations, device="meta", dtype=weight.dtype)
+        layer = cls(
+            cols, rows, False, format=format, activations=activations, device="meta", dtype=weight.dtype
+        )
         layer._set_packed(*_ops.pack(_ops.quantize(weight, layer._shape), layer._shape))
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
@@ -82,7 +86,9 @@ class Linear(nn.Module):
         packed, bias = self._buffers["_packed"], self._parameters["bias"]
         if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
             x = x.to(torch.get_autocast_dtype(x.device.type))
-        wants_grad = torch.is_grad_enabled() and (x.requires_grad or (bias is not None and bias.requires_grad))
+        wants_grad = torch.is_grad_enabled() and (
+            x.requires_grad or (bias is not None and bias.requires_grad)
+        )
         observed = is_compiling() or type(x) is not Tensor or x.is_meta or _is_traced()
         call = torch.ops.nybble._linear if wants_grad or observed else _ops.linear
         y: Tensor = call(x, packed, bias, self.format, self.out_features, self.in_features, self._spread)  # type: ignore[arg-type]
@@ -129,8 +135,14 @@ class Linear(nn.Module):
             weight = _ops.unpack(self._packed, self._shape)
             destination.update(zip(self._state_keys(prefix, weight.divide), weight.arrays, strict=True))
 
-    def _load_from_state_dict(  # type: ignore[override]
-        self, state_dict: dict[str, Any], prefix: str, metadata: Any, strict: bool, missing: list[str], *rest: Any
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        metadata: Any,
+        strict: bool,
+        missing: list[str],
+        *rest: Any,
     ) -> None:
         divide = prefix + "weight_row_divisors" in state_dict
         keys = self._state_keys(prefix, divide)
@@ -163,7 +175,7 @@ class Linear(nn.Module):
 
 def _is_traced() -> bool:
     """make_fx and jit.trace pass real tensors, and would record the output of a direct call as a constant."""
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()  # type: ignore[attr-defined]
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 Linear.__module__ = "nybble"  # Pickles name the public path.

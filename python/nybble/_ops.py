@@ -50,7 +50,9 @@ def unpack(packed: Tensor, shape: Shape) -> Weight:
     return weight._replace(divide=_core.unpack(packed, shape, weight.arrays))
 
 
-def linear(x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int) -> Tensor:
+def linear(
+    x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int
+) -> Tensor:
     x = x.contiguous()
     if bias is not None:
         bias = bias.contiguous()
@@ -69,7 +71,9 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.d
 
 
 _library = torch.library.Library("nybble", "DEF")
-_library.define("_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread) -> Tensor")
+_library.define(
+    "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread) -> Tensor"
+)
 _library.define(
     "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),  # It waits for the stream.
@@ -78,13 +82,13 @@ _library.impl("_linear", linear, "CompositeExplicitAutograd")
 _library.impl("_dequantize", dequantize, "CompositeExplicitAutograd")
 
 
-@torch.library.register_fake("nybble::_linear", lib=_library)
-def _(x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int) -> Tensor:
+def _fake_linear(
+    x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int
+) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows))
 
 
-@torch.library.register_fake("nybble::_dequantize", lib=_library)
-def _(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
+def _fake_dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
     return packed.new_empty((rows, cols), dtype=dtype)
 
 
@@ -96,9 +100,13 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     """The weight is frozen, and is dense only for the length of one product."""
     wants_x, _, wants_bias = ctx.needs_input_grad[:3]
-    grad_x = grad @ torch.ops.nybble._dequantize(*ctx.saved_tensors, *ctx.shape, grad.dtype) if wants_x else None
+    grad_x = (
+        grad @ torch.ops.nybble._dequantize(*ctx.saved_tensors, *ctx.shape, grad.dtype) if wants_x else None
+    )
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
     return grad_x, None, grad_bias, None, None, None, None
 
 
+torch.library.register_fake("nybble::_linear", _fake_linear, lib=_library)
+torch.library.register_fake("nybble::_dequantize", _fake_dequantize, lib=_library)
 torch.library.register_autograd("nybble::_linear", _backward, setup_context=_save_for_backward, lib=_library)

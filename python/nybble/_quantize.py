@@ -29,7 +29,9 @@ class Report:
         before = sum(layer.bytes_before for layer in self.layers) / 1e6
         after = sum(layer.bytes_after for layer in self.layers) / 1e6
         lines = [f"{len(self.layers)} layers quantised, {before:.1f} MB -> {after:.1f} MB"]
-        return "\n".join(lines + [f"not quantised: {name} ({reason})" for name, reason in self.skipped.items()])
+        return "\n".join(
+            lines + [f"not quantised: {name} ({reason})" for name, reason in self.skipped.items()]
+        )
 
 
 def quantize_(model: nn.Module, format: str = "nvfp4", *, ignore: Iterable[str] = ()) -> Report:
@@ -41,7 +43,9 @@ def quantize_(model: nn.Module, format: str = "nvfp4", *, ignore: Iterable[str] 
         raise Error("expected a module that contains linear layers, found one alone: use Linear.from_float")
     chosen, skipped = _select(model, format, [ignore] if isinstance(ignore, str) else list(ignore))
     if not chosen:
-        raise Error(f"expected torch.nn.Linear layers that {format} can hold, found none\n{Report([], skipped)}")
+        raise Error(
+            f"expected torch.nn.Linear layers that {format} can hold, found none\n{Report([], skipped)}"
+        )
     for names in chosen:
         _check_values(names[0], model.get_submodule(names[0]))
 
@@ -66,7 +70,7 @@ def _is_transformers_model(model: nn.Module) -> bool:
 
 
 def _select(model: nn.Module, format: str, ignore: list[str]) -> tuple[list[list[str]], dict[str, str]]:
-    """Returns the names of each layer to quantise (a shared one has several), and the reasons for the rest."""
+    """The names of each layer to quantise (a shared one has several), and the reasons for the rest."""
     block = _core.block_size(format)
     names: dict[nn.Linear, list[str]] = {}
     used_elsewhere: set[nn.Parameter] = set()

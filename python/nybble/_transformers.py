@@ -1,7 +1,7 @@
 """Loading packed checkpoints as ordinary Transformers models.
 
-Transformers builds the model on the meta device and loads the plain tensors. The quantiser below swaps in empty
-packed layers before that and fills them afterwards, straight from the mapped files, so no dense weight exists.
+Transformers builds the model on the meta device and loads the plain tensors. The quantiser below swaps in
+empty packed layers before that and fills them afterwards, from the mapped files, so no dense weight exists.
 """
 
 import os
@@ -48,7 +48,9 @@ class _Quantizer(HfQuantizer):
             ours.update(layer.tensor_names)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
         patterns = {f"^{re.escape(key)}$" for key in ours}
-        model._keys_to_ignore_on_load_unexpected = patterns.union(model._keys_to_ignore_on_load_unexpected or ())
+        model._keys_to_ignore_on_load_unexpected = patterns.union(
+            model._keys_to_ignore_on_load_unexpected or ()
+        )
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # Transformers skips this check once a quantiser is involved.
@@ -83,7 +85,9 @@ def _name_mapping(model: Any) -> Callable[[str], str]:
             if key in keys:
                 return key.removesuffix(".weight")
         kind = type(model).__name__
-        raise Error(f"{module}: expected a Linear of this name in {kind}, found none (packed experts do not load)")
+        raise Error(
+            f"{module}: expected a Linear of this name in {kind}, found none (packed experts do not load)"
+        )
 
     return name_in_model
 
@@ -92,14 +96,16 @@ def _swap(model: nn.Module, name: str, layer: _core.Layer) -> Linear:
     old = model.get_submodule(name)
     format, rows, cols = layer.shape
     if type(old) is not nn.Linear or old.weight.shape != (rows, cols):
-        raise Error(f"{layer.module}: expected a Linear from {cols} to {rows} features in the model, found {old}")
+        raise Error(
+            f"{layer.module}: expected a Linear from {cols} to {rows} features in the model, found {old}"
+        )
     new = Linear(cols, rows, old.bias is not None, format=format, device="meta", dtype=old.weight.dtype)
     model.set_submodule(name, new)
     return new
 
 
 def mark_as_packed(model: Any) -> None:
-    """Makes `save_pretrained` refuse: it would write keys that `from_pretrained` replaces with random weights."""
+    """Makes `save_pretrained` refuse: what it wrote would load with random weights."""
     model.hf_quantizer = _Quantizer(_Config())
 
 
@@ -112,6 +118,8 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     layers = _core.Checkpoint(folder).layers()
     if not os.path.isfile(os.path.join(folder, "config.json")):
         raise Error(f"{folder}: expected a folder with a config.json")
+    # The config takes the arguments that name its fields. It would take these too, but cannot read "auto".
+    dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", "auto"))
     config, kwargs = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **kwargs)
     if layers:
         config.quantization_config = {"quant_method": _METHOD}
@@ -124,8 +132,10 @@ def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
     if not hasattr(transformers, architecture):
         raise Error(f"{folder}: expected an architecture that Transformers knows, found {architecture}")
     model, info = getattr(transformers, architecture).from_pretrained(
-        folder, config=config, use_safetensors=True, output_loading_info=True, **kwargs
+        folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs
     )
     if missing := sorted(info["missing_keys"]):
-        raise Error(f"{folder}: expected every weight of {architecture}, found nothing for {', '.join(missing[:8])}")
+        raise Error(
+            f"{folder}: expected every weight of {architecture}, found nothing for {', '.join(missing[:8])}"
+        )
     return model

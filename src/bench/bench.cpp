@@ -41,10 +41,11 @@ class LayerBench {
         workspace_bytes = std::max(workspace_bytes, plan_linear(args[i]).workspace_bytes);
       }
       const Buffer workspace(workspace_bytes, watch_.device());
-      measure(name(format), name(plan_linear(args[0]).kernel), tokens, weights, [&](int i, const void* weight) {
-        args[i].weight.data = weight;
-        linear(args[i], workspace.span());
-      });
+      measure(name(format), name(plan_linear(args[0]).kernel), tokens, weights,
+              [&](int i, const void* weight) {
+                args[i].weight.data = weight;
+                linear(args[i], workspace.span());
+              });
     }
     if constexpr (cuda::kBuilt) {
       if (!watch_.device().is_cuda() || !cuda::gpu(watch_.device().cuda_index).is_hopper()) return;
@@ -61,8 +62,9 @@ class LayerBench {
       if (!fp8) return dense;
       Buffer codes(rows * cols, watch_.device());
       const Buffer scales(rows * 4, watch_.device());
-      std::ignore = quantize({dense.data(), DType::bf16, rows, cols},
-                             {{Format::fp8_tensor, rows, cols}, codes.data(), nullptr, scales.data()}, watch_.device());
+      std::ignore =
+          quantize({dense.data(), DType::bf16, rows, cols},
+                   {{Format::fp8_tensor, rows, cols}, codes.data(), nullptr, scales.data()}, watch_.device());
       return codes;
     };
     std::vector<ColdCopies> weights;
@@ -70,12 +72,13 @@ class LayerBench {
     for (int i = 0; i < 4; ++i) weights.emplace_back(operand(shape(i).rows, shape(i).cols), watch_.device());
     const Buffer x = operand(1, largest(&Projection::cols)), workspace(32 << 20, watch_.device());
     for (const int64_t tokens : request_.tokens) {
-      measure(fp8 ? "cublas_fp8" : "cublas_bf16", "cublaslt", tokens, weights, [&](int i, const void* weight) {
-        const auto [label, rows, cols] = shape(i);
-        cuda::gemm({fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16BF, CUDA_R_16BF, tokens, rows, cols, weight, cols, x.data(), cols,
-                    y_.data(), rows},
-                   workspace.span(), watch_.device());
-      });
+      measure(fp8 ? "cublas_fp8" : "cublas_bf16", "cublaslt", tokens, weights,
+              [&](int i, const void* weight) {
+                const auto [label, rows, cols] = shape(i);
+                cuda::gemm({fp8 ? CUDA_R_8F_E4M3 : CUDA_R_16BF, CUDA_R_16BF, tokens, rows, cols, weight, cols,
+                            x.data(), cols, y_.data(), rows},
+                           workspace.span(), watch_.device());
+              });
     }
   }
 #endif
@@ -84,12 +87,13 @@ class LayerBench {
   const Projection& shape(int i) const { return request_.layer.projections[i]; }
 
   /// The elements of the largest activation matrix.
-  int64_t largest(int64_t Projection::*side) const {
+  int64_t largest(int64_t Projection::* side) const {
     return std::ranges::max(request_.layer.projections, {}, side).*side * std::ranges::max(request_.tokens);
   }
 
   void measure(std::string_view subject, std::string_view kernel, int64_t tokens,
-               const std::vector<ColdCopies>& weights, const std::function<void(int, const void*)>& call) const {
+               const std::vector<ColdCopies>& weights,
+               const std::function<void(int, const void*)>& call) const {
     // A GPU needs enough calls to hide the launch of the graph. A CPU needs cold weights only while it is
     // bound by memory, and is slow after that.
     const bool gpu = watch_.device().is_cuda(), slow = !gpu && tokens > 16;

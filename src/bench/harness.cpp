@@ -114,7 +114,8 @@ double Stopwatch::time(int calls, const std::function<void(int)>& call) const {
   return median_of_seven([&] {
     const auto start = std::chrono::steady_clock::now();
     work();
-    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() / calls;
+    return std::chrono::duration<double, std::micro>(std::chrono::steady_clock::now() - start).count() /
+           calls;
   });
 }
 

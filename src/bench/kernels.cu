@@ -31,7 +31,8 @@ __global__ void read_only([[maybe_unused]] const FloorParams p) {
   extern __shared__ __align__(128) char ring[];
   __shared__ uint64_t barriers[kFloorStages];
   if (!ptx::elect_one()) return;
-  const int64_t begin = p.granules * blockIdx.x / gridDim.x * 128, end = p.granules * (blockIdx.x + 1) / gridDim.x * 128;
+  const int64_t begin = p.granules * blockIdx.x / gridDim.x * 128,
+                end = p.granules * (blockIdx.x + 1) / gridDim.x * 128;
   const auto chunks = static_cast<int>(ceil_div(end - begin, kFloorStageBytes));
   const auto barrier = [&](int chunk) { return ptx::shared_address(barriers + chunk % kFloorStages); };
   const auto request = [&](int chunk) {

@@ -31,7 +31,8 @@ bool looks_quantised(const Tensor& tensor) {
   const auto ends = [&](std::string_view suffix) { return tensor.name.ends_with(suffix); };
   if (ends("weight_scale") || ends("weight_scale_inv") || ends("weight_global_scale")) return true;
   const bool integer = tensor.dtype.starts_with("U") || tensor.dtype.starts_with("I");
-  return integer && (ends("weight") || ends("weight_packed") || ends("weight_codes") || ends("qdata") || ends("blocks"));
+  return integer &&
+         (ends("weight") || ends("weight_packed") || ends("weight_codes") || ends("qdata") || ends("blocks"));
 }
 
 }  // namespace
@@ -54,7 +55,8 @@ void Checkpoint::add_file(const fs::path& file) {
   const std::string_view bytes = files_.emplace_back(file).bytes();
   naming(file.string(), [&] {
     for (const Tensor& tensor : parse_safetensors(bytes)) {
-      if (!plain_.emplace(tensor.name, tensor).second) fail("{}: expected it in one shard, found it in two", tensor.name);
+      if (!plain_.emplace(tensor.name, tensor).second)
+        fail("{}: expected it in one shard, found it in two", tensor.name);
     }
   });
 }
@@ -73,7 +75,8 @@ void Checkpoint::add_shards(const fs::path& index_file) {
     add_file(index_file.parent_path() / shard);
   }
   for (const auto& item : weight_map.items()) {
-    if (!plain_.contains(item.key())) fail("{}: lists {}, which no shard holds", index_file.string(), item.key());
+    if (!plain_.contains(item.key()))
+      fail("{}: lists {}, which no shard holds", index_file.string(), item.key());
   }
 }
 
@@ -89,8 +92,10 @@ void Checkpoint::find_layers() {
   }
   for (const auto& [name, tensor] : plain_) {
     if (!looks_quantised(tensor)) continue;
-    fail("{} ({}) is part of a quantised weight, in a layout that config.json does not declare or nybble does not read",
-         name, tensor.type_and_shape());
+    fail(
+        "{} ({}) is part of a quantised weight, in a layout that config.json does not declare or nybble does "
+        "not read",
+        name, tensor.type_and_shape());
   }
 }
 

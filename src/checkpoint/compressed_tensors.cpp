@@ -8,21 +8,25 @@
 namespace nybble::compressed_tensors {
 namespace {
 
-Json member(const Json& object, const char* key) { return object.is_object() ? object.value(key, Json()) : Json(); }
+Json member(const Json& object, const char* key) {
+  return object.is_object() ? object.value(key, Json()) : Json();
+}
 
 void check_config(const Json& config) {
   if (!member(config, "transform_config").empty()) {
     fail("config.json has a transform_config; nybble does not apply input transforms");
   }
   const Json sparsity = member(member(config, "sparsity_config"), "format");
-  if (!sparsity.is_null() && sparsity != "dense") fail("expected dense weights, found sparsity format {}", sparsity.dump());
+  if (!sparsity.is_null() && sparsity != "dense")
+    fail("expected dense weights, found sparsity format {}", sparsity.dump());
   for (const Json& group : member(config, "config_groups")) {
     const Json weights = member(group, "weights"), bits = member(weights, "num_bits");
     if (weights.is_null()) continue;
     const Json tile = member(weights, "block_structure");
-    if (member(weights, "type") != "float" || (bits != 4 && bits != 8) || member(weights, "symmetric") == false ||
-        !(tile.is_null() || tile == Json{kScaleTile, kScaleTile})) {
-      fail("expected symmetric 4- or 8-bit float weights, in 128 x 128 tiles if any; config.json has {}", weights.dump());
+    if (member(weights, "type") != "float" || (bits != 4 && bits != 8) ||
+        member(weights, "symmetric") == false || !(tile.is_null() || tile == Json{kScaleTile, kScaleTile})) {
+      fail("expected symmetric 4- or 8-bit float weights, in 128 x 128 tiles if any; config.json has {}",
+           weights.dump());
     }
   }
 }
@@ -39,10 +43,12 @@ Tensor require(TensorMap& tensors, const std::string& name) {
 
 Format format_of(const Tensor& codes, const Tensor& scale) {
   const bool exponents = scale.dtype == "U8" || scale.dtype == "F8_E8M0";
-  if (codes.dtype == "U8" && (exponents || scale.dtype == "F8_E4M3")) return exponents ? Format::mxfp4 : Format::nvfp4;
+  if (codes.dtype == "U8" && (exponents || scale.dtype == "F8_E4M3"))
+    return exponents ? Format::mxfp4 : Format::nvfp4;
   if (codes.dtype == "F8_E4M3" && exponents) return Format::mxfp8;
   if (codes.dtype != "F8_E4M3" || !scale.float_type()) {
-    fail("expected U8 or F8_E4M3 codes with scales to match, found {} and {}", codes.type_and_shape(), scale.type_and_shape());
+    fail("expected U8 or F8_E4M3 codes with scales to match, found {} and {}", codes.type_and_shape(),
+         scale.type_and_shape());
   }
   if (scale.shape.size() < 2 && scale.elements() == 1) return Format::fp8_tensor;
   return scale.shape == Shape{codes.shape[0], 1} ? Format::fp8 : Format::fp8_block;
@@ -51,7 +57,8 @@ Format format_of(const Tensor& codes, const Tensor& scale) {
 Layer take_layer(const std::string& module, const std::string& codes_name, TensorMap& tensors) {
   Layer layer{module, {}, require(tensors, codes_name)};
   const Tensor scale = require(tensors, module + ".weight_scale");
-  if (layer.codes.shape.size() != 2) fail("expected a matrix of codes, found {}", layer.codes.type_and_shape());
+  if (layer.codes.shape.size() != 2)
+    fail("expected a matrix of codes, found {}", layer.codes.type_and_shape());
   const Format format = format_of(layer.codes, scale);
   layer.shape = {format, layer.codes.shape[0], layer.codes.shape[1] * (is_fp4(format) ? 2 : 1)};
   const bool has_blocks = weight_sizes(layer.shape).block_scales > 0;
@@ -67,10 +74,12 @@ Layer take_layer(const std::string& module, const std::string& codes_name, Tenso
     }
     layer.row_scales = divisor, layer.row_scales_divide = true;
   }
-  layer.input_scale = take(tensors, module + (format == Format::nvfp4 ? ".input_global_scale" : ".input_scale"));
+  layer.input_scale =
+      take(tensors, module + (format == Format::nvfp4 ? ".input_global_scale" : ".input_scale"));
 
   // Zero points, column orders and rotations would all change the result.
-  for (auto other = tensors.lower_bound(module + "."); other != tensors.end() && other->first.starts_with(module + "."); ++other) {
+  for (auto other = tensors.lower_bound(module + ".");
+       other != tensors.end() && other->first.starts_with(module + "."); ++other) {
     if (other->first != module + ".bias") fail("expected no other tensor but a bias, found {}", other->first);
   }
   return layer;
@@ -82,7 +91,8 @@ std::vector<Layer> take_layers(const Json& quantization_config, TensorMap& tenso
   check_config(quantization_config);
   std::vector<std::string> codes;
   for (const auto& [name, tensor] : tensors) {
-    if (name.ends_with(".weight_packed") || (name.ends_with(".weight") && tensor.dtype == "F8_E4M3")) codes.push_back(name);
+    if (name.ends_with(".weight_packed") || (name.ends_with(".weight") && tensor.dtype == "F8_E4M3"))
+      codes.push_back(name);
   }
   std::vector<Layer> layers;
   for (const std::string& name : codes) {
@@ -94,12 +104,14 @@ std::vector<Layer> take_layers(const Json& quantization_config, TensorMap& tenso
 
 std::vector<TensorSpec> specs(const std::string& module, const WeightShape& shape) {
   const Format format = shape.format;
-  const TensorSpec codes = is_fp4(format) ? TensorSpec{module + ".weight_packed", "U8", {shape.rows, shape.cols / 2}}
-                                          : TensorSpec{module + ".weight", "F8_E4M3", {shape.rows, shape.cols}};
+  const TensorSpec codes = is_fp4(format)
+                               ? TensorSpec{module + ".weight_packed", "U8", {shape.rows, shape.cols / 2}}
+                               : TensorSpec{module + ".weight", "F8_E4M3", {shape.rows, shape.cols}};
   const std::string scale = module + ".weight_scale";
   const Shape grid{scale_rows(shape), scale_cols(shape)};
   switch (format) {
-    case Format::nvfp4: return {codes, {scale, "F8_E4M3", grid}, {module + ".weight_global_scale", "F32", {1}}};
+    case Format::nvfp4:
+      return {codes, {scale, "F8_E4M3", grid}, {module + ".weight_global_scale", "F32", {1}}};
     case Format::fp8: return {codes, {scale, "F32", {shape.rows, 1}}};
     case Format::fp8_tensor: return {codes, {scale, "F32", {1}}};
     default: return {codes, {scale, is_mx(format) ? "U8" : "F32", grid}};
@@ -112,11 +124,13 @@ void append(SafetensorsWriter& writer, const std::string& module, const Weight& 
   writer.append(tensors[0].name, rows.codes, sizes.codes);
   if (sizes.block_scales > 0) writer.append(tensors[1].name, rows.block_scales, sizes.block_scales);
   if (rows.shape.format == Format::fp8) writer.append(tensors[1].name, rows.row_scales, sizes.row_scales);
-  if (first && has_tensor_scale(rows.shape.format)) writer.append(tensors.back().name, rows.row_scales, sizeof(float));
+  if (first && has_tensor_scale(rows.shape.format))
+    writer.append(tensors.back().name, rows.row_scales, sizeof(float));
 }
 
 Json quantization_config(Format format, const std::vector<std::string>& ignored) {
-  Json weights{{"num_bits", is_fp4(format) ? 4 : 8}, {"type", "float"}, {"symmetric", true}, {"dynamic", false}};
+  Json weights{
+      {"num_bits", is_fp4(format) ? 4 : 8}, {"type", "float"}, {"symmetric", true}, {"dynamic", false}};
   std::string layout = "float-quantized";
   if (has_byte_scales(format)) {
     layout = fmt::format("{}-{}quantized", name(format), is_fp4(format) ? "pack-" : "");
@@ -129,10 +143,17 @@ Json quantization_config(Format format, const std::vector<std::string>& ignored)
   } else {
     weights["strategy"] = format == Format::fp8 ? "channel" : "tensor";
   }
-  const Json group{{"targets", Json::array({"Linear"})}, {"weights", weights}, {"input_activations", nullptr},
-                   {"output_activations", nullptr}, {"format", layout}};
-  return {{"quant_method", kName}, {"format", layout}, {"quantization_status", "compressed"},
-          {"config_groups", {{"group_0", group}}}, {"ignore", ignored}, {"kv_cache_scheme", nullptr}};
+  const Json group{{"targets", Json::array({"Linear"})},
+                   {"weights", weights},
+                   {"input_activations", nullptr},
+                   {"output_activations", nullptr},
+                   {"format", layout}};
+  return {{"quant_method", kName},
+          {"format", layout},
+          {"quantization_status", "compressed"},
+          {"config_groups", {{"group_0", group}}},
+          {"ignore", ignored},
+          {"kv_cache_scheme", nullptr}};
 }
 
 }  // namespace nybble::compressed_tensors

@@ -36,7 +36,8 @@ class JsonChecker : public nlohmann::json_sax<Json> {
   bool end_array() override { return leave(); }
 
   bool key(string_t& key) override {
-    if (refuse_repeated_keys_ && !keys_.back().insert(key).second) fail("expected unique keys, found '{}' twice", key);
+    if (refuse_repeated_keys_ && !keys_.back().insert(key).second)
+      fail("expected unique keys, found '{}' twice", key);
     return true;
   }
 
@@ -71,7 +72,8 @@ std::string quote_non_finite(std::string_view text) {
   std::string out;
   bool in_string = false;
   for (size_t i = 0; i < text.size(); ++i) {
-    const auto* word = std::ranges::find_if(kNonFinite, [&](auto w) { return !in_string && text.substr(i).starts_with(w); });
+    const auto* word =
+        std::ranges::find_if(kNonFinite, [&](auto w) { return !in_string && text.substr(i).starts_with(w); });
     if (word != std::end(kNonFinite)) {
       out += fmt::format("\"{}{}\"", kNonFiniteMark, *word);
       i += word->size() - 1;
@@ -96,11 +98,13 @@ MappedFile::MappedFile(const fs::path& path) {
   void* address = mmap(nullptr, size_, PROT_READ, MAP_PRIVATE, descriptor, 0);
   close(descriptor);
   if (address == MAP_FAILED) fail_system("map", path);
-  data_.reset(static_cast<const char*>(address), [address, size = size_](const char*) { munmap(address, size); });
+  data_.reset(static_cast<const char*>(address),
+              [address, size = size_](const char*) { munmap(address, size); });
 }
 
 OutputFile::OutputFile(fs::path path)
-    : path_(std::move(path)), descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
+    : path_(std::move(path)),
+      descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
   if (descriptor_ < 0) fail_system("create", path_);
 }
 
@@ -126,14 +130,16 @@ void write_file(const fs::path& path, std::string_view bytes) {
   file.finish();
 }
 
-StagedFolder::StagedFolder(const fs::path& destination) : destination_(fs::weakly_canonical(fs::absolute(destination))) {
+StagedFolder::StagedFolder(const fs::path& destination)
+    : destination_(fs::weakly_canonical(fs::absolute(destination))) {
   if (!destination_.has_filename()) destination_ = destination_.parent_path();
   if (fs::exists(destination_) && !(fs::is_directory(destination_) && fs::is_empty(destination_))) {
     fail("{}: expected a new or empty folder to write to, found it in use", destination.string());
   }
   fs::create_directories(destination_.parent_path());
   do {
-    path_ = destination_.parent_path() / fmt::format(".{}.partial-{:08x}", destination_.filename().string(), std::random_device()());
+    path_ = destination_.parent_path() /
+            fmt::format(".{}.partial-{:08x}", destination_.filename().string(), std::random_device()());
   } while (!fs::create_directory(path_));
 }
 
@@ -143,7 +149,8 @@ StagedFolder::~StagedFolder() {
 }
 
 void StagedFolder::commit() {
-  if (rename(path_.c_str(), destination_.c_str()) != 0) fail_system("move the finished folder here", destination_);
+  if (rename(path_.c_str(), destination_.c_str()) != 0)
+    fail_system("move the finished folder here", destination_);
   path_.clear();
 }
 
@@ -164,7 +171,8 @@ void write_json(const fs::path& path, const Json& value) {
   std::string text = value.dump(2) + "\n";
   for (const std::string_view word : kNonFinite) {
     const std::string quoted = fmt::format("\"{}{}\"", kNonFiniteMark, word);
-    for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;) text.replace(at, quoted.size(), word);
+    for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;)
+      text.replace(at, quoted.size(), word);
   }
   write_file(path, text);
 }

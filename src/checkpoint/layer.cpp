@@ -7,7 +7,8 @@ namespace {
 
 std::vector<float> floats_of(const Tensor& tensor) {
   std::vector<float> values(tensor.elements());
-  read_floats({tensor.data, tensor.float_type().value(), 1, tensor.elements()}, 0, 0, tensor.elements(), values.data());
+  read_floats({tensor.data, tensor.float_type().value(), 1, tensor.elements()}, 0, 0, tensor.elements(),
+              values.data());
   return values;
 }
 

@@ -21,7 +21,9 @@ struct Step {
 };
 
 Step copy_step(const Tensor& tensor) {
-  return {{tensor}, tensor.bytes(), [&](auto& writer) { writer.append(tensor.name, tensor.data, tensor.bytes()); }};
+  return {{tensor}, tensor.bytes(), [&](auto& writer) {
+            writer.append(tensor.name, tensor.data, tensor.bytes());
+          }};
 }
 
 /// Calls work(first row, rows) on pieces of whole scale tiles.
@@ -37,7 +39,8 @@ void in_pieces(const std::string& name, const WeightShape& shape, const RewriteO
 /// Tokenizers, generation settings, model code and the like. Returns the files that it leaves out: weights
 /// in other containers, which would contradict the new ones.
 std::vector<std::string> copy_companions(const fs::path& from, const fs::path& to) {
-  static const std::set<fs::path> kOtherWeights{".bin", ".ckpt", ".gguf", ".h5", ".msgpack", ".onnx", ".onnx_data", ".ot", ".pt", ".pth"};
+  static const std::set<fs::path> kOtherWeights{".bin",  ".ckpt",      ".gguf", ".h5", ".msgpack",
+                                                ".onnx", ".onnx_data", ".ot",   ".pt", ".pth"};
   std::vector<std::string> left_out;
   for (fs::recursive_directory_iterator entry(from), end; entry != end; ++entry) {
     const fs::path relative = entry->path().lexically_relative(from);
@@ -46,9 +49,11 @@ std::vector<std::string> copy_companions(const fs::path& from, const fs::path& t
       entry.disable_recursion_pending();
     } else if (entry->is_directory() && !entry->is_symlink()) {
       continue;
-    } else if (kOtherWeights.contains(relative.extension()) || name.ends_with(".bin.index.json") || !entry->is_regular_file()) {
+    } else if (kOtherWeights.contains(relative.extension()) || name.ends_with(".bin.index.json") ||
+               !entry->is_regular_file()) {
       left_out.push_back(name);
-    } else if (entry.depth() > 0 || !(name == "config.json" || name.find(".safetensors") != std::string::npos)) {
+    } else if (entry.depth() > 0 ||
+               !(name == "config.json" || name.find(".safetensors") != std::string::npos)) {
       fs::create_directories((to / relative).parent_path());
       write_file(to / relative, MappedFile(entry->path()).bytes());
     }
@@ -79,18 +84,23 @@ RewriteSummary run(const Checkpoint& source, const fs::path& destination, const 
   return summary;
 }
 
-Matrix matrix_of(const Tensor& tensor) { return {tensor.data, tensor.float_type().value(), tensor.shape[0], tensor.shape[1]}; }
+Matrix matrix_of(const Tensor& tensor) {
+  return {tensor.data, tensor.float_type().value(), tensor.shape[0], tensor.shape[1]};
+}
 
 /// The tensor maxima that fused layers share. A group is measured when its first member is quantised, so the
 /// others are still in the page cache when their turn comes.
 class SharedMaxima {
  public:
-  void add(const std::string& module, const Tensor& tensor) { groups_[fusion_key(module)].members.push_back(&tensor); }
+  void add(const std::string& module, const Tensor& tensor) {
+    groups_[fusion_key(module)].members.push_back(&tensor);
+  }
 
   float of(const std::string& module) {
     Group& group = groups_.at(fusion_key(module));
     for (const Tensor* member : std::exchange(group.members, {})) {
-      group.maximum = std::max(group.maximum, naming(member->name, [&] { return max_abs(matrix_of(*member)); }));
+      group.maximum =
+          std::max(group.maximum, naming(member->name, [&] { return max_abs(matrix_of(*member)); }));
     }
     return group.maximum;
   }
@@ -107,14 +117,17 @@ Step quantize_step(const std::string& module, const Tensor& tensor, Format forma
                    const RewriteOptions& options) {
   const WeightShape shape{format, tensor.shape[0], tensor.shape[1]};
   maxima.add(module, tensor);
-  return {compressed_tensors::specs(module, shape), tensor.bytes(), [=, &tensor, &maxima, &options](auto& writer) {
+  return {compressed_tensors::specs(module, shape), tensor.bytes(),
+          [=, &tensor, &maxima, &options](auto& writer) {
             const QuantizeOptions settings{.tensor_max = has_tensor_scale(format) ? maxima.of(module) : 0};
             in_pieces(tensor.name, shape, options, [&](int64_t first, int64_t rows) {
               Matrix piece = matrix_of(tensor);
               piece.data = tensor.data + first * shape.cols * size_of(piece.dtype), piece.rows = rows;
               const WeightSizes sizes = weight_sizes({format, rows, shape.cols});
-              const Buffer codes(sizes.codes, {}), block_scales(sizes.block_scales, {}), row_scales(sizes.row_scales, {});
-              const MutableWeight out{{format, rows, shape.cols}, codes.data(), block_scales.data(), row_scales.data()};
+              const Buffer codes(sizes.codes, {}), block_scales(sizes.block_scales, {}),
+                  row_scales(sizes.row_scales, {});
+              const MutableWeight out{
+                  {format, rows, shape.cols}, codes.data(), block_scales.data(), row_scales.data()};
               compressed_tensors::append(writer, module, quantize(piece, out, {}, settings), first == 0);
             });
           }};
@@ -122,7 +135,8 @@ Step quantize_step(const std::string& module, const Tensor& tensor, Format forma
 
 std::string why_not_quantised(const std::string& module, const Tensor& tensor, Format format,
                               const std::vector<std::string>& ignore) {
-  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) return "not the weight of a linear layer";
+  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight"))
+    return "not the weight of a linear layer";
   if (std::string reason = reason_to_keep(module, ignore); !reason.empty()) return reason;
   if (is_embedding(module)) return "an embedding";
   if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
@@ -138,7 +152,8 @@ void check_can_quantize(const Checkpoint& source) {
   const Json type = source.config().value("model_type", Json());
   for (const char* transposed : {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}) {
     if (type != transposed) continue;
-    fail("{}: expected Linear layers, found model type {}, whose Conv1D weights are transposed", source.path().string(), type.dump());
+    fail("{}: expected Linear layers, found model type {}, whose Conv1D weights are transposed",
+         source.path().string(), type.dump());
   }
 }
 
@@ -166,21 +181,26 @@ RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& des
     summary.kept[reason].push_back(module);
     if (name.ends_with(".weight")) ignored.insert(module);
   }
-  if (!unmatched.empty()) fail("{}: no module matches the pattern '{}'", source.path().string(), *unmatched.begin());
-  if (summary.layers == 0) fail("{}: expected linear layers that {} can hold, found none", source.path().string(), name(format));
+  if (!unmatched.empty())
+    fail("{}: no module matches the pattern '{}'", source.path().string(), *unmatched.begin());
+  if (summary.layers == 0)
+    fail("{}: expected linear layers that {} can hold, found none", source.path().string(), name(format));
 
   Json config = source.config();
-  config["quantization_config"] = compressed_tensors::quantization_config(format, {ignored.begin(), ignored.end()});
+  config["quantization_config"] =
+      compressed_tensors::quantization_config(format, {ignored.begin(), ignored.end()});
   return run(source, destination, config, steps, options, summary);
 }
 
 RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
                                      const RewriteOptions& options) {
-  if (source.layers().empty()) fail("{}: expected quantised layers to convert, found none", source.path().string());
+  if (source.layers().empty())
+    fail("{}: expected quantised layers to convert, found none", source.path().string());
   std::vector<Step> steps;
   for (const auto& [name, tensor] : source.plain_tensors()) steps.push_back(copy_step(tensor));
   for (const Layer& layer : source.layers()) {
-    const TensorSpec output{layer.module + ".weight", safetensors_name(dtype), {layer.shape.rows, layer.shape.cols}};
+    const TensorSpec output{
+        layer.module + ".weight", safetensors_name(dtype), {layer.shape.rows, layer.shape.cols}};
     steps.push_back({{output}, layer.bytes(), [=, &layer, &options](auto& writer) {
                        const LayerWeight weight(layer);
                        in_pieces(layer.module, layer.shape, options, [&](int64_t first, int64_t rows) {
@@ -193,7 +213,8 @@ RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& d
   Json config = source.config();
   config.erase("quantization_config");
   for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key)) config[key] = dtype == DType::f32 ? "float32" : dtype == DType::f16 ? "float16" : "bfloat16";
+    if (config.contains(key))
+      config[key] = dtype == DType::f32 ? "float32" : dtype == DType::f16 ? "float16" : "bfloat16";
   }
   return run(source, destination, config, steps, options, {.layers = source.layers().size()});
 }

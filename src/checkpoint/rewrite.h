@@ -22,7 +22,8 @@ struct RewriteSummary {
 
 /// To compressed-tensors, by rounding to nearest. `ignore` holds shell patterns of modules to leave.
 RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, Format format,
-                                   const std::vector<std::string>& ignore, const RewriteOptions& options = {});
+                                   const std::vector<std::string>& ignore,
+                                   const RewriteOptions& options = {});
 
 /// Quantised layers become plain `<module>.weight` tensors; other tensors are copied as they are.
 RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,

@@ -14,10 +14,10 @@ constexpr uint64_t kMaxElements = uint64_t{1} << 56;  // Keeps a count of bits w
 
 int bits_per_element(const std::string& dtype) {
   static const std::map<std::string, int> kBits{
-      {"F4", 4},          {"F6_E2M3", 6},     {"F6_E3M2", 6}, {"BOOL", 8}, {"U8", 8},   {"I8", 8},   {"F8_E4M3", 8},
-      {"F8_E5M2", 8},     {"F8_E8M0", 8},     {"U16", 16},    {"I16", 16}, {"F16", 16}, {"BF16", 16}, {"U32", 32},
-      {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"I32", 32},    {"F32", 32}, {"U64", 64}, {"I64", 64}, {"F64", 64},
-      {"C64", 64}};
+      {"F4", 4},      {"F6_E2M3", 6}, {"F6_E3M2", 6},     {"BOOL", 8},        {"U8", 8},   {"I8", 8},
+      {"F8_E4M3", 8}, {"F8_E5M2", 8}, {"F8_E8M0", 8},     {"U16", 16},        {"I16", 16}, {"F16", 16},
+      {"BF16", 16},   {"U32", 32},    {"F8_E4M3FNUZ", 8}, {"F8_E5M2FNUZ", 8}, {"I32", 32}, {"F32", 32},
+      {"U64", 64},    {"I64", 64},    {"F64", 64},        {"C64", 64}};
   const auto found = kBits.find(dtype);
   if (found == kBits.end()) fail("expected a safetensors dtype, found '{}'", dtype);
   return found->second;
@@ -44,7 +44,8 @@ Tensor parse_entry(const std::string& name, const Json& entry, std::string_view 
   }
   const std::vector<uint64_t> range = unsigned_array(entry, "data_offsets");
   if (range.size() != 2 || range[0] > range[1] || range[1] - range[0] != tensor.bytes()) {
-    fail("expected data_offsets that span {} bytes for {}, found {}", tensor.bytes(), tensor.type_and_shape(), range);
+    fail("expected data_offsets that span {} bytes for {}, found {}", tensor.bytes(), tensor.type_and_shape(),
+         range);
   }
   if (range[1] > data.size()) {
     fail("expected data up to byte {}, found {}: is the file truncated?", range[1], data.size());
@@ -72,16 +73,20 @@ std::optional<DType> TensorSpec::float_type() const {
 
 std::string TensorSpec::type_and_shape() const { return fmt::format("{} {}", dtype, shape); }
 
-std::string safetensors_name(DType dtype) { return dtype == DType::f32 ? "F32" : dtype == DType::f16 ? "F16" : "BF16"; }
+std::string safetensors_name(DType dtype) {
+  return dtype == DType::f32 ? "F32" : dtype == DType::f16 ? "F16" : "BF16";
+}
 
 std::vector<Tensor> parse_safetensors(std::string_view file) {
   if (file.starts_with("version https://git-lfs")) {
     fail("expected safetensors, found a Git LFS pointer: run `git lfs pull`");
   }
-  if (file.size() < 10 || file[8] != '{') fail("expected safetensors, found {} bytes with no header", file.size());
+  if (file.size() < 10 || file[8] != '{')
+    fail("expected safetensors, found {} bytes with no header", file.size());
   const auto header_bytes = load<uint64_t>(file.data());
   if (header_bytes > std::min<uint64_t>(kMaxHeaderBytes, file.size() - 8)) {
-    fail("expected a header within the file's {} bytes and under 100 MB, found a length of {}", file.size(), header_bytes);
+    fail("expected a header within the file's {} bytes and under 100 MB, found a length of {}", file.size(),
+         header_bytes);
   }
   const Json header = parse_json_object(file.substr(8, header_bytes), true);
   const std::string_view data = file.substr(8 + header_bytes);
@@ -95,17 +100,18 @@ std::vector<Tensor> parse_safetensors(std::string_view file) {
   const char* next = data.data();
   for (const Tensor& tensor : tensors) {
     if (tensor.data != next) {
-      fail("{}: expected its data at byte {}, found it at {}: tensors may not overlap or leave gaps", tensor.name,
-           next - data.data(), tensor.data - data.data());
+      fail("{}: expected its data at byte {}, found it at {}: tensors may not overlap or leave gaps",
+           tensor.name, next - data.data(), tensor.data - data.data());
     }
     next += tensor.bytes();
   }
-  if (next != data.data() + data.size()) fail("expected {} bytes of data, found {}", next - data.data(), data.size());
+  if (next != data.data() + data.size())
+    fail("expected {} bytes of data, found {}", next - data.data(), data.size());
   return tensors;
 }
 
-SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::vector<std::vector<TensorSpec>>& groups,
-                                     size_t shard_bytes) {
+SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
+                                     const std::vector<std::vector<TensorSpec>>& groups, size_t shard_bytes) {
   std::vector<std::vector<TensorSpec>> shards(1);
   size_t total = 0, in_shard = 0;
   for (const auto& group : groups) {
@@ -130,11 +136,14 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder, const std::vector<s
 
 void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec> tensors) {
   // Wider types first, after a header padded to 8 bytes: then every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater(), [](const TensorSpec& t) { return bits_per_element(t.dtype); });
+  std::ranges::stable_sort(tensors, std::greater(),
+                           [](const TensorSpec& t) { return bits_per_element(t.dtype); });
   Json header{{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
   for (const TensorSpec& tensor : tensors) {
-    header[tensor.name] = {{"dtype", tensor.dtype}, {"shape", tensor.shape}, {"data_offsets", {offset, offset + tensor.bytes()}}};
+    header[tensor.name] = {{"dtype", tensor.dtype},
+                           {"shape", tensor.shape},
+                           {"data_offsets", {offset, offset + tensor.bytes()}}};
     offset += tensor.bytes();
   }
   std::string text = std::string(8, '\0') + header.dump();
@@ -154,7 +163,8 @@ void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec
 
 void SafetensorsWriter::append(const std::string& name, const void* data, size_t bytes) {
   Slot& slot = slots_.at(name);
-  if (bytes > slot.end - slot.next) fail("{}: expected {} more bytes, found {}", name, slot.end - slot.next, bytes);
+  if (bytes > slot.end - slot.next)
+    fail("{}: expected {} more bytes, found {}", name, slot.end - slot.next, bytes);
   slot.file->write_at(slot.next, {static_cast<const char*>(data), bytes});
   slot.next += bytes;
 }

@@ -44,7 +44,8 @@ std::vector<Tensor> parse_safetensors(std::string_view file);
 class SafetensorsWriter {
  public:
   /// The tensors of a group stay in one shard.
-  SafetensorsWriter(const fs::path& folder, const std::vector<std::vector<TensorSpec>>& groups, size_t shard_bytes);
+  SafetensorsWriter(const fs::path& folder, const std::vector<std::vector<TensorSpec>>& groups,
+                    size_t shard_bytes);
 
   void append(const std::string& name, const void* data, size_t bytes);
 

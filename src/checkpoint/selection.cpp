@@ -24,7 +24,8 @@ bool is_embedding(std::string_view module) {
   // Members of a list of embeddings end in an index.
   const std::string_view name = last_part(module.substr(0, module.find_last_not_of(".0123456789") + 1));
   return name.find("emb") != std::string_view::npos ||
-         is_one_of(name, {"wte", "wpe", "shared", "relative_attention_bias", "mask_token", "mask_tokens", "iou_token"});
+         is_one_of(name, {"wte", "wpe", "shared", "relative_attention_bias", "mask_token", "mask_tokens",
+                          "iou_token"});
 }
 
 std::string reason_to_keep(const std::string& module, const std::vector<std::string>& ignore) {
@@ -36,14 +37,16 @@ std::string reason_to_keep(const std::string& module, const std::vector<std::str
       is_one_of(module, {"output", "head", "fast_output"}) || module.ends_with("predictions.decoder")) {
     return "an output head";
   }
-  const bool router = is_one_of(name, {"gate", "router", "shared_expert_gate"}) || module.find(".router.") != std::string::npos;
+  const bool router = is_one_of(name, {"gate", "router", "shared_expert_gate"}) ||
+                      module.find(".router.") != std::string::npos;
   return router ? "a router" : "";
 }
 
 std::string fusion_key(const std::string& module) {
   const std::string_view name = last_part(module);
   const std::string parent = module.substr(0, module.size() - name.size());
-  if (is_one_of(name, {"q_proj", "k_proj", "v_proj", "wq", "wk", "wv", "query", "key", "value"})) return parent + "<qkv>";
+  if (is_one_of(name, {"q_proj", "k_proj", "v_proj", "wq", "wk", "wv", "query", "key", "value"}))
+    return parent + "<qkv>";
   if (is_one_of(name, {"gate_proj", "up_proj", "w1", "w3"})) return parent + "<gate_up>";
   if (is_one_of(name, {"q_a_proj", "kv_a_proj_with_mqa"})) return parent + "<qkv_a>";
   if (is_one_of(name, {"in_proj_qkv", "in_proj_z"})) return parent + "<qkvz>";

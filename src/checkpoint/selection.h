@@ -1,4 +1,5 @@
-// Which layers are quantised by default. A file has no module types, so this goes by the names that models use.
+// Which layers are quantised by default. A file has no module types, so this goes by the names that models
+// use.
 #pragma once
 
 #include <string>

@@ -60,7 +60,9 @@ class Program {
 
   void add_quantize() {
     CLI::App* command = add_command("quantize", "Quantise a checkpoint's linear layers", true);
-    command->add_option("--format", format_, "nvfp4, mxfp4, mxfp8, fp8 (a scale per row), fp8_tensor or fp8_block")
+    command
+        ->add_option("--format", format_,
+                     "nvfp4, mxfp4, mxfp8, fp8 (a scale per row), fp8_tensor or fp8_block")
         ->required()
         ->check(accepted_by(parse_format));
     command->add_option("--dialect", "The layout to write")->check(CLI::IsMember({"compressed-tensors"}));
@@ -68,17 +70,21 @@ class Program {
     command->add_option("--ignore", ignore_, "Leave modules that match this shell pattern; repeatable")
         ->allow_extra_args(false);
     command->callback([this] {
-      print_summary(quantize_checkpoint(open_source(), destination_, parse_format(format_), ignore_, with_progress()),
-                    format_, destination_);
+      print_summary(
+          quantize_checkpoint(open_source(), destination_, parse_format(format_), ignore_, with_progress()),
+          format_, destination_);
     });
   }
 
   void add_convert() {
     CLI::App* command = add_command("convert", "Turn a quantised checkpoint into plain weights", true);
-    command->add_option("--to", format_, "The type of the weights")->required()->check(CLI::IsMember({"bf16", "f32"}));
+    command->add_option("--to", format_, "The type of the weights")
+        ->required()
+        ->check(CLI::IsMember({"bf16", "f32"}));
     command->callback([this] {
       const DType dtype = format_ == "f32" ? DType::f32 : DType::bf16;
-      print_summary(dequantize_checkpoint(open_source(), destination_, dtype, with_progress()), format_, destination_);
+      print_summary(dequantize_checkpoint(open_source(), destination_, dtype, with_progress()), format_,
+                    destination_);
     });
   }
 
@@ -89,25 +95,34 @@ class Program {
   }
 
   void add_bench() {
-    CLI::App* command = app_.add_subcommand("bench", "Time the kernels; on a GPU, beside cuBLAS and the read floor");
+    CLI::App* command =
+        app_.add_subcommand("bench", "Time the kernels; on a GPU, beside cuBLAS and the read floor");
     command->add_flag("--json", json_, "Print JSON");
     add_device(command, device_);
     command->add_option("--layers", layers_, "Default: both on a GPU, 4B on the CPU")
         ->delimiter(',')
         ->check(CLI::IsMember({"4B", "70B"}));
-    command->add_option("--formats", formats_)->delimiter(',')->check(accepted_by(parse_format))->capture_default_str();
-    command->add_option("--tokens", tokens_)->delimiter(',')->check(CLI::Range(1, 65536))->capture_default_str();
+    command->add_option("--formats", formats_)
+        ->delimiter(',')
+        ->check(accepted_by(parse_format))
+        ->capture_default_str();
+    command->add_option("--tokens", tokens_)
+        ->delimiter(',')
+        ->check(CLI::Range(1, 65536))
+        ->capture_default_str();
     command->add_option("--kernel", kernel_, "Force a kernel")->check(accepted_by(parse_kernel));
     command->callback([this] { bench(); });
   }
 
   void bench() {
     const bool gpu = device_ == "cuda" || (device_ == "auto" && cuda_device_count() > 0);
-    if (layers_.empty()) layers_ = gpu ? std::vector<std::string>{"4B", "70B"} : std::vector<std::string>{"4B"};
+    if (layers_.empty())
+      layers_ = gpu ? std::vector<std::string>{"4B", "70B"} : std::vector<std::string>{"4B"};
     std::vector<bench::Request> requests;
     for (const bench::Layer& layer : bench::kLayers) {
       if (std::ranges::count(layers_, layer.name) == 0) continue;
-      bench::Request& request = requests.emplace_back(bench::Request{layer, {}, tokens_, parse_kernel(kernel_)});
+      bench::Request& request =
+          requests.emplace_back(bench::Request{layer, {}, tokens_, parse_kernel(kernel_)});
       for (const std::string& format : formats_) request.formats.push_back(parse_format(format));
     }
     print_bench(requests, gpu ? Device::cuda() : Device::cpu(), json_);
@@ -118,10 +133,13 @@ class Program {
     command->add_option("MODEL", generate_.model, "A folder or a hub name")->required();
     command->add_option("PROMPT", generate_.prompt)->required();
     add_device(command, generate_.device);
-    command->add_option("--max-new-tokens", generate_.max_new_tokens)->check(CLI::PositiveNumber)->capture_default_str();
+    command->add_option("--max-new-tokens", generate_.max_new_tokens)
+        ->check(CLI::PositiveNumber)
+        ->capture_default_str();
     command->add_flag("--raw", generate_.raw, "Continue the prompt as it is, without the chat template");
     command->callback([this] {
-      if (!extensions_.generate) throw CLI::ValidationError("generate", "use the `nybble` command that pip installs");
+      if (!extensions_.generate)
+        throw CLI::ValidationError("generate", "use the `nybble` command that pip installs");
       extensions_.generate(generate_);
     });
   }

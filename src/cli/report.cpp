@@ -23,7 +23,8 @@ std::string pattern_of(std::string_view name) {
   std::vector<std::string_view> parts;
   for (size_t begin = 0; begin <= name.size();) {
     const std::string_view part = name.substr(begin, name.find('.', begin) - begin);
-    parts.push_back(!part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos ? "*" : part);
+    parts.push_back(!part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos ? "*"
+                                                                                                    : part);
     begin += part.size() + 1;
   }
   return fmt::format("{}", fmt::join(parts, "."));
@@ -32,9 +33,15 @@ std::string pattern_of(std::string_view name) {
 struct Tally {
   size_t count = 0, parameters = 0, bytes = 0;
 
-  void add(int64_t more_parameters, size_t more_bytes) { ++count, parameters += more_parameters, bytes += more_bytes; }
-  double bits() const { return 8 * static_cast<double>(bytes) / static_cast<double>(std::max<size_t>(parameters, 1)); }
-  Json json() const { return {{"count", count}, {"parameters", parameters}, {"bytes", bytes}, {"bits_per_weight", bits()}}; }
+  void add(int64_t more_parameters, size_t more_bytes) {
+    ++count, parameters += more_parameters, bytes += more_bytes;
+  }
+  double bits() const {
+    return 8 * static_cast<double>(bytes) / static_cast<double>(std::max<size_t>(parameters, 1));
+  }
+  Json json() const {
+    return {{"count", count}, {"parameters", parameters}, {"bytes", bytes}, {"bits_per_weight", bits()}};
+  }
 };
 
 }  // namespace
@@ -53,12 +60,14 @@ RewriteOptions with_progress() {
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination) {
   for (const auto& [reason, modules] : summary.kept) {
     std::set<std::string> patterns;
-    for (const std::string& module : modules) patterns.insert(modules.size() > 4 ? pattern_of(module) : module);
+    for (const std::string& module : modules)
+      patterns.insert(modules.size() > 4 ? pattern_of(module) : module);
     fmt::print(stderr, "not quantised ({}): {}\n", reason, fmt::join(patterns, ", "));
   }
-  if (!summary.files_left_out.empty()) fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));
-  fmt::print("{}: {} layers in {}, {} -> {}\n", destination, summary.layers, format, size_text(summary.source_bytes),
-             size_text(summary.written_bytes));
+  if (!summary.files_left_out.empty())
+    fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));
+  fmt::print("{}: {} layers in {}, {} -> {}\n", destination, summary.layers, format,
+             size_text(summary.source_bytes), size_text(summary.written_bytes));
 }
 
 void print_inspection(const Checkpoint& checkpoint, bool json) {
@@ -66,15 +75,20 @@ void print_inspection(const Checkpoint& checkpoint, bool json) {
   Tally total, quantised;
   for (const Layer& layer : checkpoint.layers()) {
     Tally& group = groups[{pattern_of(layer.module), std::string(name(layer.shape.format))}];
-    for (Tally* tally : {&group, &quantised, &total}) tally->add(layer.shape.rows * layer.shape.cols, layer.bytes());
+    for (Tally* tally : {&group, &quantised, &total})
+      tally->add(layer.shape.rows * layer.shape.cols, layer.bytes());
   }
   for (const auto& [name, tensor] : checkpoint.plain_tensors()) {
-    for (Tally* tally : {&groups[{pattern_of(name), tensor.dtype}], &total}) tally->add(tensor.elements(), tensor.bytes());
+    for (Tally* tally : {&groups[{pattern_of(name), tensor.dtype}], &total})
+      tally->add(tensor.elements(), tensor.bytes());
   }
 
   if (json) {
-    Json out{{"dialect", checkpoint.dialect()}, {"files", checkpoint.file_count()}, {"total", total.json()},
-             {"quantized", quantised.json()}, {"groups", Json::array()}};
+    Json out{{"dialect", checkpoint.dialect()},
+             {"files", checkpoint.file_count()},
+             {"total", total.json()},
+             {"quantized", quantised.json()},
+             {"groups", Json::array()}};
     for (const auto& [key, tally] : groups) {
       out["groups"].emplace_back(tally.json()).update({{"name", key.first}, {"format", key.second}});
     }
@@ -83,11 +97,12 @@ void print_inspection(const Checkpoint& checkpoint, bool json) {
   size_t width = 9;
   for (const auto& [key, tally] : groups) width = std::max(width, key.first.size());
   const auto row = [&](std::string_view label, std::string_view format, const Tally& tally) {
-    fmt::print("{:{}}  {:10} {:5} {:15} {:>10} {:6.2f}\n", label, width, format, tally.count, tally.parameters,
-               size_text(tally.bytes), tally.bits());
+    fmt::print("{:{}}  {:10} {:5} {:15} {:>10} {:6.2f}\n", label, width, format, tally.count,
+               tally.parameters, size_text(tally.bytes), tally.bits());
   };
   fmt::print("dialect: {}\nfiles: {}\n\n", checkpoint.dialect(), checkpoint.file_count());
-  fmt::print("{:{}}  {:10} {:>5} {:>15} {:>10} {:>6}\n", "name", width, "format", "count", "parameters", "size", "bits");
+  fmt::print("{:{}}  {:10} {:>5} {:>15} {:>10} {:>6}\n", "name", width, "format", "count", "parameters",
+             "size", "bits");
   for (const auto& [key, tally] : groups) row(key.first, key.second, tally);
   if (quantised.count > 0) row("quantised", "", quantised);
   row("total", "", total);
@@ -97,8 +112,8 @@ void print_bench(const std::vector<bench::Request>& requests, const Device& devi
   Json out{{"device", bench::describe(device)}, {"results", Json::array()}};
   if (!json) {
     fmt::print("{}; BF16 activations, cold weights, microseconds\n", bench::describe(device));
-    fmt::print("{:5} {:16} {:16} {:>6} {:>9} {:>9} {:>9} {:>9} {:>9} {:>9} {:>7}\n", "layer", "subject", "kernel",
-               "tokens", "qkv", "o", "gate_up", "down", "sum", "chain", "GB/s");
+    fmt::print("{:5} {:16} {:16} {:>6} {:>9} {:>9} {:>9} {:>9} {:>9} {:>9} {:>7}\n", "layer", "subject",
+               "kernel", "tokens", "qkv", "o", "gate_up", "down", "sum", "chain", "GB/s");
   }
   for (const bench::Request& request : requests) {
     for (const bench::Projection& projection : request.layer.projections) {
@@ -106,12 +121,18 @@ void print_bench(const std::vector<bench::Request>& requests, const Device& devi
     }
     bench::run(request, device, [&](const bench::Result& result) {
       const double sum = std::accumulate(result.alone.begin(), result.alone.end(), 0.0);
-      out["results"].push_back({{"layer", request.layer.name}, {"subject", result.subject}, {"kernel", result.kernel},
-                                {"tokens", result.tokens}, {"bytes", result.bytes}, {"alone_us", result.alone},
-                                {"sum_us", sum}, {"chain_us", result.chain}});
+      out["results"].push_back({{"layer", request.layer.name},
+                                {"subject", result.subject},
+                                {"kernel", result.kernel},
+                                {"tokens", result.tokens},
+                                {"bytes", result.bytes},
+                                {"alone_us", result.alone},
+                                {"sum_us", sum},
+                                {"chain_us", result.chain}});
       if (json) return;
-      fmt::print("{:5} {:16} {:16} {:6} {:9.1f} {:9.1f} {:9.1f} {:7.0f}\n", request.layer.name, result.subject,
-                 result.kernel, result.tokens, fmt::join(result.alone, " "), sum, result.chain, result.bytes / sum / 1e3);
+      fmt::print("{:5} {:16} {:16} {:6} {:9.1f} {:9.1f} {:9.1f} {:7.0f}\n", request.layer.name,
+                 result.subject, result.kernel, result.tokens, fmt::join(result.alone, " "), sum,
+                 result.chain, result.bytes / sum / 1e3);
       std::fflush(stdout);
     });
   }

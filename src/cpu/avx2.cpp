@@ -15,7 +15,9 @@ struct Avx2 {
     return reinterpret_cast<Words>(_mm256_cvtepu8_epi32(_mm_cvtsi64_si128(load<int64_t>(bytes))));
   }
 
-  static Floats repeat4(const float* values) { return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(values)); }
+  static Floats repeat4(const float* values) {
+    return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(values));
+  }
 
   /// Two byte look-ups give the halves of each value in BF16, and interleaving joins them. Interleaving works
   /// on 8 bytes at a time, so the words' halves are first parted to end up back in their own lanes.
@@ -27,7 +29,8 @@ struct Avx2 {
     NYBBLE_UNROLL
     for (int nibble = 0; nibble < 2; ++nibble) {
       const auto codes = reinterpret_cast<__m256i>(parted >> 4 * nibble & 0x0F0F0F0F);
-      const __m256i low = _mm256_shuffle_epi8(low_bytes, codes), high = _mm256_shuffle_epi8(high_bytes, codes);
+      const __m256i low = _mm256_shuffle_epi8(low_bytes, codes),
+                    high = _mm256_shuffle_epi8(high_bytes, codes);
       const auto first = reinterpret_cast<Words>(_mm256_unpacklo_epi8(low, high));
       const auto second = reinterpret_cast<Words>(_mm256_unpackhi_epi8(low, high));
       out[nibble] = reinterpret_cast<Floats>(first << 16);
@@ -45,7 +48,8 @@ struct Avx2 {
     NYBBLE_UNROLL
     for (int e = 0; e < 4; e += 2) {
       const __m128i bytes = e == 0 ? _mm256_castsi256_si128(by_byte) : _mm256_extracti128_si256(by_byte, 1);
-      const auto halves = reinterpret_cast<__m256i>(reinterpret_cast<Words>(_mm256_cvtepi8_epi16(bytes)) << 7 & 0xBF80BF80);
+      const auto halves =
+          reinterpret_cast<__m256i>(reinterpret_cast<Words>(_mm256_cvtepi8_epi16(bytes)) << 7 & 0xBF80BF80);
       out[e] = _mm256_cvtph_ps(_mm256_castsi256_si128(halves));
       out[e + 1] = _mm256_cvtph_ps(_mm256_extracti128_si256(halves, 1));
     }

@@ -21,7 +21,8 @@ struct Avx512 {
   NYBBLE_HD static void e2m1(Words words, Floats (&out)[8]) {
     const Floats table{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
     NYBBLE_UNROLL
-    for (int e = 0; e < 8; ++e) out[e] = _mm512_permutexvar_ps(reinterpret_cast<__m512i>(words >> 4 * e), table);
+    for (int e = 0; e < 8; ++e)
+      out[e] = _mm512_permutexvar_ps(reinterpret_cast<__m512i>(words >> 4 * e), table);
   }
 
   /// Through F16 (see formats/widen.h), whose conversion takes subnormals at full speed.
@@ -29,8 +30,8 @@ struct Avx512 {
     using Shorts = int16_t __attribute__((vector_size(64)));
     const Shorts evens_then_odds{0, 2, 4, 6, 8, 10, 12, 14, 16, 18, 20, 22, 24, 26, 28, 30,
                                  1, 3, 5, 7, 9, 11, 13, 15, 17, 19, 21, 23, 25, 27, 29, 31};
-    const auto parted = reinterpret_cast<Shorts>(
-        _mm512_permutexvar_epi16(reinterpret_cast<__m512i>(evens_then_odds), reinterpret_cast<__m512i>(words)));
+    const auto parted = reinterpret_cast<Shorts>(_mm512_permutexvar_epi16(
+        reinterpret_cast<__m512i>(evens_then_odds), reinterpret_cast<__m512i>(words)));
     NYBBLE_UNROLL
     for (int byte = 0; byte < 2; ++byte) {
       const Shorts on_top = byte == 0 ? parted << 8 : parted;

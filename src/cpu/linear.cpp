@@ -51,7 +51,9 @@ class Product {
   }
 
  private:
-  const char* strip(int64_t index) const { return static_cast<const char*>(args_.weight.data) + layout_.atom(index, 0); }
+  const char* strip(int64_t index) const {
+    return static_cast<const char*>(args_.weight.data) + layout_.atom(index, 0);
+  }
 
   void by_dots() const {
     const int64_t tokens = args_.x.rows, columns = layout_.columns;
@@ -88,7 +90,8 @@ class Product {
         alignas(64) float sums[kBlockTokens][kBlockRows];
         const auto count = static_cast<int>(std::min<int64_t>(kBlockStrips, layout_.strips - s));
         kernels_.block(strip(s), count, columns, x_, static_cast<int>(tiles), sums[0]);
-        for (int64_t token = 0; token < tokens; ++token) finish(first + token, s * kAtomRows, kBlockRows, sums[token]);
+        for (int64_t token = 0; token < tokens; ++token)
+          finish(first + token, s * kAtomRows, kBlockRows, sums[token]);
       }
     }
   }
@@ -131,9 +134,9 @@ Features features() {
 size_t workspace_bytes(const LinearArgs& args) {
   constexpr int kWidestTile = 12;
   const int64_t tokens = args.x.rows;
-  const int64_t column_floats = tokens <= kMostDotTokens
-                                    ? tokens * kDotColumnFloats
-                                    : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kAtomCols;
+  const int64_t column_floats =
+      tokens <= kMostDotTokens ? tokens * kDotColumnFloats
+                               : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kAtomCols;
   return PackedLayout(args.weight.shape).columns * column_floats * sizeof(float);
 }
 

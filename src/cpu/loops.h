@@ -96,7 +96,8 @@ class Loops {
     } else if constexpr (kFormat == Format::mxfp4) {
       return (parts[0] + parts[1]) * Simd::repeat4(mine);
     } else if constexpr (kFormat == Format::mxfp8) {
-      const float by_plane[2][4] = {{mine[0], mine[1], mine[0], mine[1]}, {mine[2], mine[3], mine[2], mine[3]}};
+      const float by_plane[2][4] = {{mine[0], mine[1], mine[0], mine[1]},
+                                    {mine[2], mine[3], mine[2], mine[3]}};
       return parts[0] * Simd::repeat4(by_plane[0]) + parts[1] * Simd::repeat4(by_plane[1]);
     } else {
       return (parts[0] + parts[1]) * scales[0];
@@ -118,9 +119,11 @@ class Loops {
       for (int first_row = 0; first_row < count * kAtomRows; first_row += kPanelRows) {
         for (int v = 0; v < kPanelVectors; ++v) {
           const int row = first_row + v * kLanes;
-          const int strip = lesser(row / kAtomRows, count - 1);  // Rows past the end repeat; nobody reads them.
+          const int strip =
+              lesser(row / kAtomRows, count - 1);  // Rows past the end repeat; nobody reads them.
           for (int c = 0; c < width; ++c) {
-            expand(strips + (strip * columns + column + c) * kAtomBytes, row % kAtomRows, panel + c * kAtomCols, v);
+            expand(strips + (strip * columns + column + c) * kAtomBytes, row % kAtomRows,
+                   panel + c * kAtomCols, v);
           }
         }
         for (int64_t tile = 0; tile < tiles; ++tile) {
@@ -140,7 +143,8 @@ class Loops {
     for (int i = 0; i < 4; ++i) {
       NYBBLE_UNROLL
       for (int lane = 0; lane < kLanes; ++lane) {
-        by_16[i][lane] = scales[has_byte_scales(kFormat) ? scale_slot(kFormat, row_of(first_row, lane), 16 * i) : 0];
+        by_16[i][lane] =
+            scales[has_byte_scales(kFormat) ? scale_slot(kFormat, row_of(first_row, lane), 16 * i) : 0];
       }
     }
 #pragma GCC unroll 1
@@ -158,7 +162,8 @@ class Loops {
         widen(words, values);
         NYBBLE_UNROLL
         for (int e = 0; e < kElements; ++e) {
-          out[element_k(kFormat, plane, t, w, e)][v] = values[e] * load<Floats>(by_16[element_k(kFormat, plane, 0, w, e) / 16]);
+          out[element_k(kFormat, plane, t, w, e)][v] =
+              values[e] * load<Floats>(by_16[element_k(kFormat, plane, 0, w, e) / 16]);
         }
       }
     }
@@ -167,7 +172,8 @@ class Loops {
   /// first_row + lane, spelled so that the compiler sees the low bits as constants.
   NYBBLE_HD static int row_of(int first_row, int lane) { return (first_row & (kAtomRows - kLanes)) | lane; }
 
-  NYBBLE_HD static void multiply(const Panel& panel, int depth, const float* x, float* sums, bool accumulate) {
+  NYBBLE_HD static void multiply(const Panel& panel, int depth, const float* x, float* sums,
+                                 bool accumulate) {
     Floats totals[Simd::kTileTokens][kPanelVectors] = {};
 #pragma GCC unroll 4
     for (int k = 0; k < depth; ++k, x += Simd::kTileTokens) {

@@ -10,7 +10,8 @@ struct Portable {
   using Words = uint32_t __attribute__((vector_size(16)));
 
   static Words widen_bytes(const char* bytes) {
-    return Words{load<uint8_t>(bytes, 0), load<uint8_t>(bytes, 1), load<uint8_t>(bytes, 2), load<uint8_t>(bytes, 3)};
+    return Words{load<uint8_t>(bytes, 0), load<uint8_t>(bytes, 1), load<uint8_t>(bytes, 2),
+                 load<uint8_t>(bytes, 3)};
   }
 
   static Floats repeat4(const float* values) { return load<Floats>(values); }
@@ -31,7 +32,8 @@ struct Portable {
     const Words code = (top & ~kSignBit) >> (32 - kBits);
     const auto normal = reinterpret_cast<Floats>((code << (23 - kMantissa)) + ((127 - kBias) << 23));
     const Floats subnormal = 2 * normal - pow2(1 - kBias);
-    return reinterpret_cast<Floats>(reinterpret_cast<Words>(subnormal < normal ? subnormal : normal) | (top & kSignBit));
+    return reinterpret_cast<Floats>(reinterpret_cast<Words>(subnormal < normal ? subnormal : normal) |
+                                    (top & kSignBit));
   }
 };
 

@@ -24,7 +24,9 @@ struct Pair {
     }
   }
 
-  NYBBLE_DEVICE static float2 to_floats(uint32_t pair) { return {float(native(pair).x), float(native(pair).y)}; }
+  NYBBLE_DEVICE static float2 to_floats(uint32_t pair) {
+    return {float(native(pair).x), float(native(pair).y)};
+  }
 
   /// Both halves of `pair` times one half of `multipliers`; the broadcast is free. Subnormals are kept.
   NYBBLE_DEVICE static uint32_t times(uint32_t pair, uint32_t multipliers, int half) {
@@ -45,7 +47,8 @@ NYBBLE_DEVICE uint32_t load_bias(const Matrix& bias, int64_t row) {
 }
 
 NYBBLE_DEVICE float bias_value(uint32_t bits, DType dtype) {
-  return dtype == DType::f16 ? Pair<DType::f16>::to_floats(bits).x : float_of(bits << (dtype == DType::bf16 ? 16 : 0));
+  return dtype == DType::f16 ? Pair<DType::f16>::to_floats(bits).x
+                             : float_of(bits << (dtype == DType::bf16 ? 16 : 0));
 }
 
 /// The one rounding of a result.

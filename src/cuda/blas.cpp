@@ -74,7 +74,8 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
   cublasLtMatmulDescOpaque_t operation;
   const cublasOperation_t transpose = CUBLAS_OP_T;
   NYBBLE_BLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-  NYBBLE_BLAS(cublasLtMatmulDescSetAttribute, &operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose, sizeof transpose);
+  NYBBLE_BLAS(cublasLtMatmulDescSetAttribute, &operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
+              sizeof transpose);
   auto w = layout(problem.input_type, problem.rows, problem.cols, problem.w_stride);
   auto x = layout(problem.input_type, problem.tokens, problem.cols, problem.x_stride);
   auto y = layout(problem.output_type, problem.tokens, problem.rows, problem.y_stride);
@@ -85,16 +86,20 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
   prefer<uint32_t>(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, x_bits & -x_bits);
   prefer<uint64_t>(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace.size());
   // The other ways to finish a split of k round partial sums, or add them in whatever order they arrive.
-  prefer<uint32_t>(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK, CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
+  prefer<uint32_t>(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
+                   CUBLASLT_REDUCTION_SCHEME_COMPUTE_TYPE);
 
   cublasLtMatmulHeuristicResult_t choice;
   int choices = 0;
-  NYBBLE_BLAS(cublasLtMatmulAlgoGetHeuristic, handle, &operation, &w, &x, &y, &y, &preference, 1, &choice, &choices);
+  NYBBLE_BLAS(cublasLtMatmulAlgoGetHeuristic, handle, &operation, &w, &x, &y, &y, &preference, 1, &choice,
+              &choices);
   if (choices == 0) {
-    fail("cuBLASLt has no kernel for {} tokens and a {} x {} weight", problem.tokens, problem.rows, problem.cols);
+    fail("cuBLASLt has no kernel for {} tokens and a {} x {} weight", problem.tokens, problem.rows,
+         problem.cols);
   }
   NYBBLE_BLAS(cublasLtMatmul, handle, &operation, &problem.alpha, problem.w, &w, problem.x, &x, &problem.beta,
-              problem.y, &y, problem.y, &y, &choice.algo, workspace.data(), workspace.size(), stream_of(device));
+              problem.y, &y, problem.y, &y, &choice.algo, workspace.data(), workspace.size(),
+              stream_of(device));
 }
 
 }  // namespace nybble::cuda

@@ -41,7 +41,7 @@ void decode_linear(const LinearArgs& args, const DecodePlan& plan) {
   const bool mapped = plan.hopper && aligned && shape.cols % 8 == 0;
   const DeviceScope scope(args.device);
   const DecodeParams params{.x_map = mapped ? activation_map(args.x, plan) : CUtensorMap{},
-.plan = plan,
+                            .plan = plan,
                             .atoms = static_cast<const char*>(args.weight.data),
                             .factors = row_factors(args.weight),
                             .x = static_cast<const uint16_t*>(args.x.data),
@@ -54,10 +54,11 @@ void decode_linear(const LinearArgs& args, const DecodePlan& plan) {
                             .cols = static_cast<int>(shape.cols),
                             .strips = static_cast<int>(layout.strips),
                             .columns = static_cast<int>(layout.columns),
-                             .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
-.has_x_map = mapped};
-  const void* kernel = with_format(
-      shape.format, [&](auto format) { return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper); });
+                            .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
+                            .has_x_map = mapped};
+  const void* kernel = with_format(shape.format, [&](auto format) {
+    return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
+  });
   launch(kernel,
          {.blocks = plan.clusters * plan.split,
           .threads = kDecodeThreads,

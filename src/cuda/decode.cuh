@@ -10,8 +10,9 @@
 //       strip 2          0  1  2  3     slot 1     scheduler, so an odd count of strips still loads the four
 //       ...                                        schedulers evenly. Slot i of warp w is atom 8 i + w.
 //
-// A tile ends with its columns summed through shared memory. When k is split over a pair of CTAs, each row's sums
-// then travel to the CTA that owns the row. Both sums run in a fixed order, so results repeat bit for bit.
+// A tile ends with its columns summed through shared memory. When k is split over a pair of CTAs, each row's
+// sums then travel to the CTA that owns the row. Both sums run in a fixed order, so results repeat bit for
+// bit.
 //
 // A layer is a few microseconds of work, about as long as a launch. So on Hopper a CTA takes half an SM, and
 // the next kernel fills its ring with weights in the other half while this one finishes.
@@ -96,20 +97,19 @@ class DecodeCta {
   NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
   NYBBLE_DEVICE int cluster() const { return static_cast<int>(is_split() ? blockIdx.x / 2 : blockIdx.x); }
 
-  /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds their
-  /// place on the SM for as long as the others do; ending early made the next layers up to 30% slower.
+  /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds
+  /// their place on the SM for as long as the others do; ending early made the next layers up to 30% slower.
   NYBBLE_DEVICE bool is_understudy() const { return cluster() >= p_.strips; }
 
   NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
 
+  /// Whether both loaders use the copy engine.
+  NYBBLE_DEVICE bool all_in_bulk() const { return kHopper && p_.has_x_map; }
+
   NYBBLE_DEVICE void init_barriers() const {
-    ring_.init(arrivals(kHopper) + arrivals(kHopper && p_.has_x_map), kDecodeWarps);
+    ring_.init(arrivals(kHopper) + arrivals(all_in_bulk()), kDecodeWarps * arrivals(all_in_bulk()));
     if constexpr (kHopper) {
-      if (is_split() && ptx::lane_index() == 0) {
-        const int owned_strips = (strips_.size() + 1 - rank_) / 2;
-        ptx::barrier_init(inbox_barrier(), 1);
-        ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
-      }
+      if (ptx::lane_index() == 0) ptx::barrier_init(inbox_barrier(), 1);
       ptx::fence_barrier_init();
     }
   }
@@ -130,6 +130,7 @@ class DecodeCta {
   /// Weights do not depend on the previous kernel, so this warp never waits for it.
   NYBBLE_DEVICE void load_weights() {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
+    LaneLoader lanes(ring_, plan_.stages);
     for_each_step([&](Range strips, Range columns) {
       const RowCopy copy{ring_.stage(),
                          plan_.step_columns * kAtomBytes,
@@ -140,14 +141,15 @@ class DecodeCta {
       if constexpr (kHopper) {
         load_in_bulk(copy, ring_.full());
       } else {
-        load_by_lanes(copy, ring_.full());
+        lanes.load(copy);
       }
     });
-    if constexpr (!kHopper) ptx::wait_for_copies();
+    lanes.finish();
   }
 
   NYBBLE_DEVICE void load_activations() {
     int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
+    LaneLoader lanes(ring_, plan_.stages);
     if constexpr (kHopper) {
       if (p_.has_x_map) ptx::prefetch_map(&p_.x_map);
     }
@@ -155,27 +157,27 @@ class DecodeCta {
       if constexpr (kHopper) {
         ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
         if (!p_.has_x_map) {
-          copy_activations(columns);
+          copy_activations(columns, lanes);
         } else if (ptx::elect_one()) {
           ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch);
-          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_map, columns.begin * kColumnBytes / 8, ring_.full());
+          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_map, columns.begin * kColumnBytes / 8,
+                        ring_.full());
         }
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
       } else {
-        copy_activations(columns);
+        copy_activations(columns, lanes);
       }
     });
-    ptx::wait_for_copies();
+    lanes.finish();
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
-  NYBBLE_DEVICE void copy_activations(Range columns) const {
+  NYBBLE_DEVICE void copy_activations(Range columns, LaneLoader& lanes) const {
     const uint32_t to = ring_.stage() + plan_.x_offset;
     const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
     copy_by_elements(to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
-    load_by_lanes({to, plan_.x_pitch, reinterpret_cast<const char*>(p_.x + columns.begin * kAtomCols),
-                   p_.x_stride * 2, p_.tokens, copyable * kColumnBytes},
-                  ring_.full());
+    lanes.load({to, plan_.x_pitch, reinterpret_cast<const char*>(p_.x + columns.begin * kAtomCols),
+                p_.x_stride * 2, p_.tokens, copyable * kColumnBytes});
   }
 
   /// For a last, partial column and for misaligned input. Padding must be zero: the weights there are, but
@@ -199,11 +201,17 @@ class DecodeCta {
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       const int token = min(8 * o + lane % 8, p_.tokens - 1);  // Sums of the repeated token are never stored.
-      at.x[o] = ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
+      at.x[o] =
+          ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
     }
-    const bool leader = at.codes == warp * kAtomBytes;
+    const bool arrives = lane == 0 || !all_in_bulk();
     if constexpr (kHopper) {
-      if (is_split()) ptx::cluster_wait();  // Every inbox is ready.
+      if (is_split()) {
+        const int owned_strips = (strips_.size() + 1 - rank_) / 2;
+        if (warp == 0 && ptx::elect_one())
+          ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
+        ptx::cluster_wait();  // The other CTA's barriers exist.
+      }
     }
 
     for (int tile = 0; tile < tiles_; ++tile) {
@@ -211,11 +219,11 @@ class DecodeCta {
       const int slots = (strips.size() * plan_.step_columns - warp + kDecodeWarps - 1) / kDecodeWarps;
       const Row row = begin_row(strips);
       Sums sums[kDecodeSlots] = {};
-      const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, leader, slots, sums);
+      const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, arrives, slots, sums);
       finish_tile(last_stage, warp, strips, slots, sums, row);
       if (tile + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
-        Ring::release(last_stage, leader);
+        Ring::release(last_stage, arrives);
       }
     }
   }
@@ -233,10 +241,10 @@ class DecodeCta {
   /// Returns the tile's last stage, which it does not release. There is a loop for each count of slots: with
   /// two warps to a scheduler nothing hides a branch between atoms, and it cost a sixth of the speed.
   template <int kSlots>
-  NYBBLE_DEVICE uint32_t multiply_tile(const LaneOffsets& at, int my_column, bool leader, int slots,
+  NYBBLE_DEVICE uint32_t multiply_tile(const LaneOffsets& at, int my_column, bool arrives, int slots,
                                        Sums (&sums)[kDecodeSlots]) {
     if constexpr (kSlots > 0) {
-      if (slots < kSlots) return multiply_tile<kSlots - 1>(at, my_column, leader, slots, sums);
+      if (slots < kSlots) return multiply_tile<kSlots - 1>(at, my_column, arrives, slots, sums);
     }
     int columns_left = columns_.size();
     uint32_t stage = 0;
@@ -246,17 +254,19 @@ class DecodeCta {
       stage = ring_.stage();
       uint32_t x[kOctets][2][4];
 #pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) ptx::load_matrices(x[i / 2][i % 2], stage + at.x[i / 2] + i % 2 * 64);
+      for (int i = 0; i < 2 * kOctets; ++i)
+        ptx::load_matrices(x[i / 2][i % 2], stage + at.x[i / 2] + i % 2 * 64);
       const char* codes = &ptx::shared<char>(stage + at.codes);
       const char* scales = &ptx::shared<char>(stage + at.scales);
       Operand atoms[kDecodeSlots];
 #pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) atoms[slot].load(codes + slot * kSlotBytes, scales + slot * kSlotBytes);
+      for (int slot = 0; slot < kSlots; ++slot)
+        atoms[slot].load(codes + slot * kSlotBytes, scales + slot * kSlotBytes);
       ring_.advance();
       columns_left -= plan_.step_columns;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
-      Ring::release(stage, leader && columns_left > 0);
+      Ring::release(stage, arrives && columns_left > 0);
     }
     if (columns_left > 0) {  // The last step is too short to reach this warp's column.
       ring_.wait_until_full();
@@ -266,7 +276,8 @@ class DecodeCta {
     return stage;
   }
 
-  NYBBLE_DEVICE static void multiply_atom(const Operand& atom, const uint32_t (&x)[kOctets][2][4], Sums& sums) {
+  NYBBLE_DEVICE static void multiply_atom(const Operand& atom, const uint32_t (&x)[kOctets][2][4],
+                                          Sums& sums) {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       uint32_t a[2][4];
@@ -274,21 +285,22 @@ class DecodeCta {
 #pragma unroll
       for (int o = 0; o < kOctets; ++o) {
         float unscaled[4] = {};
-        float(&target)[4] = Operand::kLateScale ? unscaled : sums[o];
+        float (&target)[4] = Operand::kLateScale ? unscaled : sums[o];
         ptx::mma<kType>(target, a[0], x[o][half][0], x[o][half][1]);
         ptx::mma<kType>(target, a[1], x[o][half][2], x[o][half][3]);
         if constexpr (Operand::kLateScale) {
 #pragma unroll
-          for (int i = 0; i < 4; ++i) sums[o][i] = fmaf(unscaled[i], atom.late_scale(half, i / 2), sums[o][i]);
+          for (int i = 0; i < 4; ++i)
+            sums[o][i] = fmaf(unscaled[i], atom.late_scale(half, i / 2), sums[o][i]);
         }
       }
     }
   }
 
-  /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes them
-  /// over the atoms that it has just used, which costs no memory and no barrier before the write.
-  NYBBLE_DEVICE void finish_tile(uint32_t stage, int warp, Range strips, int slots, const Sums (&sums)[kDecodeSlots],
-                                 const Row& row) const {
+  /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes
+  /// them over the atoms that it has just used, which costs no memory and no barrier before the write.
+  NYBBLE_DEVICE void finish_tile(uint32_t stage, int warp, Range strips, int slots,
+                                 const Sums (&sums)[kDecodeSlots], const Row& row) const {
     const uint32_t lane = threadIdx.x % 32, in_strip = threadIdx.x % kAtomRows * 16;
     // Whole warps take each branch here, or the compiler would doubt that the main loop is convergent.
     const bool warp_has_rows = 2 * warp < strips.size(), has_row = threadIdx.x / kAtomRows < strips.size();
@@ -296,7 +308,8 @@ class DecodeCta {
     const uint32_t mine = stage + warp * kAtomBytes + lane % 4 / 2 * 256 + lane / 4 * 16 + lane % 2 * 8;
     const uint32_t partials = stage + strip * plan_.step_columns * kAtomBytes + in_strip;
     // In a pair, strips are owned in turn. An inbox is [owned strip][sender][octet] of such sums.
-    const uint32_t owner = strip % 2, inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
+    const uint32_t owner = strip % 2,
+                   inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
 
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
@@ -304,7 +317,7 @@ class DecodeCta {
 #pragma unroll
       for (int slot = 0; slot < kDecodeSlots; ++slot) {
         if (slot >= slots) break;
-        const float(&s)[4] = sums[slot][o];
+        const float (&s)[4] = sums[slot][o];
         ptx::shared<float2>(mine + slot * kSlotBytes) = {s[0], s[1]};
         ptx::shared<float2>(mine + slot * kSlotBytes + 128) = {s[2], s[3]};
       }
@@ -336,7 +349,8 @@ class DecodeCta {
     for (; count > 0; count -= 4, from += 4 * pitch) {
       float4 parts[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i) parts[i] = ptx::load_shared_if(i / 2 < count, from + i / 2 * pitch + i % 2 * 256);
+      for (int i = 0; i < 8; ++i)
+        parts[i] = ptx::load_shared_if(i / 2 < count, from + i / 2 * pitch + i % 2 * 256);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float4& sum = total.quads[i % 2];
@@ -348,7 +362,8 @@ class DecodeCta {
 
   NYBBLE_DEVICE void store(bool wanted, const Row& row, int octet, const RowSums& total) const {
     const auto& [a, b] = total.quads;
-    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}, bias = bias_value(row.bias, p_.bias.dtype);
+    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w},
+                bias = bias_value(row.bias, p_.bias.dtype);
     const int tokens = wanted ? p_.tokens - 8 * octet : 0;
     uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;
 #pragma unroll
@@ -374,7 +389,8 @@ __global__ void __launch_bounds__(kDecodeThreads, 2) decode(const __grid_constan
     __trap();  // A build without sm_90 code, on Hopper: better no result than a wrong one.
   } else
 #endif
-    DecodeCta<kFormat, kType, kOctets, kHopper>(params, __shfl_sync(~0U, ptx::shared_address(shared), 0)).run();
+    DecodeCta<kFormat, kType, kOctets, kHopper>(params, __shfl_sync(~0U, ptx::shared_address(shared), 0))
+        .run();
 }
 
 template <Format kFormat>

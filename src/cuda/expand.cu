@@ -1,5 +1,6 @@
 // Many tokens: expand a piece of the weight to 16 bits, multiply with cuBLASLt, then finish its F32 sums.
-// The expansion holds unit weights, which are exact; row factors and the bias come in before the one rounding.
+// The expansion holds unit weights, which are exact; row factors and the bias come in before the one
+// rounding.
 #include <algorithm>
 
 #include "cuda/atom.cuh"
@@ -27,7 +28,8 @@ NYBBLE_DEVICE uint32_t term_of(uint32_t pair, float scale, int term) {
   const uint32_t rounded = Pair<kType>::from({v.x * scale, v.y * scale});
   if (term == 0) return rounded;
   const float2 r = Pair<kType>::to_floats(rounded);
-  return Pair<kType>::from({fmaf(v.x, scale, -r.x) * kRemainderScale, fmaf(v.y, scale, -r.y) * kRemainderScale});
+  return Pair<kType>::from(
+      {fmaf(v.x, scale, -r.x) * kRemainderScale, fmaf(v.y, scale, -r.y) * kRemainderScale});
 }
 
 /// A warp per atom. Operands pass through shared memory so that each row leaves as one 128-byte line.
@@ -87,10 +89,12 @@ __global__ void __launch_bounds__(kWarps * 32) finish_sums(const FinishParams p)
   const float bias = bias_value(load_bias(p.bias, p.first_row + row), p.bias.dtype);
   float sums[kFinishTokens];
 #pragma unroll
-  for (int i = 0; i < kFinishTokens; ++i) sums[i] = p.sums[min(first + i, p.tokens - 1) * p.sums_stride + row];
+  for (int i = 0; i < kFinishTokens; ++i)
+    sums[i] = p.sums[min(first + i, p.tokens - 1) * p.sums_stride + row];
 #pragma unroll
   for (int i = 0; i < kFinishTokens; ++i) {
-    if (first + i < p.tokens) p.y[(first + i) * p.y_stride + p.first_row + row] = finish<kType>(sums[i], factor, bias);
+    if (first + i < p.tokens)
+      p.y[(first + i) * p.y_stride + p.first_row + row] = finish<kType>(sums[i], factor, bias);
   }
 }
 
@@ -100,15 +104,17 @@ void run(const LinearArgs& args, const ExpandPlan& plan, std::byte* workspace) {
   const PackedLayout layout(shape);
   auto* sums = reinterpret_cast<float*>(workspace + plan.terms * plan.term_bytes);
   const std::span blas_workspace(workspace + plan.terms * plan.term_bytes + plan.sums_bytes, plan.blas_bytes);
-  const void* expand_kernel = with_format(
-      shape.format, [](auto format) { return reinterpret_cast<const void*>(expand<decltype(format)::value, kType>); });
+  const void* expand_kernel = with_format(shape.format, [](auto format) {
+    return reinterpret_cast<const void*>(expand<decltype(format)::value, kType>);
+  });
 
   for (int64_t row = 0; row < shape.rows; row += plan.piece_rows) {
     const int64_t padded_rows = std::min(plan.piece_rows, layout.rows() - row);
     const ExpandParams piece{static_cast<const char*>(args.weight.data) + layout.atom(row / kAtomRows, 0),
                              reinterpret_cast<char*>(workspace), plan.term_bytes,
                              padded_rows / kAtomRows * layout.columns, static_cast<int>(layout.columns)};
-    launch(expand_kernel, {static_cast<int>(ceil_div(piece.atom_count, kWarps)), kWarps * 32}, &piece, args.device);
+    launch(expand_kernel, {static_cast<int>(ceil_div(piece.atom_count, kWarps)), kWarps * 32}, &piece,
+           args.device);
 
     for (int64_t token = 0; token < args.x.rows; token += plan.piece_tokens) {
       const int64_t tokens = std::min(plan.piece_tokens, args.x.rows - token);

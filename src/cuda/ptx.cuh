@@ -73,9 +73,10 @@ NYBBLE_DEVICE bool barrier_test(uint32_t barrier, int parity) {
 
 NYBBLE_DEVICE void barrier_wait(uint32_t barrier, int parity) {
 #if __CUDA_ARCH__ >= 900
-  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}" ::"r"(barrier),
-               "r"(parity)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; L: mbarrier.try_wait.parity.shared.b64 p, [%0], %1; @!p bra L;}" ::"r"(barrier),
+      "r"(parity)
+      : "memory");
 #else
   while (!barrier_test(barrier, parity)) {
   }
@@ -86,12 +87,17 @@ NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-/// Keeps the barrier's current phase open until this thread's copy_16_async calls have landed.
-NYBBLE_DEVICE void barrier_track_copies(uint32_t barrier) {
-  asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(barrier) : "memory");
-}
+/// Closes a group of copy_16_async calls.
+NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
-NYBBLE_DEVICE void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+/// Returns once all but this thread's newest `pending` groups have landed. PTX takes only a constant.
+template <int kMostPending>
+NYBBLE_DEVICE void wait_for_copies(int pending) {
+  if constexpr (kMostPending > 0) {
+    if (pending < kMostPending) return wait_for_copies<kMostPending - 1>(pending);
+  }
+  asm volatile("cp.async.wait_group %0;" ::"n"(kMostPending) : "memory");
+}
 
 /// Four 8 x 8 matrices of 16-bit values; lane 8 i + r gives the address of row r of matrix i.
 NYBBLE_DEVICE void load_matrices(uint32_t (&out)[4], uint32_t address) {
@@ -104,10 +110,11 @@ NYBBLE_DEVICE void load_matrices(uint32_t (&out)[4], uint32_t address) {
 /// c += a b, with a of 16 x 16 and b of 16 x 8.
 template <DType kType>
 NYBBLE_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
-#define NYBBLE_MMA(type)                                                  \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type ".f32 "      \
-      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"   \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                    \
+#define NYBBLE_MMA(type)                                                \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type            \
+      ".f32 "                                                           \
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
   if constexpr (kType == DType::bf16) {
     NYBBLE_MMA("bf16");
@@ -119,7 +126,8 @@ NYBBLE_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 
 // ---- sm_90 ----
 
-/// True in one lane of the warp. Unlike `lane == 0`, it lets the compiler keep bulk copies in uniform registers.
+/// True in one lane of the warp. Unlike `lane == 0`, it lets the compiler keep bulk copies in uniform
+/// registers.
 NYBBLE_DEVICE bool elect_one() {
   uint32_t elected;
   asm volatile("{.reg .pred p; elect.sync _|p, 0xFFFFFFFF; selp.u32 %0, 1, 0, p;}" : "=r"(elected));
@@ -133,27 +141,35 @@ NYBBLE_DEVICE void barrier_expect(uint32_t barrier, uint32_t bytes) {
 
 /// Like barrier_wait, for data that other CTAs of the cluster wrote.
 NYBBLE_DEVICE void barrier_wait_cluster(uint32_t barrier, int parity) {
-  asm volatile("{.reg .pred p; L: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], %1; @!p bra L;}"
-               ::"r"(barrier), "r"(parity)
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; L: mbarrier.try_wait.parity.acquire.cluster.shared.b64 p, [%0], %1; @!p bra L;}" ::"r"(
+          barrier),
+      "r"(parity)
+      : "memory");
 }
 
 /// For data that is read once: it is the first to leave L2.
 NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives, at fraction 1.
-  asm volatile("cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
-               "[%0], [%1], %2, [%3], %4;" ::"r"(to), "l"(from), "r"(bytes), "r"(barrier), "l"(kEvictFirst)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1], %2, [%3], %4;" ::"r"(to),
+      "l"(from), "r"(bytes), "r"(barrier), "l"(kEvictFirst)
+      : "memory");
 }
 
 /// A box of a 2-D tensor map, with its corner at (column, 0). What lies outside the tensor arrives as zeros.
 NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int column, uint32_t barrier) {
-  asm volatile("cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
-               "[%0], [%1, {%2, %3}], [%4];" ::"r"(to), "l"(map), "r"(column), "r"(0), "r"(barrier)
-               : "memory");
+  asm volatile(
+      "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
+      "l"(map), "r"(column), "r"(0), "r"(barrier)
+      : "memory");
 }
 
-NYBBLE_DEVICE void prefetch_map(const void* map) { asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory"); }
+NYBBLE_DEVICE void prefetch_map(const void* map) {
+  asm volatile("prefetch.tensormap [%0];" ::"l"(map) : "memory");
+}
 
 /// Orders this thread's shared-memory stores before later bulk copies to the same place.
 NYBBLE_DEVICE void fence_bulk_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
@@ -166,11 +182,13 @@ NYBBLE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "me
 
 /// Stores into the shared memory of CTA `rank`, and counts the 16 bytes on that CTA's barrier.
 NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float4 value, uint32_t barrier) {
-  asm volatile("{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %7, 0;"
-               "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
-               "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}"
-               ::"r"(address), "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
-               : "memory");
+  asm volatile(
+      "{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %7, 0;"
+      "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}" ::"r"(
+          address),
+      "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
+      : "memory");
 }
 
 /// Lets the stream's next kernel start, once every CTA has said so or ended.

@@ -31,10 +31,11 @@ class Ring {
     if (stage_ == end_) stage_ = begin_, parity_ ^= 1;
   }
 
-  /// A reading warp hands a stage back. `leader` is true in one lane, or in none to keep the stage after all.
-  NYBBLE_DEVICE static void release(uint32_t stage, bool leader) {
+  /// A reading warp hands a stage back. `arrives` is true in arrivals() of its lanes, or in none to keep the
+  /// stage.
+  NYBBLE_DEVICE static void release(uint32_t stage, bool arrives) {
     __syncwarp();
-    ptx::barrier_arrive_if(leader, stage - 8);
+    ptx::barrier_arrive_if(arrives, stage - 8);
   }
 
  private:
@@ -51,7 +52,8 @@ struct RowCopy {
   int rows, bytes;
 };
 
-/// How often a loading warp arrives on `full` for each stage.
+/// How many lanes of a warp arrive on a barrier. With 16-byte copies all do, on `empty` too, where one would
+/// be enough: racecheck cannot follow an order that passes through __syncwarp() and another lane's arrival.
 NYBBLE_DEVICE int arrivals(bool in_bulk) { return in_bulk ? 1 : 32; }
 
 /// By the copy engine (sm_90).
@@ -64,18 +66,41 @@ NYBBLE_DEVICE void load_in_bulk(RowCopy c, uint32_t full) {
   }
 }
 
-/// By 16-byte copies (sm_80). The warp must call ptx::wait_for_copies() before it ends.
-NYBBLE_DEVICE void load_by_lanes(const RowCopy& c, uint32_t full) {
-  const int lane = ptx::lane_index();
+/// By 16-byte copies (sm_80). A stage is announced a few stages after it was requested, so that several are
+/// in flight. cp.async.mbarrier.arrive would do that for us, but racecheck cannot verify it.
+class LaneLoader {
+ public:
+  NYBBLE_DEVICE LaneLoader(const Ring& ring, int stages)
+      : landing_(ring), lag_(max(min(stages - 2, kMostLag), 1)) {}
+
+  NYBBLE_DEVICE void load(const RowCopy& c) {
 #pragma unroll 1
-  for (int at = 16 * lane; at < c.bytes; at += 16 * 32) {
-    uint32_t to = c.to + at;
-    const char* from = c.from + at;
+    for (int at = 16 * ptx::lane_index(); at < c.bytes; at += 16 * 32) {
+      uint32_t to = c.to + at;
+      const char* from = c.from + at;
 #pragma unroll 4
-    for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch) ptx::copy_16_async(to, from);
+      for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch)
+        ptx::copy_16_async(to, from);
+    }
+    ptx::commit_copies();
+    if (++in_flight_ > lag_) announce_oldest();
   }
-  ptx::barrier_track_copies(full);
-  ptx::barrier_arrive_if(true, full);
-}
+
+  NYBBLE_DEVICE void finish() {
+    while (in_flight_ > 0) announce_oldest();
+  }
+
+ private:
+  static constexpr int kMostLag = 6;
+
+  NYBBLE_DEVICE void announce_oldest() {
+    ptx::wait_for_copies<kMostLag>(--in_flight_);
+    ptx::barrier_arrive_if(true, landing_.full());
+    landing_.advance();
+  }
+
+  Ring landing_;
+  int lag_, in_flight_ = 0;
+};
 
 }  // namespace nybble::cuda

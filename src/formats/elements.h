@@ -2,8 +2,8 @@
 // into selects, so loops over them vectorise.
 //
 //   E2M1  sign, then an index into 0 0.5 1 1.5 2 3 4 6. No NaN or Inf; code 8 is -0.
-//   E4M3  sign, 4 exponent bits (bias 7), 3 mantissa bits. Largest 448, step 2^-9 below 2^-6; 7F and FF are NaN.
-//   E8M0  2^(byte - 127). No sign and no zero; FF is NaN.
+//   E4M3  sign, 4 exponent bits (bias 7), 3 mantissa bits. Largest 448, step 2^-9 below 2^-6; 7F and FF are
+//   NaN. E8M0  2^(byte - 127). No sign and no zero; FF is NaN.
 #pragma once
 
 #include "formats/portable.h"
@@ -59,11 +59,14 @@ NYBBLE_HD float decode_e4m3(uint32_t code) {
 
 /// Saturates at 448. The value must not be NaN.
 NYBBLE_HD uint32_t encode_e4m3(float value) {
-  return minifloat_code<3, 7>(lesser(float_of(magnitude_bits(value)), kE4m3Max)) | (bits_of(value) >> 24 & 0x80);
+  return minifloat_code<3, 7>(lesser(float_of(magnitude_bits(value)), kE4m3Max)) |
+         (bits_of(value) >> 24 & 0x80);
 }
 
 NYBBLE_HD float decode_e8m0(uint32_t byte) {
-  return float_of(byte == 0 ? 0x00400000 : byte == 0xFF ? kNanBits : byte << 23);  // 2^-127 is subnormal in F32.
+  return float_of(byte == 0      ? 0x00400000
+                  : byte == 0xFF ? kNanBits
+                                 : byte << 23);  // 2^-127 is subnormal in F32.
 }
 
 /// The smallest scale under which `block_max` does not exceed `element_max`. Comparing bit patterns rounds

@@ -18,10 +18,14 @@ NYBBLE_HD constexpr bool has_tensor_scale(Format f) { return f == Format::nvfp4 
 /// A row's length must be a multiple of this: the columns under one scale byte, where there are any.
 NYBBLE_HD constexpr int block_size(Format f) { return f == Format::nvfp4 ? 16 : is_mx(f) ? 32 : 1; }
 
-NYBBLE_HD constexpr int64_t code_bytes(Format f, int64_t elements) { return is_fp4(f) ? elements / 2 : elements; }
+NYBBLE_HD constexpr int64_t code_bytes(Format f, int64_t elements) {
+  return is_fp4(f) ? elements / 2 : elements;
+}
 
 NYBBLE_HD int64_t scale_rows(const WeightShape& s) {
-  return has_byte_scales(s.format) ? s.rows : s.format == Format::fp8_block ? ceil_div(s.rows, kScaleTile) : 0;
+  return has_byte_scales(s.format)       ? s.rows
+         : s.format == Format::fp8_block ? ceil_div(s.rows, kScaleTile)
+                                         : 0;
 }
 
 NYBBLE_HD int64_t scale_cols(const WeightShape& s) {

@@ -79,7 +79,9 @@ struct PackedLayout {
   int64_t strips, columns;
 
   NYBBLE_HD explicit PackedLayout(const WeightShape& shape)
-      : format(shape.format), strips(ceil_div(shape.rows, kAtomRows)), columns(ceil_div(shape.cols, kAtomCols)) {}
+      : format(shape.format),
+        strips(ceil_div(shape.rows, kAtomRows)),
+        columns(ceil_div(shape.cols, kAtomCols)) {}
 
   NYBBLE_HD int64_t rows() const { return strips * kAtomRows; }
   NYBBLE_HD int64_t atom(int64_t strip, int64_t column) const {

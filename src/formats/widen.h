@@ -28,7 +28,8 @@ NYBBLE_HD uint32_t pick(uint32_t x, uint32_t y, uint32_t mask) {
 }
 
 /// Pair j receives nibbles j and j + 4. Two patterns fit in a half without overlapping, so signs and
-/// magnitudes are merged for two pairs at once: 11 operations, of which the 4 left shifts are off the ALU pipe.
+/// magnitudes are merged for two pairs at once: 11 operations, of which the 4 left shifts are off the ALU
+/// pipe.
 template <DType kType>
 NYBBLE_HD void widen_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
   if constexpr (kType == DType::bf16) {

@@ -22,7 +22,8 @@ void require_usable(const Device& device) {
   }
 }
 
-Buffer::Buffer(size_t bytes, const Device& device) : data_(nullptr, std::free), size_(bytes), device_(device) {
+Buffer::Buffer(size_t bytes, const Device& device)
+    : data_(nullptr, std::free), size_(bytes), device_(device) {
   require_usable(device);
   if (bytes == 0) return;
   if constexpr (cuda::kBuilt) {

@@ -37,15 +37,17 @@ struct Share {
         step_bytes(int64_t{plan.tile_strips} * plan.step_columns * atom_bytes(shape.format)) {}
 };
 
-/// In SM clocks, fitted to bench/sweep_decode on an H100: over 20 shapes at 1, 8 and 16 tokens, the cheapest
+/// In SM clocks, fitted to bench/sweep_decode on an H100: over its 120 cases, the cheapest
 /// plan averages 2% behind the fastest.
 int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const Share share(problem.shape, plan);
   const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
   const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
+  const bool coarse_trigger = plan.trigger_lead != cuda::kTriggerAtOnce && plan.step_columns == 8;
   return 30 * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
-         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (plan.stages < 3 ? 5000 : 0);
+         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
+         (plan.stages < 3 ? 5000 : 0);
 }
 
 /// When to let the next kernel start filling its ring (bench/sweep_decode, H100).
@@ -62,8 +64,8 @@ int trigger_lead(const WeightShape& shape, const DecodePlan& plan) {
 }
 
 /// Empty if these choices do not fit the problem or the GPU.
-std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split, int step_columns, int most_strips,
-                                         const cuda::Gpu& gpu) {
+std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split, int step_columns,
+                                         int most_strips, const cuda::Gpu& gpu) {
   using namespace cuda;
   const PackedLayout layout(problem.shape);
   if (split > (problem.hopper ? layout.columns : 1)) return {};
@@ -75,8 +77,8 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   if (!plan.hopper) plan.clusters = static_cast<int>(std::min<int64_t>(plan.clusters, layout.strips));
   const auto strips = static_cast<int>(ceil_div(layout.strips, plan.clusters));
   // A tile is bounded by the warps' slots, and by one finishing thread a row.
-  const int tallest = std::min({most_strips, kDecodeSlots * kDecodeWarps / plan.step_columns,
-                                kDecodeWarps * 32 / kAtomRows});
+  const int tallest =
+      std::min({most_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
   const int tiles = ceil_div(strips, tallest);
   if (plan.split > 1 && tiles > 1) return {};
   plan.tile_strips = ceil_div(strips, tiles);
@@ -121,8 +123,10 @@ Kernel choose_gpu_kernel(const LinearArgs& args, const cuda::Gpu& gpu) {
       fail("kernel decode_sm90 expects sm_90, found {} (sm_{})", gpu.name, gpu.compute);
     case Kernel::expand_cublaslt:
       if (expansion_is_exact(args)) return args.kernel;
-      fail("kernel expand_cublaslt with f16 expects a row's block scales within 2^{} of each other, found 2^{}",
-           kF16ScaleSpread, args.weight.scale_spread);
+      fail(
+          "kernel expand_cublaslt with f16 expects a row's block scales within 2^{} of each other, found "
+          "2^{}",
+          kF16ScaleSpread, args.weight.scale_spread);
     default: fail("kernel {} expects the CPU, found a GPU", name(args.kernel));
   }
 }
@@ -135,7 +139,8 @@ std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const cu
       for (const int most_strips : {16, 10, 7, 5, 3}) {
         const auto plan = lay_out_decode(problem, split, step_columns, most_strips, gpu);
         if (!plan || plan->tile_strips == taller) continue;
-        if (step_columns == 2 && plan->tile_strips < 6) continue;  // Steps too small to pay for their barriers.
+        if (step_columns == 2 && plan->tile_strips < 6)
+          continue;  // Steps too small to pay for their barriers.
         taller = plan->tile_strips;
         plans.push_back(*plan);
       }
@@ -158,7 +163,8 @@ cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens) {
   // Even pieces of whole cuBLASLt tiles, so that the last is no sliver.
   const auto piece = [](int64_t total, int64_t most) {
     const int64_t unit = most >= 256 ? 256 : kAtomRows;
-    return std::min(total, round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit));
+    return std::min(
+        total, round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit));
   };
   const int64_t rows = piece(layout.rows(), std::min<int64_t>(kPieceBytes / (terms * row_bytes), 8192));
   const int64_t piece_tokens = piece(tokens, kPieceBytes / (rows * 4));

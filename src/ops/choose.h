@@ -1,4 +1,5 @@
-// Which kernel runs a call, and in what shape. Pure functions of the problem and a description of the machine.
+// Which kernel runs a call, and in what shape. Pure functions of the problem and a description of the
+// machine.
 #pragma once
 
 #include <vector>

@@ -36,7 +36,8 @@ void check_pointers(const LinearArgs& args) {
 }
 
 /// Planning takes as long as a launch, and a model has only a few shapes.
-[[maybe_unused]] const cuda::DecodePlan& cached_plan(const DecodeProblem& problem, int index, const cuda::Gpu& gpu) {
+[[maybe_unused]] const cuda::DecodePlan& cached_plan(const DecodeProblem& problem, int index,
+                                                     const cuda::Gpu& gpu) {
   thread_local std::map<std::tuple<int64_t, int64_t, Format, int, bool, int>, cuda::DecodePlan> plans;
   const auto& [format, rows, cols] = problem.shape;
   const std::tuple key{rows, cols, format, problem.tokens, problem.hopper, index};
@@ -54,8 +55,10 @@ void launch_on_gpu(const LinearArgs& args, Kernel kernel, std::byte* workspace) 
       slice.x.rows = slice.y.rows = std::min<int64_t>(cuda::kDecodeTokens, args.x.rows - token);
       slice.x.data = static_cast<const uint16_t*>(args.x.data) + token * args.x.stride;
       slice.y.data = static_cast<uint16_t*>(args.y.data) + token * args.y.stride;
-      const DecodeProblem problem{args.weight.shape, static_cast<int>(slice.x.rows), kernel == Kernel::decode_sm90};
-      cuda::decode_linear(slice, cached_plan(problem, args.device.cuda_index, cuda::gpu(args.device.cuda_index)));
+      const DecodeProblem problem{args.weight.shape, static_cast<int>(slice.x.rows),
+                                  kernel == Kernel::decode_sm90};
+      cuda::decode_linear(slice,
+                          cached_plan(problem, args.device.cuda_index, cuda::gpu(args.device.cuda_index)));
     }
   }
 }
@@ -87,7 +90,8 @@ void linear(const LinearArgs& args, std::span<std::byte> workspace) {
     fail("kernel {} expects a workspace of {} bytes, found {}", name(plan.kernel), plan.workspace_bytes,
          workspace.size());
   }
-  std::byte* aligned = workspace.data() + -reinterpret_cast<uintptr_t>(workspace.data()) % kWorkspaceAlignment;
+  std::byte* aligned =
+      workspace.data() + -reinterpret_cast<uintptr_t>(workspace.data()) % kWorkspaceAlignment;
   if (args.device.is_cuda()) {
     launch_on_gpu(args, plan.kernel, aligned);
   } else {

@@ -11,7 +11,8 @@ constexpr int64_t kMaxDimension = (1 << 30) - 1;  // Kernels index rows and colu
 inline void check_shape(const WeightShape& shape) {
   const std::string_view format = name(shape.format);
   if (shape.rows < 1 || shape.cols < 1 || shape.rows > kMaxDimension || shape.cols > kMaxDimension) {
-    fail("expected a weight with 1 to {} rows and columns, found {} x {}", kMaxDimension, shape.rows, shape.cols);
+    fail("expected a weight with 1 to {} rows and columns, found {} x {}", kMaxDimension, shape.rows,
+         shape.cols);
   }
   if (shape.cols % block_size(shape.format) != 0) {
     fail("{} expects a multiple of {} columns, found {}", format, block_size(shape.format), shape.cols);
@@ -22,7 +23,8 @@ inline void check_layout(const char* what, const Matrix& matrix, int64_t rows, i
   if (matrix.rows != rows || matrix.cols != cols || rows < 0) {
     fail("expected {} of shape [{}, {}], found [{}, {}]", what, rows, cols, matrix.rows, matrix.cols);
   }
-  if (matrix.stride < cols) fail("expected {} to have a stride of {} or more, found {}", what, cols, matrix.stride);
+  if (matrix.stride < cols)
+    fail("expected {} to have a stride of {} or more, found {}", what, cols, matrix.stride);
 }
 
 inline void check_pointer(const char* what, const void* pointer, size_t alignment = 1) {

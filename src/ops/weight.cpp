@@ -43,13 +43,16 @@ class Job {
         fail("expected finite values below 2^127, found NaN, Inf or a larger one at [{}, {}]", row, col);
       case Fault::nan_code: fail("expected finite E4M3 codes, found NaN at [{}, {}]", row, col);
       case Fault::block_scale:
-        fail("expected finite, non-negative block scales, found NaN, Inf or a negative one at [{}, {}]", row, col);
+        fail("expected finite, non-negative block scales, found NaN, Inf or a negative one at [{}, {}]", row,
+             col);
       case Fault::row_scale:
-        fail("expected a finite tensor or row scale that is not negative (nor zero, if it divides) in row {}", row);
+        fail("expected a finite tensor or row scale that is not negative (nor zero, if it divides) in row {}",
+             row);
       case Fault::scale_spread:
         fail("expected a row's block scales to lie within 2^{} of each other, found more in row {}",
              kMaxScaleSpread, row);
-      case Fault::overflow: fail("the scaled value at [{}, {}] is too large for the type that holds it", row, col);
+      case Fault::overflow:
+        fail("the scaled value at [{}, {}] is too large for the type that holds it", row, col);
     }
     return report.maximum;
   }
@@ -91,7 +94,8 @@ float max_abs(const Matrix& source, const Device& device) {
   check_shape(shape);
   check_dense("the source", source, shape);
   const Job job(device);
-  job.run(MeasurePass{source, shape, &job.report()->maximum, job.report()}, shape.rows, ceil_div(shape.cols, kRun));
+  job.run(MeasurePass{source, shape, &job.report()->maximum, job.report()}, shape.rows,
+          ceil_div(shape.cols, kRun));
   return float_of(static_cast<uint32_t>(job.finish()));
 }
 
@@ -101,15 +105,17 @@ Weight quantize(const Matrix& source, const MutableWeight& out, const Device& de
   check_weight(out);
   check_dense("the source", source, shape);
   if (!is_valid_scale(options.tensor_max) || (options.tensor_max > 0 && !has_tensor_scale(shape.format))) {
-    fail("expected tensor_max to be finite, not negative, and given only for a format with a tensor scale; "
-         "found {} for {}", options.tensor_max, name(shape.format));
+    fail(
+        "expected tensor_max to be finite, not negative, and given only for a format with a tensor scale; "
+        "found {} for {}",
+        options.tensor_max, name(shape.format));
   }
   const bool measure = !is_mx(shape.format) && options.tensor_max == 0;
   const int64_t runs = ceil_div(shape.cols, kRun);
   const Job job(device, measure ? maximum_index(shape, shape.rows - 1, shape.cols - 1) + 1 : 0);
   if (measure) job.run(MeasurePass{source, shape, job.maxima(), job.report()}, shape.rows, runs);
-  job.run(QuantizePass{source, out, measure ? job.maxima() : nullptr, options.tensor_max, job.report()}, shape.rows,
-          runs);
+  job.run(QuantizePass{source, out, measure ? job.maxima() : nullptr, options.tensor_max, job.report()},
+          shape.rows, runs);
   job.finish();
   return with_dividing(out, shape.format == Format::nvfp4);
 }
@@ -140,8 +146,8 @@ Weight unpack(const PackedWeight& packed, const MutableWeight& out, const Device
   check_weight(out);
   check_pointer("the packed weight", packed.data, 16);
   if (from.format != to.format || from.rows != to.rows || from.cols != to.cols) {
-    fail("expected room for {} {} x {}, found {} {} x {}", name(from.format), from.rows, from.cols, name(to.format),
-         to.rows, to.cols);
+    fail("expected room for {} {} x {}, found {} {} x {}", name(from.format), from.rows, from.cols,
+         name(to.format), to.rows, to.cols);
   }
   const Job job(device);
   with_format(to.format, [&](auto format) {

@@ -95,12 +95,14 @@ struct PackRowsPass {
     const WeightShape& shape = weight.shape;
     const bool mx = is_mx(shape.format);
     if (!mx && shape.format != Format::fp8_block) return 0;
-    const uint8_t* codes = static_cast<const uint8_t*>(weight.codes) + code_bytes(shape.format, row * shape.cols);
+    const uint8_t* codes =
+        static_cast<const uint8_t*>(weight.codes) + code_bytes(shape.format, row * shape.cols);
     int top = -1000, bottom = 1000;
     for (int64_t col = 0; col < shape.cols; col += mx ? 32 : kScaleTile) {
       const float scale = block_scale_at(weight, row, col);
       if (scale == 0 || !is_valid_scale(scale)) continue;
-      if (mx && codes_are_zero(shape.format, codes + code_bytes(shape.format, col), code_bytes(shape.format, 32))) {
+      if (mx &&
+          codes_are_zero(shape.format, codes + code_bytes(shape.format, col), code_bytes(shape.format, 32))) {
         continue;
       }
       const int exponent = ilogbf(scale);
@@ -124,7 +126,8 @@ struct PackAtomsPass {
     const PackedLayout layout(weight.shape);
     char* atom = packed + layout.atom(row / kAtomRows, column);
     char* scales = atom + atom_code_bytes(kFormat);
-    const int r = static_cast<int>(row % kAtomRows), top = load<RowNote>(packed + layout.notes(), row).top_exponent;
+    const int r = static_cast<int>(row % kAtomRows),
+              top = load<RowNote>(packed + layout.notes(), row).top_exponent;
     const int64_t col = column * kAtomCols;
     const int64_t count = row < weight.shape.rows ? lesser<int64_t>(kAtomCols, weight.shape.cols - col) : 0;
 
@@ -188,13 +191,15 @@ struct UnpackPass {
     if constexpr (has_byte_scales(kFormat)) {
       for (int k = 0; k < count; k += block_size(kFormat)) {
         const uint32_t byte = load<uint8_t>(scales, scale_slot(kFormat, r, k));
-        const uint32_t scale =
-            kFormat == Format::nvfp4 ? encode_e4m3(float_of((byte + 8 * 105) << 20)) : byte + 1 + note.top_exponent;
-        store(out.block_scales, scale_index(shape, row, col + k), static_cast<uint8_t>(byte == 0 ? 0 : scale));
+        const uint32_t scale = kFormat == Format::nvfp4 ? encode_e4m3(float_of((byte + 8 * 105) << 20))
+                                                        : byte + 1 + note.top_exponent;
+        store(out.block_scales, scale_index(shape, row, col + k),
+              static_cast<uint8_t>(byte == 0 ? 0 : scale));
       }
     } else if constexpr (kFormat == Format::fp8_block) {
       if (row % kScaleTile == 0 && col % kScaleTile == 0) {
-        store(out.block_scales, scale_index(shape, row, col), ldexpf(load<float>(scales), note.top_exponent - 14));
+        store(out.block_scales, scale_index(shape, row, col),
+              ldexpf(load<float>(scales), note.top_exponent - 14));
       }
     }
     if (column == 0) {

@@ -21,8 +21,9 @@ enum class Fault : uint8_t { none, source_value, nan_code, block_scale, row_scal
 
 /// What a pass tells the host. It starts as zeros.
 struct PassReport {
-  uint64_t first_fault;  // The complement of (row, col, fault), so that the largest is the first in the matrix.
-  uint64_t maximum;      // A result of the pass's own.
+  uint64_t
+      first_fault;   // The complement of (row, col, fault), so that the largest is the first in the matrix.
+  uint64_t maximum;  // A result of the pass's own.
 
   NYBBLE_HD void flag(Fault fault, int64_t row, int64_t col) {
     raise_to(&first_fault, ~static_cast<uint64_t>(row << 34 | col << 4 | static_cast<int64_t>(fault)));

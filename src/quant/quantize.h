@@ -38,7 +38,9 @@ struct SourceRun {
 
 /// The formats with F32 scales need a maximum over more than a run: a row, a tile or the whole tensor.
 NYBBLE_HD int64_t maximum_index(const WeightShape& shape, int64_t row, int64_t col) {
-  return shape.format == Format::fp8 ? row : shape.format == Format::fp8_block ? scale_index(shape, row, col) : 0;
+  return shape.format == Format::fp8         ? row
+         : shape.format == Format::fp8_block ? scale_index(shape, row, col)
+                                             : 0;
 }
 
 struct MeasurePass {
@@ -111,7 +113,8 @@ struct QuantizePass {
     uint8_t* to = static_cast<uint8_t*>(out.codes) + offset;
     if (is_fp4(out.shape.format)) {
       for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(encode_e2m1(scaled[i]));
-      for (int i = 0; i < in.count / 2; ++i) to[i] = static_cast<uint8_t>(codes[2 * i] | codes[2 * i + 1] << 4);
+      for (int i = 0; i < in.count / 2; ++i)
+        to[i] = static_cast<uint8_t>(codes[2 * i] | codes[2 * i + 1] << 4);
     } else {
       for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(encode_e4m3(scaled[i]));
       for (int i = 0; i < in.count; ++i) to[i] = codes[i];
@@ -136,12 +139,14 @@ struct DequantizePass {
 
   NYBBLE_HD void operator()(int64_t row, int64_t piece) const {
     const int64_t col = piece * kPiece, count = lesser<int64_t>(kPiece, weight.shape.cols - col);
-    const float block_scale = block_scale_at(weight, row, col), row_scale = load<float>(weight.row_scales, row);
+    const float block_scale = block_scale_at(weight, row, col),
+                row_scale = load<float>(weight.row_scales, row);
     if (!is_valid_row_scale(weight, row)) return report->flag(Fault::row_scale, row, 0);
     if (!is_valid_scale(block_scale)) return report->flag(Fault::block_scale, row, col);
 
     const float step = weight.row_scales_divide ? block_scale / row_scale : block_scale * row_scale;
-    const float limit = out.dtype == DType::f16 ? 65520.F : float_of(out.dtype == DType::bf16 ? 0x7F7F8000 : kInfBits);
+    const float limit =
+        out.dtype == DType::f16 ? 65520.F : float_of(out.dtype == DType::bf16 ? 0x7F7F8000 : kInfBits);
     float values[kPiece];
     for (int i = 0; i < count; ++i) {
       const float element = element_at(weight, row, col + i);

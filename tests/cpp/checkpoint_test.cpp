@@ -49,7 +49,8 @@ class Checkpoints : public testing::Test {
     groups.reserve(tensors.size());
     for (const Stored& tensor : tensors) groups.push_back({tensor.spec});
     SafetensorsWriter writer(at(name), groups, shard_bytes);
-    for (const Stored& tensor : tensors) writer.append(tensor.spec.name, tensor.bytes.data(), tensor.bytes.size());
+    for (const Stored& tensor : tensors)
+      writer.append(tensor.spec.name, tensor.bytes.data(), tensor.bytes.size());
     writer.finish();
     write_file(at(name) / "config.json", config);
     return at(name);
@@ -62,8 +63,9 @@ class Checkpoints : public testing::Test {
 };
 
 TEST_F(Checkpoints, ShardsRoundTripAndAreAligned) {
-  const std::vector<Stored> tensors{filled({"a", "U8", {3}}, 1), filled({"b", "F32", {}}, 2), filled({"c", "I64", {0, 4}}),
-                                    filled({"d", "BF16", {5, 7}}, 3), filled({"e", "I64", {9}}, 4)};
+  const std::vector<Stored> tensors{filled({"a", "U8", {3}}, 1), filled({"b", "F32", {}}, 2),
+                                    filled({"c", "I64", {0, 4}}), filled({"d", "BF16", {5, 7}}, 3),
+                                    filled({"e", "I64", {9}}, 4)};
   for (const size_t shard_bytes : {size_t{80}, size_t{1000}}) {
     const Checkpoint checkpoint(save("model", tensors, "{}", shard_bytes));
     EXPECT_EQ(checkpoint.file_count(), shard_bytes == 80 ? 2U : 1U);
@@ -89,7 +91,8 @@ TEST(Safetensors, MalformedFilesAreRefusedWithTheCause) {
       {with_header("{" + a + R"(,"b":{"dtype":"U8","shape":[4],"data_offsets":[2,6]}})", 6), "overlap"},
       {with_header(R"({"a":{"dtype":"U8","shape":[5],"data_offsets":[0,4]}})", 4), "span 5 bytes"},
       {with_header(R"({"a":{"dtype":"U8","shape":[-4],"data_offsets":[0,4]}})", 4), "unsigned integers"},
-      {with_header(R"({"a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0), "2^56"},
+      {with_header(R"({"a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0),
+       "2^56"},
       {with_header(R"({"a":{"dtype":"Q4","shape":[4],"data_offsets":[0,4]}})", 4), "found 'Q4'"},
       {with_header(R"({"a":7})", 0), "a: expected an object"},
       {with_header(R"({"a":)" + std::string(100000, '['), 0), "nested"}};
@@ -111,19 +114,25 @@ TEST_F(Checkpoints, ABadIndexIsRefused) {
 
 TEST_F(Checkpoints, QuantisedTensorsAreNeverMisread) {
   const std::string ours = R"({"quantization_config":{"quant_method":"compressed-tensors")";
-  const Stored codes = filled({"fc.weight_packed", "U8", {4, 16}}), scales = filled({"fc.weight_scale", "U8", {4, 1}});
-  const auto expect_refusal = [&](const char* message, const std::vector<Stored>& tensors, const std::string& config) {
+  const Stored codes = filled({"fc.weight_packed", "U8", {4, 16}}),
+               scales = filled({"fc.weight_scale", "U8", {4, 1}});
+  const auto expect_refusal = [&](const char* message, const std::vector<Stored>& tensors,
+                                  const std::string& config) {
     EXPECT_TRUE(refuses(message, [&] { const Checkpoint checkpoint(save("model", tensors, config)); }));
   };
-  EXPECT_EQ(Checkpoint(save("model", {codes, scales}, ours + "}}")).layers().at(0).shape.format, Format::mxfp4);
+  EXPECT_EQ(Checkpoint(save("model", {codes, scales}, ours + "}}")).layers().at(0).shape.format,
+            Format::mxfp4);
   expect_refusal("does not declare", {codes, scales}, "{}");
   expect_refusal("does not declare", {filled({"fc.weight", "F8_E4M3", {4, 16}})}, "{}");
   expect_refusal("found \"awq\"", {codes}, R"({"quantization_config":{"quant_method":"awq"}})");
   expect_refusal("transform_config", {codes, scales}, ours + R"(,"transform_config":{"config_groups":{}}}})");
-  expect_refusal("float weights", {codes, scales}, ours + R"(,"config_groups":{"g":{"weights":{"type":"int"}}}}})");
+  expect_refusal("float weights", {codes, scales},
+                 ours + R"(,"config_groups":{"g":{"weights":{"type":"int"}}}}})");
   expect_refusal("expected a tensor fc.weight_scale", {codes}, ours + "}}");
-  expect_refusal("shape [4, 1] for mxfp4, found U8 [4, 2]", {codes, filled({"fc.weight_scale", "U8", {4, 2}})}, ours + "}}");
-  expect_refusal("found fc.weight_g_idx", {codes, scales, filled({"fc.weight_g_idx", "I32", {32}})}, ours + "}}");
+  expect_refusal("shape [4, 1] for mxfp4, found U8 [4, 2]",
+                 {codes, filled({"fc.weight_scale", "U8", {4, 2}})}, ours + "}}");
+  expect_refusal("found fc.weight_g_idx", {codes, scales, filled({"fc.weight_g_idx", "I32", {32}})},
+                 ours + "}}");
 }
 
 TEST_F(Checkpoints, PiecesAndShardsGiveTheSameWeightsAsOneCall) {
@@ -142,7 +151,8 @@ TEST_F(Checkpoints, PiecesAndShardsGiveTheSameWeightsAsOneCall) {
     const Checkpoint back(at(label + "-f32"));
     const Dense expected = dequantize_on({}, quantize_on({}, source, format), DType::f32);
     for (int i = 0; i < 300 * 160; ++i) {
-      ASSERT_EQ(load<float>(back.plain_tensors().at("fc.weight").data, i), expected.at(i / 160, i % 160)) << label;
+      ASSERT_EQ(load<float>(back.plain_tensors().at("fc.weight").data, i), expected.at(i / 160, i % 160))
+          << label;
     }
     EXPECT_EQ(bytes_of(back.plain_tensors().at("norm.weight")), norm.bytes);
     EXPECT_FALSE(back.config().contains("quantization_config"));
@@ -150,30 +160,38 @@ TEST_F(Checkpoints, PiecesAndShardsGiveTheSameWeightsAsOneCall) {
 }
 
 TEST_F(Checkpoints, FusedLayersShareATensorScale) {
-  const auto layer = [](const char* name, float value) { return stored(name, Dense(DType::f32, 2, 16).fill(value)); };
-  const fs::path model = save("in", {layer("a.k_proj.weight", 1), layer("a.o_proj.weight", 2), layer("a.q_proj.weight", 4),
-                                     layer("b.k_proj.weight", 8)});
+  const auto layer = [](const char* name, float value) {
+    return stored(name, Dense(DType::f32, 2, 16).fill(value));
+  };
+  const fs::path model = save("in", {layer("a.k_proj.weight", 1), layer("a.o_proj.weight", 2),
+                                     layer("a.q_proj.weight", 4), layer("b.k_proj.weight", 8)});
   quantize_checkpoint(Checkpoint(model), at("out"), Format::nvfp4, {});
   const Checkpoint out(at("out"));
   std::vector<float> maxima;
-  for (const Layer& one : out.layers()) maxima.push_back(2688 / load<float>(LayerWeight(one).whole().row_scales));
+  for (const Layer& one : out.layers())
+    maxima.push_back(2688 / load<float>(LayerWeight(one).whole().row_scales));
   EXPECT_EQ(maxima, (std::vector<float>{4, 2, 4, 8}));
 }
 
 TEST_F(Checkpoints, OnlyLinearLayersAreQuantisedAndTheRestIsReported) {
-  const auto layer = [](const std::string& name, int cols = 32) { return stored(name + ".weight", Dense(DType::f16, 2, cols).fill(1)); };
-  const Checkpoint model(save("in", {layer("model.embed_tokens"), layer("lm_head"), layer("l.0.mlp.gate"), layer("l.0.odd", 40),
-                                     layer("l.1.mlp.gate_proj"), layer("l.10.mlp.gate_proj")}));
+  const auto layer = [](const std::string& name, int cols = 32) {
+    return stored(name + ".weight", Dense(DType::f16, 2, cols).fill(1));
+  };
+  const Checkpoint model(
+      save("in", {layer("model.embed_tokens"), layer("lm_head"), layer("l.0.mlp.gate"), layer("l.0.odd", 40),
+                  layer("l.1.mlp.gate_proj"), layer("l.10.mlp.gate_proj")}));
   const RewriteSummary summary = quantize_checkpoint(model, at("out"), Format::nvfp4, {"l.1.*"});
-  const std::map<std::string, std::vector<std::string>> kept{{"an embedding", {"model.embed_tokens"}},
-                                                             {"an output head", {"lm_head"}},
-                                                             {"a router", {"l.0.mlp.gate"}},
-                                                             {"its width is not a multiple of 16", {"l.0.odd"}},
-                                                             {"ignored by request", {"l.1.mlp.gate_proj"}}};
+  const std::map<std::string, std::vector<std::string>> kept{
+      {"an embedding", {"model.embed_tokens"}},
+      {"an output head", {"lm_head"}},
+      {"a router", {"l.0.mlp.gate"}},
+      {"its width is not a multiple of 16", {"l.0.odd"}},
+      {"ignored by request", {"l.1.mlp.gate_proj"}}};
   EXPECT_EQ(summary.kept, kept);
   EXPECT_EQ(Checkpoint(at("out")).layers().at(0).module, "l.10.mlp.gate_proj");
   EXPECT_EQ(Checkpoint(at("out")).config()["quantization_config"]["ignore"].size(), 5U);
-  EXPECT_TRUE(refuses("matches the pattern 'l.2.*'", [&] { quantize_checkpoint(model, at("x"), Format::fp8, {"l.2.*"}); }));
+  EXPECT_TRUE(refuses("matches the pattern 'l.2.*'",
+                      [&] { quantize_checkpoint(model, at("x"), Format::fp8, {"l.2.*"}); }));
   EXPECT_TRUE(is_embedding("model.codebook_embeddings.3") && !is_embedding("embedder.layers.3.fc1"));
 }
 
@@ -191,7 +209,8 @@ TEST_F(Checkpoints, CompanionFilesAndOddConfigValuesComeAlong) {
   EXPECT_EQ(MappedFile(at("out/tokenizer.json")).bytes(), "tokens");
   EXPECT_TRUE(fs::exists(at("out/pooling/config.json")));
   EXPECT_EQ(Checkpoint(at("out")).config()["name"], "NaN \" NaN");
-  EXPECT_NE(MappedFile(at("out/config.json")).bytes().find("-Infinity,\n    Infinity\n"), std::string_view::npos);
+  EXPECT_NE(MappedFile(at("out/config.json")).bytes().find("-Infinity,\n    Infinity\n"),
+            std::string_view::npos);
 }
 
 TEST_F(Checkpoints, AFailureNamesTheTensorAndLeavesNothing) {
@@ -199,18 +218,23 @@ TEST_F(Checkpoints, AFailureNamesTheTensorAndLeavesNothing) {
   values.fill(1).set(2, 5, NAN);
   const Checkpoint model(save("in", {stored("fc.weight", values)}));
   for (const Format format : kFormats) {
-    EXPECT_TRUE(refuses("fc.weight: expected finite values", [&] { quantize_checkpoint(model, at("out"), format, {}); }));
+    EXPECT_TRUE(refuses("fc.weight: expected finite values",
+                        [&] { quantize_checkpoint(model, at("out"), format, {}); }));
   }
   EXPECT_EQ(std::distance(fs::directory_iterator(at("")), {}), 1);
 
-  const fs::path bad = save("bad", {filled({"fc.weight_packed", "U8", {4, 16}}), filled({"fc.weight_scale", "U8", {4, 1}}, 0xFF)},
-                            R"({"quantization_config":{"quant_method":"compressed-tensors"}})");
-  EXPECT_TRUE(refuses("fc: expected finite, non-negative block scales", [&] { dequantize_checkpoint(Checkpoint(bad), at("out"), DType::f32); }));
+  const fs::path bad = save(
+      "bad", {filled({"fc.weight_packed", "U8", {4, 16}}), filled({"fc.weight_scale", "U8", {4, 1}}, 0xFF)},
+      R"({"quantization_config":{"quant_method":"compressed-tensors"}})");
+  EXPECT_TRUE(refuses("fc: expected finite, non-negative block scales",
+                      [&] { dequantize_checkpoint(Checkpoint(bad), at("out"), DType::f32); }));
 }
 
 TEST_F(Checkpoints, TheCommandsExitCodes) {
   const std::string in = small_model(), out = at("out");
-  EXPECT_EQ(cli::run({"quantize", in, out, "--format", "mxfp4", "--method", "rtn", "--dialect", "compressed-tensors"}), 0);
+  EXPECT_EQ(cli::run({"quantize", in, out, "--format", "mxfp4", "--method", "rtn", "--dialect",
+                      "compressed-tensors"}),
+            0);
   EXPECT_EQ(cli::run({"inspect", out + "/model.safetensors"}), 0);
   EXPECT_EQ(cli::run({"convert", out, at("back"), "--to", "bf16"}), 0);
   EXPECT_EQ(cli::run({"--help"}), 0);

@@ -11,7 +11,9 @@ cuda::Gpu h100() { return {"H100", 90, 132, 232448}; }
 cuda::Gpu rtx4090() { return {"RTX 4090", 89, 128, 101376}; }
 
 LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
-  return {{{Format::mxfp4, 4096, 4096}, nullptr, spread}, {nullptr, dtype, tokens, 4096}, {nullptr, dtype, tokens, 4096}};
+  return {{{Format::mxfp4, 4096, 4096}, nullptr, spread},
+          {nullptr, dtype, tokens, 4096},
+          {nullptr, dtype, tokens, 4096}};
 }
 
 TEST(Choose, ByTokensAndArchitecture) {
@@ -49,14 +51,16 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
     const DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
     const PackedLayout layout(problem.shape);
     const cuda::DecodePlan plan = plan_decode(problem, gpu);
-    ASSERT_EQ(plan.clusters * plan.split, problem.hopper ? gpu.sms : std::min<int64_t>(gpu.sms, layout.strips));
+    ASSERT_EQ(plan.clusters * plan.split,
+              problem.hopper ? gpu.sms : std::min<int64_t>(gpu.sms, layout.strips));
     ASSERT_LE(plan.split, problem.hopper ? layout.columns : 1);
     ASSERT_TRUE(plan.split == 1 || int64_t{plan.tile_strips} * plan.clusters >= layout.strips);
     ASSERT_LE(plan.tile_strips * plan.step_columns, cuda::kDecodeSlots * cuda::kDecodeWarps);
     ASSERT_GE(plan.stages, 2);
     ASSERT_GE(plan.x_offset, plan.tile_strips * plan.step_columns * atom_bytes(layout.format));
     ASSERT_LE(plan.x_offset + problem.tokens * plan.x_pitch + 16, plan.stage_bytes);
-    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes, std::min(plan.shared_bytes, gpu.shared_limit));
+    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
+              std::min(plan.shared_bytes, gpu.shared_limit));
   }
 }
 

@@ -12,7 +12,8 @@ double by_definition(uint32_t code, int exponent_bits, int mantissa_bits) {
   const int bias = (1 << (exponent_bits - 1)) - 1;
   const auto exponent = static_cast<int>(code >> mantissa_bits & ((1U << exponent_bits) - 1));
   const double fraction = std::ldexp(code & ((1U << mantissa_bits) - 1), -mantissa_bits);
-  const double magnitude = exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
+  const double magnitude =
+      exponent == 0 ? std::ldexp(fraction, 1 - bias) : std::ldexp(1 + fraction, exponent - bias);
   return (code >> (exponent_bits + mantissa_bits) & 1) != 0 ? -magnitude : magnitude;
 }
 
@@ -28,12 +29,14 @@ struct Codec {
 
 class Codecs : public testing::TestWithParam<Codec> {};
 
-INSTANTIATE_TEST_SUITE_P(
-    All, Codecs,
-    testing::Values(Codec{"e2m1", 2, 1, 7, decode_e2m1, encode_e2m1}, Codec{"e4m3", 4, 3, 0x7E, decode_e4m3, encode_e4m3},
-                    Codec{"f16", 5, 10, 0x7BFF, decode_f16, [](float v) -> uint32_t { return encode_f16(v); }},
-                    Codec{"bf16", 8, 7, 0x7F7F, decode_bf16, [](float v) -> uint32_t { return encode_bf16(v); }}),
-    [](const auto& info) { return info.param.name; });
+INSTANTIATE_TEST_SUITE_P(All, Codecs,
+                         testing::Values(Codec{"e2m1", 2, 1, 7, decode_e2m1, encode_e2m1},
+                                         Codec{"e4m3", 4, 3, 0x7E, decode_e4m3, encode_e4m3},
+                                         Codec{"f16", 5, 10, 0x7BFF, decode_f16,
+                                               [](float v) -> uint32_t { return encode_f16(v); }},
+                                         Codec{"bf16", 8, 7, 0x7F7F, decode_bf16,
+                                               [](float v) -> uint32_t { return encode_bf16(v); }}),
+                         [](const auto& info) { return info.param.name; });
 
 TEST_P(Codecs, EveryCodeDecodesAndEncodesBack) {
   const Codec& codec = GetParam();
@@ -72,7 +75,8 @@ TEST(Elements, SmallTypesSaturateAndWideOnesOverflow) {
 }
 
 TEST(Elements, SpecialCodesStaySpecial) {
-  EXPECT_TRUE(std::isnan(decode_e4m3(0x7F)) && std::isnan(decode_e4m3(0xFF)) && std::isnan(decode_e8m0(0xFF)));
+  EXPECT_TRUE(std::isnan(decode_e4m3(0x7F)) && std::isnan(decode_e4m3(0xFF)) &&
+              std::isnan(decode_e8m0(0xFF)));
   EXPECT_EQ(decode_f16(0xFC00), -INFINITY);
   EXPECT_EQ(decode_bf16(0x7F80), INFINITY);
   for (uint32_t code = 0x7C01; code < 0x8000; ++code) ASSERT_TRUE(std::isnan(decode_f16(code))) << code;
@@ -106,7 +110,8 @@ template <DType kType>
 void check_widening(int e2m1_exponent, int e4m3_exponent) {
   Rng rng(1);
   const auto word_with = [&](uint32_t value, int bits, int position) {
-    return pick(static_cast<uint32_t>(rng()), value << bits * position, ((1U << bits) - 1) << bits * position);
+    return pick(static_cast<uint32_t>(rng()), value << bits * position,
+                ((1U << bits) - 1) << bits * position);
   };
   for (uint32_t i = 0; i < 16 * 8 * 126; ++i) {
     const uint32_t code = i % 16, scale = i / 128 + 1;
@@ -117,7 +122,8 @@ void check_widening(int e2m1_exponent, int e4m3_exponent) {
     ASSERT_EQ(wide, std::ldexp(double{decode_e2m1(code)}, e2m1_exponent));
 
     const uint32_t byte = (bits_of(decode_e4m3(scale)) >> 20) - 8 * 105;
-    const double unit = wide * half_of(kType, nvfp4_multipliers<kType>(word_with(byte, 8, slot), slot % 2), slot / 2);
+    const double unit =
+        wide * half_of(kType, nvfp4_multipliers<kType>(word_with(byte, 8, slot), slot % 2), slot / 2);
     ASSERT_EQ(unit, double{decode_e2m1(code)} * decode_e4m3(scale) / 128);
     ASSERT_EQ(unit, decode_e2m1(code) * float_of(unit_scale_bits(Format::nvfp4, byte)));
     const auto narrow = static_cast<float>(unit);

@@ -14,15 +14,16 @@ namespace {
 using Launcher = std::function<void(const LinearArgs&)>;
 
 /// Allows one rounding to the output type, and F32 rounding in the sums.
-testing::AssertionResult matches(const Dense& y, const ReferenceProduct& expected, double sum_error = 0x1p-19) {
+testing::AssertionResult matches(const Dense& y, const ReferenceProduct& expected,
+                                 double sum_error = 0x1p-19) {
   const double rounding = y.dtype == DType::bf16 ? 0x1p-8 : y.dtype == DType::f16 ? 0x1p-11 : 0x1p-24;
   const double subnormal_step = y.dtype == DType::f16 ? 0x1p-25 : 0;
   for (int64_t i = 0; i < y.rows * y.cols; ++i) {
     const double found = y.at(i / y.cols, i % y.cols), exact = expected.values[i];
     const double allowed = std::abs(exact) * rounding + subnormal_step + expected.magnitudes[i] * sum_error;
     if (std::abs(found - exact) <= allowed) continue;
-    return testing::AssertionFailure() << "token " << i / y.cols << ", row " << i % y.cols << ": expected " << exact
-                                       << ", found " << found;
+    return testing::AssertionFailure() << "token " << i / y.cols << ", row " << i % y.cols << ": expected "
+                                       << exact << ", found " << found;
   }
   return testing::AssertionSuccess();
 }
@@ -75,13 +76,15 @@ class Linear : public testing::TestWithParam<Kernel> {
     return y;
   }
 
-  static testing::AssertionResult is_right(const HostWeight& weight, const Dense& x, const Dense* bias = nullptr) {
+  static testing::AssertionResult is_right(const HostWeight& weight, const Dense& x,
+                                           const Dense* bias = nullptr) {
     // That path holds a weight with an F32 block scale as the sum of two 16-bit terms.
     const bool two_terms = GetParam() == Kernel::expand_cublaslt && weight.shape.format == Format::fp8_block;
-    const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias != nullptr ? bias->view() : Matrix{});
+    const ReferenceProduct expected =
+        reference_linear(weight.view(), x.view(), bias != nullptr ? bias->view() : Matrix{});
     return matches(run(pack_on(device(), weight).weight, x, bias), expected, two_terms ? 0x1p-16 : 0x1p-19)
-           << " (" << name(weight.shape.format) << " " << weight.shape.rows << " x " << weight.shape.cols << ", "
-           << x.rows << " tokens of " << name(x.dtype) << ")";
+           << " (" << name(weight.shape.format) << " " << weight.shape.rows << " x " << weight.shape.cols
+           << ", " << x.rows << " tokens of " << name(x.dtype) << ")";
   }
 };
 
@@ -94,11 +97,13 @@ TEST_P(Linear, RandomShapes) {
   Rng rng(1);
   for (const Format format : kFormats) {
     for (const DType dtype : dtypes()) {
-      for (const int64_t tokens : {int64_t{1}, uniform(rng, 2, 4), uniform(rng, 5, 8), uniform(rng, 9, 16), uniform(rng, 17, 70)}) {
-        const int64_t rows = uniform(rng, 1, 400), cols = uniform(rng, 1, 1500 / block_size(format)) * block_size(format);
+      for (const int64_t tokens :
+           {int64_t{1}, uniform(rng, 2, 4), uniform(rng, 5, 8), uniform(rng, 9, 16), uniform(rng, 17, 70)}) {
+        const int64_t rows = uniform(rng, 1, 400),
+                      cols = uniform(rng, 1, 1500 / block_size(format)) * block_size(format);
         const Dense bias = Dense(static_cast<DType>(rng() % 3), 1, rows).randomize(rng);
-        ASSERT_TRUE(is_right(HostWeight({format, rows, cols}).randomize(rng), Dense(dtype, tokens, cols).randomize(rng),
-                             rng() % 3 != 0 ? &bias : nullptr));
+        ASSERT_TRUE(is_right(HostWeight({format, rows, cols}).randomize(rng),
+                             Dense(dtype, tokens, cols).randomize(rng), rng() % 3 != 0 ? &bias : nullptr));
       }
     }
   }
@@ -121,8 +126,10 @@ TEST_P(Linear, AwkwardShapes) {
 TEST_P(Linear, ManyPiecesOfRowsAndOfTokens) {
   Rng rng(3);
   const int64_t tokens = GetParam() == Kernel::expand_cublaslt ? 4200 : device().is_cuda() ? 40 : 550;
-  ASSERT_TRUE(is_right(HostWeight({Format::mxfp4, 8300, 32}).randomize(rng), Dense(DType::f16, tokens, 32).randomize(rng)));
-  ASSERT_TRUE(is_right(HostWeight({Format::nvfp4, 50021, 80}).randomize(rng), Dense(DType::bf16, 9, 80).randomize(rng)));
+  ASSERT_TRUE(is_right(HostWeight({Format::mxfp4, 8300, 32}).randomize(rng),
+                       Dense(DType::f16, tokens, 32).randomize(rng)));
+  ASSERT_TRUE(is_right(HostWeight({Format::nvfp4, 50021, 80}).randomize(rng),
+                       Dense(DType::bf16, 9, 80).randomize(rng)));
 }
 
 TEST_P(Linear, StridedAndMisalignedInput) {
@@ -139,14 +146,16 @@ TEST_P(Linear, StridedAndMisalignedInput) {
 TEST_P(Linear, EveryNvfp4CodeUnderEveryScaleIsExact) {
   HostWeight weight({Format::nvfp4, 0x7F, 64});
   for (int i = 0; i < 0x7F * 32; ++i) weight.codes[i] = static_cast<uint8_t>((i + i / 32) % 8 * 0x22 + 0x10);
-  for (int i = 0; i < 0x7F * 4; ++i) weight.block_scales[i] = static_cast<uint8_t>((i / 4 + i % 4 * 31) % 0x7F);
+  for (int i = 0; i < 0x7F * 4; ++i)
+    weight.block_scales[i] = static_cast<uint8_t>((i / 4 + i % 4 * 31) % 0x7F);
   for (const DType dtype : dtypes()) {
     const Dense x = identity(dtype, 64), y = run(pack_on(device(), weight).weight, x);
     Dense one_token(dtype, 1, 64);
     one_token.fill(0).set(0, 37, 1);
     const Dense y37 = run(pack_on(device(), weight).weight, one_token);
     for (int row = 0; row < 0x7F; ++row) {
-      for (int k = 0; k < 64; ++k) ASSERT_EQ(y.at(k, row), reference_weight(weight.view(), row, k)) << row << " " << k;
+      for (int k = 0; k < 64; ++k)
+        ASSERT_EQ(y.at(k, row), reference_weight(weight.view(), row, k)) << row << " " << k;
       ASSERT_EQ(y37.at(0, row), y.at(37, row));
     }
   }
@@ -192,9 +201,11 @@ TEST_P(Linear, BlocksFarBelowTheRowsLargestStillCount) {
 
 TEST_P(Linear, SumsFarBeyondF16UnderATinyTensorScale) {
   HostWeight weight({Format::nvfp4, 16, 4096});
-  weight.codes.assign(weight.codes.size(), 0x77), weight.block_scales.assign(weight.block_scales.size(), 0x7E);
+  weight.codes.assign(weight.codes.size(), 0x77),
+      weight.block_scales.assign(weight.block_scales.size(), 0x7E);
   weight.row_scales.assign(16, 1e-9F);
-  for (const int64_t tokens : {1, 16}) EXPECT_TRUE(is_right(weight, Dense(DType::f16, tokens, 4096).fill(30000)));
+  for (const int64_t tokens : {1, 16})
+    EXPECT_TRUE(is_right(weight, Dense(DType::f16, tokens, 4096).fill(30000)));
 }
 
 TEST_P(Linear, FusedPartsKeepTheirOwnTensorScales) {
@@ -307,14 +318,21 @@ TEST_P(Decode, EveryTiling) {
     cuda::Gpu gpu = cuda::gpu(0);
     gpu.sms = 6;
     int tilings = 0;
-    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 430, 16}, {Format::mxfp4, 1500, 3}, {Format::nvfp4, 760, 8}, {Format::mxfp8, 200, 9}}) {
+    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 430, 16},
+                                               {Format::mxfp4, 1500, 3},
+                                               {Format::nvfp4, 760, 8},
+                                               {Format::mxfp8, 200, 9}}) {
       const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
       const OwnedPacked packed = pack_on(device(), weight);
-      const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng), bias = Dense(DType::f32, 1, rows).randomize(rng);
+      const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng),
+                  bias = Dense(DType::f32, 1, rows).randomize(rng);
       const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
-      for (const auto& plan : decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
+      for (const auto& plan :
+           decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
         ++tilings;
-        ASSERT_TRUE(matches(run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear(args, plan); }), expected))
+        ASSERT_TRUE(
+            matches(run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear(args, plan); }),
+                    expected))
             << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns, "
             << plan.tile_strips << " strips";
       }

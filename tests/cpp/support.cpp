@@ -33,7 +33,9 @@ struct DeviceWeight {
 
 }  // namespace
 
-int64_t uniform(Rng& rng, int64_t low, int64_t high) { return low + static_cast<int64_t>(rng() % (high - low + 1)); }
+int64_t uniform(Rng& rng, int64_t low, int64_t high) {
+  return low + static_cast<int64_t>(rng() % (high - low + 1));
+}
 
 Dense::Dense(DType dtype, int64_t rows, int64_t cols, int64_t gap, int64_t offset)
     : dtype(dtype),
@@ -60,7 +62,9 @@ float Dense::at(int64_t row, int64_t col) const {
   return value;
 }
 
-void Dense::set(int64_t row, int64_t col, float value) { write_floats(view_of(bytes.data()), row, col, 1, &value); }
+void Dense::set(int64_t row, int64_t col, float value) {
+  write_floats(view_of(bytes.data()), row, col, 1, &value);
+}
 
 MutableMatrix Dense::view_of(void* copy) const {
   return {static_cast<char*>(copy) + offset * size_of(dtype), dtype, rows, cols, stride};
@@ -89,7 +93,8 @@ HostWeight& HostWeight::randomize(Rng& rng) {
     if (shape.format == Format::fp8_block) {
       store(block_scales.data(), i, near_one(rng));
     } else {
-      block_scales[i] = static_cast<uint8_t>(is_mx(shape.format) ? uniform(rng, 124, 128) : uniform(rng, 0x28, 0x47));
+      block_scales[i] =
+          static_cast<uint8_t>(is_mx(shape.format) ? uniform(rng, 124, 128) : uniform(rng, 0x28, 0x47));
     }
   }
   divide = rng() % 2 == 0;
@@ -109,7 +114,8 @@ Bytes download(const Buffer& buffer) {
   return bytes;
 }
 
-HostWeight quantize_on(const Device& device, const Dense& source, Format format, const QuantizeOptions& options) {
+HostWeight quantize_on(const Device& device, const Dense& source, Format format,
+                       const QuantizeOptions& options) {
   const Buffer values = upload(source.bytes, device);
   const DeviceWeight out(WeightShape{format, source.rows, source.cols}, device);
   return out.to_host(quantize(source.view_of(values.data()), out.view, device, options));

@@ -67,7 +67,8 @@ struct OwnedPacked {
   PackedWeight weight;
 };
 
-HostWeight quantize_on(const Device& device, const Dense& source, Format format, const QuantizeOptions& options = {});
+HostWeight quantize_on(const Device& device, const Dense& source, Format format,
+                       const QuantizeOptions& options = {});
 Dense dequantize_on(const Device& device, const HostWeight& weight, DType dtype);
 OwnedPacked pack_on(const Device& device, const HostWeight& weight);
 HostWeight unpack_on(const Device& device, const PackedWeight& packed);
@@ -78,7 +79,8 @@ testing::AssertionResult refuses(std::string_view text, Work work) {
   try {
     work();
   } catch (const Error& error) {
-    if (std::string_view(error.what()).find(text) != std::string_view::npos) return testing::AssertionSuccess();
+    if (std::string_view(error.what()).find(text) != std::string_view::npos)
+      return testing::AssertionSuccess();
     return testing::AssertionFailure() << "the error was: " << error.what();
   }
   return testing::AssertionFailure() << "there was no error";

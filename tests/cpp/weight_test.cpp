@@ -16,7 +16,8 @@ class Weights : public testing::TestWithParam<bool> {
   static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
 };
 
-INSTANTIATE_TEST_SUITE_P(On, Weights, testing::Bool(), [](const auto& info) { return info.param ? "gpu" : "cpu"; });
+INSTANTIATE_TEST_SUITE_P(On, Weights, testing::Bool(),
+                         [](const auto& info) { return info.param ? "gpu" : "cpu"; });
 
 WeightShape random_shape(Rng& rng, Format format) {
   return {format, uniform(rng, 1, 270), uniform(rng, 1, 400 / block_size(format)) * block_size(format)};
@@ -48,12 +49,14 @@ TEST_P(Weights, EveryElementIsTheNearestUnderItsScale) {
         const double value = source.at(row, col), stored = reference_weight(weight.view(), row, col);
         const double scale = weight.row_scales[row];
         const double step = block_scale_at(weight.view(), row, col) * (weight.divide ? 1 / scale : scale);
-        // Half the gap between the codes around the value. Only NVFP4, whose scales round to nearest, may clip.
+        // Half the gap between the codes around the value. Only NVFP4, whose scales round to nearest, may
+        // clip.
         const double element = std::abs(value) / step;
         const double binade = std::exp2(std::floor(std::log2(element)));
         const double allowed = is_fp4(format) ? std::max(binade, 1.0) / 4 : std::max(binade, 1.0 / 64) / 16;
         const double clipped = format == Format::nvfp4 ? std::clamp(element - 6, 0.0, 3.0) : 0;
-        ASSERT_LE(std::abs(stored - value), std::max(allowed, clipped) * step * (1 + 1e-5)) << name(format) << " " << i;
+        ASSERT_LE(std::abs(stored - value), std::max(allowed, clipped) * step * (1 + 1e-5))
+            << name(format) << " " << i;
         ASSERT_NEAR(back.at(row, col), stored, std::abs(stored) * 2e-7);
       }
     }
@@ -67,9 +70,11 @@ TEST_P(Weights, PackingRoundTrips) {
       const HostWeight weight = HostWeight(random_shape(rng, format)).randomize(rng);
       EXPECT_TRUE(unpack_on(device(), pack_on(device(), weight).weight) == weight) << name(format);
     }
-    const HostWeight rough = quantize_on(device(), rough_source(rng, random_shape(rng, format), DType::f32), format);
+    const HostWeight rough =
+        quantize_on(device(), rough_source(rng, random_shape(rng, format), DType::f32), format);
     const HostWeight back = unpack_on(device(), pack_on(device(), rough).weight);
-    EXPECT_EQ(dequantize_on(device(), back, DType::f32).bytes, dequantize_on(device(), rough, DType::f32).bytes);
+    EXPECT_EQ(dequantize_on(device(), back, DType::f32).bytes,
+              dequantize_on(device(), rough, DType::f32).bytes);
   }
 }
 
@@ -100,8 +105,9 @@ TEST_P(Weights, ABlockScaleSaturatesAt448) {
 }
 
 TEST_P(Weights, MxScalesNeverClip) {
-  const std::pair<float, int> cases[] = {{500, 128}, {448, 127}, {450, 128}, {255, 127}, {256, 127}, {258, 127},
-                                         {510, 128}, {512, 128}, {516, 128}, {224, 126}, {225, 127}};
+  const std::pair<float, int> cases[] = {{500, 128}, {448, 127}, {450, 128}, {255, 127},
+                                         {256, 127}, {258, 127}, {510, 128}, {512, 128},
+                                         {516, 128}, {224, 126}, {225, 127}};
   for (const auto& [maximum, byte] : cases) {
     Dense source(DType::bf16, 1, 32);
     source.fill(1).set(0, 17, -maximum);
@@ -125,7 +131,8 @@ TEST_P(Weights, NanAndInfInTheSourceAreRefused) {
 TEST_P(Weights, BadCodesAndScalesAreRefused) {
   const auto expect_refusal = [](std::string_view text, const HostWeight& weight) {
     EXPECT_TRUE(refuses(text, [&] { pack_on(device(), weight); })) << name(weight.shape.format);
-    EXPECT_TRUE(refuses(text, [&] { dequantize_on(device(), weight, DType::f32); })) << name(weight.shape.format);
+    EXPECT_TRUE(refuses(text, [&] { dequantize_on(device(), weight, DType::f32); }))
+        << name(weight.shape.format);
   };
   const std::pair<Format, uint8_t> bad_scales[] = {
       {Format::nvfp4, 0x7F}, {Format::nvfp4, 0xB8}, {Format::mxfp4, 0xFF}, {Format::mxfp8, 0xFF}};
@@ -170,8 +177,10 @@ TEST(BothDevices, WriteTheSameBytes) {
       const Dense source = rough_source(rng, random_shape(rng, format), dtype);
       const HostWeight weight = quantize_on(Device::cpu(), source, format);
       EXPECT_TRUE(quantize_on(Device::cuda(), source, format) == weight) << name(format);
-      EXPECT_EQ(download(pack_on(Device::cuda(), weight).buffer), download(pack_on(Device::cpu(), weight).buffer));
-      EXPECT_EQ(dequantize_on(Device::cuda(), weight, dtype).bytes, dequantize_on(Device::cpu(), weight, dtype).bytes);
+      EXPECT_EQ(download(pack_on(Device::cuda(), weight).buffer),
+                download(pack_on(Device::cpu(), weight).buffer));
+      EXPECT_EQ(dequantize_on(Device::cuda(), weight, dtype).bytes,
+                dequantize_on(Device::cpu(), weight, dtype).bytes);
     }
   }
 }

@@ -3,7 +3,6 @@ import os
 import pytest
 import torch
 import transformers
-
 from nybble import _core
 
 HAS_GPU = torch.cuda.is_available() and _core.cuda_device_count() > 0

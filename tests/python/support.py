@@ -1,5 +1,4 @@
 import torch
-
 from nybble import _cli, _core, _hub
 
 

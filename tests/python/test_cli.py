@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+
 from support import quantized, run
 
 
@@ -18,7 +19,9 @@ def test_inspect(tiny_llama, tmp_path, capfd):
 
 def test_work_on_files_does_not_import_torch(tiny_llama):
     result = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "nybble", "inspect", tiny_llama], capture_output=True, text=True
+        [sys.executable, "-X", "importtime", "-m", "nybble", "inspect", tiny_llama],
+        capture_output=True,
+        text=True,
     )
     assert (result.returncode, result.stdout.splitlines()[0]) == (0, "dialect: plain")
     assert "nybble._core" in result.stderr

@@ -2,25 +2,38 @@ import json
 import subprocess
 import sys
 
+import nybble
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
-from support import converted, quantized, relative_error
 
-import nybble
+from support import converted, quantized, relative_error
 
 
 def test_gives_the_logits_of_the_dequantised_model(tiny_llama, tmp_path, format, device):
     folder = quantized(tiny_llama, tmp_path, format)
     dense = transformers.AutoModelForCausalLM.from_pretrained(converted(folder, "f32"))
-    model = nybble.from_pretrained(folder, device_map=device, dtype=torch.float32 if device == "cpu" else "auto")
+    model = nybble.from_pretrained(
+        folder, device_map=device, dtype=torch.float32 if device == "cpu" else "auto"
+    )
     assert type(model) is transformers.LlamaForCausalLM
     assert sum(isinstance(module, nybble.Linear) for module in model.modules()) == 14
     tokens = torch.randint(96, (2, 40))
     with torch.no_grad():
         error = relative_error(model(tokens.to(device)).logits, dense(tokens).logits)
     assert error < (1e-5 if device == "cpu" else 0.03)
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [("auto", torch.bfloat16), (torch.float16, torch.float16)])
+def test_arguments_reach_transformers(tiny_llama, tmp_path, dtype, expected):
+    folder = quantized(tiny_llama, tmp_path, "fp8")
+    model = nybble.from_pretrained(folder, dtype=dtype, attn_implementation="eager", rms_norm_eps=0.5)
+    assert (model.dtype, model.config._attn_implementation, model.model.norm.variance_epsilon) == (
+        expected,
+        "eager",
+        0.5,
+    )
 
 
 def test_generates_with_a_compiled_static_cache(tiny_llama, tmp_path, device):
@@ -53,7 +66,8 @@ def test_a_broken_checkpoint_never_loads(tiny_llama, tmp_path):
         f"found nothing for {up}.weight": {k: v for k, v in good.items() if not k.startswith(up)},
         "mlp.side_proj: expected a Linear": {k.replace("up_proj", "side_proj"): v for k, v in good.items()},
         f"{up}: expected finite": good | {f"{up}.weight_scale": nan_scales},
-        r"model.norm.weight: expected shape \[256\], found \[1\]": good | {"model.norm.weight": torch.ones(1)},
+        r"model.norm.weight: expected shape \[256\], found \[1\]": good
+        | {"model.norm.weight": torch.ones(1)},
         "from 256 to 7 features": {k: v[:7] if k.startswith(up) else v for k, v in good.items()},
     }
     for message, tensors in cases.items():
@@ -108,4 +122,6 @@ def test_a_real_model_agrees_between_the_gpu_and_the_cpu(encoder, tmp_path, form
     for dtype, allowed in ((torch.float16, 0.003), (torch.bfloat16, 0.02)):
         on_gpu = nybble.from_pretrained(folder, dtype=dtype, device_map="cuda")
         for sentences in (SENTENCES[:1], SENTENCES * 8):  # The decode kernel, then the expansion.
-            assert relative_error(embed(on_gpu, folder, sentences), embed(on_cpu, folder, sentences)) < allowed
+            assert (
+                relative_error(embed(on_gpu, folder, sentences), embed(on_cpu, folder, sentences)) < allowed
+            )

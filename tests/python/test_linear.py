@@ -1,14 +1,14 @@
 import copy
 import io
 
+import nybble
 import pytest
 import torch
-from support import assert_is_product, relative_error
+from nybble import _core
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
 
-import nybble
-from nybble import _core
+from support import assert_is_product, relative_error
 
 
 def make(device="cpu", format="nvfp4", cols=160, rows=200, dtype=torch.bfloat16):
@@ -77,7 +77,12 @@ def test_copies_pickles_and_state_dicts(device, format):
     loaded.load_state_dict({key: value.cpu() for key, value in layer.state_dict().items()})
     assigned = copy.deepcopy(nybble.Linear(160, 200, format=format, device="meta"))
     assigned.load_state_dict(layer.state_dict(), assign=True)
-    for twin in (copy.deepcopy(layer), torch.load(io.BytesIO(file.getvalue()), weights_only=False), loaded, assigned):
+    for twin in (
+        copy.deepcopy(layer),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+        loaded,
+        assigned,
+    ):
         assert twin._packed.data_ptr() != layer._packed.data_ptr()
         assert torch.equal(twin(x), layer(x))
 
@@ -97,7 +102,9 @@ def test_the_state_dicts_layout_is_fixed():
 def test_a_bad_state_dict_changes_nothing():
     model = nn.Sequential(make())
     weight, state = model[0].dequantize(), model.state_dict()
-    with pytest.raises(nybble.Error, match=r"0.weight_block_scales: expected torch.uint8 \[200, 10\] for nvfp4"):
+    with pytest.raises(
+        nybble.Error, match=r"0.weight_block_scales: expected torch.uint8 \[200, 10\] for nvfp4"
+    ):
         model.load_state_dict(nn.Sequential(make(format="mxfp4")).state_dict())
     with pytest.raises(RuntimeError, match=r'(?s)Missing.*0.weight_codes.*Unexpected.*"0.weight"'):
         model.load_state_dict(nn.Sequential(nn.Linear(160, 200)).state_dict())
@@ -163,7 +170,9 @@ def test_traces_record_the_call():
 
 def test_the_operator_passes_opcheck(device):
     layer, x = make(device), random_input(3, 160, device=device).requires_grad_()
-    results = torch.library.opcheck(torch.ops.nybble._linear, (x, layer._packed, layer.bias, "nvfp4", 200, 160, 0))
+    results = torch.library.opcheck(
+        torch.ops.nybble._linear, (x, layer._packed, layer.bias, "nvfp4", 200, 160, 0)
+    )
     assert set(results.values()) == {"SUCCESS"}
 
 

@@ -3,13 +3,13 @@
 import json
 
 import ml_dtypes
+import nybble
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file
-from support import converted, quantized
 
-import nybble
+from support import converted, quantized
 
 compressed_tensors = pytest.importorskip("compressed_tensors")
 
@@ -23,13 +23,16 @@ def test_every_code_agrees_with_ml_dtypes():
     exponents = torch.arange(253, dtype=torch.uint8)[:, None]  # 6 x 2^126 would overflow float32.
     layer = nybble.Linear(32, 253, bias=False, format="mxfp4")
     codes = (nibbles[::2] | nibbles[1::2] << 4).repeat(253, 1)
-    layer.load_state_dict({"weight_codes": codes, "weight_block_scales": exponents, "weight_row_scales": torch.ones(253)})
+    layer.load_state_dict(
+        {"weight_codes": codes, "weight_block_scales": exponents, "weight_row_scales": torch.ones(253)}
+    )
     expected = values_of(nibbles, ml_dtypes.float4_e2m1fn) * values_of(exponents, ml_dtypes.float8_e8m0fnu)
     assert torch.equal(layer.dequantize(), expected)
 
 
 @pytest.mark.parametrize(
-    ("format", "dtype", "largest"), [("mxfp4", ml_dtypes.float4_e2m1fn, 6), ("mxfp8", ml_dtypes.float8_e4m3fn, 448)]
+    ("format", "dtype", "largest"),
+    [("mxfp4", ml_dtypes.float4_e2m1fn, 6), ("mxfp8", ml_dtypes.float8_e4m3fn, 448)],
 )
 def test_every_bfloat16_rounds_as_in_ml_dtypes(format, dtype, largest):
     values = torch.arange(-(2**15), 2**15, dtype=torch.int32).short().view(torch.bfloat16).float()
@@ -50,9 +53,15 @@ def test_compressed_tensors_decodes_our_output_to_the_same_values(tiny_llama, tm
     modules = [key.removesuffix(".weight_scale") for key in stored if key.endswith(".weight_scale")]
     assert len(modules) == 14
     for module in modules:
-        state = {key.rpartition(".")[2]: value for key, value in stored.items() if key.startswith(module + ".weight")}
+        state = {
+            key.rpartition(".")[2]: value
+            for key, value in stored.items()
+            if key.startswith(module + ".weight")
+        }
         theirs = compressor.decompress(state, scheme)["weight"]
-        assert torch.equal(theirs, ours["f32" if theirs.dtype == torch.float32 else "bf16"][module + ".weight"])
+        assert torch.equal(
+            theirs, ours["f32" if theirs.dtype == torch.float32 else "bf16"][module + ".weight"]
+        )
 
 
 def test_stock_transformers_runs_our_output(tiny_llama, tmp_path, format):

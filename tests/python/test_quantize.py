@@ -1,10 +1,10 @@
+import nybble
 import pytest
 import torch
 import transformers
-from support import relative_error
 from torch import nn
 
-import nybble
+from support import relative_error
 
 
 def test_replaces_what_it_can_and_reports_the_rest():
