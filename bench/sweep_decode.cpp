@@ -49,8 +49,9 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
 
 void sweep(const Layer& layer, const Stopwatch& watch) {
   for (const Format format : {Format::nvfp4, Format::mxfp8}) {
-    for (const Projection& projection : layer.projections)
+    for (const Projection& projection : layer.projections) {
       sweep(WeightShape{format, projection.rows, projection.cols}, watch);
+    }
   }
 }
 

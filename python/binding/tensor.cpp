@@ -59,8 +59,9 @@ TensorView::TensorView(nb::handle tensor, const char* role) : role_(role) {
   }
   int64_t dense = 1;
   for (int i = dl_.ndim - 1; i >= 0 && dl_.strides != nullptr; dense *= dl_.shape[i--]) {
-    if (dl_.shape[i] > 1 && dl_.strides[i] != dense && elements() > 0)
+    if (dl_.shape[i] > 1 && dl_.strides[i] != dense && elements() > 0) {
       fail("expected {} to be contiguous", role);
+    }
   }
 }
 
@@ -94,8 +95,9 @@ MutableMatrix TensorView::matrix() const {
 }
 
 void* TensorView::bytes(size_t expected) const {
-  if (size_in_bytes() != expected)
+  if (size_in_bytes() != expected) {
     fail("expected {} bytes in {}, found {}", expected, role_, size_in_bytes());
+  }
   return data();
 }
 

@@ -49,6 +49,6 @@ class TensorView {
 
 /// Finds torch's DLPack exchange API, unless told to use capsules as torch before 2.10 must.
 /// Returns whether the exchange API is in use.
-bool attach_torch(nanobind::handle torch, bool allow_exchange_api);
+bool attach_torch(nanobind::handle module, bool allow_exchange_api);
 
 }  // namespace nybble::python

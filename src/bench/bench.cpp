@@ -26,6 +26,7 @@ class LayerBench {
   void run_format(Format format) const {
     std::array<PackedWeight, 4> packed;
     std::vector<ColdCopies> weights;
+    weights.reserve(4);
     for (int i = 0; i < 4; ++i) {
       weights.push_back(random_weight({format, shape(i).rows, shape(i).cols}, watch_.device(), packed[i]));
     }

@@ -55,8 +55,9 @@ void Checkpoint::add_file(const fs::path& file) {
   const std::string_view bytes = files_.emplace_back(file).bytes();
   naming(file.string(), [&] {
     for (const Tensor& tensor : parse_safetensors(bytes)) {
-      if (!plain_.emplace(tensor.name, tensor).second)
+      if (!plain_.emplace(tensor.name, tensor).second) {
         fail("{}: expected it in one shard, found it in two", tensor.name);
+      }
     }
   });
 }
@@ -75,8 +76,9 @@ void Checkpoint::add_shards(const fs::path& index_file) {
     add_file(index_file.parent_path() / shard);
   }
   for (const auto& item : weight_map.items()) {
-    if (!plain_.contains(item.key()))
+    if (!plain_.contains(item.key())) {
       fail("{}: lists {}, which no shard holds", index_file.string(), item.key());
+    }
   }
 }
 

@@ -17,8 +17,9 @@ void check_config(const Json& config) {
     fail("config.json has a transform_config; nybble does not apply input transforms");
   }
   const Json sparsity = member(member(config, "sparsity_config"), "format");
-  if (!sparsity.is_null() && sparsity != "dense")
+  if (!sparsity.is_null() && sparsity != "dense") {
     fail("expected dense weights, found sparsity format {}", sparsity.dump());
+  }
   for (const Json& group : member(config, "config_groups")) {
     const Json weights = member(group, "weights"), bits = member(weights, "num_bits");
     if (weights.is_null()) continue;
@@ -43,8 +44,9 @@ Tensor require(TensorMap& tensors, const std::string& name) {
 
 Format format_of(const Tensor& codes, const Tensor& scale) {
   const bool exponents = scale.dtype == "U8" || scale.dtype == "F8_E8M0";
-  if (codes.dtype == "U8" && (exponents || scale.dtype == "F8_E4M3"))
+  if (codes.dtype == "U8" && (exponents || scale.dtype == "F8_E4M3")) {
     return exponents ? Format::mxfp4 : Format::nvfp4;
+  }
   if (codes.dtype == "F8_E4M3" && exponents) return Format::mxfp8;
   if (codes.dtype != "F8_E4M3" || !scale.float_type()) {
     fail("expected U8 or F8_E4M3 codes with scales to match, found {} and {}", codes.type_and_shape(),
@@ -57,8 +59,9 @@ Format format_of(const Tensor& codes, const Tensor& scale) {
 Layer take_layer(const std::string& module, const std::string& codes_name, TensorMap& tensors) {
   Layer layer{module, {}, require(tensors, codes_name)};
   const Tensor scale = require(tensors, module + ".weight_scale");
-  if (layer.codes.shape.size() != 2)
+  if (layer.codes.shape.size() != 2) {
     fail("expected a matrix of codes, found {}", layer.codes.type_and_shape());
+  }
   const Format format = format_of(layer.codes, scale);
   layer.shape = {format, layer.codes.shape[0], layer.codes.shape[1] * (is_fp4(format) ? 2 : 1)};
   const bool has_blocks = weight_sizes(layer.shape).block_scales > 0;
@@ -91,8 +94,9 @@ std::vector<Layer> take_layers(const Json& quantization_config, TensorMap& tenso
   check_config(quantization_config);
   std::vector<std::string> codes;
   for (const auto& [name, tensor] : tensors) {
-    if (name.ends_with(".weight_packed") || (name.ends_with(".weight") && tensor.dtype == "F8_E4M3"))
+    if (name.ends_with(".weight_packed") || (name.ends_with(".weight") && tensor.dtype == "F8_E4M3")) {
       codes.push_back(name);
+    }
   }
   std::vector<Layer> layers;
   for (const std::string& name : codes) {
@@ -124,8 +128,9 @@ void append(SafetensorsWriter& writer, const std::string& module, const Weight& 
   writer.append(tensors[0].name, rows.codes, sizes.codes);
   if (sizes.block_scales > 0) writer.append(tensors[1].name, rows.block_scales, sizes.block_scales);
   if (rows.shape.format == Format::fp8) writer.append(tensors[1].name, rows.row_scales, sizes.row_scales);
-  if (first && has_tensor_scale(rows.shape.format))
+  if (first && has_tensor_scale(rows.shape.format)) {
     writer.append(tensors.back().name, rows.row_scales, sizeof(float));
+  }
 }
 
 Json quantization_config(Format format, const std::vector<std::string>& ignored) {

@@ -36,8 +36,9 @@ class JsonChecker : public nlohmann::json_sax<Json> {
   bool end_array() override { return leave(); }
 
   bool key(string_t& key) override {
-    if (refuse_repeated_keys_ && !keys_.back().insert(key).second)
+    if (refuse_repeated_keys_ && !keys_.back().insert(key).second) {
       fail("expected unique keys, found '{}' twice", key);
+    }
     return true;
   }
 
@@ -149,8 +150,9 @@ StagedFolder::~StagedFolder() {
 }
 
 void StagedFolder::commit() {
-  if (rename(path_.c_str(), destination_.c_str()) != 0)
+  if (rename(path_.c_str(), destination_.c_str()) != 0) {
     fail_system("move the finished folder here", destination_);
+  }
   path_.clear();
 }
 
@@ -171,8 +173,9 @@ void write_json(const fs::path& path, const Json& value) {
   std::string text = value.dump(2) + "\n";
   for (const std::string_view word : kNonFinite) {
     const std::string quoted = fmt::format("\"{}{}\"", kNonFiniteMark, word);
-    for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;)
+    for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;) {
       text.replace(at, quoted.size(), word);
+    }
   }
   write_file(path, text);
 }

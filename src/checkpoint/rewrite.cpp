@@ -53,7 +53,7 @@ std::vector<std::string> copy_companions(const fs::path& from, const fs::path& t
                !entry->is_regular_file()) {
       left_out.push_back(name);
     } else if (entry.depth() > 0 ||
-               !(name == "config.json" || name.find(".safetensors") != std::string::npos)) {
+               (name != "config.json" && name.find(".safetensors") == std::string::npos)) {
       fs::create_directories((to / relative).parent_path());
       write_file(to / relative, MappedFile(entry->path()).bytes());
     }
@@ -135,8 +135,9 @@ Step quantize_step(const std::string& module, const Tensor& tensor, Format forma
 
 std::string why_not_quantised(const std::string& module, const Tensor& tensor, Format format,
                               const std::vector<std::string>& ignore) {
-  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight"))
+  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) {
     return "not the weight of a linear layer";
+  }
   if (std::string reason = reason_to_keep(module, ignore); !reason.empty()) return reason;
   if (is_embedding(module)) return "an embedding";
   if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
@@ -181,10 +182,12 @@ RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& des
     summary.kept[reason].push_back(module);
     if (name.ends_with(".weight")) ignored.insert(module);
   }
-  if (!unmatched.empty())
+  if (!unmatched.empty()) {
     fail("{}: no module matches the pattern '{}'", source.path().string(), *unmatched.begin());
-  if (summary.layers == 0)
+  }
+  if (summary.layers == 0) {
     fail("{}: expected linear layers that {} can hold, found none", source.path().string(), name(format));
+  }
 
   Json config = source.config();
   config["quantization_config"] =
@@ -194,8 +197,9 @@ RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& des
 
 RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
                                      const RewriteOptions& options) {
-  if (source.layers().empty())
+  if (source.layers().empty()) {
     fail("{}: expected quantised layers to convert, found none", source.path().string());
+  }
   std::vector<Step> steps;
   for (const auto& [name, tensor] : source.plain_tensors()) steps.push_back(copy_step(tensor));
   for (const Layer& layer : source.layers()) {
@@ -213,8 +217,9 @@ RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& d
   Json config = source.config();
   config.erase("quantization_config");
   for (const char* key : {"dtype", "torch_dtype"}) {
-    if (config.contains(key))
+    if (config.contains(key)) {
       config[key] = dtype == DType::f32 ? "float32" : dtype == DType::f16 ? "float16" : "bfloat16";
+    }
   }
   return run(source, destination, config, steps, options, {.layers = source.layers().size()});
 }

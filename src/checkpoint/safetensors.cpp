@@ -81,8 +81,9 @@ std::vector<Tensor> parse_safetensors(std::string_view file) {
   if (file.starts_with("version https://git-lfs")) {
     fail("expected safetensors, found a Git LFS pointer: run `git lfs pull`");
   }
-  if (file.size() < 10 || file[8] != '{')
+  if (file.size() < 10 || file[8] != '{') {
     fail("expected safetensors, found {} bytes with no header", file.size());
+  }
   const auto header_bytes = load<uint64_t>(file.data());
   if (header_bytes > std::min<uint64_t>(kMaxHeaderBytes, file.size() - 8)) {
     fail("expected a header within the file's {} bytes and under 100 MB, found a length of {}", file.size(),
@@ -105,8 +106,9 @@ std::vector<Tensor> parse_safetensors(std::string_view file) {
     }
     next += tensor.bytes();
   }
-  if (next != data.data() + data.size())
+  if (next != data.data() + data.size()) {
     fail("expected {} bytes of data, found {}", next - data.data(), data.size());
+  }
   return tensors;
 }
 
@@ -136,8 +138,8 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
 
 void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec> tensors) {
   // Wider types first, after a header padded to 8 bytes: then every tensor is aligned.
-  std::ranges::stable_sort(tensors, std::greater(),
-                           [](const TensorSpec& t) { return bits_per_element(t.dtype); });
+  std::ranges::sort(tensors, {},
+                    [](const TensorSpec& t) { return std::pair(-bits_per_element(t.dtype), t.name); });
   Json header{{"__metadata__", {{"format", "pt"}}}};
   size_t offset = 0;
   for (const TensorSpec& tensor : tensors) {
@@ -163,8 +165,9 @@ void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec
 
 void SafetensorsWriter::append(const std::string& name, const void* data, size_t bytes) {
   Slot& slot = slots_.at(name);
-  if (bytes > slot.end - slot.next)
+  if (bytes > slot.end - slot.next) {
     fail("{}: expected {} more bytes, found {}", name, slot.end - slot.next, bytes);
+  }
   slot.file->write_at(slot.next, {static_cast<const char*>(data), bytes});
   slot.next += bytes;
 }

@@ -45,8 +45,9 @@ std::string reason_to_keep(const std::string& module, const std::vector<std::str
 std::string fusion_key(const std::string& module) {
   const std::string_view name = last_part(module);
   const std::string parent = module.substr(0, module.size() - name.size());
-  if (is_one_of(name, {"q_proj", "k_proj", "v_proj", "wq", "wk", "wv", "query", "key", "value"}))
+  if (is_one_of(name, {"q_proj", "k_proj", "v_proj", "wq", "wk", "wv", "query", "key", "value"})) {
     return parent + "<qkv>";
+  }
   if (is_one_of(name, {"gate_proj", "up_proj", "w1", "w3"})) return parent + "<gate_up>";
   if (is_one_of(name, {"q_a_proj", "kv_a_proj_with_mqa"})) return parent + "<qkv_a>";
   if (is_one_of(name, {"in_proj_qkv", "in_proj_z"})) return parent + "<qkvz>";

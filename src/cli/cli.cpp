@@ -116,8 +116,9 @@ class Program {
 
   void bench() {
     const bool gpu = device_ == "cuda" || (device_ == "auto" && cuda_device_count() > 0);
-    if (layers_.empty())
+    if (layers_.empty()) {
       layers_ = gpu ? std::vector<std::string>{"4B", "70B"} : std::vector<std::string>{"4B"};
+    }
     std::vector<bench::Request> requests;
     for (const bench::Layer& layer : bench::kLayers) {
       if (std::ranges::count(layers_, layer.name) == 0) continue;
@@ -138,8 +139,9 @@ class Program {
         ->capture_default_str();
     command->add_flag("--raw", generate_.raw, "Continue the prompt as it is, without the chat template");
     command->callback([this] {
-      if (!extensions_.generate)
+      if (!extensions_.generate) {
         throw CLI::ValidationError("generate", "use the `nybble` command that pip installs");
+      }
       extensions_.generate(generate_);
     });
   }

@@ -60,12 +60,14 @@ RewriteOptions with_progress() {
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination) {
   for (const auto& [reason, modules] : summary.kept) {
     std::set<std::string> patterns;
-    for (const std::string& module : modules)
+    for (const std::string& module : modules) {
       patterns.insert(modules.size() > 4 ? pattern_of(module) : module);
+    }
     fmt::print(stderr, "not quantised ({}): {}\n", reason, fmt::join(patterns, ", "));
   }
-  if (!summary.files_left_out.empty())
+  if (!summary.files_left_out.empty()) {
     fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));
+  }
   fmt::print("{}: {} layers in {}, {} -> {}\n", destination, summary.layers, format,
              size_text(summary.source_bytes), size_text(summary.written_bytes));
 }
@@ -75,12 +77,14 @@ void print_inspection(const Checkpoint& checkpoint, bool json) {
   Tally total, quantised;
   for (const Layer& layer : checkpoint.layers()) {
     Tally& group = groups[{pattern_of(layer.module), std::string(name(layer.shape.format))}];
-    for (Tally* tally : {&group, &quantised, &total})
+    for (Tally* tally : {&group, &quantised, &total}) {
       tally->add(layer.shape.rows * layer.shape.cols, layer.bytes());
+    }
   }
   for (const auto& [name, tensor] : checkpoint.plain_tensors()) {
-    for (Tally* tally : {&groups[{pattern_of(name), tensor.dtype}], &total})
+    for (Tally* tally : {&groups[{pattern_of(name), tensor.dtype}], &total}) {
       tally->add(tensor.elements(), tensor.bytes());
+    }
   }
 
   if (json) {

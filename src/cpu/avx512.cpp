@@ -21,8 +21,9 @@ struct Avx512 {
   NYBBLE_HD static void e2m1(Words words, Floats (&out)[8]) {
     const Floats table{0, 0.5, 1, 1.5, 2, 3, 4, 6, -0.F, -0.5, -1, -1.5, -2, -3, -4, -6};
     NYBBLE_UNROLL
-    for (int e = 0; e < 8; ++e)
+    for (int e = 0; e < 8; ++e) {
       out[e] = _mm512_permutexvar_ps(reinterpret_cast<__m512i>(words >> 4 * e), table);
+    }
   }
 
   /// Through F16 (see formats/widen.h), whose conversion takes subnormals at full speed.

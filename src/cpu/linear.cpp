@@ -90,8 +90,9 @@ class Product {
         alignas(64) float sums[kBlockTokens][kBlockRows];
         const auto count = static_cast<int>(std::min<int64_t>(kBlockStrips, layout_.strips - s));
         kernels_.block(strip(s), count, columns, x_, static_cast<int>(tiles), sums[0]);
-        for (int64_t token = 0; token < tokens; ++token)
+        for (int64_t token = 0; token < tokens; ++token) {
           finish(first + token, s * kAtomRows, kBlockRows, sums[token]);
+        }
       }
     }
   }

@@ -36,7 +36,7 @@ struct Pair {
 
  private:
   NYBBLE_DEVICE static Native native(uint32_t pair) { return reinterpret_cast<const Native&>(pair); }
-  NYBBLE_DEVICE static uint32_t bits(Native pair) { return reinterpret_cast<const uint32_t&>(pair); }
+  NYBBLE_DEVICE static uint32_t bits(const Native& pair) { return reinterpret_cast<const uint32_t&>(pair); }
 };
 
 /// A bias as raw bits, so that its load can be issued long before bias_value() needs it.

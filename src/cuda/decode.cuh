@@ -10,9 +10,8 @@
 //       strip 2          0  1  2  3     slot 1     scheduler, so an odd count of strips still loads the four
 //       ...                                        schedulers evenly. Slot i of warp w is atom 8 i + w.
 //
-// A tile ends with its columns summed through shared memory. When k is split over a pair of CTAs, each row's
-// sums then travel to the CTA that owns the row. Both sums run in a fixed order, so results repeat bit for
-// bit.
+// A tile ends with its columns summed through shared memory. When k is split over a pair of CTAs, a row's
+// sums then travel to its owner. Both sums run in a fixed order, so results repeat bit for bit.
 //
 // A layer is a few microseconds of work, about as long as a launch. So on Hopper a CTA takes half an SM, and
 // the next kernel fills its ring with weights in the other half while this one finishes.
@@ -103,11 +102,8 @@ class DecodeCta {
 
   NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
 
-  /// Whether both loaders use the copy engine.
-  NYBBLE_DEVICE bool all_in_bulk() const { return kHopper && p_.has_x_map; }
-
   NYBBLE_DEVICE void init_barriers() const {
-    ring_.init(arrivals(kHopper) + arrivals(all_in_bulk()), kDecodeWarps * arrivals(all_in_bulk()));
+    ring_.init(arrivals(kHopper) + arrivals(kHopper && p_.has_x_map), kDecodeWarps * 32);
     if constexpr (kHopper) {
       if (ptx::lane_index() == 0) ptx::barrier_init(inbox_barrier(), 1);
       ptx::fence_barrier_init();
@@ -204,12 +200,12 @@ class DecodeCta {
       at.x[o] =
           ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
     }
-    const bool arrives = lane == 0 || !all_in_bulk();
     if constexpr (kHopper) {
       if (is_split()) {
         const int owned_strips = (strips_.size() + 1 - rank_) / 2;
-        if (warp == 0 && ptx::elect_one())
+        if (warp == 0 && ptx::elect_one()) {
           ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
+        }
         ptx::cluster_wait();  // The other CTA's barriers exist.
       }
     }
@@ -219,11 +215,11 @@ class DecodeCta {
       const int slots = (strips.size() * plan_.step_columns - warp + kDecodeWarps - 1) / kDecodeWarps;
       const Row row = begin_row(strips);
       Sums sums[kDecodeSlots] = {};
-      const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, arrives, slots, sums);
+      const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, slots, sums);
       finish_tile(last_stage, warp, strips, slots, sums, row);
       if (tile + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
-        Ring::release(last_stage, arrives);
+        Ring::release(last_stage);
       }
     }
   }
@@ -241,10 +237,10 @@ class DecodeCta {
   /// Returns the tile's last stage, which it does not release. There is a loop for each count of slots: with
   /// two warps to a scheduler nothing hides a branch between atoms, and it cost a sixth of the speed.
   template <int kSlots>
-  NYBBLE_DEVICE uint32_t multiply_tile(const LaneOffsets& at, int my_column, bool arrives, int slots,
+  NYBBLE_DEVICE uint32_t multiply_tile(const LaneOffsets& at, int my_column, int slots,
                                        Sums (&sums)[kDecodeSlots]) {
     if constexpr (kSlots > 0) {
-      if (slots < kSlots) return multiply_tile<kSlots - 1>(at, my_column, arrives, slots, sums);
+      if (slots < kSlots) return multiply_tile<kSlots - 1>(at, my_column, slots, sums);
     }
     int columns_left = columns_.size();
     uint32_t stage = 0;
@@ -254,19 +250,21 @@ class DecodeCta {
       stage = ring_.stage();
       uint32_t x[kOctets][2][4];
 #pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i)
+      for (int i = 0; i < 2 * kOctets; ++i) {
         ptx::load_matrices(x[i / 2][i % 2], stage + at.x[i / 2] + i % 2 * 64);
+      }
       const char* codes = &ptx::shared<char>(stage + at.codes);
       const char* scales = &ptx::shared<char>(stage + at.scales);
       Operand atoms[kDecodeSlots];
 #pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot)
+      for (int slot = 0; slot < kSlots; ++slot) {
         atoms[slot].load(codes + slot * kSlotBytes, scales + slot * kSlotBytes);
+      }
       ring_.advance();
       columns_left -= plan_.step_columns;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
-      Ring::release(stage, arrives && columns_left > 0);
+      Ring::release(stage, columns_left > 0);
     }
     if (columns_left > 0) {  // The last step is too short to reach this warp's column.
       ring_.wait_until_full();
@@ -290,8 +288,9 @@ class DecodeCta {
         ptx::mma<kType>(target, a[1], x[o][half][2], x[o][half][3]);
         if constexpr (Operand::kLateScale) {
 #pragma unroll
-          for (int i = 0; i < 4; ++i)
+          for (int i = 0; i < 4; ++i) {
             sums[o][i] = fmaf(unscaled[i], atom.late_scale(half, i / 2), sums[o][i]);
+          }
         }
       }
     }
@@ -308,8 +307,8 @@ class DecodeCta {
     const uint32_t mine = stage + warp * kAtomBytes + lane % 4 / 2 * 256 + lane / 4 * 16 + lane % 2 * 8;
     const uint32_t partials = stage + strip * plan_.step_columns * kAtomBytes + in_strip;
     // In a pair, strips are owned in turn. An inbox is [owned strip][sender][octet] of such sums.
-    const uint32_t owner = strip % 2,
-                   inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
+    const uint32_t owner = strip % 2;
+    const uint32_t inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
 
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
@@ -349,8 +348,9 @@ class DecodeCta {
     for (; count > 0; count -= 4, from += 4 * pitch) {
       float4 parts[8];
 #pragma unroll
-      for (int i = 0; i < 8; ++i)
+      for (int i = 0; i < 8; ++i) {
         parts[i] = ptx::load_shared_if(i / 2 < count, from + i / 2 * pitch + i % 2 * 256);
+      }
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float4& sum = total.quads[i % 2];
@@ -362,8 +362,8 @@ class DecodeCta {
 
   NYBBLE_DEVICE void store(bool wanted, const Row& row, int octet, const RowSums& total) const {
     const auto& [a, b] = total.quads;
-    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w},
-                bias = bias_value(row.bias, p_.bias.dtype);
+    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    const float bias = bias_value(row.bias, p_.bias.dtype);
     const int tokens = wanted ? p_.tokens - 8 * octet : 0;
     uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;
 #pragma unroll
@@ -383,14 +383,14 @@ class DecodeCta {
 
 template <Format kFormat, DType kType, int kOctets, bool kHopper>
 __global__ void __launch_bounds__(kDecodeThreads, 2) decode(const __grid_constant__ DecodeParams params) {
-  extern __shared__ __align__(128) char shared[];
-#if __CUDA_ARCH__ < 900
-  if constexpr (kHopper) {
+  extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
+#ifdef __CUDA_ARCH__
+  if constexpr (kHopper && __CUDA_ARCH__ < 900) {
     __trap();  // A build without sm_90 code, on Hopper: better no result than a wrong one.
-  } else
+  } else {
+    DecodeCta<kFormat, kType, kOctets, kHopper>(params, ptx::uniform(ptx::shared_address(shared))).run();
+  }
 #endif
-    DecodeCta<kFormat, kType, kOctets, kHopper>(params, __shfl_sync(~0U, ptx::shared_address(shared), 0))
-        .run();
 }
 
 template <Format kFormat>

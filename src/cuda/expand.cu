@@ -89,12 +89,14 @@ __global__ void __launch_bounds__(kWarps * 32) finish_sums(const FinishParams p)
   const float bias = bias_value(load_bias(p.bias, p.first_row + row), p.bias.dtype);
   float sums[kFinishTokens];
 #pragma unroll
-  for (int i = 0; i < kFinishTokens; ++i)
+  for (int i = 0; i < kFinishTokens; ++i) {
     sums[i] = p.sums[min(first + i, p.tokens - 1) * p.sums_stride + row];
+  }
 #pragma unroll
   for (int i = 0; i < kFinishTokens; ++i) {
-    if (first + i < p.tokens)
+    if (first + i < p.tokens) {
       p.y[(first + i) * p.y_stride + p.first_row + row] = finish<kType>(sums[i], factor, bias);
+    }
   }
 }
 

@@ -14,8 +14,13 @@ NYBBLE_DEVICE uint32_t shared_address(const void* pointer) {
   return static_cast<uint32_t>(__cvta_generic_to_shared(pointer));
 }
 
-/// The warp's index, in a form that the compiler knows to be uniform.
-NYBBLE_DEVICE int warp_index() { return __shfl_sync(~0U, static_cast<int>(threadIdx.x / 32), 0); }
+/// Tells the compiler that all lanes hold this value, so that it goes into a uniform register.
+template <class T>
+NYBBLE_DEVICE T uniform(T value) {
+  return __shfl_sync(~0U, value, 0);
+}
+
+NYBBLE_DEVICE int warp_index() { return uniform(static_cast<int>(threadIdx.x / 32)); }
 NYBBLE_DEVICE int lane_index() { return static_cast<int>(threadIdx.x % 32); }
 
 /// Hides how a value was made. Otherwise the compiler saves a register by recomputing it in the inner loop.
@@ -116,7 +121,7 @@ NYBBLE_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
       "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                  \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-  if constexpr (kType == DType::bf16) {
+  if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone): it cannot see into asm.
     NYBBLE_MMA("bf16");
   } else {
     NYBBLE_MMA("f16");

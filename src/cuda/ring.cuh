@@ -31,11 +31,10 @@ class Ring {
     if (stage_ == end_) stage_ = begin_, parity_ ^= 1;
   }
 
-  /// A reading warp hands a stage back. `arrives` is true in arrivals() of its lanes, or in none to keep the
-  /// stage.
-  NYBBLE_DEVICE static void release(uint32_t stage, bool arrives) {
-    __syncwarp();
-    ptx::barrier_arrive_if(arrives, stage - 8);
+  /// A reading warp hands a stage back, if `done`. One lane could speak for all after a __syncwarp(), but
+  /// racecheck cannot follow that.
+  NYBBLE_DEVICE static void release(uint32_t stage, bool done = true) {
+    ptx::barrier_arrive_if(done, stage - 8);
   }
 
  private:
@@ -52,8 +51,7 @@ struct RowCopy {
   int rows, bytes;
 };
 
-/// How many lanes of a warp arrive on a barrier. With 16-byte copies all do, on `empty` too, where one would
-/// be enough: racecheck cannot follow an order that passes through __syncwarp() and another lane's arrival.
+/// How many lanes of a loading warp arrive on `full`.
 NYBBLE_DEVICE int arrivals(bool in_bulk) { return in_bulk ? 1 : 32; }
 
 /// By the copy engine (sm_90).
@@ -79,8 +77,9 @@ class LaneLoader {
       uint32_t to = c.to + at;
       const char* from = c.from + at;
 #pragma unroll 4
-      for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch)
+      for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch) {
         ptx::copy_16_async(to, from);
+      }
     }
     ptx::commit_copies();
     if (++in_flight_ > lag_) announce_oldest();

@@ -22,16 +22,18 @@ void allow_shared_memory(const void* kernel, int bytes, int index) {
 }
 
 Gpu query(int index) {
-  if (index >= device_count())
+  if (index >= device_count()) {
     fail("expected a GPU with index {}, found {} usable GPUs", index, device_count());
+  }
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "querying the GPU");
   Gpu result{.name = properties.name,
              .compute = 10 * properties.major + properties.minor,
              .sms = properties.multiProcessorCount,
              .shared_limit = static_cast<int>(properties.sharedMemPerBlockOptin)};
-  if (result.compute < 80)
+  if (result.compute < 80) {
     fail("expected a GPU of sm_80 or later, found {} (sm_{})", result.name, result.compute);
+  }
   return result;
 }
 

@@ -139,8 +139,9 @@ std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const cu
       for (const int most_strips : {16, 10, 7, 5, 3}) {
         const auto plan = lay_out_decode(problem, split, step_columns, most_strips, gpu);
         if (!plan || plan->tile_strips == taller) continue;
-        if (step_columns == 2 && plan->tile_strips < 6)
+        if (step_columns == 2 && plan->tile_strips < 6) {
           continue;  // Steps too small to pay for their barriers.
+        }
         taller = plan->tile_strips;
         plans.push_back(*plan);
       }

@@ -23,8 +23,9 @@ inline void check_layout(const char* what, const Matrix& matrix, int64_t rows, i
   if (matrix.rows != rows || matrix.cols != cols || rows < 0) {
     fail("expected {} of shape [{}, {}], found [{}, {}]", what, rows, cols, matrix.rows, matrix.cols);
   }
-  if (matrix.stride < cols)
+  if (matrix.stride < cols) {
     fail("expected {} to have a stride of {} or more, found {}", what, cols, matrix.stride);
+  }
 }
 
 inline void check_pointer(const char* what, const void* pointer, size_t alignment = 1) {

@@ -113,8 +113,9 @@ struct QuantizePass {
     uint8_t* to = static_cast<uint8_t*>(out.codes) + offset;
     if (is_fp4(out.shape.format)) {
       for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(encode_e2m1(scaled[i]));
-      for (int i = 0; i < in.count / 2; ++i)
+      for (int i = 0; i < in.count / 2; ++i) {
         to[i] = static_cast<uint8_t>(codes[2 * i] | codes[2 * i + 1] << 4);
+      }
     } else {
       for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(encode_e4m3(scaled[i]));
       for (int i = 0; i < in.count; ++i) to[i] = codes[i];

@@ -49,8 +49,9 @@ class Checkpoints : public testing::Test {
     groups.reserve(tensors.size());
     for (const Stored& tensor : tensors) groups.push_back({tensor.spec});
     SafetensorsWriter writer(at(name), groups, shard_bytes);
-    for (const Stored& tensor : tensors)
+    for (const Stored& tensor : tensors) {
       writer.append(tensor.spec.name, tensor.bytes.data(), tensor.bytes.size());
+    }
     writer.finish();
     write_file(at(name) / "config.json", config);
     return at(name);
@@ -168,8 +169,9 @@ TEST_F(Checkpoints, FusedLayersShareATensorScale) {
   quantize_checkpoint(Checkpoint(model), at("out"), Format::nvfp4, {});
   const Checkpoint out(at("out"));
   std::vector<float> maxima;
-  for (const Layer& one : out.layers())
+  for (const Layer& one : out.layers()) {
     maxima.push_back(2688 / load<float>(LayerWeight(one).whole().row_scales));
+  }
   EXPECT_EQ(maxima, (std::vector<float>{4, 2, 4, 8}));
 }
 

@@ -146,16 +146,18 @@ TEST_P(Linear, StridedAndMisalignedInput) {
 TEST_P(Linear, EveryNvfp4CodeUnderEveryScaleIsExact) {
   HostWeight weight({Format::nvfp4, 0x7F, 64});
   for (int i = 0; i < 0x7F * 32; ++i) weight.codes[i] = static_cast<uint8_t>((i + i / 32) % 8 * 0x22 + 0x10);
-  for (int i = 0; i < 0x7F * 4; ++i)
+  for (int i = 0; i < 0x7F * 4; ++i) {
     weight.block_scales[i] = static_cast<uint8_t>((i / 4 + i % 4 * 31) % 0x7F);
+  }
   for (const DType dtype : dtypes()) {
     const Dense x = identity(dtype, 64), y = run(pack_on(device(), weight).weight, x);
     Dense one_token(dtype, 1, 64);
     one_token.fill(0).set(0, 37, 1);
     const Dense y37 = run(pack_on(device(), weight).weight, one_token);
     for (int row = 0; row < 0x7F; ++row) {
-      for (int k = 0; k < 64; ++k)
+      for (int k = 0; k < 64; ++k) {
         ASSERT_EQ(y.at(k, row), reference_weight(weight.view(), row, k)) << row << " " << k;
+      }
       ASSERT_EQ(y37.at(0, row), y.at(37, row));
     }
   }
@@ -204,8 +206,9 @@ TEST_P(Linear, SumsFarBeyondF16UnderATinyTensorScale) {
   weight.codes.assign(weight.codes.size(), 0x77),
       weight.block_scales.assign(weight.block_scales.size(), 0x7E);
   weight.row_scales.assign(16, 1e-9F);
-  for (const int64_t tokens : {1, 16})
+  for (const int64_t tokens : {1, 16}) {
     EXPECT_TRUE(is_right(weight, Dense(DType::f16, tokens, 4096).fill(30000)));
+  }
 }
 
 TEST_P(Linear, FusedPartsKeepTheirOwnTensorScales) {
@@ -310,18 +313,18 @@ class Decode : public Linear {};
 INSTANTIATE_TEST_SUITE_P(Kernel, Decode, testing::Values(Kernel::decode_sm80, Kernel::decode_sm90),
                          [](const auto& info) { return std::string(name(info.param)); });
 
-/// Whatever the chooser may come to prefer. Pretending to have 6 SMs makes a small weight wrap the ring
+/// Whatever the chooser may come to prefer. Pretending to have 2 SMs makes a small weight wrap the ring
 /// and span tiles.
 TEST_P(Decode, EveryTiling) {
   if constexpr (cuda::kBuilt) {
     Rng rng(11);
     cuda::Gpu gpu = cuda::gpu(0);
-    gpu.sms = 6;
+    gpu.sms = 2;
     int tilings = 0;
-    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 430, 16},
-                                               {Format::mxfp4, 1500, 3},
-                                               {Format::nvfp4, 760, 8},
-                                               {Format::mxfp8, 200, 9}}) {
+    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 140, 16},
+                                               {Format::mxfp4, 490, 3},
+                                               {Format::nvfp4, 250, 8},
+                                               {Format::mxfp8, 70, 9}}) {
       const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
       const OwnedPacked packed = pack_on(device(), weight);
       const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng),

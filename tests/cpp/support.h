@@ -79,8 +79,9 @@ testing::AssertionResult refuses(std::string_view text, Work work) {
   try {
     work();
   } catch (const Error& error) {
-    if (std::string_view(error.what()).find(text) != std::string_view::npos)
+    if (std::string_view(error.what()).find(text) != std::string_view::npos) {
       return testing::AssertionSuccess();
+    }
     return testing::AssertionFailure() << "the error was: " << error.what();
   }
   return testing::AssertionFailure() << "there was no error";

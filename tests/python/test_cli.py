@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import pytest
+import transformers
 
 from support import quantized, run
 
@@ -41,6 +42,19 @@ def test_bench(capfd):
     assert (result["layer"], result["subject"], result["tokens"]) == ("4B", "mxfp4", 1)
     assert result["sum_us"] == pytest.approx(sum(result["alone_us"]))
     assert result["bytes"] == pytest.approx(100_925_440 * 4.25 / 8, rel=0.01)
+
+
+def test_generate_names_its_kernels(encoder, tmp_path, device, capfd):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(vocab_size=len(tokenizer), eos_token_id=None, **sizes)
+    for part in (tokenizer, transformers.LlamaForCausalLM(config)):
+        part.save_pretrained(tmp_path / "random")
+    folder = quantized(tmp_path / "random", tmp_path, "nvfp4")
+    assert run("generate", folder, "hello world", "--max-new-tokens", "3", "--device", device) == 0
+    err = capfd.readouterr().err
+    assert "4 tokens in, 3 out" in err
+    assert ("kernels: cpu_" if device == "cpu" else "kernels: decode_sm") in err
 
 
 @pytest.mark.network
