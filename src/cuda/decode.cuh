@@ -55,8 +55,8 @@ class DecodeCta {
     if (warp == 0) init_barriers();
     __syncthreads();
     if constexpr (kHopper) {
-      if (is_split()) ptx::cluster_arrive();
       if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+      if (is_split()) open_inbox(warp);
     }
     if (warp < kDecodeWarps) {
       multiply(warp);
@@ -108,6 +108,17 @@ class DecodeCta {
       if (ptx::lane_index() == 0) ptx::barrier_init(inbox_barrier(), 1);
       ptx::fence_barrier_init();
     }
+  }
+
+  /// Returns once the other CTA's barriers exist. The loading warps need not wait for that, but racecheck
+  /// hangs unless they do.
+  NYBBLE_DEVICE void open_inbox(int warp) const {
+    ptx::cluster_arrive();
+    const int owned_strips = (strips_.size() + 1 - rank_) / 2;
+    if (warp == 0 && ptx::elect_one()) {
+      ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
+    }
+    ptx::cluster_wait();
   }
 
   /// Calls load(tile's strips, step's columns) for each step, as soon as its stage is free.
@@ -199,15 +210,6 @@ class DecodeCta {
       const int token = min(8 * o + lane % 8, p_.tokens - 1);  // Sums of the repeated token are never stored.
       at.x[o] =
           ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
-    }
-    if constexpr (kHopper) {
-      if (is_split()) {
-        const int owned_strips = (strips_.size() + 1 - rank_) / 2;
-        if (warp == 0 && ptx::elect_one()) {
-          ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
-        }
-        ptx::cluster_wait();  // The other CTA's barriers exist.
-      }
     }
 
     for (int tile = 0; tile < tiles_; ++tile) {

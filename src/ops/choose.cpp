@@ -15,8 +15,9 @@ using cuda::DecodePlan;
 // all of it, so that any layer can start beside any other.
 constexpr int kDecodeSharedBytes = 113 * 1024;
 
-// Decode rereads the weight for each 16 tokens; expanding it costs about five such reads.
-constexpr int64_t kMostDecodeTokens = 64;
+// Decode rereads the weight for each 16 tokens; on an H100, expanding it costs as much as five to eight such
+// launches (`nybble bench --kernel`, 4B and 70B layers).
+constexpr int64_t kMostDecodeTokens = 80;
 
 // Blocks further below their row's largest than this would lose bits when expanded to F16.
 constexpr int kF16ScaleSpread = 16;
