@@ -8,7 +8,7 @@ from ._core import Error
 
 
 def resolve(source: str | os.PathLike[str], **download_options: Any) -> str:
-    """A local path wins. Of a hub model, only safetensors and small text files at the top are fetched."""
+    """A local path wins. Of a hub model, only safetensors and their companion files are fetched."""
     path = os.path.expanduser(source)
     if (
         os.path.exists(path)
