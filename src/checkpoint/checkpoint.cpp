@@ -51,8 +51,12 @@ Checkpoint::Checkpoint(const fs::path& path) : path_(path) {
   naming(path.string(), [&] { find_layers(); });
 }
 
+bool Checkpoint::is_made_of(const fs::path& file_name) const {
+  return file_name == "config.json" || file_name == kIndex || files_.contains(file_name);
+}
+
 void Checkpoint::add_file(const fs::path& file) {
-  const std::string_view bytes = files_.emplace_back(file).bytes();
+  const std::string_view bytes = files_.try_emplace(file.filename(), file).first->second.bytes();
   naming(file.string(), [&] {
     for (const Tensor& tensor : parse_safetensors(bytes)) {
       if (!plain_.emplace(tensor.name, tensor).second) {

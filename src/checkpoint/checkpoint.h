@@ -24,6 +24,9 @@ class Checkpoint {
   const TensorMap& plain_tensors() const { return plain_; }
   size_t file_count() const { return files_.size(); }
 
+  /// Whether a file of this name, in the checkpoint's folder, is its config, its index or one of its shards.
+  bool is_made_of(const fs::path& file_name) const;
+
  private:
   void add_file(const fs::path& file);
   void add_shards(const fs::path& index_file);
@@ -32,7 +35,7 @@ class Checkpoint {
   fs::path path_;
   std::shared_ptr<const Json> config_;
   std::string_view dialect_ = "plain";
-  std::vector<MappedFile> files_;
+  std::map<fs::path, MappedFile> files_;  // By file name.
   std::vector<Layer> layers_;
   TensorMap plain_;
 };

@@ -37,8 +37,9 @@ void in_pieces(const std::string& name, const WeightShape& shape, const RewriteO
 }
 
 /// Tokenizers, generation settings, model code and the like. Returns the files that it leaves out: weights
-/// in other containers, which would contradict the new ones.
-std::vector<std::string> copy_companions(const fs::path& from, const fs::path& to) {
+/// that are no part of the checkpoint, which would contradict the new ones.
+std::vector<std::string> copy_companions(const Checkpoint& source, const fs::path& to) {
+  const fs::path& from = source.path();
   static const std::set<fs::path> kOtherWeights{".bin",  ".ckpt",      ".gguf", ".h5", ".msgpack",
                                                 ".onnx", ".onnx_data", ".ot",   ".pt", ".pth"};
   std::vector<std::string> left_out;
@@ -47,13 +48,13 @@ std::vector<std::string> copy_companions(const fs::path& from, const fs::path& t
     const std::string name = relative.string();
     if (relative.filename().string().starts_with(".")) {
       entry.disable_recursion_pending();
-    } else if (entry->is_directory() && !entry->is_symlink()) {
+    } else if ((entry->is_directory() && !entry->is_symlink()) || source.is_made_of(relative)) {
       continue;
     } else if (kOtherWeights.contains(relative.extension()) || name.ends_with(".bin.index.json") ||
+               (entry.depth() == 0 && name.find(".safetensors") != std::string::npos) ||
                !entry->is_regular_file()) {
       left_out.push_back(name);
-    } else if (entry.depth() > 0 ||
-               (name != "config.json" && name.find(".safetensors") == std::string::npos)) {
+    } else {
       fs::create_directories((to / relative).parent_path());
       write_file(to / relative, MappedFile(entry->path()).bytes());
     }
@@ -79,7 +80,7 @@ RewriteSummary run(const Checkpoint& source, const fs::path& destination, const 
   }
   writer.finish();
   write_json(folder.path() / "config.json", config);
-  if (fs::is_directory(source.path())) summary.files_left_out = copy_companions(source.path(), folder.path());
+  if (fs::is_directory(source.path())) summary.files_left_out = copy_companions(source, folder.path());
   folder.commit();
   return summary;
 }

@@ -215,6 +215,18 @@ TEST_F(Checkpoints, CompanionFilesAndOddConfigValuesComeAlong) {
             std::string_view::npos);
 }
 
+TEST_F(Checkpoints, SafetensorsThatAreNoShardAreReported) {
+  const Dense ones = Dense(DType::f32, 4, 32).fill(1);
+  for (const size_t shard_bytes : {size_t{1}, size_t{1} << 20}) {
+    const fs::path model =
+        save("in", {stored("a.weight", ones), stored("b.weight", ones)}, "{}", shard_bytes);
+    write_file(model / "draft.safetensors", "other weights");
+    const fs::path out = at("out" + std::to_string(shard_bytes));
+    EXPECT_EQ(quantize_checkpoint(Checkpoint(model), out, Format::fp8, {}).files_left_out,
+              std::vector<std::string>{"draft.safetensors"});
+  }
+}
+
 TEST_F(Checkpoints, AFailureNamesTheTensorAndLeavesNothing) {
   Dense values(DType::bf16, 4, 32);
   values.fill(1).set(2, 5, NAN);
