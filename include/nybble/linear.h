@@ -20,6 +20,29 @@ enum class Kernel : uint8_t {
 std::string_view name(Kernel kernel);
 Kernel parse_kernel(std::string_view name);
 
+/// How the input is quantised before the product. Every mode but `automatic` loses precision.
+enum class Activations : uint8_t {
+  automatic,       ///< Not at all.
+  fp8,             ///< E4M3, a scale per token.
+  fp8_tensor,      ///< E4M3, one scale.
+  fp8_block,       ///< E4M3, a scale per 128 channels.
+  fp8_block_e8m0,  ///< The same, with scales that are powers of two.
+  mxfp8,
+  mxfp4,
+  nvfp4,
+};
+
+std::string_view name(Activations activations);  ///< `automatic` is spelled "auto".
+Activations parse_activations(std::string_view name);
+
+struct ActivationOptions {
+  Activations mode = Activations::automatic;
+  /// For `nvfp4` and `fp8_tensor`: the tensor scale, which multiplies. Zero fits it to the whole input, so
+  /// that a token's result depends on its batch.
+  float scale = 0;
+  int64_t exact_tokens = 0;  ///< A call with this many tokens or fewer is not quantised.
+};
+
 struct LinearArgs {
   /// On Hopper the kernel starts to read the weight while the stream's previous kernel is still running,
   /// so that kernel must not be the one that writes it. pack() and memory copies are safe.
@@ -29,6 +52,7 @@ struct LinearArgs {
   Matrix bias{};    ///< [1, weight rows] in any type, or left empty.
   Device device{};
   Kernel kernel = Kernel::automatic;  ///< Forcing one that cannot run the call is an error.
+  ActivationOptions activations{};
 };
 
 struct LinearPlan {

@@ -1,7 +1,7 @@
 // What the rest of the library sees of the CPU kernels.
 #pragma once
 
-#include "nybble/linear.h"
+#include "quant/product.h"
 
 namespace nybble::cpu {
 
@@ -14,6 +14,6 @@ Features features();
 size_t workspace_bytes(const LinearArgs& args);
 
 /// Runs on OpenMP's threads, which are PyTorch's too. The result does not depend on their number.
-void linear(const LinearArgs& args, Kernel kernel, float* workspace);
+void linear(const Product& args, Kernel kernel, float* workspace);
 
 }  // namespace nybble::cpu

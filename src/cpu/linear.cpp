@@ -37,9 +37,9 @@ void spread_for_dot(const Column& values, float* out) {
   for (int i = 0; i < kDotColumnFloats; ++i) out[i] = values[kSource[i]];
 }
 
-class Product {
+class Driver {
  public:
-  Product(const LinearArgs& args, const Kernels& kernels, float* workspace)
+  Driver(const Product& args, const Kernels& kernels, float* workspace)
       : args_(args), kernels_(kernels), layout_(args.weight.shape), x_(workspace) {}
 
   void run() const {
@@ -102,11 +102,12 @@ class Product {
     const float* factors = row_factors(args_.weight) + first_row;
     float values[kBlockRows] = {};
     if (args_.bias.data != nullptr) read_floats(args_.bias, 0, first_row, rows, values);
-    for (int64_t i = 0; i < rows; ++i) values[i] += sums[i] * factors[i];
+    const float scale = args_.token_scales != nullptr ? args_.token_scales[token] : 1;
+    for (int64_t i = 0; i < rows; ++i) values[i] += sums[i] * scale * factors[i];
     write_floats(args_.y, token, first_row, rows, values);
   }
 
-  const LinearArgs& args_;
+  const Product& args_;
   Kernels kernels_;
   PackedLayout layout_;
   float* x_;
@@ -141,8 +142,8 @@ size_t workspace_bytes(const LinearArgs& args) {
   return PackedLayout(args.weight.shape).columns * column_floats * sizeof(float);
 }
 
-void linear(const LinearArgs& args, Kernel kernel, float* workspace) {
-  Product(args, kernels_of(kernel, args.weight.shape.format), workspace).run();
+void linear(const Product& args, Kernel kernel, float* workspace) {
+  Driver(args, kernels_of(kernel, args.weight.shape.format), workspace).run();
 }
 
 }  // namespace nybble::cpu

@@ -4,7 +4,7 @@
 
 #include "cuda/decode_plan.h"
 #include "cuda/expand_plan.h"
-#include "nybble/linear.h"
+#include "quant/product.h"
 
 namespace nybble::cuda {
 
@@ -27,8 +27,8 @@ template <class Pass>
 void run_pass(const Pass& pass, int64_t rows, int64_t pieces, const Device& device);
 
 /// At most kDecodeTokens tokens.
-void decode_linear(const LinearArgs& args, const DecodePlan& plan);
+void decode_linear(const Product& args, const DecodePlan& plan);
 
-void expand_linear(const LinearArgs& args, const ExpandPlan& plan, std::byte* workspace);
+void expand_linear(const Product& args, const ExpandPlan& plan, std::byte* workspace);
 
 }  // namespace nybble::cuda

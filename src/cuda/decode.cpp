@@ -33,7 +33,7 @@ CUtensorMap activation_map(const Matrix& x, const DecodePlan& plan) {
 
 }  // namespace
 
-void decode_linear(const LinearArgs& args, const DecodePlan& plan) {
+void decode_linear(const Product& args, const DecodePlan& plan) {
   const WeightShape& shape = args.weight.shape;
   const PackedLayout layout(shape);
   const bool aligned =
@@ -44,6 +44,7 @@ void decode_linear(const LinearArgs& args, const DecodePlan& plan) {
                             .plan = plan,
                             .atoms = static_cast<const char*>(args.weight.data),
                             .factors = row_factors(args.weight),
+                            .token_scales = args.token_scales,
                             .x = static_cast<const uint16_t*>(args.x.data),
                             .y = static_cast<uint16_t*>(args.y.data),
                             .bias = args.bias,

@@ -364,7 +364,11 @@ class DecodeCta {
 
   NYBBLE_DEVICE void store(bool wanted, const Row& row, int octet, const RowSums& total) const {
     const auto& [a, b] = total.quads;
-    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    if (p_.token_scales != nullptr) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) sums[i] *= __ldcg(p_.token_scales + min(8 * octet + i, p_.tokens - 1));
+    }
     const float bias = bias_value(row.bias, p_.bias.dtype);
     const int tokens = wanted ? p_.tokens - 8 * octet : 0;
     uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;

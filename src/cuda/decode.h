@@ -15,6 +15,7 @@ struct DecodeParams {
   DecodePlan plan;
   const char* atoms;
   const float* factors;
+  const float* token_scales;
   const uint16_t* x;
   uint16_t* y;
   Matrix bias;

@@ -73,6 +73,7 @@ constexpr int kFinishTokens = 8;  // Per thread, to spread the cost of its facto
 struct FinishParams {
   const float* sums;
   const float* factors;
+  const float* token_scales;
   Matrix bias;
   uint16_t* y;
   int64_t sums_stride, y_stride, first_row;
@@ -90,7 +91,8 @@ __global__ void __launch_bounds__(kWarps * 32) finish_sums(const FinishParams p)
   float sums[kFinishTokens];
 #pragma unroll
   for (int i = 0; i < kFinishTokens; ++i) {
-    sums[i] = p.sums[min(first + i, p.tokens - 1) * p.sums_stride + row];
+    const int token = min(first + i, p.tokens - 1);
+    sums[i] = p.sums[token * p.sums_stride + row] * (p.token_scales != nullptr ? p.token_scales[token] : 1);
   }
 #pragma unroll
   for (int i = 0; i < kFinishTokens; ++i) {
@@ -101,7 +103,7 @@ __global__ void __launch_bounds__(kWarps * 32) finish_sums(const FinishParams p)
 }
 
 template <DType kType>
-void run(const LinearArgs& args, const ExpandPlan& plan, std::byte* workspace) {
+void run(const Product& args, const ExpandPlan& plan, std::byte* workspace) {
   const WeightShape& shape = args.weight.shape;
   const PackedLayout layout(shape);
   auto* sums = reinterpret_cast<float*>(workspace + plan.terms * plan.term_bytes);
@@ -138,6 +140,7 @@ void run(const LinearArgs& args, const ExpandPlan& plan, std::byte* workspace) {
       }
       const FinishParams params{.sums = sums,
                                 .factors = row_factors(args.weight),
+                                .token_scales = args.scales_from(token),
                                 .bias = args.bias,
                                 .y = static_cast<uint16_t*>(args.y.data) + token * args.y.stride,
                                 .sums_stride = padded_rows,
@@ -153,7 +156,7 @@ void run(const LinearArgs& args, const ExpandPlan& plan, std::byte* workspace) {
 
 }  // namespace
 
-void expand_linear(const LinearArgs& args, const ExpandPlan& plan, std::byte* workspace) {
+void expand_linear(const Product& args, const ExpandPlan& plan, std::byte* workspace) {
   (args.x.dtype == DType::bf16 ? run<DType::bf16> : run<DType::f16>)(args, plan, workspace);
 }
 

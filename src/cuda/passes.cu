@@ -1,7 +1,8 @@
-// The load-time passes of quant/ as CUDA grids: a thread per piece.
+// The passes of quant/ as CUDA grids: a thread per piece.
 #include <algorithm>
 
 #include "cuda/runtime.h"
+#include "quant/activations.h"
 #include "quant/pack.h"
 
 namespace nybble::cuda {
@@ -41,6 +42,8 @@ NYBBLE_PASS(MeasurePass);
 NYBBLE_PASS(QuantizePass);
 NYBBLE_PASS(DequantizePass);
 NYBBLE_PASS(PackRowsPass);
+NYBBLE_PASS(MeasureActivationsPass);
+NYBBLE_PASS(RoundActivationsPass);
 NYBBLE_FORMAT_PASSES(nvfp4);
 NYBBLE_FORMAT_PASSES(mxfp4);
 NYBBLE_FORMAT_PASSES(mxfp8);

@@ -37,13 +37,15 @@ Buffer::Buffer(size_t bytes, const Device& device)
   data_.reset(static_cast<std::byte*>(memory));
 }
 
-void Buffer::fill(int byte) {
-  if (size_ == 0) return;
+void fill_bytes(void* data, int byte, size_t bytes, const Device& device) {
+  if (bytes == 0) return;
   if constexpr (cuda::kBuilt) {
-    if (device_.is_cuda()) return cuda::fill(data(), byte, size_, device_);
+    if (device.is_cuda()) return cuda::fill(data, byte, bytes, device);
   }
-  std::memset(data(), byte, size_);
+  std::memset(data, byte, bytes);
 }
+
+void Buffer::fill(int byte) { fill_bytes(data(), byte, size_, device_); }
 
 void Buffer::copy_from(const void* source) { copy(data(), source, size_); }
 void Buffer::copy_to(void* target, size_t bytes) const { copy(target, data(), bytes); }

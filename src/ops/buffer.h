@@ -11,6 +11,9 @@ namespace nybble {
 /// Throws unless this build and this machine can use the device.
 void require_usable(const Device& device);
 
+/// On a GPU it only enqueues the work.
+void fill_bytes(void* data, int byte, size_t bytes, const Device& device);
+
 class Buffer {
  public:
   /// Aligned to 256 bytes, with unspecified contents.

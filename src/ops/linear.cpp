@@ -2,12 +2,15 @@
 #include "nybble/linear.h"
 
 #include <algorithm>
+#include <cmath>
 #include <map>
 #include <tuple>
 
 #include "ops/buffer.h"
 #include "ops/choose.h"
+#include "ops/passes.h"
 #include "ops/validate.h"
+#include "quant/activations.h"
 
 namespace nybble {
 namespace {
@@ -27,6 +30,54 @@ void check_shapes(const LinearArgs& args) {
   }
 }
 
+void check_activations(const ActivationOptions& options) {
+  const std::string_view mode = name(options.mode);
+  if (options.scale != 0 &&
+      !(options.scale > 0 && std::isnormal(options.scale) && has_tensor_scale(options.mode))) {
+    fail(
+        "expected an activation scale that is positive and normal, for nvfp4 or fp8_tensor only; found {} "
+        "for {}",
+        options.scale, mode);
+  }
+}
+
+/// The start of the workspace, when the input is quantised: rounded input | token scales | maxima.
+class RoundedInput {
+ public:
+  explicit RoundedInput(const LinearArgs& args) {
+    const ActivationOptions& options = args.activations;
+    if (options.mode == Activations::automatic || args.x.rows <= options.exact_tokens) return;
+    stride_ = round_up(args.x.cols, 8);
+    scales_ = round_up(args.x.rows * stride_ * size_of(args.x.dtype), kWorkspaceAlignment);
+    maxima_ = scales_ + round_up(args.x.rows * sizeof(float), kWorkspaceAlignment);
+    bytes_ = maxima_ + round_up(args.x.rows * sizeof(uint64_t), kWorkspaceAlignment);
+  }
+
+  size_t bytes() const { return bytes_; }
+
+  Product prepare(const LinearArgs& args, std::byte* workspace) const {
+    Product product{args};
+    if (bytes_ == 0) return product;
+    const auto [mode, scale, exact_tokens] = args.activations;
+    const Matrix& x = args.x;
+    const int64_t pieces = ceil_div(x.cols, kActivationPiece);
+    auto* maxima = reinterpret_cast<uint64_t*>(workspace + maxima_);
+    if (mode == Activations::fp8 || (has_tensor_scale(mode) && scale == 0)) {
+      fill_bytes(maxima, 0, bytes_ - maxima_, args.device);
+      run_pass(MeasureActivationsPass{x, mode == Activations::fp8, maxima}, x.rows, pieces, args.device);
+    }
+    const MutableMatrix rounded{workspace, x.dtype, x.rows, x.cols, stride_};
+    auto* scales = reinterpret_cast<float*>(workspace + scales_);
+    run_pass(RoundActivationsPass{x, rounded, mode, scale, maxima, scales}, x.rows, pieces, args.device);
+    product.x = rounded, product.token_scales = scales;
+    return product;
+  }
+
+ private:
+  int64_t stride_ = 0;
+  size_t scales_ = 0, maxima_ = 0, bytes_ = 0;
+};
+
 void check_pointers(const LinearArgs& args) {
   check_pointer("the packed weight", args.weight.data, 16);
   check_pointer("the input", args.x.data, size_of(args.x.dtype));
@@ -45,13 +96,14 @@ void check_pointers(const LinearArgs& args) {
   return found != plans.end() ? found->second : plans.emplace(key, plan_decode(problem, gpu)).first->second;
 }
 
-void launch_on_gpu(const LinearArgs& args, Kernel kernel, std::byte* workspace) {
+void launch_on_gpu(const Product& args, Kernel kernel, std::byte* workspace) {
   if constexpr (cuda::kBuilt) {
     if (kernel == Kernel::expand_cublaslt) {
       return cuda::expand_linear(args, plan_expand(args.weight.shape, args.x.rows), workspace);
     }
     for (int64_t token = 0; token < args.x.rows; token += cuda::kDecodeTokens) {
-      LinearArgs slice = args;
+      Product slice = args;
+      slice.token_scales = args.scales_from(token);
       slice.x.rows = slice.y.rows = std::min<int64_t>(cuda::kDecodeTokens, args.x.rows - token);
       slice.x.data = static_cast<const uint16_t*>(args.x.data) + token * args.x.stride;
       slice.y.data = static_cast<uint16_t*>(args.y.data) + token * args.y.stride;
@@ -67,6 +119,7 @@ void launch_on_gpu(const LinearArgs& args, Kernel kernel, std::byte* workspace) 
 
 LinearPlan plan_linear(const LinearArgs& args) {
   check_shapes(args);
+  check_activations(args.activations);
   LinearPlan plan{};
   if (!args.device.is_cuda()) {
     plan = {choose_cpu_kernel(args, cpu::features()), cpu::workspace_bytes(args)};
@@ -78,6 +131,7 @@ LinearPlan plan_linear(const LinearArgs& args) {
   } else {
     require_usable(args.device);
   }
+  plan.workspace_bytes += RoundedInput(args).bytes();
   if (plan.workspace_bytes > 0) plan.workspace_bytes += kWorkspaceAlignment;
   return plan;
 }
@@ -92,10 +146,12 @@ void linear(const LinearArgs& args, std::span<std::byte> workspace) {
   }
   std::byte* aligned =
       workspace.data() + -reinterpret_cast<uintptr_t>(workspace.data()) % kWorkspaceAlignment;
+  const RoundedInput input(args);
+  const Product product = input.prepare(args, aligned);
   if (args.device.is_cuda()) {
-    launch_on_gpu(args, plan.kernel, aligned);
+    launch_on_gpu(product, plan.kernel, aligned + input.bytes());
   } else {
-    cpu::linear(args, plan.kernel, reinterpret_cast<float*>(aligned));
+    cpu::linear(product, plan.kernel, reinterpret_cast<float*>(aligned + input.bytes()));
   }
 }
 

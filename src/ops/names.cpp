@@ -14,6 +14,8 @@ constexpr std::array kDTypes{"f32"sv, "f16"sv, "bf16"sv};
 constexpr std::array kFormats{"nvfp4"sv, "mxfp4"sv, "mxfp8"sv, "fp8"sv, "fp8_tensor"sv, "fp8_block"sv};
 constexpr std::array kKernels{"automatic"sv,   "cpu_portable"sv, "cpu_avx2"sv,       "cpu_avx512"sv,
                               "decode_sm80"sv, "decode_sm90"sv,  "expand_cublaslt"sv};
+constexpr std::array kActivations{"auto"sv,           "fp8"sv,   "fp8_tensor"sv, "fp8_block"sv,
+                                  "fp8_block_e8m0"sv, "mxfp8"sv, "mxfp4"sv,      "nvfp4"sv};
 
 template <class Enum>
 std::string_view name_in(std::span<const std::string_view> names, Enum value, const char* what) {
@@ -34,6 +36,10 @@ Enum parse(std::span<const std::string_view> names, std::string_view text, const
 std::string_view name(DType dtype) { return name_in(kDTypes, dtype, "dtype"); }
 std::string_view name(Format format) { return name_in(kFormats, format, "format"); }
 std::string_view name(Kernel kernel) { return name_in(kKernels, kernel, "kernel"); }
+std::string_view name(Activations activations) { return name_in(kActivations, activations, "mode"); }
+Activations parse_activations(std::string_view name) {
+  return parse<Activations>(kActivations, name, "mode of activations");
+}
 Format parse_format(std::string_view name) { return parse<Format>(kFormats, name, "format"); }
 Kernel parse_kernel(std::string_view name) { return parse<Kernel>(kKernels, name, "kernel"); }
 

@@ -1,8 +1,8 @@
 // The load-time operations: check the arguments, run passes on the device, and turn their faults into errors.
 #include "nybble/weight.h"
 
-#include "cuda/backend.h"
 #include "ops/buffer.h"
+#include "ops/passes.h"
 #include "ops/validate.h"
 #include "quant/pack.h"
 
@@ -22,14 +22,7 @@ class Job {
 
   template <class Pass>
   void run(const Pass& pass, int64_t rows, int64_t pieces) const {
-    if constexpr (cuda::kBuilt) {
-      if (device_.is_cuda()) return cuda::run_pass(pass, rows, pieces, device_);
-    }
-    // A strip at a time, so that no two threads write into the same atom.
-#pragma omp parallel for schedule(dynamic, kAtomRows) firstprivate(pass) if (rows * pieces > 1024)
-    for (int64_t row = 0; row < rows; ++row) {
-      for (int64_t piece = 0; piece < pieces; ++piece) pass(row, piece);
-    }
+    run_pass(pass, rows, pieces, device_);
   }
 
   /// Waits for the passes. Returns the report's maximum, or throws its first fault.

@@ -5,6 +5,8 @@
 #include <future>
 
 #include "ops/choose.h"
+#include "ops/passes.h"
+#include "quant/activations.h"
 #include "quant/reference.h"
 #include "support.h"
 
@@ -297,6 +299,37 @@ TEST_P(Linear, DependentCallsSeeEachOthersResults) {
   EXPECT_EQ(chain(false), y.bytes);
 }
 
+/// The rules themselves are compared with their runtimes in test_activations.py.
+TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
+  Rng rng(13);
+  const HostWeight weight = HostWeight({Format::nvfp4, 70, 416}).randomize(rng);
+  const OwnedPacked packed = pack_on(device(), weight);
+  const Dense bias = Dense(DType::f32, 1, 70).randomize(rng);
+  for (int mode = 1; mode <= static_cast<int>(Activations::nvfp4); ++mode) {
+    for (const DType dtype : dtypes()) {
+      ActivationOptions options{static_cast<Activations>(mode), 0, 2};
+      if (has_tensor_scale(options.mode) && dtype == DType::f16) options.scale = 0.013F;
+      const Launcher quantising = [&](LinearArgs args) { args.activations = options, launch(args); };
+      const Dense few = Dense(dtype, 2, 416).randomize(rng),
+                  x = Dense(dtype, 21, 416, 3, 1).randomize(rng, 3);
+      EXPECT_EQ(run(packed.weight, few, &bias, quantising).bytes, run(packed.weight, few, &bias).bytes);
+
+      Dense rounded(dtype, 21, 416), scaled(DType::f32, 21, 416);
+      std::vector<uint64_t> maxima(21);
+      std::vector<float> scales(21);
+      run_pass(MeasureActivationsPass{x.view(), options.mode == Activations::fp8, maxima.data()}, 21, 4, {});
+      run_pass(RoundActivationsPass{x.view(), rounded.view_of(rounded.bytes.data()), options.mode,
+                                    options.scale, maxima.data(), scales.data()},
+               21, 4, {});
+      for (int i = 0; i < 21 * 416; ++i)
+        scaled.set(i / 416, i % 416, rounded.at(i / 416, i % 416) * scales[i / 416]);
+      EXPECT_TRUE(matches(run(packed.weight, x, &bias, quantising),
+                          reference_linear(weight.view(), scaled.view(), bias.view())))
+          << name(options.mode);
+    }
+  }
+}
+
 TEST_P(Linear, RunsFromANewThread) {
   Rng rng(12);
   const OwnedPacked packed = pack_on(device(), HostWeight({Format::nvfp4, 64, 256}).randomize(rng));
@@ -333,9 +366,9 @@ TEST_P(Decode, EveryTiling) {
       for (const auto& plan :
            decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
         ++tilings;
-        ASSERT_TRUE(
-            matches(run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear(args, plan); }),
-                    expected))
+        ASSERT_TRUE(matches(
+            run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear({args}, plan); }),
+            expected))
             << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns, "
             << plan.tile_strips << " strips";
       }
@@ -360,6 +393,8 @@ TEST(LinearArguments, MistakesAreNamed) {
   EXPECT_TRUE(refuses("packed weight, found a null", call_with([](auto& a) { a.weight.data = nullptr; })));
   EXPECT_TRUE(refuses("expects a GPU", call_with([](auto& a) { a.kernel = Kernel::decode_sm80; })));
   EXPECT_TRUE(refuses("GPU", call_with([](auto& a) { a.device = Device::cuda(99); })));
+  EXPECT_TRUE(
+      refuses("found 2 for mxfp8", call_with([](auto& a) { a.activations = {Activations::mxfp8, 2}; })));
   EXPECT_TRUE(refuses("expects a workspace of", call_with([](auto&) {})));
 }
 
