@@ -19,6 +19,13 @@
 #define NYBBLE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+// GCC would unroll a short loop before it tries to vectorise it, and then fail to.
+#if defined(__CUDACC__) || defined(__clang__)
+#define NYBBLE_VECTOR_LOOP
+#else
+#define NYBBLE_VECTOR_LOOP _Pragma("GCC unroll 1")
+#endif
+
 namespace nybble {
 
 template <class T>

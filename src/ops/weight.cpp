@@ -88,7 +88,7 @@ float max_abs(const Matrix& source, const Device& device) {
   check_dense("the source", source, shape);
   const Job job(device);
   job.run(MeasurePass{source, shape, &job.report()->maximum, job.report()}, shape.rows,
-          ceil_div(shape.cols, kRun));
+          ceil_div(shape.cols, MeasurePass::kPiece));
   return float_of(static_cast<uint32_t>(job.finish()));
 }
 
@@ -106,7 +106,9 @@ Weight quantize(const Matrix& source, const MutableWeight& out, const Device& de
   const bool measure = !is_mx(shape.format) && options.tensor_max == 0;
   const int64_t runs = ceil_div(shape.cols, kRun);
   const Job job(device, measure ? maximum_index(shape, shape.rows - 1, shape.cols - 1) + 1 : 0);
-  if (measure) job.run(MeasurePass{source, shape, job.maxima(), job.report()}, shape.rows, runs);
+  if (measure)
+    job.run(MeasurePass{source, shape, job.maxima(), job.report()}, shape.rows,
+            ceil_div(shape.cols, MeasurePass::kPiece));
   job.run(QuantizePass{source, out, measure ? job.maxima() : nullptr, options.tensor_max, job.report()},
           shape.rows, runs);
   job.finish();

@@ -8,32 +8,41 @@ namespace nybble {
 
 constexpr int kRun = 32;
 
-/// Up to 32 source values, padded with zeros. Values that cannot be quantised are flagged.
+/// From 2^127 up, a rounded value could overflow F32.
+constexpr uint32_t kSourceLimit = 0x7F000000;
+
+/// The bits of the largest magnitude. As integers, magnitudes keep their order and NaN is the largest.
+template <int kCount>
+NYBBLE_HD uint32_t largest_magnitude(const float* values) {
+  int32_t top = 0;
+  NYBBLE_VECTOR_LOOP
+  for (int i = 0; i < kCount; ++i) top = greater(top, static_cast<int32_t>(magnitude_bits(values[i])));
+  return top;
+}
+
+/// Up to kCount source values, padded with zeros.
+template <int kCount>
 struct SourceRun {
-  float values[kRun] = {};
-  float half_max[2];
+  float values[kCount];
   int count;
 
-  NYBBLE_HD SourceRun(const Matrix& source, int64_t row, int64_t col, PassReport* report)
-      : count(static_cast<int>(lesser<int64_t>(kRun, source.cols - col))) {
-    if (count == kRun) {
-      read_floats(source, row, col, kRun, values);  // A constant count keeps the values in registers.
+  NYBBLE_HD SourceRun(const Matrix& source, int64_t row, int64_t col)
+      : count(static_cast<int>(lesser<int64_t>(kCount, source.cols - col))) {
+    if (count == kCount) {
+      read_floats(source, row, col, kCount, values);  // A constant count keeps the values in registers.
     } else {
+      for (int i = count; i < kCount; ++i) values[i] = 0;
       read_floats(source, row, col, count, values);
-    }
-    constexpr uint32_t kLimit = 0x7F000000;  // From 2^127 up, a rounded value could overflow F32.
-    for (int half = 0; half < 2; ++half) {
-      uint32_t top = 0;  // As integers, magnitudes keep their order and NaN is the largest.
-      for (int i = 0; i < 16; ++i) top = greater(top, magnitude_bits(values[16 * half + i]));
-      half_max[half] = float_of(top);
-      if (top < kLimit) continue;
-      for (int i = 16 * half; i < 16 * half + 16; ++i) {
-        if (magnitude_bits(values[i]) >= kLimit) report->flag(Fault::source_value, row, col + i);
-      }
     }
   }
 
-  NYBBLE_HD float max() const { return greater(half_max[0], half_max[1]); }
+  /// Flags the values that cannot be quantised, if `largest` says that there are any.
+  NYBBLE_HD void check(uint32_t largest, int64_t row, int64_t col, PassReport* report) const {
+    if (largest < kSourceLimit) return;
+    for (int i = 0; i < kCount; ++i) {
+      if (magnitude_bits(values[i]) >= kSourceLimit) report->flag(Fault::source_value, row, col + i);
+    }
+  }
 };
 
 /// The formats with F32 scales need a maximum over more than a run: a row, a tile or the whole tensor.
@@ -44,14 +53,18 @@ NYBBLE_HD int64_t maximum_index(const WeightShape& shape, int64_t row, int64_t c
 }
 
 struct MeasurePass {
+  static constexpr int kPiece = kScaleTile;
+
   Matrix source;
   WeightShape shape;
   uint64_t* maxima;
   PassReport* report;
 
-  NYBBLE_HD void operator()(int64_t row, int64_t run) const {
-    const SourceRun in(source, row, run * kRun, report);
-    raise_to(maxima + maximum_index(shape, row, run * kRun), bits_of(in.max()));
+  NYBBLE_HD void operator()(int64_t row, int64_t piece) const {
+    const SourceRun<kPiece> in(source, row, piece * kPiece);
+    const uint32_t largest = largest_magnitude<kPiece>(in.values);
+    in.check(largest, row, piece * kPiece, report);
+    raise_to(maxima + maximum_index(shape, row, piece * kPiece), largest);
   }
 };
 
@@ -76,7 +89,10 @@ struct QuantizePass {
   NYBBLE_HD void operator()(int64_t row, int64_t run) const {
     const WeightShape& shape = out.shape;
     const int64_t col = run * kRun, scale_at = scale_index(shape, row, col);
-    const SourceRun in(source, row, col, report);
+    const SourceRun<kRun> in(source, row, col);
+    const uint32_t halves[] = {largest_magnitude<16>(in.values), largest_magnitude<16>(in.values + 16)};
+    const uint32_t largest = greater(halves[0], halves[1]);
+    in.check(largest, row, col, report);
     const float wide_max =
         maxima ? float_of(static_cast<uint32_t>(maxima[maximum_index(shape, row, col)])) : tensor_max;
 
@@ -84,12 +100,13 @@ struct QuantizePass {
     if (shape.format == Format::nvfp4) {
       row_scale = nvfp4_divisor(wide_max);
       for (int half = 0; half < 2; ++half) {
-        const uint32_t scale = greater(encode_e4m3(row_scale * (in.half_max[half] / kE2m1Max)), 1U);
+        const uint32_t scale = greater(encode_e4m3(row_scale * (float_of(halves[half]) / kE2m1Max)), 1U);
         steps[half] = decode_e4m3(scale) / row_scale;
         if (16 * half < in.count) store(out.block_scales, scale_at + half, static_cast<uint8_t>(scale));
       }
     } else if (is_mx(shape.format)) {
-      const uint32_t scale = encode_e8m0_covering(in.max(), is_fp4(shape.format) ? kE2m1Max : kE4m3Max);
+      const uint32_t scale =
+          encode_e8m0_covering(float_of(largest), is_fp4(shape.format) ? kE2m1Max : kE4m3Max);
       steps[0] = steps[1] = decode_e8m0(scale);
       store(out.block_scales, scale_at, static_cast<uint8_t>(scale));
     } else {
@@ -105,21 +122,27 @@ struct QuantizePass {
   }
 
  private:
-  NYBBLE_HD void write_codes(const SourceRun& in, const float (&steps)[2], int64_t offset) const {
+  NYBBLE_HD void write_codes(const SourceRun<kRun>& in, const float (&steps)[2], int64_t offset) const {
     float scaled[kRun];
-    for (int i = 0; i < 16; ++i) scaled[i] = in.values[i] / steps[0];
-    for (int i = 16; i < kRun; ++i) scaled[i] = in.values[i] / steps[1];
+    for (int half = 0; half < 2; ++half) {
+      NYBBLE_VECTOR_LOOP
+      for (int i = 16 * half; i < 16 * half + 16; ++i) scaled[i] = in.values[i] / steps[half];
+    }
     uint8_t codes[kRun];
-    uint8_t* to = static_cast<uint8_t*>(out.codes) + offset;
     if (is_fp4(out.shape.format)) {
-      for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(encode_e2m1(scaled[i]));
-      for (int i = 0; i < in.count / 2; ++i) {
-        to[i] = static_cast<uint8_t>(codes[2 * i] | codes[2 * i + 1] << 4);
+      NYBBLE_VECTOR_LOOP
+      for (int i = 0; i < kRun / 2; ++i) {
+        codes[i] = static_cast<uint8_t>(encode_e2m1(scaled[2 * i]) | encode_e2m1(scaled[2 * i + 1]) << 4);
       }
     } else {
+      NYBBLE_VECTOR_LOOP
       for (int i = 0; i < kRun; ++i) codes[i] = static_cast<uint8_t>(encode_e4m3(scaled[i]));
-      for (int i = 0; i < in.count; ++i) to[i] = codes[i];
     }
+    uint8_t* to = static_cast<uint8_t*>(out.codes) + offset;
+    const int64_t bytes = code_bytes(out.shape.format, in.count);
+    bytes == kRun       ? memcpy(to, codes, kRun)
+    : bytes == kRun / 2 ? memcpy(to, codes, kRun / 2)
+                        : memcpy(to, codes, bytes);
   }
 };
 
@@ -148,14 +171,30 @@ struct DequantizePass {
     const float step = weight.row_scales_divide ? block_scale / row_scale : block_scale * row_scale;
     const float limit =
         out.dtype == DType::f16 ? 65520.F : float_of(out.dtype == DType::bf16 ? 0x7F7F8000 : kInfBits);
+    const int64_t offset = code_bytes(weight.shape.format, row * weight.shape.cols + col);
+    uint8_t codes[kPiece] = {};
+    const void* from = static_cast<const uint8_t*>(weight.codes) + offset;
     float values[kPiece];
-    for (int i = 0; i < count; ++i) {
-      const float element = element_at(weight, row, col + i);
-      values[i] = element * step;
-      if (magnitude_bits(values[i]) < bits_of(limit)) continue;
-      report->flag(magnitude_bits(element) > kInfBits ? Fault::nan_code : Fault::overflow, row, col + i);
+    if (is_fp4(weight.shape.format)) {
+      const auto nibbles = load<uint64_t>(from);
+      for (int half = 0; half < 2; ++half) {
+        const auto word = static_cast<uint32_t>(nibbles >> 32 * half);
+        NYBBLE_VECTOR_LOOP
+        for (int i = 0; i < 8; ++i) values[8 * half + i] = decode_e2m1(word >> 4 * i) * step;
+      }
+    } else {
+      count == kPiece ? memcpy(codes, from, kPiece) : memcpy(codes, from, count);
+      NYBBLE_VECTOR_LOOP
+      for (int i = 0; i < kPiece; ++i) values[i] = decode_e4m3(codes[i]) * step;
     }
-    write_floats(out, row, col, count, values);
+    if (largest_magnitude<kPiece>(values) >= bits_of(limit)) {
+      for (int i = 0; i < count; ++i) {
+        if (magnitude_bits(values[i]) < bits_of(limit)) continue;
+        report->flag(is_nan_e4m3(codes[i]) ? Fault::nan_code : Fault::overflow, row, col + i);
+      }
+    }
+    count == kPiece ? write_floats(out, row, col, kPiece, values)
+                    : write_floats(out, row, col, count, values);
   }
 };
 
