@@ -9,6 +9,7 @@ endif()
 option(NYBBLE_CUDA "Build the GPU kernels" ${have_nvcc})
 option(NYBBLE_PYTHON "Build the Python binding" OFF)
 option(NYBBLE_TESTS "Build the tests and the tuning sweep" OFF)
+option(NYBBLE_FUZZ "Build the libFuzzer target; see scripts/fuzz" OFF)
 option(NYBBLE_WERROR "Treat warnings as errors" OFF)
 
 if(NOT CMAKE_BUILD_TYPE)
@@ -38,6 +39,7 @@ endif()
 find_package(OpenMP REQUIRED COMPONENTS CXX)
 find_package(fmt 9 CONFIG REQUIRED)
 find_package(nlohmann_json 3.11 CONFIG REQUIRED)
+find_package(OpenSSL 3 REQUIRED COMPONENTS Crypto)
 find_package(CLI11 2.1 CONFIG REQUIRED)
 
 # ---- The library ----
@@ -50,7 +52,9 @@ add_library(nybble STATIC
   src/ops/linear.cpp
   src/ops/names.cpp
   src/ops/weight.cpp
-  src/quant/reference.cpp)
+  src/quant/recast.cpp
+  src/quant/reference.cpp
+  src/quant/transforms.cpp)
 add_library(nybble::nybble ALIAS nybble)
 target_include_directories(nybble PUBLIC include)
 target_compile_features(nybble PUBLIC cxx_std_20)
@@ -90,27 +94,38 @@ endif()
 
 # ---- Checkpoints, benchmarks and the command line: shared by the native program and the Python package ----
 
+# It sees nothing of CUDA, so a compiler cache serves every kind of build. Most of a file's time goes into JSON's
+# templates, which a unity build instantiates once.
+file(GLOB checkpoint_sources CONFIGURE_DEPENDS src/checkpoint/*.cpp)
+file(GLOB dialect_sources CONFIGURE_DEPENDS src/checkpoint/dialects/*.cpp)
+add_library(nybble_checkpoint OBJECT ${checkpoint_sources} ${dialect_sources})
+set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
+set_source_files_properties(${checkpoint_sources} PROPERTIES UNITY_GROUP core)
+set_source_files_properties(${dialect_sources} PROPERTIES UNITY_GROUP dialects)
+target_include_directories(nybble_checkpoint PRIVATE include src)
+target_compile_definitions(nybble_checkpoint PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
+target_compile_options(nybble_checkpoint PRIVATE 
+  $<$<CONFIG:Release>:-O2> $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
+target_link_libraries(nybble_checkpoint PUBLIC
+  fmt::fmt-header-only nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::Crypto)
+
 add_library(nybble_tools STATIC
   src/bench/bench.cpp
   src/bench/harness.cpp
-  src/checkpoint/checkpoint.cpp
-  src/checkpoint/compressed_tensors.cpp
-  src/checkpoint/files.cpp
-  src/checkpoint/layer.cpp
-  src/checkpoint/rewrite.cpp
-  src/checkpoint/safetensors.cpp
-  src/checkpoint/selection.cpp
   src/cli/cli.cpp
+  src/cli/inspect.cpp
   src/cli/report.cpp)
+set_source_files_properties(src/cli/cli.cpp src/cli/inspect.cpp src/cli/report.cpp PROPERTIES COMPILE_OPTIONS -O1)
 if(NYBBLE_CUDA)
   target_sources(nybble_tools PRIVATE src/bench/kernels.cu)
 endif()
-target_link_libraries(nybble_tools PUBLIC nybble nybble_internal nlohmann_json::nlohmann_json PRIVATE CLI11::CLI11)
+target_link_libraries(nybble_tools PUBLIC nybble nybble_checkpoint nybble_internal PRIVATE CLI11::CLI11)
 
 if(NYBBLE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS python/binding/module.cpp python/binding/tensor.cpp)
+  nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS 
+    python/binding/checkpoint.cpp python/binding/module.cpp python/binding/tensor.cpp)
   target_link_libraries(_core PRIVATE nybble_tools)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL) # PyTorch brings a CUDA runtime and an fmt of its own.
   install(TARGETS _core DESTINATION nybble)
@@ -127,4 +142,9 @@ if(NYBBLE_TESTS)
     add_executable(sweep_decode bench/sweep_decode.cpp)
     target_link_libraries(sweep_decode PRIVATE nybble_tools)
   endif()
+endif()
+
+if(NYBBLE_FUZZ)
+  add_executable(fuzz_checkpoint tests/fuzz/fuzz_checkpoint.cpp tests/cpp/samples.cpp)
+  target_link_libraries(fuzz_checkpoint PRIVATE nybble nybble_checkpoint nybble_internal -fsanitize=fuzzer)
 endif()

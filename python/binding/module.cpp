@@ -1,31 +1,20 @@
 // nybble._core. Python allocates every tensor; this only checks and fills them. _core.pyi has the signatures.
-#include <nanobind/nanobind.h>
-#include <nanobind/stl/string.h>
-#include <nanobind/stl/string_view.h>
-#include <nanobind/stl/tuple.h>
+#include "module.h"
+
 #include <nanobind/stl/vector.h>
 
-#include "checkpoint/checkpoint.h"
-#include "checkpoint/selection.h"
 #include "cli/cli.h"
 #include "formats/format.h"
 #include "nybble/nybble.h"
 #include "ops/buffer.h"
 #include "support/fail.h"
-#include "tensor.h"
 
-namespace nb = nanobind;
-using namespace nb::literals;
+using namespace nanobind::literals;
 
 namespace nybble::python {
 namespace {
 
-using ShapeTuple = std::tuple<std::string_view, int64_t, int64_t>;
-using Arrays = std::tuple<nb::handle, nb::handle, nb::handle>;  // Codes, block scales and row scales.
-
-WeightShape shape_of(const ShapeTuple& shape) {
-  return {parse_format(std::get<0>(shape)), std::get<1>(shape), std::get<2>(shape)};
-}
+using Rounding = std::tuple<std::string_view, float, int64_t>;  // Mode, scale and exact tokens.
 
 void* bytes_beside(const TensorView& other, nb::handle tensor, const char* role, size_t bytes) {
   const TensorView view(tensor, role);
@@ -51,7 +40,7 @@ auto without_gil(const TensorView& on, Work work) {
 /// Returns 0, or the bytes of workspace that a GPU call needs and did not get. Most calls need none, and this
 /// way they cross from Python once.
 size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y, const ShapeTuple& shape,
-                  int scale_spread, nb::handle workspace) {
+                  int scale_spread, const Rounding& rounding, nb::handle workspace) {
   const TensorView input(x, "the input"), output(y, "the output");
   output.expect_device_of(input);
   const WeightShape weight = shape_of(shape);
@@ -61,6 +50,7 @@ size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y
       output.matrix(),
       {},
       input.device()};
+  args.activations = {parse_activations(std::get<0>(rounding)), std::get<1>(rounding), std::get<2>(rounding)};
   if (!bias.is_none()) {
     const TensorView view(bias, "the bias");
     view.expect_device_of(input);
@@ -125,33 +115,6 @@ void bind_weights(nb::module_& m) {
   });
 }
 
-void bind_checkpoints(nb::module_& m) {
-  nb::class_<Layer>(m, "Layer")
-      .def_ro("module", &Layer::module)
-      .def_prop_ro(
-          "shape",
-          [](const Layer& l) { return ShapeTuple(name(l.shape.format), l.shape.rows, l.shape.cols); })
-      .def_prop_ro("tensor_names", [](const Layer& layer) {
-        std::vector<std::string> names;
-        for (const Tensor& tensor : layer.tensors()) names.push_back(tensor.name);
-        return names;
-      });
-  nb::class_<Checkpoint>(m, "Checkpoint")
-      .def(nb::init<std::string>())
-      .def("layers", [](const Checkpoint& checkpoint) { return checkpoint.layers(); })
-      .def("pack", [](const Checkpoint& checkpoint, size_t index, nb::handle packed) {
-        const Layer& layer = checkpoint.layers().at(index);
-        const TensorView view(packed, "the packed weight");
-        void* out = view.bytes(weight_sizes(layer.shape).packed);
-        return without_gil(view, [&](const Device& device) {
-          if (device.is_cuda()) fail("expected host memory to pack a mapped file into");
-          return naming(layer.module, [&] { return pack(LayerWeight(layer).whole(), out).scale_spread; });
-        });
-      });
-  m.def("matches", matches);
-  m.def("reason_to_keep", [](const std::string& module) { return reason_to_keep(module, {}); });
-}
-
 int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_source,
             const nb::callable& generate) {
   // Errors about the input print as one line; anything else keeps its traceback.
@@ -181,7 +144,8 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("cuda_device_count", nybble::cuda_device_count);
   m.def("attach_torch", attach_torch);
   m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
-        "workspace"_a.none());
+        "rounding"_a, "workspace"_a.none());
+  m.def("check_activations", [](std::string_view mode) { nybble::parse_activations(mode); });
   m.def("kernel_for", kernel_for);
   m.def("run_cli", run_cli);
   bind_weights(m);

@@ -8,13 +8,19 @@ from ._core import version as __version__
 
 if TYPE_CHECKING:
     from ._linear import Linear
+    from ._load_into import load_into
     from ._quantize import quantize_
     from ._transformers import from_pretrained
 
-__all__ = ["Error", "Linear", "__version__", "from_pretrained", "quantize_"]
+__all__ = ["Error", "Linear", "__version__", "from_pretrained", "load_into", "quantize_"]
 
 # Imported on first use, so that the command's work on files never waits for PyTorch.
-_MODULES = {"Linear": "._linear", "quantize_": "._quantize", "from_pretrained": "._transformers"}
+_MODULES = {
+    "Linear": "._linear",
+    "quantize_": "._quantize",
+    "from_pretrained": "._transformers",
+    "load_into": "._load_into",
+}
 
 
 def __getattr__(name: str) -> Any:

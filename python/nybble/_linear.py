@@ -36,12 +36,23 @@ class Linear(nn.Module):
     """y = x W^T + bias with W kept packed. A new layer's weight is zero: see `from_float`.
 
     `activations="auto"` leaves the input as it is, so the result is the product with the stored weights,
-    summed in float32. The input is bfloat16 or float16; on the CPU also float32.
+    summed in float32. Other modes, such as "fp8" and "nvfp4", quantise it first. The
+    input is bfloat16 or float16; on the CPU also float32.
     """
 
     _packed: Tensor
     _no_elements: Tensor
     bias: nn.Parameter | None
+
+    # Defaults of the class, since older pickles lack them.
+    activations = "auto"
+    _rounding: tuple[Any, ...] = ()  # The operation's last arguments.
+    _stored_activations: "_core._StoredActivations" = (
+        "auto",
+        None,
+        False,
+        0,
+    )  # What a saved checkpoint says.
 
     def __init__(
         self,
@@ -55,8 +66,8 @@ class Linear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        if activations != "auto":
-            raise Error(f"expected activations='auto', found {activations!r}")
+        self._set_activations(activations)
+        self._stored_activations = activations, None, False, 0
         self.in_features, self.out_features, self.format = in_features, out_features, format
         self._spread = 0
         # The packed bytes are integers, which `to(dtype)` leaves alone; the empty buffer follows it instead.
@@ -90,8 +101,10 @@ class Linear(nn.Module):
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
         observed = is_compiling() or type(x) is not Tensor or x.is_meta or _is_traced()
-        call = torch.ops.nybble._linear if wants_grad or observed else _ops.linear
-        y: Tensor = call(x, packed, bias, self.format, self.out_features, self.in_features, self._spread)  # type: ignore[arg-type]
+        call: Any = torch.ops.nybble._linear if wants_grad or observed else _ops.linear
+        y: Tensor = call(
+            x, packed, bias, self.format, self.out_features, self.in_features, self._spread, *self._rounding
+        )
         return y
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -109,11 +122,16 @@ class Linear(nn.Module):
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
-        return f"{sizes}, bias={self.bias is not None}, format={self.format}"
+        mode = "" if self.activations == "auto" else f", activations={self.activations}"
+        return f"{sizes}, bias={self.bias is not None}, format={self.format}{mode}"
 
     @property
     def _shape(self) -> _ops.Shape:
         return self.format, self.out_features, self.in_features
+
+    def _set_activations(self, mode: str, scale: float = 0.0, exact_tokens: int = 0) -> None:
+        _core.check_activations(mode)
+        self.activations, self._rounding = mode, () if mode == "auto" else (mode, scale, exact_tokens)
 
     def _set_packed(self, packed: Tensor, spread: int) -> None:
         """In place if the layer has memory already, so that captured graphs see the new weight."""

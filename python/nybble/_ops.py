@@ -51,15 +51,25 @@ def unpack(packed: Tensor, shape: Shape) -> Weight:
 
 
 def linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int
+    x: Tensor,
+    packed: Tensor,
+    bias: Tensor | None,
+    format: str,
+    rows: int,
+    cols: int,
+    spread: int,
+    activations: str = "auto",
+    scale: float = 0.0,
+    exact_tokens: int = 0,
 ) -> Tensor:
     x = x.contiguous()
     if bias is not None:
         bias = bias.contiguous()
     y = x.new_empty((*x.shape[:-1], rows))
-    if needed := _core.linear(x, packed, bias, y, (format, rows, cols), spread, None):
+    shape, rounding = (format, rows, cols), (activations, scale, exact_tokens)
+    if needed := _core.linear(x, packed, bias, y, shape, spread, rounding, None):
         # From PyTorch's allocator, so that it is private to the stream and stays valid in a captured graph.
-        _core.linear(x, packed, bias, y, (format, rows, cols), spread, packed.new_empty(needed))
+        _core.linear(x, packed, bias, y, shape, spread, rounding, packed.new_empty(needed))
     return y
 
 
@@ -72,7 +82,8 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.d
 
 _library = torch.library.Library("nybble", "DEF")
 _library.define(
-    "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread) -> Tensor"
+    "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread, "
+    "str activations='auto', float scale=0., int exact_tokens=0) -> Tensor"
 )
 _library.define(
     "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",
@@ -83,7 +94,7 @@ _library.impl("_dequantize", dequantize, "CompositeExplicitAutograd")
 
 
 def _fake_linear(
-    x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, cols: int, spread: int
+    x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, *rest: Any
 ) -> Tensor:
     return x.new_empty((*x.shape[:-1], rows))
 
@@ -98,13 +109,14 @@ def _save_for_backward(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> Non
 
 
 def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    """The weight is frozen, and is dense only for the length of one product."""
+    """The weight is frozen, and is dense only for the length of one product. Rounded activations pass
+    their gradient straight through."""
     wants_x, _, wants_bias = ctx.needs_input_grad[:3]
     grad_x = (
         grad @ torch.ops.nybble._dequantize(*ctx.saved_tensors, *ctx.shape, grad.dtype) if wants_x else None
     )
     grad_bias = grad.reshape(-1, grad.shape[-1]).sum(0) if wants_bias else None
-    return grad_x, None, grad_bias, None, None, None, None
+    return grad_x, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
 torch.library.register_fake("nybble::_linear", _fake_linear, lib=_library)

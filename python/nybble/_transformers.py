@@ -4,26 +4,31 @@ Transformers builds the model on the meta device and loads the plain tensors. Th
 empty packed layers before that and fills them afterwards, from the mapped files, so no dense weight exists.
 """
 
+import math
 import os
 import re
 from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
 from typing import Any
 
 import torch
 import transformers
-from torch import nn
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import WeightRenaming, rename_source_key
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from . import _core, _hub
+from . import _core
+from ._checkpoint import Source, torch_dtype
 from ._core import Error
-from ._linear import Linear
+from ._save import save_pretrained
 
 _METHOD = "nybble"
-_DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+_loading: ContextVar[Source] = ContextVar(
+    "loading"
+)  # Transformers copies the config, so it cannot carry this.
 
 
 @register_quantization_config(_METHOD)
@@ -36,33 +41,45 @@ class _Config(QuantizationConfigMixin):
 
 @register_quantizer(_METHOD)
 class _Quantizer(HfQuantizer):
+    dialect, settings = "compressed-tensors", "{}"  # For saving.
+
     def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        self._checkpoint = _core.Checkpoint(os.path.dirname(kwargs["checkpoint_files"][0]))
-        self._targets: list[Linear] = []
+        if (source := _loading.get(None)) is None:
+            raise Error("expected packed layers to be loaded by nybble.from_pretrained")
         name_in_model = _name_mapping(model)
-        ours: set[str] = set()
-        for layer in self._checkpoint.layers():
-            name = name_in_model(layer.module)
-            self._targets.append(_swap(model, name, layer))
-            ours.update(name + key.removeprefix(layer.module) for key in layer.tensor_names)
-            ours.update(layer.tensor_names)
+        self._names = [name_in_model(layer.module) for layer in source.layers]
+        if len(set(self._names)) < len(self._names):
+            twice = max(self._names, key=self._names.count)
+            raise Error(f"{twice}: expected one packed weight, found two under different prefixes")
+        unexpected: set[str] = set()
+        missing: set[str] = set()
+        for name, layer in zip(self._names, source.layers, strict=True):
+            model.set_submodule(name, source.replacement(layer, model.get_submodule(name)))
+            unexpected.update(
+                layer.tensor_names, (name + key.removeprefix(layer.module) for key in layer.tensor_names)
+            )
+            if layer.bias is not None:
+                missing.add(f"{name}.bias")  # A dialect may call it something else.
+        _ignore(model, "_keys_to_ignore_on_load_unexpected", unexpected - {""})
+        _ignore(model, "_keys_to_ignore_on_load_missing", missing)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
-        patterns = {f"^{re.escape(key)}$" for key in ours}
-        model._keys_to_ignore_on_load_unexpected = patterns.union(
-            model._keys_to_ignore_on_load_unexpected or ()
-        )
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # Transformers skips this check once a quantiser is involved.
         for name, parameter in model.named_parameters():
             if (expected := self._shapes.get(name, parameter.shape)) != parameter.shape:
                 raise Error(f"{name}: expected shape {list(expected)}, found {list(parameter.shape)}")
-        for index, target in enumerate(self._targets):
-            packed = torch.empty_like(target._packed, device="cpu")
-            target._set_packed(packed, self._checkpoint.pack(index, packed))
-        del self._checkpoint, self._targets, self._shapes
+        source = _loading.get()
+        for name, layer in zip(self._names, source.layers, strict=True):
+            target = model.get_submodule(name)
+            device = target._packed.device
+            source.fill(target, layer, torch.device("cpu") if device.type == "meta" else device)
+            if layer.bias is not None and not layer.bias.name.endswith(".bias"):
+                target.bias.data.copy_(source.read(layer.bias))
+        del self._names, self._shapes
 
     def is_serializable(self) -> bool:
+        """What Transformers wrote by itself would load with random weights; see `mark_as_packed`."""
         return False
 
     @property
@@ -72,6 +89,10 @@ class _Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _ignore(model: Any, attribute: str, keys: set[str]) -> None:
+    setattr(model, attribute, {f"^{re.escape(key)}$" for key in keys}.union(getattr(model, attribute) or ()))
 
 
 def _name_mapping(model: Any) -> Callable[[str], str]:
@@ -84,58 +105,80 @@ def _name_mapping(model: Any) -> Callable[[str], str]:
             key, _ = rename_source_key(f"{module}.weight", renamings, [], model.base_model_prefix, keys)
             if key in keys:
                 return key.removesuffix(".weight")
-        kind = type(model).__name__
-        raise Error(
-            f"{module}: expected a Linear of this name in {kind}, found none (packed experts do not load)"
-        )
+        if ".experts." in module:
+            raise Error(
+                f"{module}: it is a packed expert, which nybble reads and converts but does not run; "
+                "`nybble convert --to bf16` gives plain weights"
+            )
+        raise Error(f"{module}: expected a Linear of this name in {type(model).__name__}, found none")
 
     return name_in_model
 
 
-def _swap(model: nn.Module, name: str, layer: _core.Layer) -> Linear:
-    old = model.get_submodule(name)
-    format, rows, cols = layer.shape
-    if type(old) is not nn.Linear or old.weight.shape != (rows, cols):
-        raise Error(
-            f"{layer.module}: expected a Linear from {cols} to {rows} features in the model, found {old}"
-        )
-    new = Linear(cols, rows, old.bias is not None, format=format, device="meta", dtype=old.weight.dtype)
-    model.set_submodule(name, new)
-    return new
+def mark_as_packed(model: Any, checkpoint: _core.Checkpoint | None = None) -> None:
+    """Gives the model a `save_pretrained` that writes packed layers, in the dialect that they came from."""
+    if not isinstance(getattr(model, "hf_quantizer", None), _Quantizer):
+        model.hf_quantizer = _Quantizer(_Config())
+    if checkpoint is not None:
+        model.hf_quantizer.dialect, model.hf_quantizer.settings = checkpoint.dialect, checkpoint.settings
+    model.save_pretrained = partial(save_pretrained, model)
 
 
-def mark_as_packed(model: Any) -> None:
-    """Makes `save_pretrained` refuse: what it wrote would load with random weights."""
-    model.hf_quantizer = _Quantizer(_Config())
-
-
-def from_pretrained(path: str | os.PathLike[str], **kwargs: Any) -> Any:
+def from_pretrained(
+    path: str | os.PathLike[str],
+    *,
+    activations: str = "auto",
+    dialect: str | None = None,
+    nibbles: str | None = None,
+    **kwargs: Any,
+) -> Any:
     """Loads a folder or a hub model, in the class that its config names, with its quantised layers packed.
 
-    Keyword arguments, such as `device_map` and `dtype`, go to Transformers.
+    `activations="checkpoint"` quantises them as the checkpoint's own runtime does. `dialect` and `nibbles`
+    are for files that do not state them. Other arguments, such as `device_map`, go to Transformers.
     """
-    folder = _hub.resolve(path, **{key: kwargs.pop(key) for key in _DOWNLOAD_OPTIONS if key in kwargs})
-    layers = _core.Checkpoint(folder).layers()
+    source = Source(path, activations, dialect, nibbles, kwargs)
+    folder, layers = source.checkpoint.folder, source.layers
     if not os.path.isfile(os.path.join(folder, "config.json")):
-        raise Error(f"{folder}: expected a folder with a config.json")
+        raise Error(f"{folder}: expected a folder with a config.json; `nybble.load_into` needs none")
     # The config takes the arguments that name its fields. It would take these too, but cannot read "auto".
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", "auto"))
-    config, kwargs = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **kwargs)
+    try:
+        config, kwargs = transformers.AutoConfig.from_pretrained(folder, return_unused_kwargs=True, **kwargs)
+    except ValueError as error:
+        reason = str(error).partition("\n")[0]
+        raise Error(f"{folder}: {reason} `nybble.load_into` fills a model that you have built.") from error
+    if (
+        dtype == "auto" and config.dtype is None
+    ):  # Transformers would go by the first tensor, which may be a scale.
+        floats = [tensor for tensor in source.checkpoint.plain if tensor.dtype in ("F16", "BF16", "F32")]
+        dtype = torch_dtype(max(floats, key=lambda tensor: math.prod(tensor.shape))) if floats else dtype
+    config.transformers_weights = source.checkpoint.entry_file
     if layers:
         config.quantization_config = {"quant_method": _METHOD}
-    elif hasattr(config, "quantization_config"):
-        del config.quantization_config
-    if any(layer.module.endswith("lm_head") for layer in layers):
-        config.tie_word_embeddings = False  # The packed head is its own weight now.
+    for part in (config, config.get_text_config(decoder=True)):
+        if hasattr(part, "quantization_config") and not (layers and part is config):
+            del part.quantization_config
+        if any(
+            layer.module.endswith(("lm_head", "embed_out")) or layer.module == "proj_out" for layer in layers
+        ):
+            part.tie_word_embeddings = False  # The packed head is its own weight now.
 
     architecture = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, architecture):
         raise Error(f"{folder}: expected an architecture that Transformers knows, found {architecture}")
-    model, info = getattr(transformers, architecture).from_pretrained(
-        folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs
-    )
+    token = _loading.set(source)
+    try:
+        model, info = getattr(transformers, architecture).from_pretrained(
+            folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs
+        )
+    finally:
+        _loading.reset(token)
+    vars(model.config).pop("transformers_weights", None)
     if missing := sorted(info["missing_keys"]):
         raise Error(
             f"{folder}: expected every weight of {architecture}, found nothing for {', '.join(missing[:8])}"
         )
+    if layers:
+        mark_as_packed(model, source.checkpoint)
     return model

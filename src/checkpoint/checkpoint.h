@@ -1,43 +1,58 @@
-// An open checkpoint: its config, its quantised layers and its other tensors, all mapped and none copied.
+// An open checkpoint, whatever its dialect: all mapped and none copied.
 #pragma once
 
+#include "checkpoint/checksums.h"
 #include "checkpoint/layer.h"
 
 namespace nybble {
 
-using TensorMap = std::map<std::string, Tensor>;
-
-class Checkpoint {
- public:
-  /// `path` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
-  explicit Checkpoint(const fs::path& path);
-
-  const fs::path& path() const { return path_; }
-
-  /// config.json, or an empty object.
-  const Json& config() const { return *config_; }
-
-  /// "compressed-tensors", or "plain" if nothing is quantised.
-  std::string_view dialect() const { return dialect_; }
-
-  const std::vector<Layer>& layers() const { return layers_; }
-  const TensorMap& plain_tensors() const { return plain_; }
-  size_t file_count() const { return files_.size(); }
-
-  /// Whether a file of this name, in the checkpoint's folder, is its config, its index or one of its shards.
-  bool is_made_of(const fs::path& file_name) const;
-
- private:
-  void add_file(const fs::path& file);
-  void add_shards(const fs::path& index_file);
-  void find_layers();
-
-  fs::path path_;
-  std::shared_ptr<const Json> config_;
-  std::string_view dialect_ = "plain";
-  std::map<fs::path, MappedFile> files_;  // By file name.
-  std::vector<Layer> layers_;
-  TensorMap plain_;
+/// For files that do not say what they are.
+struct ReadOptions {
+  std::string dialect;  // Empty to detect it; "plain" for none.
+  std::string
+      nibbles;  // "low" or "high": the half of a byte that holds the even column. Empty for the dialect's.
 };
+
+struct Checkpoint {
+  /// `path` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
+  explicit Checkpoint(const fs::path& path, const ReadOptions& options = {});
+
+  fs::path path, folder;
+  std::map<fs::path, MappedFile> shards;  // By file name.
+  fs::path index;                         // The name of the shards' index, if there is one.
+  Metadata metadata;                      // Of the shards.
+  Json config = Json::object();           // config.json
+  std::string_view dialect = "plain";
+
+  std::vector<Layer> layers;
+  TensorMap plain;
+
+  /// Settings that belong to no layer.
+  ///   kv_cache   "FP8", "NVFP4", or a scheme of compressed-tensors that has no such name
+  ///   kv_scales  {"<attention module>.k": number, "<attention module>.v": number}
+  ///   mage_vl    the hints of that runtime that change no result
+  Json settings = Json::object();
+
+  std::vector<Checksum> checksums;
+  std::vector<std::string> warnings;
+
+  bool has_file(const char* name) const { return is_present(folder / name); }
+
+  /// quantization_config, or null.
+  const Json& quantization() const;
+
+  /// Throws unless the shards have the sums that a manifest gives for them.
+  void check_shard_sums() const;
+
+  void release_pages() const;
+};
+
+/// A tensor of the module that could change its result, as zero points, column orders and rotations do. Those
+/// of the KV cache and of submodules could not.
+const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module,
+                           std::string_view allowed = "");
+
+/// "a, b, c and 7 more"
+std::string some_of(const std::vector<std::string>& names);
 
 }  // namespace nybble

@@ -1,13 +1,13 @@
 #include "checkpoint/files.h"
 
 #include <fcntl.h>
+#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cstring>
-#include <nlohmann/json.hpp>
 #include <random>
-#include <set>
 
 #include "support/fail.h"
 
@@ -18,73 +18,41 @@ namespace {
   fail("{}: cannot {}: {}", path.string(), action, std::strerror(errno));
 }
 
-/// Checks a document without building it, so that nothing recurses over a hostile one.
-class JsonChecker : public nlohmann::json_sax<Json> {
- public:
-  explicit JsonChecker(bool refuse_repeated_keys) : refuse_repeated_keys_(refuse_repeated_keys) {}
+int open_folder(const fs::path& path) {
+  return open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
+}
 
-  bool null() override { return true; }
-  bool boolean(bool /*value*/) override { return true; }
-  bool number_integer(number_integer_t /*value*/) override { return true; }
-  bool number_unsigned(number_unsigned_t /*value*/) override { return true; }
-  bool number_float(number_float_t /*value*/, const string_t& /*text*/) override { return true; }
-  bool string(string_t& /*value*/) override { return true; }
-  bool binary(binary_t& /*value*/) override { return true; }
-  bool start_object(size_t /*size*/) override { return enter(); }
-  bool start_array(size_t /*size*/) override { return enter(); }
-  bool end_object() override { return leave(); }
-  bool end_array() override { return leave(); }
+/// Makes a folder's entries survive a power cut, where the file system can.
+void sync_folder(const fs::path& path) {
+  const int descriptor = open_folder(path);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
+}
 
-  bool key(string_t& key) override {
-    if (refuse_repeated_keys_ && !keys_.back().insert(key).second) {
-      fail("expected unique keys, found '{}' twice", key);
-    }
-    return true;
-  }
-
-  bool parse_error(size_t /*position*/, const std::string& /*token*/, const Json::exception& error) override {
-    fail("expected JSON: {}", error.what());
-  }
-
- private:
-  static constexpr size_t kMaxDepth = 64;
-
-  bool enter() {
-    if (keys_.size() == kMaxDepth) fail("expected JSON nested at most {} deep, found deeper", kMaxDepth);
-    keys_.emplace_back();
-    return true;
-  }
-
-  bool leave() {
-    keys_.pop_back();
-    return true;
-  }
-
-  bool refuse_repeated_keys_;
-  std::vector<std::set<std::string>> keys_;
-};
-
-/// Python writes and reads NaN and Infinity, and model configs hold them. They travel through our parser as
-/// strings that begin with this character, and write_json() puts them back.
-constexpr std::string_view kNonFiniteMark = "\\u0001";
-constexpr std::string_view kNonFinite[] = {"-Infinity", "Infinity", "NaN"};
-
-std::string quote_non_finite(std::string_view text) {
-  std::string out;
-  bool in_string = false;
-  for (size_t i = 0; i < text.size(); ++i) {
-    const auto* word =
-        std::ranges::find_if(kNonFinite, [&](auto w) { return !in_string && text.substr(i).starts_with(w); });
-    if (word != std::end(kNonFinite)) {
-      out += fmt::format("\"{}{}\"", kNonFiniteMark, *word);
-      i += word->size() - 1;
+/// A folder that nobody has locked has lost its process. An empty one may be about to get its lock.
+void remove_abandoned(const fs::path& parent, const std::string& prefix) {
+  std::error_code ignored;
+  for (const auto& entry : fs::directory_iterator(parent, ignored)) {
+    const std::string name = entry.path().filename();
+    if (!name.starts_with(prefix) || name.size() != prefix.size() + 8 || fs::is_empty(entry, ignored))
       continue;
-    }
-    out += text[i];
-    if (text[i] == '"') in_string = !in_string;
-    if (text[i] == '\\' && i + 1 < text.size()) out += text[++i];
+    const int descriptor = open_folder(entry);
+    if (descriptor < 0) continue;
+    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) fs::remove_all(entry, ignored);
+    close(descriptor);
   }
-  return out;
+}
+
+bool holds_safetensors(const fs::path& folder) {
+  return fs::is_directory(folder) &&
+         std::ranges::any_of(fs::directory_iterator(folder),
+                             [](const auto& entry) { return entry.path().extension() == ".safetensors"; });
+}
+
+fs::path resolved(const fs::path& path) {
+  const fs::path full = fs::weakly_canonical(fs::absolute(path));
+  return full.has_filename() ? full : full.parent_path();
 }
 
 }  // namespace
@@ -103,6 +71,21 @@ MappedFile::MappedFile(const fs::path& path) {
               [address, size = size_](const char*) { munmap(address, size); });
 }
 
+void MappedFile::release_pages() const {
+  if (size_ > 0) madvise(const_cast<char*>(data_.get()), size_, MADV_DONTNEED);
+}
+
+bool is_present(const fs::path& path) {
+  std::error_code error;
+  return fs::exists(fs::symlink_status(path, error));
+}
+
+void refuse_lfs_pointer(std::string_view contents) {
+  if (contents.starts_with("version https://git-lfs")) {
+    fail("expected the file's contents, found a Git LFS pointer: run `git lfs pull`");
+  }
+}
+
 OutputFile::OutputFile(fs::path path)
     : path_(std::move(path)),
       descriptor_(open(path_.c_str(), O_WRONLY | O_CREAT | O_EXCL | O_CLOEXEC, 0666)) {
@@ -116,6 +99,9 @@ void OutputFile::write_at(size_t offset, std::string_view bytes) {
     const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
     if (written < 0 && errno == EINTR) continue;
     if (written < 0) fail_system("write", path_);
+    // The disk starts on it now, while we compute, and not in finish().
+    if (written >= 1 << 20)
+      sync_file_range(descriptor_, static_cast<off_t>(offset), written, SYNC_FILE_RANGE_WRITE);
     offset += written;
     bytes.remove_prefix(written);
   }
@@ -131,53 +117,60 @@ void write_file(const fs::path& path, std::string_view bytes) {
   file.finish();
 }
 
-StagedFolder::StagedFolder(const fs::path& destination)
-    : destination_(fs::weakly_canonical(fs::absolute(destination))) {
-  if (!destination_.has_filename()) destination_ = destination_.parent_path();
-  if (fs::exists(destination_) && !(fs::is_directory(destination_) && fs::is_empty(destination_))) {
-    fail("{}: expected a new or empty folder to write to, found it in use", destination.string());
+bool is_within(const fs::path& path, const fs::path& folder) {
+  std::error_code ignored;
+  for (fs::path at = resolved(path);; at = at.parent_path()) {
+    if (fs::equivalent(at, folder, ignored)) return true;
+    if (!at.has_relative_path()) return false;
   }
-  fs::create_directories(destination_.parent_path());
+}
+
+StagedFolder::StagedFolder(const fs::path& destination, bool replace)
+    : destination_(resolved(destination)),
+      replaces_(fs::exists(destination_) && !(fs::is_directory(destination_) && fs::is_empty(destination_))) {
+  if (replaces_ && !replace) {
+    fail("{}: expected a new or empty folder to write to, found it in use; --overwrite replaces a checkpoint",
+         destination.string());
+  }
+  if (replaces_ && !holds_safetensors(destination_)) {
+    fail("{}: expected a folder with a checkpoint to replace, found no safetensors file there",
+         destination.string());
+  }
+  const fs::path parent = destination_.parent_path();
+  const std::string prefix = fmt::format(".{}.partial-", destination_.filename().string());
+  fs::create_directories(parent);
+  remove_abandoned(parent, prefix);
   do {
-    path_ = destination_.parent_path() /
-            fmt::format(".{}.partial-{:08x}", destination_.filename().string(), std::random_device()());
+    path_ = parent / fmt::format("{}{:08x}", prefix, std::random_device()());
   } while (!fs::create_directory(path_));
+  lock_ = open_folder(path_);
+  if (lock_ >= 0) flock(lock_, LOCK_EX);
 }
 
 StagedFolder::~StagedFolder() {
   std::error_code ignored;
-  if (!path_.empty()) fs::remove_all(path_, ignored);
+  fs::remove_all(path_, ignored);  // After a replacement, this is the old checkpoint.
+  if (lock_ >= 0) close(lock_);
 }
 
 void StagedFolder::commit() {
-  if (rename(path_.c_str(), destination_.c_str()) != 0) {
-    fail_system("move the finished folder here", destination_);
-  }
-  path_.clear();
-}
-
-Json parse_json_object(std::string_view text, bool refuse_repeated_keys) {
-  JsonChecker checker(refuse_repeated_keys);
-  Json::sax_parse(text, &checker);
-  Json value = Json::parse(text);
-  if (!value.is_object()) fail("expected a JSON object, found {}", value.type_name());
-  return value;
-}
-
-Json read_json_object(const fs::path& path) {
-  const MappedFile file(path);
-  return naming(path.string(), [&] { return parse_json_object(quote_non_finite(file.bytes())); });
-}
-
-void write_json(const fs::path& path, const Json& value) {
-  std::string text = value.dump(2) + "\n";
-  for (const std::string_view word : kNonFinite) {
-    const std::string quoted = fmt::format("\"{}{}\"", kNonFiniteMark, word);
-    for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;) {
-      text.replace(at, quoted.size(), word);
+  const auto move = [](const fs::path& from, const fs::path& to, unsigned flags = 0) {
+    return renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags) == 0;
+  };
+  sync_folder(path_);
+  if (!move(path_, destination_, replaces_ ? RENAME_EXCHANGE : 0)) {
+    // Network file systems cannot exchange. Under this other name, a kill does not cost the old checkpoint.
+    const fs::path old = fs::path(path_) += ".old";
+    if (!replaces_ || !move(destination_, old)) fail_system("move the finished folder here", destination_);
+    if (!move(path_, destination_)) {
+      const int error = errno;
+      move(old, destination_);
+      errno = error;
+      fail_system("move the finished folder here", destination_);
     }
+    path_ = old;
   }
-  write_file(path, text);
+  sync_folder(destination_.parent_path());
 }
 
 }  // namespace nybble

@@ -1,27 +1,33 @@
-// File plumbing: mapped input, output that appears whole or not at all, and JSON.
+// File plumbing: mapped input, and output that appears whole or not at all.
 #pragma once
 
 #include <filesystem>
 #include <memory>
-#include <nlohmann/json_fwd.hpp>
-#include <span>
 #include <string_view>
 
 namespace nybble {
 
 namespace fs = std::filesystem;
-using Json = nlohmann::json;
 
+/// Copies share one mapping.
 class MappedFile {
  public:
   explicit MappedFile(const fs::path& path);
 
   std::string_view bytes() const { return {data_.get(), size_}; }
 
+  /// Takes the pages that have been read out of the process's resident set. They stay in the page cache.
+  void release_pages() const;
+
  private:
   std::shared_ptr<const char> data_;
   size_t size_ = 0;
 };
+
+/// A link that leads nowhere counts, so that reading it gives an error and it is not taken for absent.
+bool is_present(const fs::path& path);
+
+void refuse_lfs_pointer(std::string_view contents);
 
 class OutputFile {
  public:
@@ -42,11 +48,15 @@ class OutputFile {
 
 void write_file(const fs::path& path, std::string_view bytes);
 
-/// A hidden folder beside `destination` that takes its name on commit(), and is removed otherwise.
+/// Whether `path` is `folder` or lies in it, once links are followed.
+bool is_within(const fs::path& path, const fs::path& folder);
+
+/// A hidden folder beside `destination` that takes its name on commit(), and is removed otherwise. Those that
+/// killed processes left are removed too.
 class StagedFolder {
  public:
-  /// Refuses a destination that holds anything.
-  explicit StagedFolder(const fs::path& destination);
+  /// Refuses a destination that holds anything, unless it is a checkpoint and may be replaced.
+  StagedFolder(const fs::path& destination, bool replace);
   ~StagedFolder();
   StagedFolder(const StagedFolder&) = delete;
   StagedFolder& operator=(const StagedFolder&) = delete;
@@ -56,13 +66,8 @@ class StagedFolder {
 
  private:
   fs::path destination_, path_;
+  bool replaces_;
+  int lock_ = -1;  // Held on the folder for as long as this process writes it.
 };
-
-/// Expects an object, nested at most 64 deep. Its errors name no file.
-Json parse_json_object(std::string_view text, bool refuse_repeated_keys = false);
-
-/// Files as Python reads and writes them: NaN and Infinity survive a round trip.
-Json read_json_object(const fs::path& path);
-void write_json(const fs::path& path, const Json& value);
 
 }  // namespace nybble

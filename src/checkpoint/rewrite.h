@@ -7,10 +7,22 @@
 
 namespace nybble {
 
+/// `done` and `total` count bytes of the source. A job may go over them in several phases; one that
+/// cannot be counted has a total of 1.
+using Progress = std::function<void(std::string_view phase, size_t done, size_t total)>;
+
 struct RewriteOptions {
+  std::string dialect = "compressed-tensors";
+  bool overwrite = false;
   size_t shard_bytes = 5'000'000'000;
   int64_t piece_elements = 1 << 24;
-  std::function<void(size_t done, size_t total)> progress = [](size_t, size_t) {};  // In bytes of the source.
+  Progress progress = [](std::string_view, size_t, size_t) {};
+};
+
+struct LayerError {
+  std::string module;
+  double relative_error, cosine;
+  std::string change;  // For a conversion, such as "nvfp4 -> mxfp4".
 };
 
 struct RewriteSummary {
@@ -18,14 +30,24 @@ struct RewriteSummary {
   size_t source_bytes = 0, written_bytes = 0;
   std::map<std::string, std::vector<std::string>> kept;  // Matrices left as they were, by reason.
   std::vector<std::string> files_left_out;
+  std::vector<std::string> notes;
+  std::vector<LayerError> requantised;  // Worst first.
 };
 
-/// To compressed-tensors, by rounding to nearest. `ignore` holds shell patterns of modules to leave.
+/// By rounding to nearest. `ignore` holds shell patterns of modules to leave.
 RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, Format format,
                                    const std::vector<std::string>& ignore,
                                    const RewriteOptions& options = {});
 
-/// Quantised layers become plain `<module>.weight` tensors; other tensors are copied as they are.
+struct Conversion {
+  std::optional<Format> format;  // For every layer. By default each keeps its own if the dialect has it.
+  bool requantize = false;       // Whether what the dialect cannot hold may be rounded again, or dropped.
+};
+
+RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& destination,
+                                  const Conversion& conversion = {}, const RewriteOptions& options = {});
+
+/// Quantised layers become plain tensors, with transforms and corrections folded in.
 RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
                                      const RewriteOptions& options = {});
 

@@ -1,15 +1,16 @@
 #include "checkpoint/safetensors.h"
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 
-#include "formats/portable.h"
+#include "checkpoint/json.h"
+#include "formats/elements.h"
 #include "support/fail.h"
 
 namespace nybble {
 namespace {
 
 constexpr uint64_t kMaxHeaderBytes = 100'000'000;
+constexpr size_t kMaxRank = 64;
 constexpr uint64_t kMaxElements = uint64_t{1} << 56;  // Keeps a count of bits within 63 bits.
 
 int bits_per_element(const std::string& dtype) {
@@ -38,14 +39,17 @@ Tensor parse_entry(const std::string& name, const Json& entry, std::string_view 
   Tensor tensor{{name, entry["dtype"].get<std::string>(), {}}};
   uint64_t room = kMaxElements;
   for (const uint64_t size : unsigned_array(entry, "shape")) {
-    if (size > room) fail("expected at most 2^56 elements, found shape {}", entry["shape"].dump());
+    if (size > room || tensor.shape.size() == kMaxRank) {
+      fail("expected at most 2^56 elements in {} dimensions, found shape {}", kMaxRank,
+           brief(entry["shape"]));
+    }
     room /= std::max<uint64_t>(size, 1);
     tensor.shape.push_back(static_cast<int64_t>(size));
   }
   const std::vector<uint64_t> range = unsigned_array(entry, "data_offsets");
   if (range.size() != 2 || range[0] > range[1] || range[1] - range[0] != tensor.bytes()) {
     fail("expected data_offsets that span {} bytes for {}, found {}", tensor.bytes(), tensor.type_and_shape(),
-         range);
+         brief(entry["data_offsets"]));
   }
   if (range[1] > data.size()) {
     fail("expected data up to byte {}, found {}: is the file truncated?", range[1], data.size());
@@ -77,12 +81,58 @@ std::string safetensors_name(DType dtype) {
   return dtype == DType::f32 ? "F32" : dtype == DType::f16 ? "F16" : "BF16";
 }
 
-std::vector<Tensor> parse_safetensors(std::string_view file) {
-  if (file.starts_with("version https://git-lfs")) {
-    fail("expected safetensors, found a Git LFS pointer: run `git lfs pull`");
+std::vector<float> Tensor::floats() const {
+  const bool exponents = dtype == "U8" || dtype == "F8_E8M0";
+  if (!float_type() && !exponents && dtype != "F64")
+    fail("{}: expected floats, found {}", name, type_and_shape());
+  const int64_t count = elements();
+  std::vector<float> values(count);
+  if (const auto type = float_type()) {
+    read_floats({data, *type, 1, count}, 0, 0, count, values.data());
+    return values;
   }
+  for (int64_t i = 0; i < count; ++i) {
+    values[i] = exponents ? decode_e8m0(load<uint8_t>(data, i)) : static_cast<float>(load<double>(data, i));
+  }
+  return values;
+}
+
+std::vector<int64_t> Tensor::integers() const {
+  const int bits = bits_per_element(dtype);
+  if (dtype[0] != 'I' || bits == 8) fail("{}: expected I16, I32 or I64, found {}", name, type_and_shape());
+  std::vector<int64_t> values(elements());
+  for (int64_t i = 0; i < std::ssize(values); ++i) {
+    values[i] = bits == 16   ? load<int16_t>(data, i)
+                : bits == 32 ? load<int32_t>(data, i)
+                             : load<int64_t>(data, i);
+  }
+  return values;
+}
+
+Tensor Tensor::of(const TensorSpec& spec, std::string bytes) {
+  const auto owner = std::make_shared<std::string>(std::move(bytes));
+  return {spec, owner->data(), owner};
+}
+
+Tensor Tensor::of(const TensorSpec& spec, const std::vector<float>& values) {
+  std::string bytes(spec.bytes(), '\0');
+  const int64_t count = spec.elements();
+  write_floats({bytes.data(), spec.float_type().value(), 1, count}, 0, 0, count, values.data());
+  return of(spec, std::move(bytes));
+}
+
+Tensor Tensor::of(const TensorSpec& spec, const std::vector<int64_t>& values) {
+  std::string bytes;
+  const int size = bits_per_element(spec.dtype) / 8;
+  for (const int64_t& value : values) bytes.append(reinterpret_cast<const char*>(&value), size);
+  return of(spec, std::move(bytes));
+}
+
+Safetensors parse_safetensors(std::string_view file) {
+  refuse_lfs_pointer(file);
   if (file.size() < 10 || file[8] != '{') {
-    fail("expected safetensors, found {} bytes with no header", file.size());
+    fail("expected safetensors, found {} bytes with no header{}", file.size(),
+         file.starts_with("PK") || file.starts_with("\x80") ? " (pickled weights are never read)" : "");
   }
   const auto header_bytes = load<uint64_t>(file.data());
   if (header_bytes > std::min<uint64_t>(kMaxHeaderBytes, file.size() - 8)) {
@@ -109,11 +159,17 @@ std::vector<Tensor> parse_safetensors(std::string_view file) {
   if (next != data.data() + data.size()) {
     fail("expected {} bytes of data, found {}", next - data.data(), data.size());
   }
-  return tensors;
+  Metadata metadata;
+  const Json& strings = object_in(header, "__metadata__");
+  for (const auto& item : strings.items()) metadata[item.key()] = text_in(strings, item.key());
+  return {std::move(tensors), std::move(metadata)};
 }
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
-                                     const std::vector<std::vector<TensorSpec>>& groups, size_t shard_bytes) {
+                                     const std::vector<std::vector<TensorSpec>>& groups, size_t shard_bytes,
+                                     Metadata metadata)
+    : metadata_(std::move(metadata)) {
+  metadata_["format"] = "pt";
   std::vector<std::vector<TensorSpec>> shards(1);
   size_t total = 0, in_shard = 0;
   for (const auto& group : groups) {
@@ -122,6 +178,11 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
     if (in_shard > 0 && in_shard + bytes > shard_bytes) shards.emplace_back(), in_shard = 0;
     shards.back().insert(shards.back().end(), group.begin(), group.end());
     in_shard += bytes, total += bytes;
+  }
+  // Some file systems report no size at all.
+  if (const fs::space_info space = fs::space(folder); space.capacity > 0 && space.free < total) {
+    fail("{}: expected room for {} bytes, found {} free", folder.parent_path().string(), total,
+         space.available);
   }
   if (shards.size() == 1) {
     start_shard(folder / "model.safetensors", shards[0]);
@@ -140,7 +201,7 @@ void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec
   // Wider types first, after a header padded to 8 bytes: then every tensor is aligned.
   std::ranges::sort(tensors, {},
                     [](const TensorSpec& t) { return std::pair(-bits_per_element(t.dtype), t.name); });
-  Json header{{"__metadata__", {{"format", "pt"}}}};
+  Json header{{"__metadata__", metadata_}};
   size_t offset = 0;
   for (const TensorSpec& tensor : tensors) {
     header[tensor.name] = {{"dtype", tensor.dtype},
@@ -152,29 +213,27 @@ void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec
   text.resize(round_up(text.size(), 8), ' ');
   store<uint64_t>(text.data(), 0, text.size() - 8);
 
-  OutputFile& file = files_.emplace_back(path);
+  OutputFile& file = files_.emplace_back(shards_.emplace_back(path));
   file.write_at(0, text);
   offset = text.size();
   for (const TensorSpec& tensor : tensors) {
-    if (!slots_.emplace(tensor.name, Slot{&file, offset, offset + tensor.bytes()}).second) {
+    if (!slots_.emplace(tensor.name, Slot{&file, offset, tensor.bytes(), 0}).second) {
       fail("{}: two tensors would be written under this name", tensor.name);
     }
     offset += tensor.bytes();
   }
 }
 
-void SafetensorsWriter::append(const std::string& name, const void* data, size_t bytes) {
+void SafetensorsWriter::write(const std::string& name, size_t offset, const void* data, size_t bytes) {
   Slot& slot = slots_.at(name);
-  if (bytes > slot.end - slot.next) {
-    fail("{}: expected {} more bytes, found {}", name, slot.end - slot.next, bytes);
-  }
-  slot.file->write_at(slot.next, {static_cast<const char*>(data), bytes});
-  slot.next += bytes;
+  if (offset + bytes > slot.size) fail("{}: expected {} bytes, found {}", name, slot.size, offset + bytes);
+  slot.file->write_at(slot.begin + offset, {static_cast<const char*>(data), bytes});
+  slot.written += bytes;
 }
 
 void SafetensorsWriter::finish() {
   for (const auto& [name, slot] : slots_) {
-    if (slot.next != slot.end) fail("{}: {} bytes were never written", name, slot.end - slot.next);
+    if (slot.written != slot.size) fail("{}: expected {} bytes, found {}", name, slot.size, slot.written);
   }
   for (OutputFile& file : files_) file.finish();
 }

@@ -3,7 +3,9 @@
 
 #include <CLI/CLI.hpp>
 #include <algorithm>
+#include <csignal>
 
+#include "checkpoint/dialect.h"
 #include "cli/report.h"
 #include "support/fail.h"
 
@@ -32,6 +34,7 @@ class Program {
     add_quantize();
     add_convert();
     add_inspect();
+    add_verify();
     add_bench();
     add_generate();
   }
@@ -50,12 +53,28 @@ class Program {
   CLI::App* add_command(const std::string& name, const std::string& summary, bool writes) {
     CLI::App* command = app_.add_subcommand(name, summary);
     command->add_option("SRC", source_, "A folder or one safetensors file")->required();
-    if (writes) command->add_option("DST", destination_, "A new or empty folder")->required();
+    if (writes) {
+      command->add_option("DST", destination_, "A new or empty folder")->required();
+      command->add_flag("--overwrite", rewrite_.overwrite, "Replace a checkpoint at DST");
+    }
+    command->add_option("--from", reading_.dialect, "The dialect of SRC, if its files do not say")
+        ->check(accepted_by(find_dialect));
+    command
+        ->add_option("--nibbles", reading_.nibbles,
+                     "Which half of a byte holds the even column, if not the dialect's")
+        ->check(CLI::IsMember({"low", "high"}));
     return command;
   }
 
-  Checkpoint open_source() const {
-    return Checkpoint(extensions_.resolve_source ? extensions_.resolve_source(source_) : source_);
+  Checkpoint open(const std::string& source, const ReadOptions& options = {}) const {
+    return Checkpoint(extensions_.resolve_source ? extensions_.resolve_source(source) : source, options);
+  }
+
+  Checkpoint open_source() const { return open(source_, reading_); }
+
+  static std::vector<std::string> dialect_names(std::vector<std::string> others = {}) {
+    for (const Dialect* dialect : dialects()) others.emplace_back(dialect->name);
+    return others;
   }
 
   void add_quantize() {
@@ -65,33 +84,67 @@ class Program {
                      "nvfp4, mxfp4, mxfp8, fp8 (a scale per row), fp8_tensor or fp8_block")
         ->required()
         ->check(accepted_by(parse_format));
-    command->add_option("--dialect", "The layout to write")->check(CLI::IsMember({"compressed-tensors"}));
+    command->add_option("--dialect", rewrite_.dialect, "The layout to write")
+        ->check(CLI::IsMember(dialect_names()))
+        ->capture_default_str();
     command->add_option("--method", "How to round")->check(CLI::IsMember({"rtn"}));
     command->add_option("--ignore", ignore_, "Leave modules that match this shell pattern; repeatable")
         ->allow_extra_args(false);
     command->callback([this] {
       print_summary(
-          quantize_checkpoint(open_source(), destination_, parse_format(format_), ignore_, with_progress()),
-          format_, destination_);
+          quantize_checkpoint(open_source(), destination_, parse_format(format_), ignore_, rewrite_), format_,
+          destination_);
     });
   }
 
   void add_convert() {
-    CLI::App* command = add_command("convert", "Turn a quantised checkpoint into plain weights", true);
-    command->add_option("--to", format_, "The type of the weights")
+    CLI::App* command = add_command(
+        "convert", "Rewrite a quantised checkpoint in another dialect, or as plain weights", true);
+    command->add_option("--to", rewrite_.dialect, "A dialect, or the type of plain weights")
         ->required()
-        ->check(CLI::IsMember({"bf16", "f32"}));
-    command->callback([this] {
-      const DType dtype = format_ == "f32" ? DType::f32 : DType::bf16;
-      print_summary(dequantize_checkpoint(open_source(), destination_, dtype, with_progress()), format_,
-                    destination_);
-    });
+        ->check(CLI::IsMember(dialect_names({"bf16", "f32"})));
+    command->add_option("--format", format_, "Give every layer this format")
+        ->check(accepted_by(parse_format));
+    command->add_flag("--requantize,--requantise", conversion_.requantize,
+                      "Round again, or drop, what the dialect cannot hold");
+    command->callback([this] { convert(); });
+  }
+
+  void convert() {
+    const std::string& target = rewrite_.dialect;
+    const bool plain = target == "bf16" || target == "f32";
+    if (plain && !format_.empty()) throw CLI::ValidationError("--format", "plain weights have none");
+    if (!format_.empty()) conversion_.format = parse_format(format_);
+    const Checkpoint source = open_source();
+    print_warnings(source.warnings);
+    if (plain) {
+      return print_summary(
+          dequantize_checkpoint(source, destination_, target == "f32" ? DType::f32 : DType::bf16, rewrite_),
+          target, destination_);
+    }
+    const RewriteSummary summary = convert_checkpoint(source, destination_, conversion_, rewrite_);
+    print_warnings(suspicions(Checkpoint(destination_)));
+    print_summary(summary, target, destination_);
   }
 
   void add_inspect() {
     CLI::App* command = add_command("inspect", "Describe a checkpoint", false);
     command->add_flag("--json", json_, "Print JSON");
     command->callback([this] { print_inspection(open_source(), json_); });
+  }
+
+  void add_verify() {
+    CLI::App* command = add_command("verify", "Check a checkpoint's structure, checksums and values", false);
+    command->add_option("--against", original_, "Also compare each layer with this checkpoint's");
+    command->add_flag("--json", json_, "Print JSON");
+    command->callback([this] {
+      const Checkpoint source = open_source();
+      const std::optional<Checkpoint> original =
+          original_.empty() ? std::nullopt : std::optional(open(original_));
+      const Verdict verdict = verify(source, original ? &*original : nullptr, rewrite_);
+      print_verdict(source, verdict, json_);
+      if (!verdict.faults.empty()) fail("{}: expected no fault, found {}", source_, verdict.faults.size());
+    });
   }
 
   void add_bench() {
@@ -154,16 +207,20 @@ class Program {
 
   const Extensions& extensions_;
   CLI::App app_{"Makes, converts and runs NVFP4, MXFP4, MXFP8 and FP8 checkpoints.", "nybble"};
-  std::string source_, destination_, format_, device_ = "auto", kernel_ = "automatic";
+  std::string source_, destination_, original_, format_, device_ = "auto", kernel_ = "automatic";
   std::vector<std::string> ignore_, layers_, formats_{"nvfp4", "mxfp4", "mxfp8", "fp8"};
   std::vector<int64_t> tokens_{1, 16};
   bool json_ = false;
+  ReadOptions reading_;
+  RewriteOptions rewrite_{.progress = progress_on_stderr()};
+  Conversion conversion_;
   GenerateRequest generate_;
 };
 
 }  // namespace
 
 int run(std::vector<std::string> arguments, const Extensions& extensions) {
+  std::signal(SIGXFSZ, SIG_IGN);  // A limit on file sizes then fails the write, like a full disk.
   try {
     const int status = Program(extensions).run(std::move(arguments));
     if (std::fflush(stdout) != 0) fail("cannot write to standard output");

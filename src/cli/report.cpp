@@ -3,7 +3,6 @@
 #include <unistd.h>
 
 #include <algorithm>
-#include <nlohmann/json.hpp>
 #include <numeric>
 #include <set>
 
@@ -12,13 +11,22 @@
 namespace nybble::cli {
 namespace {
 
+void print_errors(const std::vector<LayerError>& layers) {
+  fmt::print("{:>14} {:>9}  layer\n", "relative error", "cosine");
+  for (const LayerError& layer : layers) {
+    fmt::print("{:14.3e} {:9.6f}  {}{}\n", layer.relative_error, layer.cosine, layer.module,
+               layer.change.empty() ? "" : " (" + layer.change + ")");
+  }
+}
+
+}  // namespace
+
 std::string size_text(size_t bytes) {
   const auto value = static_cast<double>(bytes);
   if (value >= 1e9) return fmt::format("{:.2f} GB", value / 1e9);
   return value >= 1e5 ? fmt::format("{:.1f} MB", value / 1e6) : fmt::format("{:.1f} kB", value / 1e3);
 }
 
-/// layers.12.mlp becomes layers.*.mlp.
 std::string pattern_of(std::string_view name) {
   std::vector<std::string_view> parts;
   for (size_t begin = 0; begin <= name.size();) {
@@ -30,31 +38,23 @@ std::string pattern_of(std::string_view name) {
   return fmt::format("{}", fmt::join(parts, "."));
 }
 
-struct Tally {
-  size_t count = 0, parameters = 0, bytes = 0;
-
-  void add(int64_t more_parameters, size_t more_bytes) {
-    ++count, parameters += more_parameters, bytes += more_bytes;
-  }
-  double bits() const {
-    return 8 * static_cast<double>(bytes) / static_cast<double>(std::max<size_t>(parameters, 1));
-  }
-  Json json() const {
-    return {{"count", count}, {"parameters", parameters}, {"bytes", bytes}, {"bits_per_weight", bits()}};
-  }
-};
-
-}  // namespace
-
-RewriteOptions with_progress() {
+Progress progress_on_stderr() {
   // A terminal gets one line that changes; a log gets a line for each fifth.
   const bool terminal = isatty(STDERR_FILENO) != 0;
-  return {.progress = [terminal, shown = size_t{0}](size_t done, size_t total) mutable {
+  return [terminal, shown = size_t{0}, last_phase = std::string()](std::string_view phase, size_t done,
+                                                                   size_t total) mutable {
+    if (total == 1) return fmt::print(stderr, "{}\n", phase);
+    if (std::exchange(last_phase, phase) != phase) shown = 0;
     const size_t percent = total == 0 ? 100 : done * 100 / total, step = terminal ? 1 : 20;
     if (percent / step == shown / step) return;
     shown = percent;
-    fmt::print(stderr, "{:3}% of {}{}", percent, size_text(total), terminal && percent < 100 ? '\r' : '\n');
-  }};
+    fmt::print(stderr, "{}: {:3}% of {}{}", phase, percent, size_text(total),
+               terminal && percent < 100 ? '\r' : '\n');
+  };
+}
+
+void print_warnings(const std::vector<std::string>& warnings) {
+  for (const std::string& warning : warnings) fmt::print(stderr, "warning: {}\n", warning);
 }
 
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination) {
@@ -68,48 +68,35 @@ void print_summary(const RewriteSummary& summary, std::string_view format, std::
   if (!summary.files_left_out.empty()) {
     fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));
   }
+  for (const std::string& note : summary.notes) fmt::print(stderr, "note: {}\n", note);
+  if (!summary.requantised.empty()) {
+    fmt::print("requantised {} of {} layers, which added:\n", summary.requantised.size(), summary.layers);
+    print_errors(summary.requantised);
+  }
   fmt::print("{}: {} layers in {}, {} -> {}\n", destination, summary.layers, format,
              size_text(summary.source_bytes), size_text(summary.written_bytes));
 }
 
-void print_inspection(const Checkpoint& checkpoint, bool json) {
-  std::map<std::pair<std::string, std::string>, Tally> groups;
-  Tally total, quantised;
-  for (const Layer& layer : checkpoint.layers()) {
-    Tally& group = groups[{pattern_of(layer.module), std::string(name(layer.shape.format))}];
-    for (Tally* tally : {&group, &quantised, &total}) {
-      tally->add(layer.shape.rows * layer.shape.cols, layer.bytes());
-    }
-  }
-  for (const auto& [name, tensor] : checkpoint.plain_tensors()) {
-    for (Tally* tally : {&groups[{pattern_of(name), tensor.dtype}], &total}) {
-      tally->add(tensor.elements(), tensor.bytes());
-    }
-  }
-
+void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool json) {
   if (json) {
-    Json out{{"dialect", checkpoint.dialect()},
-             {"files", checkpoint.file_count()},
-             {"total", total.json()},
-             {"quantized", quantised.json()},
-             {"groups", Json::array()}};
-    for (const auto& [key, tally] : groups) {
-      out["groups"].emplace_back(tally.json()).update({{"name", key.first}, {"format", key.second}});
+    Json out{{"ok", verdict.faults.empty()},
+             {"dialect", checkpoint.dialect},
+             {"checksums", checkpoint.checksums.size()},
+             {"faults", verdict.faults},
+             {"warnings", verdict.warnings},
+             {"layers", Json::array()}};
+    for (const LayerError& layer : verdict.layers) {
+      out["layers"].push_back(
+          {{"name", layer.module}, {"relative_error", layer.relative_error}, {"cosine", layer.cosine}});
     }
-    return fmt::print("{}\n", out.dump(2));
+    return fmt::print("{}\n", out.dump(2, ' ', false, Json::error_handler_t::replace));
   }
-  size_t width = 9;
-  for (const auto& [key, tally] : groups) width = std::max(width, key.first.size());
-  const auto row = [&](std::string_view label, std::string_view format, const Tally& tally) {
-    fmt::print("{:{}}  {:10} {:5} {:15} {:>10} {:6.2f}\n", label, width, format, tally.count,
-               tally.parameters, size_text(tally.bytes), tally.bits());
-  };
-  fmt::print("dialect: {}\nfiles: {}\n\n", checkpoint.dialect(), checkpoint.file_count());
-  fmt::print("{:{}}  {:10} {:>5} {:>15} {:>10} {:>6}\n", "name", width, "format", "count", "parameters",
-             "size", "bits");
-  for (const auto& [key, tally] : groups) row(key.first, key.second, tally);
-  if (quantised.count > 0) row("quantised", "", quantised);
-  row("total", "", total);
+  if (!verdict.layers.empty()) print_errors(verdict.layers);
+  print_warnings(verdict.warnings);
+  for (const std::string& fault : verdict.faults) fmt::print(stderr, "fault: {}\n", fault);
+  if (!verdict.faults.empty()) return;
+  fmt::print("ok: {}, {} quantised layers, {} other tensors, {} checksums\n", checkpoint.dialect,
+             checkpoint.layers.size(), checkpoint.plain.size(), checkpoint.checksums.size());
 }
 
 void print_bench(const std::vector<bench::Request>& requests, const Device& device, bool json) {

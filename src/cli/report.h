@@ -2,13 +2,20 @@
 #pragma once
 
 #include "bench/bench.h"
-#include "checkpoint/rewrite.h"
+#include "checkpoint/verify.h"
 
 namespace nybble::cli {
 
-RewriteOptions with_progress();
+std::string size_text(size_t bytes);
+
+/// layers.12.mlp becomes layers.*.mlp.
+std::string pattern_of(std::string_view name);
+
+Progress progress_on_stderr();
+void print_warnings(const std::vector<std::string>& warnings);
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination);
 void print_inspection(const Checkpoint& checkpoint, bool json);
+void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool json);
 void print_bench(const std::vector<bench::Request>& requests, const Device& device, bool json);
 
 }  // namespace nybble::cli

@@ -1,13 +1,19 @@
 find_package(GTest CONFIG REQUIRED)
 
+# They see nothing of CUDA, so a compiler cache serves every kind of build.
+add_library(nybble_checkpoint_tests OBJECT checkpoint_test.cpp dialects_test.cpp output_test.cpp samples.cpp)
+set_target_properties(nybble_checkpoint_tests PROPERTIES UNITY_BUILD ON)
+target_compile_options(nybble_checkpoint_tests PRIVATE -O0)
+target_include_directories(nybble_checkpoint_tests PRIVATE ../../include ../../src)
+target_link_libraries(nybble_checkpoint_tests PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json GTest::gtest)
+
 add_executable(nybble_tests
-  checkpoint_test.cpp
   choose_test.cpp
   elements_test.cpp
   linear_test.cpp
   support.cpp
   weight_test.cpp)
-target_link_libraries(nybble_tests PRIVATE nybble_tools GTest::gtest_main)
+target_link_libraries(nybble_tests PRIVATE nybble_checkpoint_tests nybble_tools GTest::gtest_main)
 set_target_properties(nybble_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(GoogleTest)

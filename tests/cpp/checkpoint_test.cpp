@@ -3,27 +3,13 @@
 
 #include <cmath>
 #include <fstream>
-#include <nlohmann/json.hpp>
 
-#include "checkpoint/rewrite.h"
 #include "checkpoint/selection.h"
 #include "cli/cli.h"
-#include "support.h"
+#include "folders.h"
 
 namespace nybble::test {
 namespace {
-
-struct Stored {
-  TensorSpec spec;
-  Bytes bytes;
-};
-
-Stored stored(const std::string& name, const Dense& values) {
-  return {{name, safetensors_name(values.dtype), {values.rows, values.cols}}, values.bytes};
-}
-
-Stored filled(const TensorSpec& spec, uint8_t byte = 0) { return {spec, Bytes(spec.bytes(), byte)}; }
-Bytes bytes_of(const Tensor& tensor) { return {tensor.data, tensor.data + tensor.bytes()}; }
 
 std::string with_header(const std::string& header, size_t data_bytes) {
   std::string file = std::string(8, '\0') + header + std::string(data_bytes, '\0');
@@ -31,51 +17,19 @@ std::string with_header(const std::string& header, size_t data_bytes) {
   return file;
 }
 
-class Checkpoints : public testing::Test {
- protected:
-  void SetUp() override {
-    root_ = fs::temp_directory_path() / ("nybble-test-" + std::to_string(std::random_device()()));
-    fs::create_directory(root_);
-  }
-  void TearDown() override { fs::remove_all(root_); }
-
-  fs::path at(const std::string& name) const { return root_ / name; }
-
-  fs::path save(const std::string& name, const std::vector<Stored>& tensors, const std::string& config = "{}",
-                size_t shard_bytes = 1 << 30) const {
-    fs::remove_all(at(name));
-    fs::create_directory(at(name));
-    std::vector<std::vector<TensorSpec>> groups;
-    groups.reserve(tensors.size());
-    for (const Stored& tensor : tensors) groups.push_back({tensor.spec});
-    SafetensorsWriter writer(at(name), groups, shard_bytes);
-    for (const Stored& tensor : tensors) {
-      writer.append(tensor.spec.name, tensor.bytes.data(), tensor.bytes.size());
-    }
-    writer.finish();
-    write_file(at(name) / "config.json", config);
-    return at(name);
-  }
-
-  fs::path small_model() const { return save("in", {stored("fc.weight", Dense(DType::f32, 4, 32).fill(1))}); }
-
- private:
-  fs::path root_;
-};
-
 TEST_F(Checkpoints, ShardsRoundTripAndAreAligned) {
-  const std::vector<Stored> tensors{filled({"a", "U8", {3}}, 1), filled({"b", "F32", {}}, 2),
+  const std::vector<Tensor> tensors{filled({"a", "U8", {3}}, 1), filled({"b", "F32", {}}, 2),
                                     filled({"c", "I64", {0, 4}}), filled({"d", "BF16", {5, 7}}, 3),
                                     filled({"e", "I64", {9}}, 4)};
   for (const size_t shard_bytes : {size_t{80}, size_t{1000}}) {
     const Checkpoint checkpoint(save("model", tensors, "{}", shard_bytes));
-    EXPECT_EQ(checkpoint.file_count(), shard_bytes == 80 ? 2U : 1U);
-    ASSERT_EQ(checkpoint.plain_tensors().size(), tensors.size());
-    for (const Stored& tensor : tensors) {
-      EXPECT_EQ(checkpoint.plain_tensors().at(tensor.spec.name).shape, tensor.spec.shape);
-      EXPECT_EQ(bytes_of(checkpoint.plain_tensors().at(tensor.spec.name)), tensor.bytes);
+    EXPECT_EQ(checkpoint.shards.size(), shard_bytes == 80 ? 2U : 1U);
+    ASSERT_EQ(checkpoint.plain.size(), tensors.size());
+    for (const Tensor& tensor : tensors) {
+      EXPECT_EQ(checkpoint.plain.at(tensor.name).shape, tensor.shape);
+      EXPECT_EQ(bytes_of(checkpoint.plain.at(tensor.name)), bytes_of(tensor));
     }
-    EXPECT_EQ(reinterpret_cast<uintptr_t>(checkpoint.plain_tensors().at("b").data) % 4, 0U);
+    EXPECT_EQ(reinterpret_cast<uintptr_t>(checkpoint.plain.at("b").data) % 4, 0U);
   }
 }
 
@@ -95,6 +49,8 @@ TEST(Safetensors, MalformedFilesAreRefusedWithTheCause) {
       {with_header(R"({"a":{"dtype":"U8","shape":[4294967296,4294967296],"data_offsets":[0,0]}})", 0),
        "2^56"},
       {with_header(R"({"a":{"dtype":"Q4","shape":[4],"data_offsets":[0,4]}})", 4), "found 'Q4'"},
+      {"PK\x03\x04 a zip of pickles", "pickled weights are never read"},
+      {with_header(R"({"__metadata__":{"a":7}})", 0), "expected 'a' to be a string"},
       {with_header(R"({"a":7})", 0), "a: expected an object"},
       {with_header(R"({"a":)" + std::string(100000, '['), 0), "nested"}};
   for (const auto& bad : cases) EXPECT_TRUE(refuses(bad.second, [&] { parse_safetensors(bad.first); }));
@@ -106,6 +62,9 @@ TEST_F(Checkpoints, ABadIndexIsRefused) {
       {R"({"weight_map":{"fc.weight":"../in/model.safetensors"}})", "in its own folder"},
       {R"({"weight_map":{"fc.weight":"gone.safetensors"}})", "gone.safetensors: cannot read"},
       {R"({"weight_map":{"other":"model.safetensors"}})", "lists other, which no shard holds"},
+      {R"({"weight_map":{"fc.weight":"/model.safetensors"}})", "in its own folder"},
+      {"version https://git-lfs.github.com/spec/v1",
+       "index.json: expected the file's contents, found a Git LFS pointer"},
       {R"({"weight_map":[]})", "expected a 'weight_map'"}};
   for (const auto& [index, message] : cases) {
     std::ofstream(model / "model.safetensors.index.json") << index;
@@ -113,20 +72,36 @@ TEST_F(Checkpoints, ABadIndexIsRefused) {
   }
 }
 
+TEST_F(Checkpoints, ShardsWithoutTheirIndexAreRefused) {
+  const fs::path model = save("in", {filled({"a", "U8", {8}}), filled({"b", "U8", {8}})}, "{}", 8);
+  fs::rename(model / "model.safetensors.index.json",
+             model / "diffusion_pytorch_model.safetensors.index.json");
+  EXPECT_EQ(Checkpoint(model).plain.size(), 2U);
+  fs::remove(model / "diffusion_pytorch_model.safetensors.index.json");
+  EXPECT_TRUE(refuses("expected an index of shards", [&] { const Checkpoint checkpoint(model); }));
+  fs::remove(model / "model-00002-of-00002.safetensors");
+  EXPECT_TRUE(refuses("expected every shard", [&] { const Checkpoint checkpoint(model); }));
+  EXPECT_TRUE(
+      mentions(Checkpoint(model / "model-00001-of-00002.safetensors").warnings, "one shard of several"));
+}
+
 TEST_F(Checkpoints, QuantisedTensorsAreNeverMisread) {
   const std::string ours = R"({"quantization_config":{"quant_method":"compressed-tensors")";
-  const Stored codes = filled({"fc.weight_packed", "U8", {4, 16}}),
+  const Tensor codes = filled({"fc.weight_packed", "U8", {4, 16}}),
                scales = filled({"fc.weight_scale", "U8", {4, 1}});
-  const auto expect_refusal = [&](const char* message, const std::vector<Stored>& tensors,
+  const auto expect_refusal = [&](const char* message, const std::vector<Tensor>& tensors,
                                   const std::string& config) {
     EXPECT_TRUE(refuses(message, [&] { const Checkpoint checkpoint(save("model", tensors, config)); }));
   };
-  EXPECT_EQ(Checkpoint(save("model", {codes, scales}, ours + "}}")).layers().at(0).shape.format,
-            Format::mxfp4);
+  EXPECT_EQ(Checkpoint(save("model", {codes, scales}, ours + "}}")).layers.at(0).shape.format, Format::mxfp4);
   expect_refusal("does not declare", {codes, scales}, "{}");
   expect_refusal("does not declare", {filled({"fc.weight", "F8_E4M3", {4, 16}})}, "{}");
   expect_refusal("found \"awq\"", {codes}, R"({"quantization_config":{"quant_method":"awq"}})");
-  expect_refusal("transform_config", {codes, scales}, ours + R"(,"transform_config":{"config_groups":{}}}})");
+  expect_refusal(
+      "found 'k_cache'", {codes, scales},
+      ours + R"(,"transform_config":{"config_groups":{"r":{"apply":[{"location":"k_cache"}]}}}}})");
+  expect_refusal("found fc.r_input.weight", {codes, scales, filled({"fc.r_input.weight", "F32", {32, 32}})},
+                 ours + "}}");
   expect_refusal("float weights", {codes, scales},
                  ours + R"(,"config_groups":{"g":{"weights":{"type":"int"}}}}})");
   expect_refusal("expected a tensor fc.weight_scale", {codes}, ours + "}}");
@@ -139,24 +114,23 @@ TEST_F(Checkpoints, QuantisedTensorsAreNeverMisread) {
 TEST_F(Checkpoints, PiecesAndShardsGiveTheSameWeightsAsOneCall) {
   Rng rng(1);
   const Dense source = Dense(DType::bf16, 300, 160).randomize(rng);
-  const Stored norm = filled({"norm.weight", "F32", {160}}, 0x3F);
+  const Tensor norm = filled({"norm.weight", "F32", {160}}, 0x3F);
   const Checkpoint plain(save("in", {stored("fc.weight", source), norm}));
   const RewriteOptions small{.shard_bytes = 1000, .piece_elements = 1};
   for (const Format format : kFormats) {
     const std::string label(name(format));
     EXPECT_EQ(quantize_checkpoint(plain, at(label), format, {}, small).layers, 1U);
     const Checkpoint quantised(at(label));
-    ASSERT_EQ(quantised.layers().at(0).shape.format, format);
+    ASSERT_EQ(quantised.layers.at(0).shape.format, format);
     dequantize_checkpoint(quantised, at(label + "-f32"), DType::f32, small);
 
     const Checkpoint back(at(label + "-f32"));
     const Dense expected = dequantize_on({}, quantize_on({}, source, format), DType::f32);
     for (int i = 0; i < 300 * 160; ++i) {
-      ASSERT_EQ(load<float>(back.plain_tensors().at("fc.weight").data, i), expected.at(i / 160, i % 160))
-          << label;
+      ASSERT_EQ(load<float>(back.plain.at("fc.weight").data, i), expected.at(i / 160, i % 160)) << label;
     }
-    EXPECT_EQ(bytes_of(back.plain_tensors().at("norm.weight")), norm.bytes);
-    EXPECT_FALSE(back.config().contains("quantization_config"));
+    EXPECT_EQ(bytes_of(back.plain.at("norm.weight")), bytes_of(norm));
+    EXPECT_FALSE(back.config.contains("quantization_config"));
   }
 }
 
@@ -169,8 +143,8 @@ TEST_F(Checkpoints, FusedLayersShareATensorScale) {
   quantize_checkpoint(Checkpoint(model), at("out"), Format::nvfp4, {});
   const Checkpoint out(at("out"));
   std::vector<float> maxima;
-  for (const Layer& one : out.layers()) {
-    maxima.push_back(2688 / load<float>(LayerWeight(one).whole().row_scales));
+  for (const Layer& one : out.layers) {
+    maxima.push_back(2688 / one[Part::row_scales].floats()[0]);
   }
   EXPECT_EQ(maxima, (std::vector<float>{4, 2, 4, 8}));
 }
@@ -190,8 +164,8 @@ TEST_F(Checkpoints, OnlyLinearLayersAreQuantisedAndTheRestIsReported) {
       {"its width is not a multiple of 16", {"l.0.odd"}},
       {"ignored by request", {"l.1.mlp.gate_proj"}}};
   EXPECT_EQ(summary.kept, kept);
-  EXPECT_EQ(Checkpoint(at("out")).layers().at(0).module, "l.10.mlp.gate_proj");
-  EXPECT_EQ(Checkpoint(at("out")).config()["quantization_config"]["ignore"].size(), 5U);
+  EXPECT_EQ(Checkpoint(at("out")).layers.at(0).module, "l.10.mlp.gate_proj");
+  EXPECT_EQ(Checkpoint(at("out")).config["quantization_config"]["ignore"].size(), 5U);
   EXPECT_TRUE(refuses("matches the pattern 'l.2.*'",
                       [&] { quantize_checkpoint(model, at("x"), Format::fp8, {"l.2.*"}); }));
   EXPECT_TRUE(is_embedding("model.codebook_embeddings.3") && !is_embedding("embedder.layers.3.fc1"));
@@ -210,7 +184,7 @@ TEST_F(Checkpoints, CompanionFilesAndOddConfigValuesComeAlong) {
   EXPECT_FALSE(fs::is_symlink(at("out/tokenizer.json")));
   EXPECT_EQ(MappedFile(at("out/tokenizer.json")).bytes(), "tokens");
   EXPECT_TRUE(fs::exists(at("out/pooling/config.json")));
-  EXPECT_EQ(Checkpoint(at("out")).config()["name"], "NaN \" NaN");
+  EXPECT_EQ(Checkpoint(at("out")).config["name"], "NaN \" NaN");
   EXPECT_NE(MappedFile(at("out/config.json")).bytes().find("-Infinity,\n    Infinity\n"),
             std::string_view::npos);
 }
@@ -251,17 +225,22 @@ TEST_F(Checkpoints, TheCommandsExitCodes) {
             0);
   EXPECT_EQ(cli::run({"inspect", out + "/model.safetensors"}), 0);
   EXPECT_EQ(cli::run({"convert", out, at("back"), "--to", "bf16"}), 0);
+  EXPECT_EQ(cli::run({"convert", out, at("back"), "--to", "quark", "--overwrite"}), 0);
+  EXPECT_EQ(cli::run({"verify", at("back"), "--against", in}), 0);
   EXPECT_EQ(cli::run({"--help"}), 0);
 
   EXPECT_EQ(cli::run({"quantize", in, in, "--format", "nvfp4"}), 1);
   EXPECT_EQ(cli::run({"quantize", out, at("again"), "--format", "nvfp4"}), 1);
   EXPECT_EQ(cli::run({"convert", in, at("again"), "--to", "f32"}), 1);
+  EXPECT_EQ(cli::run({"convert", out, at("again"), "--to", "block-fp8"}), 1);
+  EXPECT_EQ(cli::run({"verify", in, "--against", out}), 1);
   EXPECT_EQ(cli::run({"inspect", at("nowhere")}), 1);
-  EXPECT_EQ(Checkpoint(in).dialect(), "plain");
+  EXPECT_EQ(Checkpoint(in).dialect, "plain");
 
   EXPECT_EQ(cli::run({}), 2);
   EXPECT_EQ(cli::run({"quantize", in, at("again")}), 2);
   EXPECT_EQ(cli::run({"quantize", in, at("again"), "--format", "int4"}), 2);
+  EXPECT_EQ(cli::run({"convert", out, at("again"), "--to", "gguf"}), 2);
   EXPECT_EQ(cli::run({"bench", "--tokens", "0"}), 2);
   EXPECT_EQ(cli::run({"generate", in, "Hello"}), 2);
 }

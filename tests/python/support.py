@@ -1,5 +1,9 @@
+import json
+
 import torch
+import transformers
 from nybble import _cli, _core, _hub
+from safetensors.torch import load_file, save_file
 
 
 def run(*arguments):
@@ -7,15 +11,69 @@ def run(*arguments):
     return _core.run_cli([str(argument) for argument in arguments], _hub.resolve, _cli._generate)
 
 
-def quantized(source, folder, format):
-    assert run("quantize", source, folder / format, "--format", format) == 0
-    return folder / format
-
-
-def converted(source, to):
-    target = source.with_name(f"{source.name}-{to}")
-    assert run("convert", source, target, "--to", to) == 0
+def quantized(source, folder, format, dialect=None):
+    target, options = (
+        (folder / f"{format}-{dialect}", ["--dialect", dialect]) if dialect else (folder / format, [])
+    )
+    assert run("quantize", source, target, "--format", format, *options) == 0
     return target
+
+
+def converted(source, to, *options):
+    target = source.with_name(f"{source.name}-{to}")
+    assert run("convert", source, target, "--to", to, "--overwrite", *options) == 0
+    return target
+
+
+def tensors_of(folder):
+    return {
+        key: value.clone() for file in folder.glob("*.safetensors") for key, value in load_file(file).items()
+    }
+
+
+def dense_weights(source, to="f32"):
+    return tensors_of(converted(source, to))
+
+
+def write_checkpoint(folder, tensors, config=None, metadata=None, **other_files):
+    folder.mkdir(exist_ok=True)
+    save_file(
+        {key: value.contiguous().clone() for key, value in tensors.items()},
+        folder / "model.safetensors",
+        metadata,
+    )
+    for name, contents in ({"config": config} | other_files).items():
+        if contents is not None:
+            (folder / f"{name}.json").write_text(json.dumps(contents))
+    return folder
+
+
+def model_of(family, **sizes):
+    sizes = {
+        "vocab_size": 96,
+        "num_hidden_layers": 1,
+        "num_attention_heads": 4,
+        "num_key_value_heads": 2,
+    } | sizes
+    config = getattr(transformers, f"{family}Config")(
+        architectures=[f"{family}ForCausalLM"], initializer_range=0.06, **sizes
+    )
+    return getattr(transformers, f"{family}ForCausalLM")(config).bfloat16().eval()
+
+
+def llama(**options):
+    return model_of("Llama", hidden_size=256, intermediate_size=384, **options)
+
+
+def gpt_oss():
+    return model_of(
+        "GptOss", hidden_size=128, intermediate_size=96, num_local_experts=3, num_experts_per_tok=2
+    )
+
+
+def logits(model):
+    with torch.no_grad():
+        return model(torch.arange(24, device=model.device).view(2, 12) * 7 % 96).logits
 
 
 def assert_is_product(y, x, layer):

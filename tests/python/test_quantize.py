@@ -59,4 +59,9 @@ def test_a_transformers_model(tiny_llama, device, tmp_path):
         assert relative_error(model(tokens).logits, before) < 0.1
     assert (len(report.layers), list(report.skipped)) == (14, ["lm_head"])
     with pytest.raises(ValueError, match="not serializable"):
-        model.save_pretrained(tmp_path)
+        transformers.PreTrainedModel.save_pretrained(model, tmp_path)
+    model.save_pretrained(tmp_path)
+    with torch.no_grad():
+        assert torch.equal(
+            nybble.from_pretrained(tmp_path, device_map=device)(tokens).logits, model(tokens).logits
+        )

@@ -1,0 +1,166 @@
+// Checkpoints for Python: reading them into tensors, and writing a model's packed layers.
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+
+#include "checkpoint/dialect.h"
+#include "checkpoint/selection.h"
+#include "checkpoint/storage.h"
+#include "checkpoint/verify.h"
+#include "formats/format.h"
+#include "module.h"
+
+namespace nybble::python {
+namespace {
+
+/// Mode, stored scale, whether that divides, and the small-M threshold.
+using StoredActivations = std::tuple<std::string, std::optional<float>, bool, int64_t>;
+using LayerTuple = std::tuple<std::string, ShapeTuple, Arrays, bool, StoredActivations>;
+
+StoredActivations activations_of(const Layer& layer) {
+  const auto scale =
+      layer.has(Part::input_scale) ? std::optional(layer[Part::input_scale].floats()[0]) : std::nullopt;
+  return {std::string(name(layer.activations)), scale, layer.input_scale_divides, layer.exact_tokens};
+}
+
+void* host_bytes(nb::handle tensor, const char* role, size_t bytes) {
+  const TensorView view(tensor, role);
+  if (view.device().is_cuda()) fail("expected {} in host memory", role);
+  return view.bytes(bytes);
+}
+
+/// Points into Python's tensors. Row scales that say nothing, or all say the same, shrink as dialects expect.
+Layer layer_of(const LayerTuple& tuple) {
+  const auto& [module, shape_tuple, arrays, divide, activations] = tuple;
+  const auto& [mode, input_scale, input_scale_divides, exact_tokens] = activations;
+  Layer layer{.module = module,
+              .shape = shape_of(shape_tuple),
+              .row_scales_divide = divide,
+              .input_scale_divides = input_scale_divides,
+              .activations = parse_activations(mode),
+              .exact_tokens = exact_tokens};
+  Format& format = layer.shape.format;
+  const WeightSizes sizes = weight_sizes(layer.shape);
+  const auto part = [&](Part which, const char* dtype, size_t count, nb::handle tensor) -> Tensor& {
+    const TensorSpec spec{
+        fmt::format("{}.weight_{}", std::get<0>(tuple), name(which)), dtype, {static_cast<int64_t>(count)}};
+    return layer.parts[which] = {spec,
+                                 static_cast<const char*>(host_bytes(tensor, "a weight", spec.bytes()))};
+  };
+  part(Part::codes, "U8", sizes.codes, std::get<0>(arrays));
+  if (has_byte_scales(format)) part(Part::block_scales, "U8", sizes.block_scales, std::get<1>(arrays));
+  if (format == Format::fp8_block)
+    part(Part::block_scales, "F32", sizes.block_scales / 4, std::get<1>(arrays));
+  Tensor& row_scales = part(Part::row_scales, "F32", layer.shape.rows, std::get<2>(arrays));
+  const auto [least, most] = std::ranges::minmax(row_scales.floats());
+  if (least != most && format == Format::fp8_tensor) format = Format::fp8;
+  if (least == most && format != Format::fp8) row_scales.shape = {};
+  if (least == 1 && most == 1 && format != Format::fp8 && !has_tensor_scale(format))
+    layer.parts.erase(Part::row_scales), layer.row_scales_divide = false;
+  if (input_scale)
+    layer.parts[Part::input_scale] =
+        Tensor::of({module + ".input_scale", "F32", {}}, std::vector{*input_scale});
+  return layer;
+}
+
+/// Writes the plain checkpoint at `rest`, together with `layers`. Returns the notes and warnings.
+std::vector<std::string> save(const std::string& rest, const std::vector<LayerTuple>& layers,
+                              const std::string& settings, const std::string& destination, size_t shard_bytes,
+                              const std::string& dialect) {
+  Checkpoint checkpoint(rest, {.dialect = "plain"});
+  checkpoint.settings = parse_json_object(settings);
+  for (const LayerTuple& tuple : layers) {
+    Layer& layer = checkpoint.layers.emplace_back(layer_of(tuple));
+    if (auto bias = checkpoint.plain.extract(layer.module + ".bias"))
+      layer.parts[Part::bias] = std::move(bias.mapped());
+  }
+  const nb::gil_scoped_release released;
+  std::vector<std::string> notes =
+      convert_checkpoint(checkpoint, destination, {}, {.dialect = dialect, .shard_bytes = shard_bytes}).notes;
+  std::ranges::copy(suspicions(Checkpoint(destination)), std::back_inserter(notes));
+  return notes;
+}
+
+/// Only the first `rows` rows, since ComfyUI pads.
+int pack_layer(const Checkpoint& checkpoint, const Layer& layer, int64_t rows, nb::handle packed) {
+  if (rows > layer.shape.rows || !layer.obstacle().empty())
+    fail("{}: expected a layer that packs into {} rows", layer.module, rows);
+  void* out = host_bytes(packed, "the packed weight",
+                         weight_sizes({layer.shape.format, rows, layer.shape.cols}).packed);
+  const nb::gil_scoped_release released;
+  const int spread =
+      naming(layer.module, [&] { return pack(read_piece(layer, {0, 0, rows}).view, out).scale_spread; });
+  checkpoint.release_pages();
+  return spread;
+}
+
+}  // namespace
+
+void bind_checkpoints(nb::module_& m) {
+  nb::class_<Tensor>(m, "StoredTensor")
+      .def_ro("name", &Tensor::name)
+      .def_ro("dtype", &Tensor::dtype)
+      .def_ro("shape", &Tensor::shape)
+      .def("read_into", [](const Tensor& tensor, nb::handle out) {
+        if (tensor.bytes() > 0)
+          std::memcpy(host_bytes(out, "the output", tensor.bytes()), tensor.data, tensor.bytes());
+      });
+  nb::class_<Layer>(m, "Layer")
+      .def_ro("module", &Layer::module)
+      .def_prop_ro(
+          "shape",
+          [](const Layer& l) { return ShapeTuple(name(l.shape.format), l.shape.rows, l.shape.cols); })
+      .def_prop_ro("obstacle", &Layer::obstacle)
+      .def_prop_ro("activations", activations_of)
+      .def_prop_ro("usable_input_scale", &Layer::usable_input_scale)
+      .def_prop_ro("bias",
+                   [](const Layer& layer) { return layer.has(Part::bias) ? &layer[Part::bias] : nullptr; })
+      .def_prop_ro("tensor_names", [](const Layer& layer) {
+        std::vector<std::string> names;
+        for (const auto& [part, tensor] : layer.parts) names.push_back(tensor.name);
+        return names;
+      });
+  // Layers and tensors are references that keep their checkpoint, and so its mappings, alive.
+  nb::class_<Checkpoint>(m, "Checkpoint")
+      .def("__init__",
+           [](Checkpoint* self, const std::string& path, const std::string& dialect,
+              const std::string& nibbles) {
+             try {
+               new (self) Checkpoint(path, {dialect, nibbles});
+             } catch (const fs::filesystem_error& error) {
+               throw Error(error.what());
+             }
+           })
+      .def_ro("dialect", &Checkpoint::dialect)
+      .def_ro("layers", &Checkpoint::layers)
+      .def_prop_ro("plain",
+                   [](const Checkpoint& checkpoint) {
+                     std::vector<const Tensor*> tensors;
+                     for (const auto& [name, tensor] : checkpoint.plain) tensors.push_back(&tensor);
+                     return tensors;
+                   })
+      .def_prop_ro("folder", [](const Checkpoint& c) { return c.folder.string(); })
+      .def_prop_ro(
+          "entry_file",
+          [](const Checkpoint& c) { return (c.index.empty() ? c.shards.begin()->first : c.index).string(); })
+      .def_prop_ro("settings", [](const Checkpoint& c) { return c.settings.dump(); })
+      .def_ro("warnings", &Checkpoint::warnings)
+      .def("check_sums", &Checkpoint::check_shard_sums, nb::call_guard<nb::gil_scoped_release>())
+      .def("release_pages", &Checkpoint::release_pages)
+      .def("pack", pack_layer);
+  m.def("save", save);
+  m.def("manifest_names", [] {
+    std::vector<std::string> names;
+    for (const Dialect* dialect : dialects()) {
+      if (dialect->manifest != nullptr) names.emplace_back(dialect->manifest);
+    }
+    return names;
+  });
+  m.def("s2_pro_name", dialect::kS2Pro.rename);
+  m.def("some_of", some_of);
+  m.def("matches", matches);
+  m.def("reason_to_keep", [](const std::string& module) { return reason_to_keep(module, {}); });
+}
+
+}  // namespace nybble::python

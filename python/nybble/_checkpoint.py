@@ -1,0 +1,110 @@
+"""From a checkpoint's layers to packed modules: what `from_pretrained` and `load_into` share."""
+
+import os
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from . import _core, _hub
+from ._core import Error
+from ._linear import Linear
+
+_DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
+_DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
+    f"{letter}{bits}": f"{kind}{bits}"
+    for letter, kind in (("U", "uint"), ("I", "int"), ("F", "float"), ("C", "complex"))
+    for bits in (8, 16, 32, 64)
+}
+
+
+def torch_dtype(stored: _core.StoredTensor) -> torch.dtype:
+    dtype: torch.dtype = getattr(torch, _DTYPES[stored.dtype])
+    return dtype
+
+
+class Source:
+    """An open checkpoint whose layers can all run."""
+
+    def __init__(
+        self,
+        path: str | os.PathLike[str],
+        activations: str,
+        dialect: str | None,
+        nibbles: str | None,
+        options: dict[str, Any],
+    ) -> None:
+        """Takes the hub's arguments out of `options`."""
+        if activations != "checkpoint":
+            _core.check_activations(activations)
+        self.activations = activations
+        self.path = _hub.resolve(
+            path, **{key: options.pop(key) for key in _DOWNLOAD_OPTIONS if key in options}
+        )
+        self.checkpoint = _core.Checkpoint(self.path, dialect or "", nibbles or "")
+        self.layers = self.checkpoint.layers
+        for layer in self.layers:
+            if layer.obstacle:
+                raise Error(
+                    f"{layer.module}: it has {layer.obstacle}, which nybble reads and converts but "
+                    "does not run; `nybble convert --to bf16` gives plain weights that compute the same"
+                )
+        self.checkpoint.check_sums()
+        for warning in self.checkpoint.warnings + self._scale_warnings():
+            warnings.warn(f"{self.path}: {warning}", stacklevel=3)
+
+    def _mode(self, layer: _core.Layer) -> str:
+        return layer.activations[0] if self.activations == "checkpoint" else self.activations
+
+    def _scale_warnings(self) -> list[str]:
+        def lacks_scale(layer: _core.Layer) -> bool:
+            mode, scale = layer.activations[:2]
+            always_stored = self.checkpoint.dialect == "modelopt" or (
+                self.checkpoint.dialect == "compressed-tensors" and mode == "nvfp4"
+            )
+            wanted = mode == self._mode(layer) and mode in ("nvfp4", "fp8_tensor")
+            return wanted and (scale is not None or always_stored) and not layer.usable_input_scale
+
+        names = [layer.module for layer in self.layers if lacks_scale(layer)]
+        return (
+            [f"no usable input scale, so it is measured on each call: {_core.some_of(names)}"]
+            if names
+            else []
+        )
+
+    def replacement(self, layer: _core.Layer, old: nn.Module) -> Linear:
+        """A packed layer on the meta device to take the place of `old`."""
+        format, rows, cols = layer.shape
+        padding = _core.block_size(format) if self.checkpoint.dialect == "comfyui" else 1
+        if (
+            not (type(old) is nn.Linear or isinstance(old, Linear))
+            or old.in_features != cols
+            or rows not in (old.out_features, old.out_features + -old.out_features % padding)
+        ):
+            raise Error(
+                f"{layer.module}: expected a Linear from {cols} to {rows} features in the model, found {old}"
+            )
+        if layer.bias is not None and old.bias is None:
+            raise Error(f"{layer.bias.name}: expected a bias in the model's layer, found none")
+
+        new = Linear(
+            cols, old.out_features, old.bias is not None, format=format, device="meta", dtype=old.weight.dtype
+        )
+        new._stored_activations = stored_mode, _, _, exact_tokens = layer.activations
+        mode = self._mode(layer)
+        scale = layer.usable_input_scale if mode == stored_mode and mode in ("nvfp4", "fp8_tensor") else 0.0
+        new._set_activations(mode, scale, exact_tokens if self.activations == "checkpoint" else 0)
+        return new.train(old.training)
+
+    def fill(self, target: Linear, layer: _core.Layer, device: torch.device) -> None:
+        packed = torch.empty_like(target._packed, device="cpu")
+        spread = self.checkpoint.pack(layer, target.out_features, packed)
+        target._packed = target._packed.to("meta")  # So that the bytes are taken over, not copied.
+        target._set_packed(packed.to(device), spread)
+
+    def read(self, stored: _core.StoredTensor) -> Tensor:
+        tensor = torch.empty(stored.shape, dtype=torch_dtype(stored))
+        stored.read_into(tensor)
+        self.checkpoint.release_pages()
+        return tensor
