@@ -49,8 +49,10 @@ add_library(nybble STATIC
   src/cpu/portable.cpp
   src/ops/buffer.cpp
   src/ops/choose.cpp
+  src/ops/choose_prefill.cpp
   src/ops/linear.cpp
   src/ops/names.cpp
+  src/ops/staged_input.cpp
   src/ops/weight.cpp
   src/quant/recast.cpp
   src/quant/reference.cpp
@@ -81,27 +83,25 @@ if(NYBBLE_CUDA)
   # The runtime is static and cuBLASLt is opened on first use, so a CUDA build starts on any machine.
   target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_sources(nybble PRIVATE
-    src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/passes.cu src/cuda/runtime.cpp)
+    src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/passes.cu src/cuda/prefill.cpp
+    src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
   set_source_files_properties(src/cuda/blas.cpp PROPERTIES
     COMPILE_DEFINITIONS NYBBLE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
-    add_library(nybble_decode_${format} OBJECT src/cuda/decode_format.cu)
-    target_link_libraries(nybble_decode_${format} PRIVATE nybble_internal)
-    target_compile_definitions(nybble_decode_${format} PRIVATE NYBBLE_FORMAT=${format})
-    target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_decode_${format}>)
+    foreach(family decode prefill)
+      add_library(nybble_${family}_${format} OBJECT src/cuda/${family}_format.cu)
+      target_link_libraries(nybble_${family}_${format} PRIVATE nybble_internal)
+      target_compile_definitions(nybble_${family}_${format} PRIVATE NYBBLE_FORMAT=${format})
+      target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${family}_${format}>)
+    endforeach()
+    set_target_properties(nybble_prefill_${format} PROPERTIES CUDA_ARCHITECTURES 90a-real) # wgmma is Hopper's alone.
   endforeach()
 endif()
 
 # ---- Checkpoints, benchmarks and the command line: shared by the native program and the Python package ----
 
-# It sees nothing of CUDA, so a compiler cache serves every kind of build. Most of a file's time goes into JSON's
-# templates, which a unity build instantiates once.
-file(GLOB checkpoint_sources CONFIGURE_DEPENDS src/checkpoint/*.cpp)
-file(GLOB dialect_sources CONFIGURE_DEPENDS src/checkpoint/dialects/*.cpp)
-add_library(nybble_checkpoint OBJECT ${checkpoint_sources} ${dialect_sources})
-set_target_properties(nybble_checkpoint PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-set_source_files_properties(${checkpoint_sources} PROPERTIES UNITY_GROUP core)
-set_source_files_properties(${dialect_sources} PROPERTIES UNITY_GROUP dialects)
+# It sees nothing of CUDA, so a compiler cache serves every kind of build.
+add_library(nybble_checkpoint OBJECT src/checkpoint/all.cpp src/checkpoint/dialects/all.cpp)
 target_include_directories(nybble_checkpoint PRIVATE include src)
 target_compile_definitions(nybble_checkpoint PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
 target_compile_options(nybble_checkpoint PRIVATE 
@@ -115,7 +115,8 @@ add_library(nybble_tools STATIC
   src/cli/cli.cpp
   src/cli/inspect.cpp
   src/cli/report.cpp)
-set_source_files_properties(src/cli/cli.cpp src/cli/inspect.cpp src/cli/report.cpp PROPERTIES COMPILE_OPTIONS -O1)
+set_source_files_properties(src/cli/cli.cpp src/cli/inspect.cpp src/cli/report.cpp src/checkpoint/dialects/all.cpp
+  PROPERTIES COMPILE_OPTIONS -O1) # No time is spent in these.
 if(NYBBLE_CUDA)
   target_sources(nybble_tools PRIVATE src/bench/kernels.cu)
 endif()
@@ -139,8 +140,10 @@ if(NYBBLE_TESTS)
   enable_testing()
   add_subdirectory(tests/cpp)
   if(NYBBLE_CUDA)
-    add_executable(sweep_decode bench/sweep_decode.cpp)
-    target_link_libraries(sweep_decode PRIVATE nybble_tools)
+    foreach(sweep sweep_decode sweep_prefill)
+      add_executable(${sweep} bench/${sweep}.cpp)
+      target_link_libraries(${sweep} PRIVATE nybble_tools)
+    endforeach()
   endif()
 endif()
 

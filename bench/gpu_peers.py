@@ -14,7 +14,8 @@ from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from timing import cold_copies, graph_microseconds, print_table
 
-TOKENS = [1, 2, 4, 8, 9, 12, 16]
+DECODE, PREFILL = [1, 2, 4, 8, 9, 12, 16], [32, 64, 128, 256, 1024, 4096]
+TOKENS = DECODE + PREFILL
 HUMMING_FORMATS = {
     "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
@@ -42,9 +43,11 @@ class Humming:
         return self.copies[call % len(self.copies)](self.x[:tokens], tuning_config=self.tunings[pdl])
 
     def compile_and_check(self, pdl: bool) -> None:
-        error = (self(0, max(TOKENS), pdl) - self.expected).norm() / self.expected.norm()
-        if not error < 0.2:
-            raise RuntimeError(f"Humming is {error:.2f} off the unquantised product")
+        for tokens in TOKENS:
+            expected = self.expected[:tokens]
+            error = (self(0, tokens, pdl) - expected).norm() / expected.norm()
+            if not error < 0.2:
+                raise RuntimeError(f"Humming is {error:.2f} off the unquantised product")
 
 
 def time_calls(projections: list[Humming], tokens: int, calls: int) -> float:
@@ -78,11 +81,12 @@ def humming_results(layer: str, shapes: list[list[int]]) -> list[dict[str, Any]]
 
 def print_layer(layer: str, results: list[dict[str, Any]]) -> None:
     table = {(result["subject"], result["tokens"]): result for result in results if result["layer"] == layer}
-    rows = []
-    for subject in dict.fromkeys(subject for subject, _ in table):
-        cells = [table.get((subject, tokens)) or table[subject, 0] for tokens in TOKENS]
-        rows.append([subject, *(f"{cell['sum_us']:.1f} / {cell['chain_us']:.1f}" for cell in cells)])
-    print_table([f"{layer}, alone / chain, M =", *map(str, TOKENS)], rows)
+    for sizes in (DECODE, PREFILL):
+        rows = []
+        for subject in dict.fromkeys(subject for subject, _ in table):
+            cells = [table.get((subject, tokens)) or table[subject, 0] for tokens in sizes]
+            rows.append([subject, *(f"{cell['sum_us']:.1f} / {cell['chain_us']:.1f}" for cell in cells)])
+        print_table([f"{layer}, alone / chain, M =", *map(str, sizes)], rows)
 
     def ratio(slower: tuple[str, int], faster: tuple[str, int]) -> str:
         return f"{table[slower]['sum_us'] / table[faster]['sum_us']:.3f}"
@@ -90,7 +94,7 @@ def print_layer(layer: str, results: list[dict[str, Any]]) -> None:
     for format in HUMMING_FORMATS:
         leads = [
             theirs / ours
-            for tokens in TOKENS
+            for tokens in DECODE
             for theirs, ours in zip(
                 table[f"humming_{format}", tokens]["alone_us"], table[format, tokens]["alone_us"], strict=True
             )
@@ -100,7 +104,12 @@ def print_layer(layer: str, results: list[dict[str, Any]]) -> None:
                 f"{format}: time over the read floor at M = 1: {ratio((format, 1), (f'floor_{format}', 0))}"
             )
         print(f"{format}: speed over cuBLAS BF16 at M = 16: {ratio(('cublas_bf16', 16), (format, 16))}")
-        print(f"{format}: speed over Humming, by shape and M: {min(leads):.3f} to {max(leads):.3f}")
+        print(f"{format}: speed over Humming, by shape, M <= 16: {min(leads):.3f} to {max(leads):.3f}")
+        for peer in ("cublas_bf16", f"humming_{format}"):
+            print(
+                f"{format}: speed over {peer} at M = {PREFILL}:",
+                *(ratio((peer, m), (format, m)) for m in PREFILL),
+            )
     for format in ("fp8", "fp8_block", "mxfp8"):
         if ("cublas_fp8", 1) in table:
             print(f"{format}: speed over cuBLAS FP8 at M = 1: {ratio(('cublas_fp8', 1), (format, 1))}")

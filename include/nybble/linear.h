@@ -15,6 +15,7 @@ enum class Kernel : uint8_t {
   decode_sm80,      ///< Tensor cores, 16 tokens a launch; any GPU from sm_80 on.
   decode_sm90,      ///< The same with bulk copies, clusters and programmatic dependent launch.
   expand_cublaslt,  ///< Expands pieces of the weight into the workspace and multiplies with cuBLASLt.
+  prefill_sm90,     ///< wgmma on weights that are expanded in registers; any number of tokens.
 };
 
 std::string_view name(Kernel kernel);
@@ -53,6 +54,7 @@ struct LinearArgs {
   Device device{};
   Kernel kernel = Kernel::automatic;  ///< Forcing one that cannot run the call is an error.
   ActivationOptions activations{};
+  bool batch_invariant = false;  ///< A token then gets the same bits in any batch, at some cost in speed.
 };
 
 struct LinearPlan {

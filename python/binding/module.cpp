@@ -14,6 +14,8 @@ using namespace nanobind::literals;
 namespace nybble::python {
 namespace {
 
+bool batch_invariant = false;  // For the process, like PyTorch's own switches. The GIL guards it.
+
 using Rounding = std::tuple<std::string_view, float, int64_t>;  // Mode, scale and exact tokens.
 
 void* bytes_beside(const TensorView& other, nb::handle tensor, const char* role, size_t bytes) {
@@ -51,6 +53,7 @@ size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y
       {},
       input.device()};
   args.activations = {parse_activations(std::get<0>(rounding)), std::get<1>(rounding), std::get<2>(rounding)};
+  args.batch_invariant = batch_invariant;
   if (!bias.is_none()) {
     const TensorView view(bias, "the bias");
     view.expect_device_of(input);
@@ -73,8 +76,12 @@ std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spr
   const TensorView view(x, "the input");
   const Matrix input = view.matrix();
   const MutableMatrix output{nullptr, input.dtype, input.rows, std::get<1>(shape)};
-  return name(
-      plan_linear({{shape_of(shape), nullptr, scale_spread}, input, output, {}, view.device()}).kernel);
+  return name(plan_linear({.weight = {shape_of(shape), nullptr, scale_spread},
+                           .x = input,
+                           .y = output,
+                           .device = view.device(),
+                           .batch_invariant = batch_invariant})
+                  .kernel);
 }
 
 void bind_weights(nb::module_& m) {
@@ -146,6 +153,9 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
         "rounding"_a, "workspace"_a.none());
   m.def("check_activations", [](std::string_view mode) { nybble::parse_activations(mode); });
+  m.def(
+      "set_batch_invariant", [](bool on) { return std::exchange(batch_invariant, on); }, "on"_a,
+      "Gives a token the same bits in any batch, from now on. Returns the previous setting.");
   m.def("kernel_for", kernel_for);
   m.def("run_cli", run_cli);
   bind_weights(m);

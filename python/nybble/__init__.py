@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._core import Error
+from ._core import Error, set_batch_invariant
 from ._core import version as __version__
 
 if TYPE_CHECKING:
@@ -12,7 +12,15 @@ if TYPE_CHECKING:
     from ._quantize import quantize_
     from ._transformers import from_pretrained
 
-__all__ = ["Error", "Linear", "__version__", "from_pretrained", "load_into", "quantize_"]
+__all__ = [
+    "Error",
+    "Linear",
+    "__version__",
+    "from_pretrained",
+    "load_into",
+    "quantize_",
+    "set_batch_invariant",
+]
 
 # Imported on first use, so that the command's work on files never waits for PyTorch.
 _MODULES = {

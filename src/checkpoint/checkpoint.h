@@ -14,8 +14,8 @@ struct ReadOptions {
 };
 
 struct Checkpoint {
-  /// `path` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
-  explicit Checkpoint(const fs::path& path, const ReadOptions& options = {});
+  /// `source` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
+  explicit Checkpoint(const fs::path& source, const ReadOptions& options = {});
 
   fs::path path, folder;
   std::map<fs::path, MappedFile> shards;  // By file name.

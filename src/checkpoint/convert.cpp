@@ -96,11 +96,11 @@ class Converter {
   std::vector<Format> formats_for(const Layer& layer) const {
     if (conversion_.format) return {*conversion_.format};
     const Format own = layer.shape.format;
-    std::vector<Format> formats = dialect_.formats;
-    if (std::ranges::count(formats, own) == 0) formats.push_back(own);
-    std::ranges::stable_sort(formats, {}, [&](Format f) {
-      return f == own ? 0 : is_fp4(f) == is_fp4(own) ? 1 : 2;
-    });
+    std::vector<Format> formats{own};
+    for (const bool fp4 : {is_fp4(own), !is_fp4(own)}) {
+      std::ranges::copy_if(dialect_.formats, std::back_inserter(formats),
+                           [&](Format f) { return f != own && is_fp4(f) == fp4; });
+    }
     return formats;
   }
 

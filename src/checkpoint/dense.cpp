@@ -179,7 +179,10 @@ void check_values(const Layer& layer, const Weight& piece) {
     valid &=
         all_bytes(piece.block_scales, sizes.block_scales, [=](uint8_t scale) { return scale < first_bad; });
   }
-  if (!valid) stored_values(layer, piece);  // That finds the place, and has the words.
+  if (valid) return;
+  std::vector<float> values(piece.shape.rows * piece.shape.cols);
+  dequantize(piece, {values.data(), DType::f32, piece.shape.rows,
+                     piece.shape.cols});  // It names the fault and its place.
 }
 
 void Difference::add(std::span<const float> found, std::span<const float> expected) {

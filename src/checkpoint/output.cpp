@@ -9,7 +9,7 @@
 namespace nybble {
 namespace {
 
-const fs::path& apart_from(const Checkpoint& source, const fs::path& destination) {
+fs::path apart_from(const Checkpoint& source, const fs::path& destination) {
   const auto inside = [&](const auto& shard) { return is_within(source.folder / shard.first, destination); };
   if (is_within(source.folder, destination) || std::ranges::any_of(source.shards, inside)) {
     fail("{}: expected a folder to write to that does not hold the source, {}", destination.string(),

@@ -41,7 +41,7 @@ class Original {
   }
 
   /// The layer that decides where pieces may be cut.
-  const Layer& coarser(const Layer& layer) const {
+  Layer coarser(const Layer& layer) const {
     const Layer* other = find(layers_, layer.module);
     const bool fits = other != nullptr && other->elements() == layer.elements() &&
                       other->shape.rows == layer.shape.rows && other->experts == layer.experts;
@@ -175,7 +175,9 @@ Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const R
 }
 
 void sort_worst_first(std::vector<LayerError>& layers) {
-  std::ranges::stable_sort(layers, std::greater{}, &LayerError::relative_error);
+  std::ranges::sort(layers, {}, [](const LayerError& layer) {
+    return std::pair(-layer.relative_error, std::string_view(layer.module));
+  });
 }
 
 }  // namespace nybble

@@ -14,6 +14,8 @@ constexpr int64_t kMostDotTokens = 4;
 // Below this many multiply-adds, waking other threads costs more than they save.
 constexpr int64_t kThreadedWork = 1 << 16;
 
+bool goes_by_dots(const LinearArgs& args) { return args.x.rows <= kMostDotTokens && !args.batch_invariant; }
+
 using Column = std::array<float, kAtomCols>;
 
 /// One atom column of one token, with zeros past the end of either.
@@ -43,7 +45,7 @@ class Driver {
       : args_(args), kernels_(kernels), layout_(args.weight.shape), x_(workspace) {}
 
   void run() const {
-    const auto work = [this] { args_.x.rows <= kMostDotTokens ? by_dots() : by_blocks(); };
+    const auto work = [this] { goes_by_dots(args_) ? by_dots() : by_blocks(); };
     const WeightShape& shape = args_.weight.shape;
     if (shape.rows * shape.cols < kThreadedWork / args_.x.rows) return work();
 #pragma omp parallel
@@ -137,8 +139,8 @@ size_t workspace_bytes(const LinearArgs& args) {
   constexpr int kWidestTile = 12;
   const int64_t tokens = args.x.rows;
   const int64_t column_floats =
-      tokens <= kMostDotTokens ? tokens * kDotColumnFloats
-                               : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kAtomCols;
+      goes_by_dots(args) ? tokens * kDotColumnFloats
+                         : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kAtomCols;
   return PackedLayout(args.weight.shape).columns * column_floats * sizeof(float);
 }
 

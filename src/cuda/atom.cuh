@@ -57,12 +57,16 @@ NYBBLE_DEVICE uint16_t finish(float sum, float factor, float bias) {
   return static_cast<uint16_t>(Pair<kType>::from({fmaf(sum, factor, bias), 0}));
 }
 
-template <Format kFormat, DType kType>
+/// With F16 operands, MX scales are exact at any spread if they come late, and to a spread of 2^16 if folded.
+enum class MxScales : uint8_t { late, folded };
+
+template <Format kFormat, DType kType, MxScales kMx = MxScales::late>
 class Atom {
  public:
   /// F32 block scales never fit a 16-bit product, and MX scales outrun F16. expand() leaves those out, and
   /// the caller multiplies its sums by late_scale() instead.
-  static constexpr bool kLateScale = kFormat == Format::fp8_block || (is_mx(kFormat) && kType == DType::f16);
+  static constexpr bool kLateScale =
+      kFormat == Format::fp8_block || (is_mx(kFormat) && kType == DType::f16 && kMx == MxScales::late);
 
   /// Where in an atom a lane finds its codes and its scales.
   NYBBLE_DEVICE static int codes_offset(int lane) { return 16 * lane; }
@@ -115,7 +119,8 @@ class Atom {
     if constexpr (kFormat == Format::nvfp4) {
       return Pair<kType>::times(pair, nvfp4_multipliers<kType>(step ? scales_.y : scales_.x, r), half);
     } else if constexpr (kType == DType::f16) {
-      return pair;
+      return is_mx(kFormat) && !kLateScale ? Pair<kType>::times(pair, mx_f16_multipliers(scales_.x, r), half)
+                                           : pair;
     } else {
       constexpr uint32_t kTwoTo112 = 0x77807780;
       return Pair<kType>::times(pair, is_mx(kFormat) ? mx_multipliers(scales_.x, r) : kTwoTo112, half);

@@ -4,6 +4,7 @@
 
 #include "cuda/decode_plan.h"
 #include "cuda/expand_plan.h"
+#include "cuda/prefill_plan.h"
 #include "quant/product.h"
 
 namespace nybble::cuda {
@@ -22,12 +23,23 @@ void fill(void* data, int byte, size_t bytes, const Device& device);
 /// Either side may be on the host. Waits for the stream.
 void copy(void* to, const void* from, size_t bytes, const Device& device);
 
+/// Only enqueues the copy.
+void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& device);
+
 /// Calls pass(row, piece) over the grid; see quant/pass.h.
 template <class Pass>
 void run_pass(const Pass& pass, int64_t rows, int64_t pieces, const Device& device);
 
+/// Whether every row of 16-bit values starts on a multiple of 16 bytes.
+inline bool suits_copy_engine(const Matrix& matrix) {
+  return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && (matrix.rows == 1 || matrix.stride % 8 == 0);
+}
+
 /// At most kDecodeTokens tokens.
 void decode_linear(const Product& args, const DecodePlan& plan);
+
+/// The input must suit the copy engine.
+void prefill_linear(const Product& args, const PrefillPlan& plan, std::byte* workspace);
 
 void expand_linear(const Product& args, const ExpandPlan& plan, std::byte* workspace);
 

@@ -167,7 +167,7 @@ class DecodeCta {
           copy_activations(columns, lanes);
         } else if (ptx::elect_one()) {
           ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch);
-          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_map, columns.begin * kColumnBytes / 8,
+          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_map, columns.begin * kColumnBytes / 8, 0,
                         ring_.full());
         }
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();

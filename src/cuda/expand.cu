@@ -23,7 +23,7 @@ struct ExpandParams {
 
 template <Format kFormat, DType kType>
 NYBBLE_DEVICE uint32_t term_of(uint32_t pair, float scale, int term) {
-  if constexpr (!Atom<kFormat, kType>::kLateScale) return pair;
+  if constexpr (!Atom<kFormat, kType, MxScales::folded>::kLateScale) return pair;
   const float2 v = Pair<kType>::to_floats(pair);
   const uint32_t rounded = Pair<kType>::from({v.x * scale, v.y * scale});
   if (term == 0) return rounded;
@@ -40,7 +40,7 @@ __global__ void __launch_bounds__(kWarps * 32) expand(const ExpandParams p) {
   const int64_t index = int64_t{blockIdx.x} * kWarps + warp;
   if (index >= p.atom_count) return;
 
-  using Operand = Atom<kFormat, kType>;
+  using Operand = Atom<kFormat, kType, MxScales::folded>;
   const char* source = p.atoms + index * atom_bytes(kFormat);
   Operand atom;
   atom.load(source + Operand::codes_offset(lane), source + Operand::scales_offset(lane));

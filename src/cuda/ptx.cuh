@@ -50,10 +50,27 @@ NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t valu
                : "memory");
 }
 
-/// A barrier among `kThreads` threads that leaves barrier 0 to __syncthreads().
+/// Barrier 0 is that of __syncthreads(), 1 this one's, and the next ones are for warpgroups.
 template <int kThreads>
 NYBBLE_DEVICE void sync_group() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+NYBBLE_DEVICE void sync_warpgroup(int group) {
+  asm volatile("bar.sync %0, 128;" ::"r"(group + 2) : "memory");
+}
+
+/// A flag between CTAs: whoever reads the value also sees what was written before it.
+NYBBLE_DEVICE void store_release_if(bool wanted, uint64_t* flag, uint64_t value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.release.gpu.global.u64 [%0], %1;}" ::"l"(flag),
+               "l"(value), "r"(uint32_t{wanted})
+               : "memory");
+}
+
+NYBBLE_DEVICE uint64_t load_acquire(const uint64_t* flag) {
+  uint64_t value;
+  asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
+  return value;
 }
 
 NYBBLE_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
@@ -163,13 +180,39 @@ NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint
       : "memory");
 }
 
-/// A box of a 2-D tensor map, with its corner at (column, 0). What lies outside the tensor arrives as zeros.
-NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int column, uint32_t barrier) {
+/// A box of a tensor map, by its corner. What lies outside the tensor arrives as zeros.
+NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int i, int j, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.tensor.2d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3}], [%4];" ::"r"(to),
-      "l"(map), "r"(column), "r"(0), "r"(barrier)
+      "l"(map), "r"(i), "r"(j), "r"(barrier)
       : "memory");
+}
+
+NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int i, int j, int k, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
+      "l"(map), "r"(i), "r"(j), "r"(k), "r"(barrier)
+      : "memory");
+}
+
+NYBBLE_DEVICE void store_box(const void* map, int i, int j, uint32_t from) {
+  asm volatile(
+      "cp.async.bulk.tensor.2d.global.shared::cta.bulk_group [%0, {%1, %2}], [%3]; "
+      "cp.async.bulk.commit_group;" ::"l"(map),
+      "r"(i), "r"(j), "r"(from)
+      : "memory");
+}
+
+/// Returns once this thread's store_box calls have read their shared memory.
+NYBBLE_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+
+/// The inverse of load_matrices, with each matrix transposed.
+NYBBLE_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
+               "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
 }
 
 NYBBLE_DEVICE void prefetch_map(const void* map) {

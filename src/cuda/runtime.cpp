@@ -9,14 +9,13 @@
 namespace nybble::cuda {
 namespace {
 
-/// Shared memory beyond 48 KB has to be asked for, once per kernel and device. A kernel always asks for the
-/// same amount.
-void allow_shared_memory(const void* kernel, int bytes, int index) {
+/// Shared memory beyond 48 KB has to be allowed, once per kernel and device.
+void allow_shared_memory(const void* kernel, int index) {
   static std::mutex mutex;
   static std::set<std::pair<const void*, int>> allowed;
   const std::lock_guard lock(mutex);
   if (allowed.contains({kernel, index})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu(index).shared_limit),
         "reserving shared memory");
   allowed.insert({kernel, index});
 }
@@ -92,9 +91,17 @@ void copy(void* to, const void* from, size_t bytes, const Device& device) {
   check(cudaStreamSynchronize(stream_of(device)), "waiting for the stream");
 }
 
+void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& device) {
+  const DeviceScope scope(device);
+  const int size = size_of(from.dtype);
+  check(cudaMemcpy2DAsync(to.data, to.stride * size, from.data, from.stride * size, from.cols * size,
+                          from.rows, cudaMemcpyDeviceToDevice, stream_of(device)),
+        "copying the input");
+}
+
 void launch(const void* kernel, const Launch& shape, const void* params, const Device& device) {
   const DeviceScope scope(device);
-  if (shape.shared_bytes > 0) allow_shared_memory(kernel, shape.shared_bytes, device.cuda_index);
+  if (shape.shared_bytes > 0) allow_shared_memory(kernel, device.cuda_index);
   cudaLaunchAttribute attributes[2] = {};
   cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
                             stream_of(device),  attributes,          0};

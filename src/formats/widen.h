@@ -63,9 +63,12 @@ NYBBLE_HD uint32_t nvfp4_multipliers(uint32_t word, int r) {
   return (r ? word >> 1 : word << 7) & 0x7F807F80;
 }
 
-/// The same for MX scales: 2^(127 - d) in BF16. F16 has no such range, and scales its sums instead.
+/// The same for MX scales: 2^(127 - d) in BF16.
 NYBBLE_HD uint32_t mx_multipliers(uint32_t word, int r) {
   return pick(0x40004000, r ? word >> 1 : word << 7, 0x3F803F80);
 }
+
+/// 2^(15 - d) in F16, for d up to 29.
+NYBBLE_HD uint32_t mx_f16_multipliers(uint32_t word, int r) { return word << (r ? 2 : 10) & 0x7C007C00; }
 
 }  // namespace nybble

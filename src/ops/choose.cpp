@@ -15,15 +15,17 @@ using cuda::DecodePlan;
 // all of it, so that any layer can start beside any other.
 constexpr int kDecodeSharedBytes = 113 * 1024;
 
-// Decode rereads the weight for each 16 tokens; on an H100, expanding it costs as much as five to eight such
-// launches (`nybble bench --kernel`, 4B and 70B layers).
-constexpr int64_t kMostDecodeTokens = 80;
-
 // Blocks further below their row's largest than this would lose bits when expanded to F16.
 constexpr int kF16ScaleSpread = 16;
 
 bool expansion_is_exact(const LinearArgs& args) {
   return args.x.dtype != DType::f16 || args.weight.scale_spread <= kF16ScaleSpread;
+}
+
+/// Prefill holds `fp8_block` sums in units of the current tile's scale, which must not overflow.
+int prefill_scale_spread(const LinearArgs& args) {
+  if (args.weight.shape.format == Format::fp8_block) return 40;
+  return args.x.dtype == DType::f16 ? kF16ScaleSpread : kMaxScaleSpread;
 }
 
 /// What the busiest CTA of a plan has to do.
@@ -116,13 +118,26 @@ Kernel choose_gpu_kernel(const LinearArgs& args, const cuda::Gpu& gpu) {
   if (args.x.dtype == DType::f32) fail("expected bf16 or f16 activations on a GPU, found f32");
   switch (args.kernel) {
     case Kernel::automatic:
-      if (args.x.rows > kMostDecodeTokens && expansion_is_exact(args)) return Kernel::expand_cublaslt;
+      if (gpu.is_hopper() && (args.x.rows > cuda::kDecodeTokens || args.batch_invariant) &&
+          args.weight.scale_spread <= prefill_scale_spread(args)) {
+        return Kernel::prefill_sm90;
+      }
+      if (args.x.rows > kMostDecodeTokens && !args.batch_invariant && expansion_is_exact(args))
+        return Kernel::expand_cublaslt;
       return gpu.is_hopper() ? Kernel::decode_sm90 : Kernel::decode_sm80;
     case Kernel::decode_sm80: return args.kernel;
+    case Kernel::prefill_sm90:
+      if (args.weight.scale_spread > prefill_scale_spread(args)) {
+        fail("kernel prefill_sm90 with {} expects a row's block scales within 2^{} of each other, found 2^{}",
+             name(args.x.dtype), prefill_scale_spread(args), args.weight.scale_spread);
+      }
+      [[fallthrough]];
     case Kernel::decode_sm90:
       if (gpu.is_hopper()) return args.kernel;
-      fail("kernel decode_sm90 expects sm_90, found {} (sm_{})", gpu.name, gpu.compute);
+      fail("kernel {} expects sm_90, found {} (sm_{})", name(args.kernel), gpu.name, gpu.compute);
     case Kernel::expand_cublaslt:
+      if (args.batch_invariant)
+        fail("kernel expand_cublaslt cannot be batch-invariant: cuBLASLt orders its own sums");
       if (expansion_is_exact(args)) return args.kernel;
       fail(
           "kernel expand_cublaslt with f16 expects a row's block scales within 2^{} of each other, found "

@@ -143,6 +143,7 @@ struct PackAtomsPass {
         store(scales, scale_slot(kFormat, r, k), recode(scale, top, part.codes + code_bytes(kFormat, k)));
       }
     } else if constexpr (kFormat == Format::fp8_block) {
+      if (count > 0 && block_scale_at(weight, row, col) == 0) part = {};  // Prefill counts on that.
       if (r < 4) store(scales, r, r == 0 ? ldexpf(checked_scale(row, col), 14 - top) : 0.F);
     }
     part.write_to(atom, r);

@@ -19,7 +19,8 @@ LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
 TEST(Choose, ByTokensAndArchitecture) {
   EXPECT_EQ(choose_gpu_kernel(call(1), h100()), Kernel::decode_sm90);
   EXPECT_EQ(choose_gpu_kernel(call(16), rtx4090()), Kernel::decode_sm80);
-  EXPECT_EQ(choose_gpu_kernel(call(512), h100()), Kernel::expand_cublaslt);
+  EXPECT_EQ(choose_gpu_kernel(call(17), h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(choose_gpu_kernel(call(512), rtx4090()), Kernel::expand_cublaslt);
   EXPECT_EQ(choose_cpu_kernel(call(1), {true, true}), Kernel::cpu_avx512);
   EXPECT_EQ(choose_cpu_kernel(call(1), {true, false}), Kernel::cpu_avx2);
   EXPECT_EQ(choose_cpu_kernel(call(1), {}), Kernel::cpu_portable);
@@ -27,7 +28,7 @@ TEST(Choose, ByTokensAndArchitecture) {
 
 TEST(Choose, NeverExpandsWhatF16CannotHold) {
   EXPECT_EQ(choose_gpu_kernel(call(512, DType::f16, 30), h100()), Kernel::decode_sm90);
-  EXPECT_EQ(choose_gpu_kernel(call(512, DType::bf16, 30), h100()), Kernel::expand_cublaslt);
+  EXPECT_EQ(choose_gpu_kernel(call(512, DType::bf16, 30), h100()), Kernel::prefill_sm90);
 }
 
 TEST(Choose, RefusesWithTheReason) {
@@ -61,6 +62,25 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
     ASSERT_LE(plan.x_offset + problem.tokens * plan.x_pitch + 16, plan.stage_bytes);
     ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
               std::min(plan.shared_bytes, gpu.shared_limit));
+  }
+}
+
+TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
+  Rng rng(3);
+  for (int round = 0; round < 2000; ++round) {
+    const PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16))};
+    for (const cuda::PrefillPlan& plan : prefill_candidates(problem, h100())) {
+      const cuda::Tiling& tiling = cuda::kTilings[plan.tiling];
+      const int ring_bytes = plan.stages * tiling.stage_bytes(problem.shape.format);
+      ASSERT_GE(plan.stages, 2);
+      ASSERT_LE(tiling.ring_offset() + ring_bytes, plan.shared_bytes);
+      ASSERT_GE(ring_bytes, tiling.rows() * tiling.tokens * 4);  // Another CTA's sums land there.
+      ASSERT_LE(plan.workers, h100().sms * tiling.per_sm);
+      ASSERT_LE(int64_t{plan.row_tiles * plan.token_tiles - plan.whole_tiles} * plan.steps,
+                int64_t{plan.workers} * plan.share);
+      ASSERT_TRUE(plan.share == 0 || plan.steps <= 31 * plan.share);
+      ASSERT_LE(plan.workspace_bytes, size_t{17} << 20);
+    }
   }
 }
 

@@ -3,6 +3,7 @@
 
 #include <cmath>
 #include <future>
+#include <set>
 
 #include "ops/choose.h"
 #include "ops/passes.h"
@@ -67,14 +68,17 @@ class Linear : public testing::TestWithParam<Kernel> {
 
   static Dense run(const PackedWeight& weight, const Dense& x, const Dense* bias = nullptr,
                    const Launcher& launcher = launch) {
-    Dense y(x.dtype, x.rows, weight.shape.rows, 5, 3);
+    const int gap = weight.shape.rows % 8 == 0 ? 8 : 5,
+              offset = gap == 8 ? 8 : 3;  // Aligned, or as badly as can be.
+    Dense y(x.dtype, x.rows, weight.shape.rows, gap, offset);
     const Buffer x_memory = upload(x.bytes, device()), y_memory = upload(y.bytes, device());
     const Buffer bias_memory = upload(bias != nullptr ? bias->bytes : Bytes(), device());
     launcher({weight, x.view_of(x_memory.data()), y.view_of(y_memory.data()),
               bias != nullptr ? bias->view_of(bias_memory.data()) : Matrix{}, device(), GetParam()});
     y.bytes = download(y_memory);
     Dense gaps = y;
-    EXPECT_EQ(gaps.fill(0).bytes, Dense(y.dtype, y.rows, y.cols, 5, 3).fill(0).bytes) << "wrote outside y";
+    EXPECT_EQ(gaps.fill(0).bytes, Dense(y.dtype, y.rows, y.cols, gap, offset).fill(0).bytes)
+        << "wrote outside y";
     return y;
   }
 
@@ -92,7 +96,8 @@ class Linear : public testing::TestWithParam<Kernel> {
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Linear,
                          testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
-                                         Kernel::decode_sm80, Kernel::decode_sm90, Kernel::expand_cublaslt),
+                                         Kernel::decode_sm80, Kernel::decode_sm90, Kernel::expand_cublaslt,
+                                         Kernel::prefill_sm90),
                          [](const auto& info) { return std::string(name(info.param)); });
 
 TEST_P(Linear, RandomShapes) {
@@ -127,7 +132,7 @@ TEST_P(Linear, AwkwardShapes) {
 
 TEST_P(Linear, ManyPiecesOfRowsAndOfTokens) {
   Rng rng(3);
-  const int64_t tokens = GetParam() == Kernel::expand_cublaslt ? 4200 : device().is_cuda() ? 40 : 550;
+  const int64_t tokens = GetParam() >= Kernel::expand_cublaslt ? 4200 : device().is_cuda() ? 40 : 550;
   ASSERT_TRUE(is_right(HostWeight({Format::mxfp4, 8300, 32}).randomize(rng),
                        Dense(DType::f16, tokens, 32).randomize(rng)));
   ASSERT_TRUE(is_right(HostWeight({Format::nvfp4, 50021, 80}).randomize(rng),
@@ -193,14 +198,23 @@ TEST_P(Linear, BlocksFarBelowTheRowsLargestStillCount) {
       for (const DType dtype : dtypes()) {
         Dense x = Dense(dtype, 6, 256).randomize(rng);
         for (int i = 0; i < 6 * 128; ++i) x.set(i / 128, i % 128, 0);
-        if (GetParam() == Kernel::expand_cublaslt && dtype == DType::f16 && spread > 16) {
-          EXPECT_TRUE(refuses("within 2^16", [&] { is_right(weight, x); }));
+        const bool rescales = GetParam() == Kernel::prefill_sm90 && format == Format::fp8_block;
+        if (rescales ? spread > 40
+                     : GetParam() >= Kernel::expand_cublaslt && dtype == DType::f16 && spread > 16) {
+          EXPECT_TRUE(refuses(rescales ? "within 2^40" : "within 2^16", [&] { is_right(weight, x); }));
         } else {
           EXPECT_TRUE(is_right(weight, x)) << spread;
         }
       }
     }
   }
+}
+
+TEST_P(Linear, TilesWithAScaleOfZero) {
+  Rng rng(14);
+  HostWeight weight = HostWeight({Format::fp8_block, 200, 640}).randomize(rng);
+  for (const int tile : {0, 3, 6, 7, 9}) store(weight.block_scales.data(), tile, 0.F);
+  for (const DType dtype : dtypes()) EXPECT_TRUE(is_right(weight, Dense(dtype, 20, 640).randomize(rng)));
 }
 
 TEST_P(Linear, SumsFarBeyondF16UnderATinyTensorScale) {
@@ -330,6 +344,27 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
   }
 }
 
+TEST_P(Linear, ABatchInvariantTokenGetsTheSameBitsInAnyBatch) {
+  Rng rng(17);
+  const Launcher invariant = [](LinearArgs args) { args.batch_invariant = true, launch(args); };
+  for (const Format format : {Format::nvfp4, Format::mxfp8, Format::fp8_block}) {
+    const OwnedPacked packed = pack_on(device(), HostWeight({format, 264, 1504}).randomize(rng));
+    Dense x = Dense(dtypes().back(), 2048, 1504).randomize(rng);
+    if (GetParam() == Kernel::expand_cublaslt) {
+      EXPECT_TRUE(refuses("cannot be batch-invariant", [&] { run(packed.weight, x, nullptr, invariant); }));
+      return;
+    }
+    const Dense all = run(packed.weight, x, nullptr, invariant);
+    for (const int64_t tokens : {1, 16, 64, 300}) {
+      x.offset = (2048 - tokens) * x.stride, x.rows = tokens;
+      const Dense y = run(packed.weight, x, nullptr, invariant);
+      for (int i = 0; i < tokens * 264; ++i)
+        ASSERT_EQ(y.at(i / 264, i % 264), all.at(2048 - tokens + i / 264, i % 264))
+            << name(format) << " " << tokens;
+    }
+  }
+}
+
 TEST_P(Linear, RunsFromANewThread) {
   Rng rng(12);
   const OwnedPacked packed = pack_on(device(), HostWeight({Format::nvfp4, 64, 256}).randomize(rng));
@@ -377,6 +412,56 @@ TEST_P(Decode, EveryTiling) {
   }
 }
 
+class Prefill : public Linear {};
+
+INSTANTIATE_TEST_SUITE_P(Kernel, Prefill, testing::Values(Kernel::prefill_sm90),
+                         [](const auto& info) { return std::string(name(info.param)); });
+
+/// Whatever the chooser may come to prefer. With 5 SMs, a small weight has whole and shared tiles. One
+/// workspace serves all the calls, as it comes from the last.
+TEST_P(Prefill, EveryTiling) {
+  if constexpr (cuda::kBuilt) {
+    Rng rng(15);
+    cuda::Gpu gpu = cuda::gpu(0);
+    gpu.sms = 5;
+    Buffer workspace(4 << 20, device());
+    workspace.fill(0xFF);
+    std::set<int> shared_tilings;
+    for (const auto& [format, dtype, rows, tokens] : {std::tuple{Format::nvfp4, DType::bf16, 392, 270},
+                                                      {Format::mxfp8, DType::f16, 60, 17},
+                                                      {Format::fp8_block, DType::bf16, 300, 40}}) {
+      const HostWeight weight = HostWeight({format, rows, 1312}).randomize(rng);
+      const OwnedPacked packed = pack_on(device(), weight);
+      const Dense x = Dense(dtype, tokens, 1312).randomize(rng),
+                  bias = Dense(DType::f32, 1, rows).randomize(rng);
+      const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
+      for (const auto& plan : prefill_candidates({weight.shape, tokens}, gpu)) {
+        ASSERT_LE(plan.workspace_bytes, workspace.size());
+        if (plan.share > 0) shared_tilings.insert(plan.tiling);
+        ASSERT_TRUE(
+            matches(run(packed.weight, x, &bias,
+                        [&](const auto& args) { cuda::prefill_linear({args}, plan, workspace.data()); }),
+                    expected))
+            << name(format) << ", tiling " << plan.tiling << ", " << plan.workers << " CTAs, shares of "
+            << plan.share;
+      }
+    }
+    EXPECT_EQ(shared_tilings.size(), std::size(cuda::kTilings));
+  }
+}
+
+TEST_P(Prefill, CallsThatNeededNoWorkspaceStillNeedNone) {
+  Rng rng(16);
+  const HostWeight weight = HostWeight({Format::nvfp4, 256, 8192}).randomize(rng);
+  const Dense x = Dense(DType::bf16, 40, 8192).randomize(rng);
+  const Dense y = run(pack_on(device(), weight).weight, x, nullptr, [](LinearArgs args) {
+    args.kernel = Kernel::automatic;
+    EXPECT_GT(plan_linear(args).workspace_bytes, 0U);
+    linear(args);
+  });
+  EXPECT_TRUE(matches(y, reference_linear(weight.view(), x.view(), {})));
+}
+
 TEST(LinearArguments, MistakesAreNamed) {
   const OwnedPacked packed = pack_on(Device::cpu(), HostWeight({Format::nvfp4, 8, 32}));
   Dense x(DType::bf16, 2, 32), y(DType::bf16, 2, 8);
@@ -395,6 +480,9 @@ TEST(LinearArguments, MistakesAreNamed) {
   EXPECT_TRUE(refuses("GPU", call_with([](auto& a) { a.device = Device::cuda(99); })));
   EXPECT_TRUE(
       refuses("found 2 for mxfp8", call_with([](auto& a) { a.activations = {Activations::mxfp8, 2}; })));
+  EXPECT_TRUE(refuses("a scale over the whole input", call_with([](auto& a) {
+                        a.activations = {Activations::nvfp4}, a.batch_invariant = true;
+                      })));
   EXPECT_TRUE(refuses("expects a workspace of", call_with([](auto&) {})));
 }
 

@@ -75,7 +75,7 @@ HostWeight unpack_on(const Device& device, const PackedWeight& packed);
 
 /// Succeeds if `work` throws an Error whose message contains `text`.
 template <class Work>
-testing::AssertionResult refuses(std::string_view text, Work work) {
+testing::AssertionResult refuses(std::string_view text, const Work& work) {
   try {
     work();
   } catch (const Error& error) {

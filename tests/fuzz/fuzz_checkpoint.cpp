@@ -30,6 +30,7 @@ std::string safetensors_of(const Json& description, std::string_view filling) {
   Json header{{"__metadata__", object_in(description, "metadata")}};
   std::string data;
   for (const auto& item : object_in(description, "tensors").items()) {
+    if (!std::ranges::all_of(item.value().at(1), &Json::is_number_integer)) fail("not a shape");
     const TensorSpec spec{item.key(), item.value().at(0), item.value().at(1)};
     const auto large = [](int64_t size) { return size < 0 || size > 4096; };
     if (spec.shape.size() > 4 || std::ranges::any_of(spec.shape, large) ||

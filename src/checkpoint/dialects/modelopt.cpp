@@ -98,7 +98,7 @@ void read_stack(LayerReader& layer, const TensorMap& tensors) {
 
 /// Mixed precision lists a layer, or for experts one of its parents.
 std::string algorithm_name(const Json& config, std::string module) {
-  const std::string common = text_in(config, "quant_algo");
+  std::string common = text_in(config, "quant_algo");
   if (common != "MIXED_PRECISION") return common;
   const Json& listed = object_in(config, "quantized_layers");
   while (!listed.contains(module) && module.find('.') != std::string::npos) module.resize(module.rfind('.'));

@@ -1,0 +1,90 @@
+// The plan of a prefill launch: a tiling, and how the last tiles are shared.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/choose.h"
+
+namespace nybble {
+namespace {
+
+using cuda::kTilings;
+using cuda::PrefillPlan;
+using cuda::Tiling;
+
+constexpr int kMostShares = 31;            // Of one tile: a lane waits for each.
+constexpr int kMostSharedSteps = 1 << 20;  // Of a tile; those of all shared tiles are counted in an int.
+
+/// With no tile shared.
+PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const cuda::Gpu& gpu) {
+  const Tiling& tiling = kTilings[index];
+  PrefillPlan plan{.tiling = index, .workers = gpu.sms * tiling.per_sm};
+  plan.row_tiles = static_cast<int>(ceil_div(problem.shape.rows, tiling.rows()));
+  plan.token_tiles = static_cast<int>(ceil_div(problem.tokens, tiling.tokens));
+  plan.steps = static_cast<int>(ceil_div(PackedLayout(problem.shape).columns, tiling.columns));
+  plan.whole_tiles = plan.row_tiles * plan.token_tiles;
+  const int room = (gpu.shared_limit + 1024) / tiling.per_sm - 1024,
+            stage = tiling.stage_bytes(problem.shape.format);
+  plan.stages = std::min((room - tiling.ring_offset()) / stage, cuda::kMaxStages);
+  plan.shared_bytes = room;
+  return plan;
+}
+
+PrefillPlan sharing(PrefillPlan plan, int tiles, int share) {
+  const Tiling& tiling = kTilings[plan.tiling];
+  plan.whole_tiles -= tiles;
+  plan.share = std::max(share, ceil_div(plan.steps, kMostShares));
+  if (plan.whole_tiles == 0) plan.workers = ceil_div(tiles * plan.steps, plan.share);
+  const size_t ctas = plan.workers;
+  plan.sums_offset = round_up(ctas * tiling.groups * 4 * sizeof(uint64_t), 256);
+  plan.workspace_bytes = plan.sums_offset + ctas * tiling.rows() * tiling.tokens * sizeof(float);
+  return plan;
+}
+
+/// In nanoseconds, fitted to bench/sweep_prefill on an H100: over its 150 cases, the cheapest plan averages
+/// 2% behind the fastest.
+double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
+  const Tiling& tiling = kTilings[plan.tiling];
+  const double rounds = ceil_div(plan.whole_tiles, plan.workers), size = tiling.groups * tiling.tokens;
+  const double multiplying =
+      (rounds * plan.steps + plan.share) * tiling.columns * tiling.groups * tiling.per_sm * tiling.atom_ns;
+  const double reading = static_cast<double>(PackedLayout(problem.shape).bytes()) / 2550;
+  const double overlapped = std::sqrt(std::hypot(multiplying * multiplying, reading * reading));
+  const int parts = plan.share == 0 ? 0 : plan.steps / plan.share + (plan.steps % plan.share == 0 ? -1 : 1);
+  const double collecting =
+      plan.share == 0 ? 0 : (2300 + size * (0.6 + 3.3 * parts)) * (rounds > 0 ? 0.87 : 1);
+  return overlapped + collecting + size * std::max(rounds, 1.0);
+}
+
+}  // namespace
+
+std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const cuda::Gpu& gpu) {
+  std::vector<PrefillPlan> plans;
+  const auto add = [&](const PrefillPlan& plan) {
+    if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
+  };
+  for (int index = 0; index < std::ssize(kTilings); ++index) {
+    const PrefillPlan plan = whole_tiles(problem, index, gpu);
+    PrefillPlan unshared = plan;
+    unshared.workers = std::min(plan.workers, plan.whole_tiles);
+    add(unshared);
+    const int left = plan.whole_tiles % plan.workers;
+    if (left == 0 || plan.steps == 1 || plan.steps > kMostSharedSteps || problem.batch_invariant) continue;
+    add(sharing(plan, left, ceil_div(left * plan.steps, plan.workers)));
+    for (const int ways : {2, 3, 4, 6}) {
+      if (left * ways <= plan.workers) add(sharing(plan, left, ceil_div(plan.steps, ways)));
+    }
+    // With a further round shared, no tile has more than two parts. But CTAs then drift apart along k, and
+    // many tokens would no longer meet in L2.
+    if (plan.whole_tiles > plan.workers && problem.tokens <= 128) {
+      add(sharing(plan, left + plan.workers, ceil_div((left + plan.workers) * plan.steps, plan.workers)));
+    }
+  }
+  return plans;
+}
+
+PrefillPlan plan_prefill(const PrefillProblem& problem, const cuda::Gpu& gpu) {
+  return std::ranges::min(prefill_candidates(problem, gpu), {},
+                          [&](const PrefillPlan& plan) { return prefill_cost(problem, plan); });
+}
+
+}  // namespace nybble
