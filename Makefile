@@ -2,7 +2,8 @@
 SHELL := bash
 export CMAKE_ARGS
 
-# ccache lets the Python package's build reuse what the native build compiled.
+# ccache lets the Python package's build reuse what the native build compiled, if both call the compiler by one name.
+export CXX
 CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France? Tell me a little about it.

@@ -15,7 +15,6 @@ from humming.tune import get_heuristics_config
 from timing import cold_copies, graph_microseconds, print_table
 
 DECODE, PREFILL = [1, 2, 4, 8, 9, 12, 16], [32, 64, 128, 256, 1024, 4096]
-TOKENS = DECODE + PREFILL
 HUMMING_FORMATS = {
     "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
@@ -25,15 +24,18 @@ HUMMING_FORMATS = {
 class Humming:
     """One projection, with Humming's own tuning. It is timed with and without PDL, and the faster counts."""
 
-    def __init__(self, format: str, rows: int, cols: int) -> None:
+    def __init__(self, format: str, rows: int, cols: int, sizes: list[int]) -> None:
         weight = torch.randn(rows, cols, device="cuda", dtype=torch.bfloat16)
         layer = HummingLayer(rows, cols, dict(HUMMING_FORMATS[format]), torch_dtype=torch.bfloat16).cuda()
         layer.load_from_unquantized(weight)
         layer.transform()
         self.copies = cold_copies(layer)
-        self.x = torch.randn(max(TOKENS), cols, device="cuda", dtype=torch.bfloat16)
+        self.x = torch.randn(max(sizes), cols, device="cuda", dtype=torch.bfloat16)
         self.expected = (self.x @ weight.T).float()
-        ranges = [entry for entry in get_heuristics_config(layer.humming_config) if entry[0] < max(TOKENS)]
+        # It compiles every range that it is given, and wants no gap between them.
+        tuned = get_heuristics_config(layer.humming_config)
+        configs = [next(config for low, high, config in tuned if low < tokens <= high) for tokens in sizes]
+        self.sizes, ranges = sizes, list(zip([0, *sizes], sizes, configs, strict=False))
         self.tunings = {
             pdl: json.dumps([[low, high, config | {"use_pdl": pdl}] for low, high, config in ranges])
             for pdl in (False, True)
@@ -43,7 +45,7 @@ class Humming:
         return self.copies[call % len(self.copies)](self.x[:tokens], tuning_config=self.tunings[pdl])
 
     def compile_and_check(self, pdl: bool) -> None:
-        for tokens in TOKENS:
+        for tokens in self.sizes:
             expected = self.expected[:tokens]
             error = (self(0, tokens, pdl) - expected).norm() / expected.norm()
             if not error < 0.2:
@@ -59,8 +61,10 @@ def time_calls(projections: list[Humming], tokens: int, calls: int) -> float:
     return min(run(False), run(True)) / calls
 
 
-def humming_results(layer: str, shapes: list[list[int]]) -> list[dict[str, Any]]:
-    formats = {format: [Humming(format, *shape) for shape in shapes] for format in HUMMING_FORMATS}
+def humming_results(layer: str, shapes: list[list[int]], sizes: list[int]) -> list[dict[str, Any]]:
+    formats = {
+        format: [Humming(format, rows, cols, sizes) for rows, cols in shapes] for format in HUMMING_FORMATS
+    }
     with ThreadPoolExecutor() as pool:
         jobs = [
             pool.submit(one.compile_and_check, pdl)
@@ -72,72 +76,60 @@ def humming_results(layer: str, shapes: list[list[int]]) -> list[dict[str, Any]]
         job.result()
     results = []
     for format, four in formats.items():
-        for tokens in TOKENS:
+        for tokens in sizes:
             alone = [time_calls([one], tokens, max(16, len(one.copies))) for one in four]
             times = {"alone_us": alone, "sum_us": sum(alone), "chain_us": time_calls(four, tokens, 12)}
             results.append({"layer": layer, "subject": f"humming_{format}", "tokens": tokens} | times)
     return results
 
 
-def print_layer(layer: str, results: list[dict[str, Any]]) -> None:
+def print_layer(layer: str, results: list[dict[str, Any]], sizes: list[int]) -> None:
     table = {(result["subject"], result["tokens"]): result for result in results if result["layer"] == layer}
-    for sizes in (DECODE, PREFILL):
-        rows = []
-        for subject in dict.fromkeys(subject for subject, _ in table):
-            cells = [table.get((subject, tokens)) or table[subject, 0] for tokens in sizes]
-            rows.append([subject, *(f"{cell['sum_us']:.1f} / {cell['chain_us']:.1f}" for cell in cells)])
-        print_table([f"{layer}, alone / chain, M =", *map(str, sizes)], rows)
+    rows = []
+    for subject in dict.fromkeys(subject for subject, _ in table):
+        cells = [table.get((subject, tokens)) or table[subject, 0] for tokens in sizes]
+        rows.append([subject, *(f"{cell['sum_us']:.1f} / {cell['chain_us']:.1f}" for cell in cells)])
+    print_table([f"{layer}, alone / chain, M =", *map(str, sizes)], rows)
 
     def ratio(slower: tuple[str, int], faster: tuple[str, int]) -> str:
         return f"{table[slower]['sum_us'] / table[faster]['sum_us']:.3f}"
 
     for format in HUMMING_FORMATS:
+        for peer in ("cublas_bf16", f"humming_{format}"):
+            print(f"{format}: speed over {peer}:", *(ratio((peer, m), (format, m)) for m in sizes))
         leads = [
             theirs / ours
-            for tokens in DECODE
+            for tokens in sizes
             for theirs, ours in zip(
                 table[f"humming_{format}", tokens]["alone_us"], table[format, tokens]["alone_us"], strict=True
             )
         ]
-        if (f"floor_{format}", 0) in table:
+        print(f"{format}: speed over Humming, by shape and M: {min(leads):.3f} to {max(leads):.3f}")
+        if 1 in sizes and (f"floor_{format}", 0) in table:
             print(
                 f"{format}: time over the read floor at M = 1: {ratio((format, 1), (f'floor_{format}', 0))}"
-            )
-        print(f"{format}: speed over cuBLAS BF16 at M = 16: {ratio(('cublas_bf16', 16), (format, 16))}")
-        print(f"{format}: speed over Humming, by shape, M <= 16: {min(leads):.3f} to {max(leads):.3f}")
-        for peer in ("cublas_bf16", f"humming_{format}"):
-            print(
-                f"{format}: speed over {peer} at M = {PREFILL}:",
-                *(ratio((peer, m), (format, m)) for m in PREFILL),
             )
     for format in ("fp8", "fp8_block", "mxfp8"):
         if ("cublas_fp8", 1) in table:
             print(f"{format}: speed over cuBLAS FP8 at M = 1: {ratio(('cublas_fp8', 1), (format, 1))}")
-    print()
+    print(flush=True)
 
 
 @torch.inference_mode()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write every measurement to this file")
-    output = parser.parse_args().json
-    options = [
-        "--device",
-        "cuda",
-        "--formats",
-        "nvfp4,mxfp4,mxfp8,fp8,fp8_block",
-        "--tokens",
-        ",".join(map(str, TOKENS)),
-    ]
-    report = json.loads(
-        subprocess.check_output([sys.executable, "-m", "nybble", "bench", "--json", *options])
-    )
-    print(f"{report['device']}, humming-kernels {version('humming-kernels')}; microseconds\n")
-    for layer, shapes in report["layers"].items():
-        report["results"] += humming_results(layer, shapes)
-        print_layer(layer, report["results"])
-    if output:
-        output.write_text(json.dumps(report, indent=1))
+    output, reports = parser.parse_args().json, []
+    command = [sys.executable, "-m", "nybble", "bench", "--json", "--device", "cuda"]
+    for sizes in (DECODE, PREFILL):  # Apart, since many tokens lower the GPU's clock for a while.
+        options = ["--formats", "nvfp4,mxfp4,mxfp8,fp8,fp8_block", "--tokens", ",".join(map(str, sizes))]
+        reports.append(report := json.loads(subprocess.check_output([*command, *options])))
+        print(f"{report['device']}, humming-kernels {version('humming-kernels')}; microseconds\n")
+        for layer, shapes in report["layers"].items():
+            report["results"] += humming_results(layer, shapes, sizes)
+            print_layer(layer, report["results"], sizes)
+        if output:
+            output.write_text(json.dumps(reports, indent=1))
 
 
 if __name__ == "__main__":

@@ -218,6 +218,7 @@ class DecodeCta {
       const Row row = begin_row(strips);
       Sums sums[kDecodeSlots] = {};
       const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, slots, sums);
+      if (p_.token_scales != nullptr) scale_tokens(sums);
       finish_tile(last_stage, warp, strips, slots, sums, row);
       if (tile + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
@@ -298,6 +299,16 @@ class DecodeCta {
     }
   }
 
+  NYBBLE_DEVICE void scale_tokens(Sums (&sums)[kDecodeSlots]) const {
+#pragma unroll
+    for (int i = 0; i < 2 * kOctets; ++i) {
+      const float scale =
+          __ldcg(p_.token_scales + min(i / 2 * 8 + ptx::lane_index() % 4 * 2 + i % 2, p_.tokens - 1));
+#pragma unroll
+      for (Sums& slot : sums) slot[i / 2][i % 2] *= scale, slot[i / 2][i % 2 + 2] *= scale;
+    }
+  }
+
   /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes
   /// them over the atoms that it has just used, which costs no memory and no barrier before the write.
   NYBBLE_DEVICE void finish_tile(uint32_t stage, int warp, Range strips, int slots,
@@ -364,11 +375,7 @@ class DecodeCta {
 
   NYBBLE_DEVICE void store(bool wanted, const Row& row, int octet, const RowSums& total) const {
     const auto& [a, b] = total.quads;
-    float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    if (p_.token_scales != nullptr) {
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] *= __ldcg(p_.token_scales + min(8 * octet + i, p_.tokens - 1));
-    }
+    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
     const float bias = bias_value(row.bias, p_.bias.dtype);
     const int tokens = wanted ? p_.tokens - 8 * octet : 0;
     uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;

@@ -84,7 +84,7 @@ class PrefillCta {
   static constexpr int kPanelBytes = kTiling.panel_bytes(), kWeightBytes = kTiling.weight_bytes(kFormat);
   static constexpr int kStageBytes = kTiling.stage_bytes(kFormat), kRingOffset = kTiling.ring_offset();
   static constexpr int kBoxTokens = kTiling.box_tokens(), kBoxBytes = kTiling.box_bytes();
-  static constexpr int kOutboxOffset = kTiling.outbox_offset();
+  static constexpr int kOutboxOffset = kTiling.outbox_offset(), kStageParts = kTiling.stage_parts(kFormat);
   static constexpr bool kTradesRegisters = kTiling.trades_registers();
 
   /// A batch is what is expanded and issued at once: an atom, or half of one if a step would not have two.
@@ -144,6 +144,7 @@ class PrefillCta {
 
   NYBBLE_DEVICE void load_activations() {
     ptx::prefetch_map(&p_.x_map);
+    if (p_.has_y_map) ptx::prefetch_map(&p_.y_map);
     ptx::wait_for_previous_kernel();
     for_each_step([&](Corner corner, int column) {
       ptx::barrier_expect(ring_.full(), kColumns * kPanelBytes);
@@ -268,12 +269,16 @@ class PrefillCta {
   }
 
   /// This is a CTA's last segment, so the ring is free. Landing there, all the parts can be in flight at
-  /// once.
+  /// once. They keep clear of its barriers, which the SM may write back at any time.
   NYBBLE_DEVICE void collect(int warp, int tile, Sums& sums) const {
-    constexpr int kQuads = kSums / 4, kPartBytes = kQuads * 512;
-    const int first = (tile - plan_.whole_tiles) * plan_.steps / plan_.share;
-    const int room = plan_.stages * kStageBytes / (kWarps * kPartBytes);
-    const uint32_t inbox = shared_ + kRingOffset + warp * room * kPartBytes + ptx::lane_index() * 16;
+    constexpr int kQuads = kSums / 4;
+    const int first = (tile - plan_.whole_tiles) * plan_.steps / plan_.share,
+              room = plan_.stages * kStageParts / kWarps;
+    const auto inbox = [&](int part) {
+      const int place = part * kWarps + warp;
+      return shared_ + kRingOffset + place / kStageParts * kStageBytes + place % kStageParts * kQuads * 512 +
+             ptx::lane_index() * 16;
+    };
     ptx::sync_group<kWarps * 32>();
 
     uint64_t* flag = p_.flags + slot(min(first + ptx::lane_index(), cta() - 1), warp);  // At most 32 deliver.
@@ -288,8 +293,7 @@ class PrefillCta {
       for (int part = 0; part < parts; ++part) {
         const float4* from = sums_of(slot(worker + part, warp));
 #pragma unroll
-        for (int i = 0; i < kQuads; ++i)
-          ptx::copy_16_async(inbox + part * kPartBytes + i * 512, from + i * 32);
+        for (int i = 0; i < kQuads; ++i) ptx::copy_16_async(inbox(part) + i * 512, from + i * 32);
       }
       ptx::commit_copies();
       ptx::wait_for_copies<0>(0);
@@ -297,7 +301,7 @@ class PrefillCta {
       for (int part = 0; part < parts; ++part) {
 #pragma unroll
         for (int i = 0; i < kQuads; ++i) {
-          const float4 quad = ptx::shared<float4>(inbox + part * kPartBytes + i * 512);
+          const float4 quad = ptx::shared<float4>(inbox(part) + i * 512);
           float* s = &sums[4 * i];
           s[0] += quad.x, s[1] += quad.y, s[2] += quad.z, s[3] += quad.w;
         }

@@ -34,11 +34,14 @@ struct Tiling {
   NYBBLE_HD constexpr int stage_bytes(Format f) const {
     return round_up(columns * panel_bytes() + weight_bytes(f) + 16, 1024);
   }
+
+  /// How many warps' sums fit in a stage, short of the next one's barriers.
+  NYBBLE_HD constexpr int stage_parts(Format f) const { return (stage_bytes(f) - 16) / (32 * sums() * 4); }
 };
 
 // A tiling whose registers spill loses a quarter of its speed on small layers, even outside its main loop.
-constexpr Tiling kTilings[] = {{1, 32, 4, 2, 86},   {1, 64, 2, 2, 120},  {2, 64, 2, 1, 113},
-                               {2, 96, 2, 1, 141},  {2, 128, 2, 1, 161}, {3, 128, 2, 1, 157},
+constexpr Tiling kTilings[] = {{1, 32, 4, 2, 90},   {1, 64, 2, 2, 122},  {2, 64, 2, 1, 108},
+                               {2, 96, 2, 1, 141},  {2, 128, 2, 1, 161}, {3, 128, 2, 1, 161},
                                {2, 160, 2, 1, 204}, {2, 256, 1, 1, 309}};
 
 /// CTAs take whole tiles in turn. The last tiles, which would leave some idle, are cut along k into equal

@@ -15,7 +15,10 @@ void allow_shared_memory(const void* kernel, int index) {
   static std::set<std::pair<const void*, int>> allowed;
   const std::lock_guard lock(mutex);
   if (allowed.contains({kernel, index})) return;
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, gpu(index).shared_limit),
+  cudaFuncAttributes attributes{};
+  check(cudaFuncGetAttributes(&attributes, kernel), "querying a kernel");
+  const int bytes = gpu(index).shared_limit - static_cast<int>(attributes.sharedSizeBytes);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");
   allowed.insert({kernel, index});
 }

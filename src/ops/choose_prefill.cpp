@@ -73,11 +73,6 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
     for (const int ways : {2, 3, 4, 6}) {
       if (left * ways <= plan.workers) add(sharing(plan, left, ceil_div(plan.steps, ways)));
     }
-    // With a further round shared, no tile has more than two parts. But CTAs then drift apart along k, and
-    // many tokens would no longer meet in L2.
-    if (plan.whole_tiles > plan.workers && problem.tokens <= 128) {
-      add(sharing(plan, left + plan.workers, ceil_div((left + plan.workers) * plan.steps, plan.workers)));
-    }
   }
   return plans;
 }

@@ -74,7 +74,8 @@ TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
       const int ring_bytes = plan.stages * tiling.stage_bytes(problem.shape.format);
       ASSERT_GE(plan.stages, 2);
       ASSERT_LE(tiling.ring_offset() + ring_bytes, plan.shared_bytes);
-      ASSERT_GE(ring_bytes, tiling.rows() * tiling.tokens * 4);  // Another CTA's sums land there.
+      ASSERT_GE(plan.stages * tiling.stage_parts(problem.shape.format),
+                4 * tiling.groups);  // Another CTA's sums land there.
       ASSERT_LE(plan.workers, h100().sms * tiling.per_sm);
       ASSERT_LE(int64_t{plan.row_tiles * plan.token_tiles - plan.whole_tiles} * plan.steps,
                 int64_t{plan.workers} * plan.share);
