@@ -14,7 +14,8 @@ from humming.layer import HummingLayer
 from humming.tune import get_heuristics_config
 from timing import cold_copies, graph_microseconds, print_table
 
-DECODE, PREFILL = [1, 2, 4, 8, 9, 12, 16], [32, 64, 128, 256, 1024, 4096]
+# Timed apart, since many tokens lower the GPU's clock for a while.
+SIZES = {"decode": [1, 2, 4, 8, 9, 12, 16], "batch": [32, 64, 128, 256], "prefill": [1024, 4096]}
 HUMMING_FORMATS = {
     "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
@@ -119,9 +120,11 @@ def print_layer(layer: str, results: list[dict[str, Any]], sizes: list[int]) -> 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--json", type=Path, help="also write every measurement to this file")
-    output, reports = parser.parse_args().json, []
+    parser.add_argument("--sizes", nargs="+", choices=SIZES, default=list(SIZES))
+    arguments = parser.parse_args()
+    output, reports = arguments.json, []
     command = [sys.executable, "-m", "nybble", "bench", "--json", "--device", "cuda"]
-    for sizes in (DECODE, PREFILL):  # Apart, since many tokens lower the GPU's clock for a while.
+    for sizes in (SIZES[name] for name in arguments.sizes):
         options = ["--formats", "nvfp4,mxfp4,mxfp8,fp8,fp8_block", "--tokens", ",".join(map(str, sizes))]
         reports.append(report := json.loads(subprocess.check_output([*command, *options])))
         print(f"{report['device']}, humming-kernels {version('humming-kernels')}; microseconds\n")

@@ -91,8 +91,7 @@ class PrefillCta {
   static constexpr int kBatchHalves = kColumns == 1 ? 1 : 2;
   static constexpr int kBatches = 2 * kColumns / kBatchHalves;
 
-  /// Token tiles that run side by side. Their activations stay in L2 while the rows go by.
-  static constexpr int kBand = 1024 / kTokens;
+  static constexpr int kBand = kBandTokens / kTokens;
 
   /// Any workspace will do, since it holds this by chance once in 2^64, and whoever reads it clears it.
   static constexpr uint64_t kDelivered = 0x9E6C'63D0'676A'9A99;
@@ -262,7 +261,7 @@ class PrefillCta {
 #pragma unroll
     for (int i = 0; i < kSums; i += 4) {
       const float* s = &sums[i];
-      __stcg(to + i / 4 * 32, make_float4(s[0], s[1], s[2], s[3]));
+      to[i / 4 * 32] = {s[0], s[1], s[2], s[3]};
     }
     __syncwarp();
     ptx::store_release_if(ptx::lane_index() == 0, p_.flags + slot(cta(), warp), kDelivered);

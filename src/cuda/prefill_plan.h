@@ -6,6 +6,8 @@
 namespace nybble::cuda {
 
 constexpr int kGroupRows = 64;  // Of one wgmma.
+constexpr int kBandTokens =
+    1024;  // Run side by side, so that their activations stay in L2 while the rows go by.
 
 /// What one compiled kernel is made for.
 struct Tiling {

@@ -45,8 +45,11 @@ PrefillPlan sharing(PrefillPlan plan, int tiles, int share) {
 double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
   const Tiling& tiling = kTilings[plan.tiling];
   const double rounds = ceil_div(plan.whole_tiles, plan.workers), size = tiling.groups * tiling.tokens;
-  const double multiplying =
-      (rounds * plan.steps + plan.share) * tiling.columns * tiling.groups * tiling.per_sm * tiling.atom_ns;
+  // Sharing CTAs are at different k, so they only find each other's activations in L2 if all of those fit.
+  const bool fits = std::min<int64_t>(problem.tokens, cuda::kBandTokens) * problem.shape.cols * 2 <= 24 << 20;
+  const double share_cost = fits ? 1 : 1.5;
+  const double multiplying = (rounds * plan.steps + plan.share * share_cost) * tiling.columns *
+                             tiling.groups * tiling.per_sm * tiling.atom_ns;
   const double reading = static_cast<double>(PackedLayout(problem.shape).bytes()) / 2550;
   const double overlapped = std::sqrt(std::hypot(multiplying * multiplying, reading * reading));
   const int parts = plan.share == 0 ? 0 : plan.steps / plan.share + (plan.steps % plan.share == 0 ? -1 : 1);
