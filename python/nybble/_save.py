@@ -13,7 +13,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub.serialization._base import parse_size_to_int
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
 
@@ -52,8 +51,7 @@ def save_pretrained(
             model.hf_quantizer = quantizer
 
         name_in_file = _name_mapping(model, kwargs.get("save_original_format", True))
-        size = kwargs.get("max_shard_size", "5GB")
-        shard_bytes = parse_size_to_int(size) if isinstance(size, str) else size
+        shard_bytes = _bytes_in(kwargs.get("max_shard_size") or "5GB")
         layers = [_portable(name_in_file(name), layer) for name, layer in packed.items()]
         write = partial(_core.save, str(rest), layers, quantizer.settings, str(whole), shard_bytes)
         try:
@@ -66,6 +64,14 @@ def save_pretrained(
         _merge(whole, target) if in_use else whole.rename(target)
     for note in notes:
         warnings.warn(f"{target}: {note}", stacklevel=2)
+
+
+def _bytes_in(size: int | str) -> int:
+    """Transformers has checked the spelling by now: a number, then KB, MB, GB or TB."""
+    if isinstance(size, int):
+        return size
+    text = size.strip().upper()
+    return int(float(text[:-2]) * 1000 ** " KMGT".index(text[-2]))
 
 
 def _plain_state(model: Any, packed: dict[str, Linear]) -> dict[str, Any]:
