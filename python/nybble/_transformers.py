@@ -26,9 +26,8 @@ from ._core import Error
 from ._save import save_pretrained
 
 _METHOD = "nybble"
-_loading: ContextVar[Source] = ContextVar(
-    "loading"
-)  # Transformers copies the config, so it cannot carry this.
+# Transformers copies the config, so that cannot carry the open checkpoint.
+_loading: ContextVar[Source] = ContextVar("loading")
 
 
 @register_quantization_config(_METHOD)
@@ -58,8 +57,8 @@ class _Quantizer(HfQuantizer):
             unexpected.update(
                 layer.tensor_names, (name + key.removeprefix(layer.module) for key in layer.tensor_names)
             )
-            if layer.bias is not None:
-                missing.add(f"{name}.bias")  # A dialect may call it something else.
+            if _renamed_bias(layer) is not None:
+                missing.add(f"{name}.bias")
         _ignore(model, "_keys_to_ignore_on_load_unexpected", unexpected - {""})
         _ignore(model, "_keys_to_ignore_on_load_missing", missing)
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
@@ -74,8 +73,8 @@ class _Quantizer(HfQuantizer):
             target = model.get_submodule(name)
             device = target._packed.device
             source.fill(target, layer, torch.device("cpu") if device.type == "meta" else device)
-            if layer.bias is not None and not layer.bias.name.endswith(".bias"):
-                target.bias.data.copy_(source.read(layer.bias))
+            if (bias := _renamed_bias(layer)) is not None:
+                target.bias.data.copy_(source.read(bias))
         del self._names, self._shapes
 
     def is_serializable(self) -> bool:
@@ -89,6 +88,11 @@ class _Quantizer(HfQuantizer):
     @property
     def is_compileable(self) -> bool:
         return True
+
+
+def _renamed_bias(layer: _core.Layer) -> _core.StoredTensor | None:
+    """A bias that the dialect calls something else, so that we fill it and Transformers does not."""
+    return layer.bias if layer.bias is not None and not layer.bias.name.endswith(".bias") else None
 
 
 def _ignore(model: Any, attribute: str, keys: set[str]) -> None:
@@ -148,9 +152,8 @@ def from_pretrained(
     except ValueError as error:
         reason = str(error).partition("\n")[0]
         raise Error(f"{folder}: {reason} `nybble.load_into` fills a model that you have built.") from error
-    if (
-        dtype == "auto" and config.dtype is None
-    ):  # Transformers would go by the first tensor, which may be a scale.
+    # Transformers would go by the first tensor, which may be a scale.
+    if dtype == "auto" and config.dtype is None:
         floats = [tensor for tensor in source.checkpoint.plain if tensor.dtype in ("F16", "BF16", "F32")]
         dtype = torch_dtype(max(floats, key=lambda tensor: math.prod(tensor.shape))) if floats else dtype
     config.transformers_weights = source.checkpoint.entry_file
