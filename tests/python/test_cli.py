@@ -2,10 +2,12 @@ import json
 import subprocess
 import sys
 
+import nybble
 import pytest
+import torch
 import transformers
 
-from support import quantized, run
+from support import quantized, run, tensors_of, write_checkpoint
 
 
 def test_inspect(tiny_llama, tmp_path, capfd):
@@ -16,6 +18,23 @@ def test_inspect(tiny_llama, tmp_path, capfd):
     assert (report["dialect"], report["quantized"]["bits_per_weight"]) == ("compressed-tensors", 4.25)
     group = next(group for group in report["groups"] if group["name"] == "model.layers.*.mlp.up_proj")
     assert (group["format"], group["count"], group["parameters"]) == ("mxfp4", 2, 2 * 384 * 256)
+
+
+def test_inspect_gives_the_memory_and_what_is_suspicious(tiny_llama, tmp_path, capfd):
+    folder, up = quantized(tiny_llama, tmp_path, "nvfp4", "modelopt"), "model.layers.0.mlp.up_proj"
+
+    def report():
+        capfd.readouterr()
+        assert run("inspect", folder, "--json") == 0
+        return json.loads(capfd.readouterr().out)
+
+    footprint = nybble.from_pretrained(folder).get_memory_footprint()
+    assert report()["memory_bytes"] == pytest.approx(footprint, rel=1e-3)
+    assert (report()["warnings"], report()["cannot_run"]) == ([], [])
+    changes = {f"{up}.input_scale": torch.tensor(0.0), f"{up}.pre_quant_scale": torch.ones(256)}
+    write_checkpoint(folder, tensors_of(folder) | changes)
+    assert report()["warnings"] == [f"an input scale that is zero, subnormal or not finite: {up}"]
+    assert report()["cannot_run"] == ["a scale on each input channel"]
 
 
 def test_work_on_files_does_not_import_torch(tiny_llama):
