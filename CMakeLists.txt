@@ -48,11 +48,16 @@ add_library(nybble STATIC
   src/cpu/linear.cpp
   src/cpu/portable.cpp
   src/ops/buffer.cpp
+  src/ops/check.cpp
   src/ops/choose.cpp
+  src/ops/choose_decode.cpp
+  src/ops/choose_expand.cpp
   src/ops/choose_prefill.cpp
+  src/ops/input.cpp
   src/ops/linear.cpp
   src/ops/names.cpp
-  src/ops/staged_input.cpp
+  src/ops/native.cpp
+  src/ops/staged_operands.cpp
   src/ops/weight.cpp
   src/quant/recast.cpp
   src/quant/reference.cpp
@@ -83,18 +88,19 @@ if(NYBBLE_CUDA)
   # The runtime is static and cuBLASLt is opened on first use, so a CUDA build starts on any machine.
   target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_sources(nybble PRIVATE
-    src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/passes.cu src/cuda/prefill.cpp
-    src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
+    src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/finish.cu src/cuda/mma.cu src/cuda/native.cpp
+    src/cuda/passes.cu src/cuda/prefill.cpp src/cuda/quantize_input.cu src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
   set_source_files_properties(src/cuda/blas.cpp PROPERTIES
     COMPILE_DEFINITIONS NYBBLE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
-    foreach(family decode prefill)
-      add_library(nybble_${family}_${format} OBJECT src/cuda/${family}_format.cu)
-      target_link_libraries(nybble_${family}_${format} PRIVATE nybble_internal)
-      target_compile_definitions(nybble_${family}_${format} PRIVATE NYBBLE_FORMAT=${format})
-      target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${family}_${format}>)
+    foreach(family decode prefill prefill_fp8)
+      add_library(nybble_${format}_${family} OBJECT src/cuda/${family}_format.cu)
+      target_link_libraries(nybble_${format}_${family} PRIVATE nybble_internal)
+      target_compile_definitions(nybble_${format}_${family} PRIVATE NYBBLE_FORMAT=${format})
+      target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${format}_${family}>)
     endforeach()
-    set_target_properties(nybble_prefill_${format} PROPERTIES CUDA_ARCHITECTURES 90a-real) # wgmma is Hopper's alone.
+    # wgmma is Hopper's alone.
+    set_target_properties(nybble_${format}_prefill nybble_${format}_prefill_fp8 PROPERTIES CUDA_ARCHITECTURES 90a-real)
   endforeach()
 endif()
 

@@ -20,19 +20,27 @@ HUMMING_FORMATS = {
     "nvfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e4m3", "group_size": 16, "scale_2_type": "tensor"},
     "mxfp4": {"dtype": "float4e2m1", "scale_dtype": "float8e8m0", "group_size": 32},
 }
+FP8_PAIRS = ["nvfp4:w8a8", "mxfp4:fp8", "fp8:fp8", "mxfp8:mxfp8", "fp8_block:fp8_block"]
+FP8_PRODUCT = "mxfp4:fp8:product"  # On an input that is already quantised.
 
 
 class Humming:
     """One projection, with Humming's own tuning. It is timed with and without PDL, and the faster counts."""
 
-    def __init__(self, format: str, rows: int, cols: int, sizes: list[int]) -> None:
+    def __init__(self, subject: str, rows: int, cols: int, sizes: list[int]) -> None:
         weight = torch.randn(rows, cols, device="cuda", dtype=torch.bfloat16)
-        layer = HummingLayer(rows, cols, dict(HUMMING_FORMATS[format]), torch_dtype=torch.bfloat16).cuda()
+        weights = dict(HUMMING_FORMATS[subject.split(":")[0]])
+        inputs = {"dtype": "float8e4m3"} if subject == FP8_PRODUCT else None
+        layer = HummingLayer(rows, cols, weights, inputs, torch_dtype=torch.bfloat16).cuda()
         layer.load_from_unquantized(weight)
         layer.transform()
         self.copies = cold_copies(layer)
         self.x = torch.randn(max(sizes), cols, device="cuda", dtype=torch.bfloat16)
         self.expected = (self.x @ weight.T).float()
+        self.scales = None
+        if inputs:
+            self.scales = self.x.float().abs().amax(1, keepdim=True) / 448
+            self.x = (self.x / self.scales).to(torch.float8_e4m3fn)
         # It compiles every range that it is given, and wants no gap between them.
         tuned = get_heuristics_config(layer.humming_config)
         configs = [next(config for low, high, config in tuned if low < tokens <= high) for tokens in sizes]
@@ -43,7 +51,11 @@ class Humming:
         }
 
     def __call__(self, call: int, tokens: int, pdl: bool) -> Any:
-        return self.copies[call % len(self.copies)](self.x[:tokens], tuning_config=self.tunings[pdl])
+        layer, scales = (
+            self.copies[call % len(self.copies)],
+            None if self.scales is None else self.scales[:tokens],
+        )
+        return layer(self.x[:tokens], input_scale=scales, tuning_config=self.tunings[pdl])
 
     def compile_and_check(self, pdl: bool) -> None:
         for tokens in self.sizes:
@@ -63,8 +75,9 @@ def time_calls(projections: list[Humming], tokens: int, calls: int) -> float:
 
 
 def humming_results(layer: str, shapes: list[list[int]], sizes: list[int]) -> list[dict[str, Any]]:
+    subjects = [*HUMMING_FORMATS, FP8_PRODUCT] if sizes != SIZES["decode"] else list(HUMMING_FORMATS)
     formats = {
-        format: [Humming(format, rows, cols, sizes) for rows, cols in shapes] for format in HUMMING_FORMATS
+        subject: [Humming(subject, rows, cols, sizes) for rows, cols in shapes] for subject in subjects
     }
     with ThreadPoolExecutor() as pool:
         jobs = [
@@ -113,6 +126,12 @@ def print_layer(layer: str, results: list[dict[str, Any]], sizes: list[int]) -> 
     for format in ("fp8", "fp8_block", "mxfp8"):
         if ("cublas_fp8", 1) in table:
             print(f"{format}: speed over cuBLAS FP8 at M = 1: {ratio(('cublas_fp8', 1), (format, 1))}")
+    if (FP8_PRODUCT, sizes[0]) in table:
+        races = [(pair, "cublas_bf16") for pair in FP8_PAIRS] + [
+            (f"{pair}:product", "cublas_fp8") for pair in FP8_PAIRS
+        ]
+        for ours, peer in [*races, (FP8_PRODUCT, f"humming_{FP8_PRODUCT}")]:
+            print(f"{ours}: speed over {peer}:", *(ratio((peer, m), (ours, m)) for m in sizes))
     print(flush=True)
 
 
@@ -125,7 +144,15 @@ def main() -> None:
     output, reports = arguments.json, []
     command = [sys.executable, "-m", "nybble", "bench", "--json", "--device", "cuda"]
     for sizes in (SIZES[name] for name in arguments.sizes):
-        options = ["--formats", "nvfp4,mxfp4,mxfp8,fp8,fp8_block", "--tokens", ",".join(map(str, sizes))]
+        formats = [
+            "nvfp4",
+            "mxfp4",
+            "mxfp8",
+            "fp8",
+            "fp8_block",
+            *(FP8_PAIRS if sizes != SIZES["decode"] else []),
+        ]
+        options = ["--formats", ",".join(formats), "--tokens", ",".join(map(str, sizes))]
         reports.append(report := json.loads(subprocess.check_output([*command, *options])))
         print(f"{report['device']}, humming-kernels {version('humming-kernels')}; microseconds\n")
         for layer, shapes in report["layers"].items():

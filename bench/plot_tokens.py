@@ -9,22 +9,27 @@ from pathlib import Path
 
 from matplotlib import pyplot
 
-SUBJECTS = {"cublas_bf16": "cuBLASLt BF16", "mxfp8": "nybble MXFP8", "nvfp4": "nybble NVFP4"}
+SUBJECTS = {
+    "cublas_bf16": ("cuBLASLt BF16", "k--"),
+    "cublas_fp8": ("cuBLASLt FP8, product alone", "k:"),
+    "nvfp4": ("nybble NVFP4", "C0"),
+    "mxfp4:fp8": ("nybble MXFP4 x FP8, quantising included", "C1"),
+}
 
 
 def main() -> None:
     report = json.loads(Path(sys.argv[1]).read_text())
     pyplot.rcParams["svg.fonttype"] = "none"
-    figure, panels = pyplot.subplots(
-        1, len(report["layers"]), figsize=(10, 3.6), layout="constrained", squeeze=False
-    )
-    for panel, layer in zip(panels[0], report["layers"], strict=True):
-        for subject, label in SUBJECTS.items():
+    layers = report["layers"]
+    rows = (len(layers) + 1) // 2
+    figure, panels = pyplot.subplots(rows, 2, figsize=(10, 3.6 * rows), layout="constrained", squeeze=False)
+    for panel, layer in zip(panels.flat, layers, strict=False):
+        for subject, (label, style) in SUBJECTS.items():
             results = [r for r in report["results"] if (r["layer"], r["subject"]) == (layer, subject)]
-            panel.loglog([r["tokens"] for r in results], [r["sum_us"] for r in results], label=label)
+            panel.loglog([r["tokens"] for r in results], [r["sum_us"] for r in results], style, label=label)
         panel.set(title=f"{layer} layer, {report['device']}", xlabel="tokens", ylabel="microseconds")
-        panel.grid(which="both", alpha=0.2)
-        panel.legend()
+        panel.grid(alpha=0.2)
+    panels[0, 0].legend()
     figure.savefig(sys.argv[2], metadata={"Date": None})
 
 

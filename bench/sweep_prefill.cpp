@@ -1,7 +1,7 @@
 // Times the candidate prefill plans, and checks each against expand-then-cuBLASLt. The constants in
 // src/ops/choose_prefill.cpp come from its output: CSV on stdout, the chosen plan marked.
 //
-//   sweep_prefill FORMAT TOKENS,... ROWSxCOLS...
+//   sweep_prefill FORMAT ACTIVATIONS TOKENS,... ROWSxCOLS...
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -11,6 +11,7 @@
 
 #include "bench/harness.h"
 #include "ops/choose.h"
+#include "ops/staged_operands.h"
 
 namespace nybble::bench {
 namespace {
@@ -36,34 +37,41 @@ bool agree(const std::vector<uint16_t>& found, const std::vector<uint16_t>& expe
   });
 }
 
-void sweep(const WeightShape& shape, const std::vector<int64_t>& all_tokens, const Stopwatch& watch) {
+void sweep(const WeightShape& shape, Activations mode, const std::vector<int64_t>& all_tokens,
+           const Stopwatch& watch) {
   const Device& device = watch.device();
   const cuda::Gpu& gpu = cuda::gpu(device.cuda_index);
   PackedWeight packed;
   const ColdCopies weights = random_weight(shape, device, packed);
-  const Buffer workspace(200 << 20, device);
+  const Buffer workspace(1 << 30, device);
   packed.data = weights[0];
   for (const int64_t tokens : all_tokens) {
-    const Buffer x = random_bf16(tokens * shape.cols, device);
+    const Buffer x =
+        random_bf16(tokens * shape.cols + 128, device);  // Shifted, or it would equal the weight.
     Buffer y(tokens * shape.rows * 2, device);
     LinearArgs args{packed,
-                    {x.data(), DType::bf16, tokens, shape.cols},
+                    {x.data() + 256, DType::bf16, tokens, shape.cols},
                     {y.data(), DType::bf16, tokens, shape.rows},
                     {},
                     device,
-                    Kernel::expand_cublaslt};
+                    Kernel::expand_cublaslt,
+                    {mode}};
     linear(args, workspace.span());
     const std::vector<uint16_t> expected = tail_of(y, device);
-    const cuda::PrefillPlan chosen = plan_prefill({shape, tokens}, gpu);
-    for (const cuda::PrefillPlan& plan : prefill_candidates({shape, tokens}, gpu)) {
+    args.kernel = mode == Activations::automatic ? Kernel::prefill_sm90 : Kernel::prefill_fp8;
+    const StagedOperands staged(args, args.kernel);
+    Product product = staged.prepare(args, workspace.data());
+    const PrefillProblem problem = prefill_problem(args, args.kernel);
+    const cuda::PrefillPlan chosen = plan_prefill(problem, gpu);
+    for (const cuda::PrefillPlan& plan : prefill_candidates(problem, gpu)) {
       const cuda::Tiling& tiling = cuda::kTilings[plan.tiling];
       const bool sensible = tiling.tokens < 2 * tokens && tiling.tokens >= std::min<int64_t>(tokens / 4, 128);
       if (!sensible && plan != chosen) continue;
       y.fill(0xFF);
       const int calls = tokens > 512 ? std::min(weights.size(), 8) : std::max(weights.size(), 8);
       const double microseconds = watch.time(calls, [&](int call) {
-        args.weight.data = weights[call];
-        cuda::prefill_linear({args}, plan, workspace.data());
+        product.weight.data = weights[call];
+        cuda::prefill_linear(product, plan, workspace.data() + staged.bytes());
       });
       fmt::print("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{},{}\n", name(shape.format), shape.rows,
                  shape.cols, tokens, tiling.groups, tiling.tokens, tiling.columns, tiling.per_sm,
@@ -79,14 +87,15 @@ void sweep(const WeightShape& shape, const std::vector<int64_t>& all_tokens, con
 
 int main(int argc, char** argv) try {
   using namespace nybble::bench;
-  if (argc < 4) throw nybble::Error("expected FORMAT TOKENS,... ROWSxCOLS...");
+  if (argc < 5) throw nybble::Error("expected FORMAT ACTIVATIONS TOKENS,... ROWSxCOLS...");
   const Stopwatch watch(nybble::Device::cuda());
   fmt::print(
       "format,rows,cols,tokens,groups,width,columns,per_sm,workers,stages,steps,tiles,whole_tiles,share,"
       "microseconds,chosen,right\n");
-  for (int i = 3; i < argc; ++i) {
+  for (int i = 4; i < argc; ++i) {
     const std::vector<int64_t> sizes = numbers_in(argv[i]);
-    sweep({nybble::parse_format(argv[1]), sizes.at(0), sizes.at(1)}, numbers_in(argv[2]), watch);
+    sweep({nybble::parse_format(argv[1]), sizes.at(0), sizes.at(1)}, nybble::parse_activations(argv[2]),
+          numbers_in(argv[3]), watch);
   }
   return 0;
 } catch (const std::exception& error) {

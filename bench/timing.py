@@ -43,7 +43,10 @@ def graph_microseconds(work: Callable[[], object]) -> float:
         end.synchronize()
         return float(start.elapsed_time(end)) * 1e3
 
-    return median_of_seven(run)
+    begun = time.perf_counter()
+    microseconds = median_of_seven(run)
+    time.sleep(min(3 * (time.perf_counter() - begun), 0.1))  # Hard work lowers the clock for a while.
+    return microseconds
 
 
 def print_table(header: list[str], rows: list[list[str]]) -> None:

@@ -1,6 +1,8 @@
 // nybble._core. Python allocates every tensor; this only checks and fills them. _core.pyi has the signatures.
 #include "module.h"
 
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
 #include "cli/cli.h"
@@ -39,25 +41,41 @@ auto without_gil(const TensorView& on, Work work) {
   return work(device);
 }
 
-/// Returns 0, or the bytes of workspace that a GPU call needs and did not get. Most calls need none, and this
-/// way they cross from Python once.
-size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y, const ShapeTuple& shape,
-                  int scale_spread, const Rounding& rounding, nb::handle workspace) {
-  const TensorView input(x, "the input"), output(y, "the output");
+ActivationOptions options_of(const Rounding& rounding) {
+  return {parse_activations(std::get<0>(rounding)), std::get<1>(rounding), std::get<2>(rounding)};
+}
+
+LinearArgs call_of(const TensorView& input, nb::handle packed, nb::handle bias, nb::handle y,
+                   const ShapeTuple& shape, int scale_spread, const Rounding& rounding) {
+  const TensorView output(y, "the output");
   output.expect_device_of(input);
   const WeightShape weight = shape_of(shape);
-  LinearArgs args{
-      {weight, bytes_beside(input, packed, "the weight", weight_sizes(weight).packed), scale_spread},
-      input.matrix(),
-      output.matrix(),
-      {},
-      input.device()};
-  args.activations = {parse_activations(std::get<0>(rounding)), std::get<1>(rounding), std::get<2>(rounding)};
-  args.batch_invariant = batch_invariant;
+  LinearArgs args{.weight = {weight, bytes_beside(input, packed, "the weight", weight_sizes(weight).packed),
+                             scale_spread},
+                  .x = input.matrix(),
+                  .y = output.matrix(),
+                  .device = input.device(),
+                  .activations = options_of(rounding),
+                  .batch_invariant = batch_invariant};
   if (!bias.is_none()) {
     const TensorView view(bias, "the bias");
     view.expect_device_of(input);
     args.bias = view.matrix();
+  }
+  return args;
+}
+
+/// Returns 0, or the bytes of workspace that a GPU call needs and did not get. Most calls need none, and this
+/// way they cross from Python once.
+size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y, const ShapeTuple& shape,
+                  int scale_spread, const Rounding& rounding, nb::handle quantized, nb::handle workspace) {
+  const TensorView input(x, "the input");
+  LinearArgs args = call_of(input, packed, bias, y, shape, scale_spread, rounding);
+  if (!quantized.is_none()) {
+    const auto [mode, scale, exact_tokens] = args.activations;
+    const size_t size = quantized_input_bytes(args.x, mode, args.device);
+    args.quantized = {mode,        scale,       args.x.dtype,
+                      args.x.rows, args.x.cols, bytes_beside(input, quantized, "the quantised input", size)};
   }
   const size_t bytes = plan_linear(args).workspace_bytes;
   if (!args.device.is_cuda()) {
@@ -72,7 +90,30 @@ size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y
   return 0;
 }
 
-std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spread) {
+std::optional<std::pair<double, double>> run_check(nb::handle x, nb::handle packed, nb::handle bias,
+                                                   nb::handle y, const ShapeTuple& shape, int scale_spread,
+                                                   const Rounding& rounding) {
+  const TensorView input(x, "the input");
+  const LinearArgs args = call_of(input, packed, bias, y, shape, scale_spread, rounding);
+  const nb::gil_scoped_release released;
+  const std::optional<LinearError> error = check_linear(args);
+  return error ? std::optional(std::pair(error->kernel, error->total)) : std::nullopt;
+}
+
+/// With no `out`, it only returns the bytes that it needs.
+size_t run_quantize_input(nb::handle x, const Rounding& rounding, nb::handle out) {
+  const TensorView input(x, "the input");
+  const ActivationOptions options = options_of(rounding);
+  const Matrix matrix = input.matrix();
+  const size_t bytes = quantized_input_bytes(matrix, options.mode, input.device());
+  if (out.is_none()) return bytes;
+  void* memory = bytes_beside(input, out, "the quantised input", bytes);
+  without_gil(input, [&](const Device& device) { return quantize_input(matrix, options, memory, device); });
+  return bytes;
+}
+
+std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spread,
+                            const Rounding& rounding) {
   const TensorView view(x, "the input");
   const Matrix input = view.matrix();
   const MutableMatrix output{nullptr, input.dtype, input.rows, std::get<1>(shape)};
@@ -80,6 +121,7 @@ std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spr
                            .x = input,
                            .y = output,
                            .device = view.device(),
+                           .activations = options_of(rounding),
                            .batch_invariant = batch_invariant})
                   .kernel);
 }
@@ -151,7 +193,10 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("cuda_device_count", nybble::cuda_device_count);
   m.def("attach_torch", attach_torch);
   m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
-        "rounding"_a, "workspace"_a.none());
+        "rounding"_a, "quantized"_a.none(), "workspace"_a.none());
+  m.def("check_linear", run_check, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
+        "rounding"_a);
+  m.def("quantize_input", run_quantize_input, "x"_a, "rounding"_a, "out"_a.none());
   m.def("check_activations", [](std::string_view mode) { nybble::parse_activations(mode); });
   m.def(
       "set_batch_invariant", [](bool on) { return std::exchange(batch_invariant, on); }, "on"_a,

@@ -7,7 +7,8 @@ from ._core import Error, set_batch_invariant
 from ._core import version as __version__
 
 if TYPE_CHECKING:
-    from ._linear import Linear
+    from ._check import check_layers
+    from ._linear import Linear, QuantizedInput
     from ._load_into import load_into
     from ._quantize import quantize_
     from ._transformers import from_pretrained
@@ -15,7 +16,9 @@ if TYPE_CHECKING:
 __all__ = [
     "Error",
     "Linear",
+    "QuantizedInput",
     "__version__",
+    "check_layers",
     "from_pretrained",
     "load_into",
     "quantize_",
@@ -25,6 +28,8 @@ __all__ = [
 # Imported on first use, so that the command's work on files never waits for PyTorch.
 _MODULES = {
     "Linear": "._linear",
+    "QuantizedInput": "._linear",
+    "check_layers": "._check",
     "quantize_": "._quantize",
     "from_pretrained": "._transformers",
     "load_into": "._load_into",

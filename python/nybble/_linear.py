@@ -1,6 +1,7 @@
 """The packed replacement for torch.nn.Linear."""
 
-from typing import Any, Self
+from contextlib import suppress
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -32,12 +33,21 @@ class _WeightStandIn(Tensor):
         return f"<packed weight {list(self.shape)}>"
 
 
+class QuantizedInput(NamedTuple):
+    """What `Linear.quantize_input` returns: an input for any layer with the same mode and scale."""
+
+    original: Tensor
+    data: Tensor
+    mode: str
+    scale: float
+
+
 class Linear(nn.Module):
     """y = x W^T + bias with W kept packed. A new layer's weight is zero: see `from_float`.
 
     `activations="auto"` leaves the input as it is, so the result is the product with the stored weights,
-    summed in float32. Other modes, such as "fp8" and "nvfp4", quantise it first. The
-    input is bfloat16 or float16; on the CPU also float32.
+    summed in float32. Other modes, such as "fp8" and "nvfp4", quantise it first, unless it has
+    `exact_tokens` tokens or fewer. The input is bfloat16 or float16; on the CPU also float32.
     """
 
     _packed: Tensor
@@ -62,13 +72,15 @@ class Linear(nn.Module):
         *,
         format: str = "nvfp4",
         activations: str = "auto",
+        exact_tokens: int = 0,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self._set_activations(activations)
-        self._stored_activations = activations, None, False, 0
         self.in_features, self.out_features, self.format = in_features, out_features, format
+        self._set_activations(activations, exact_tokens=exact_tokens)
+        # To a checkpoint, w8a8 is only one way to run FP8 activations.
+        self._stored_activations = "fp8" if activations == "w8a8" else activations, None, False, exact_tokens
         self._spread = 0
         # The packed bytes are integers, which `to(dtype)` leaves alone; the empty buffer follows it instead.
         packed = torch.zeros(_core.packed_bytes(self._shape), dtype=torch.uint8, device=device)
@@ -78,34 +90,52 @@ class Linear(nn.Module):
         self.register_parameter("bias", nn.Parameter(zeros, requires_grad=False) if bias else None)
 
     @classmethod
-    def from_float(cls, linear: nn.Linear, format: str = "nvfp4", activations: str = "auto") -> Self:
+    def from_float(
+        cls, linear: nn.Linear, format: str = "nvfp4", activations: str = "auto", exact_tokens: int = 0
+    ) -> Self:
         """Rounds `linear`'s weight to nearest, on the device that it is on."""
         weight = linear.weight
         if weight.is_meta:
             raise Error("expected a weight with values, found one on the meta device")
         rows, cols = weight.shape
         layer = cls(
-            cols, rows, False, format=format, activations=activations, device="meta", dtype=weight.dtype
+            cols,
+            rows,
+            False,
+            format=format,
+            activations=activations,
+            exact_tokens=exact_tokens,
+            device="meta",
+            dtype=weight.dtype,
         )
         layer._set_packed(*_ops.pack(_ops.quantize(weight, layer._shape), layer._shape))
         if linear.bias is not None:
             layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
         return layer.train(linear.training)
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor | QuantizedInput) -> Tensor:
         # The dictionaries are read directly because Module.__getattr__ would be a tenth of the call.
         packed, bias = self._buffers["_packed"], self._parameters["bias"]
-        if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-            x = x.to(torch.get_autocast_dtype(x.device.type))
+        x, rounding = self._unwrap(x) if isinstance(x, QuantizedInput) else (_autocast(x), self._rounding)
         wants_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        observed = is_compiling() or type(x) is not Tensor or x.is_meta or _is_traced()
-        call: Any = torch.ops.nybble._linear if wants_grad or observed else _ops.linear
+        call: Any = torch.ops.nybble._linear if wants_grad or _is_observed(x) else _ops.linear
         y: Tensor = call(
-            x, packed, bias, self.format, self.out_features, self.in_features, self._spread, *self._rounding
+            x, packed, bias, self.format, self.out_features, self.in_features, self._spread, *rounding
         )
         return y
+
+    def quantize_input(self, x: Tensor) -> Tensor | QuantizedInput:
+        """Quantises `x` as this layer would, once for all the layers that take it.
+
+        It returns `x` itself if the layer would not quantise it, and while PyTorch traces or compiles.
+        """
+        mode, scale, exact_tokens = self._full_rounding
+        if mode == "auto" or _is_observed(x) or x.shape[:-1].numel() <= exact_tokens:
+            return x
+        x = _autocast(x).contiguous()
+        return QuantizedInput(x, _ops.quantize_input(x.detach(), self._full_rounding), mode, scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The stored weight as a new [out_features, in_features] tensor."""
@@ -113,7 +143,7 @@ class Linear(nn.Module):
 
     def kernel_for(self, x: Tensor) -> str:
         """The name of the kernel that would run this input."""
-        return _core.kernel_for(x.contiguous(), self._shape, self._spread)
+        return _core.kernel_for(x.contiguous(), self._shape, self._spread, self._full_rounding)
 
     @property
     def weight(self) -> Tensor:
@@ -129,9 +159,26 @@ class Linear(nn.Module):
     def _shape(self) -> _ops.Shape:
         return self.format, self.out_features, self.in_features
 
+    @property
+    def _full_rounding(self) -> tuple[str, float, int]:
+        return self._rounding or ("auto", 0.0, 0)
+
     def _set_activations(self, mode: str, scale: float = 0.0, exact_tokens: int = 0) -> None:
         _core.check_activations(mode)
+        if exact_tokens < 0:
+            raise Error(f"expected exact_tokens of 0 or more, found {exact_tokens}")
+        if mode == "w8a8" and self.format != "nvfp4":
+            mode = "fp8"  # No other format needs rounding for that.
         self.activations, self._rounding = mode, () if mode == "auto" else (mode, scale, exact_tokens)
+
+    def _unwrap(self, x: QuantizedInput) -> tuple[Tensor, tuple[Any, ...]]:
+        mode, scale, _ = self._full_rounding
+        if (x.mode, x.scale) != (mode, scale):
+            raise Error(
+                f"expected an input quantised as {mode} with scale {scale}, "
+                f"found {x.mode} with scale {x.scale}"
+            )
+        return x.original, (*self._rounding, x.data)
 
     def _set_packed(self, packed: Tensor, spread: int) -> None:
         """In place if the layer has memory already, so that captured graphs see the new weight."""
@@ -140,6 +187,11 @@ class Linear(nn.Module):
         else:
             self._packed.copy_(packed)
         self._spread = spread
+        like = self._no_elements
+        if like.is_cuda and like.itemsize == 2 and torch.cuda.get_device_capability(like.device)[0] >= 10:
+            # Blackwell's kernels are tried out when a shape is first planned; better now than in a call.
+            with suppress(Error):  # A call would raise the same.
+                self.kernel_for(like.new_empty(128 + self._full_rounding[2], self.in_features))
 
     # The packed layout may change between releases, so whatever can reach a disk holds the portable form.
 
@@ -191,8 +243,16 @@ class Linear(nn.Module):
             self._set_packed(*_ops.pack(_ops.Weight(*state["_weight"]), self._shape))
 
 
-def _is_traced() -> bool:
+def _autocast(x: Tensor) -> Tensor:
+    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
+        return x.to(torch.get_autocast_dtype(x.device.type))
+    return x
+
+
+def _is_observed(x: Tensor) -> bool:
     """make_fx and jit.trace pass real tensors, and would record the output of a direct call as a constant."""
+    if is_compiling() or type(x) is not Tensor or x.is_meta:
+        return True
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 

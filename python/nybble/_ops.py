@@ -61,16 +61,23 @@ def linear(
     activations: str = "auto",
     scale: float = 0.0,
     exact_tokens: int = 0,
+    quantized: Tensor | None = None,
 ) -> Tensor:
     x = x.contiguous()
     if bias is not None:
         bias = bias.contiguous()
     y = x.new_empty((*x.shape[:-1], rows))
     shape, rounding = (format, rows, cols), (activations, scale, exact_tokens)
-    if needed := _core.linear(x, packed, bias, y, shape, spread, rounding, None):
+    if needed := _core.linear(x, packed, bias, y, shape, spread, rounding, quantized, None):
         # From PyTorch's allocator, so that it is private to the stream and stays valid in a captured graph.
-        _core.linear(x, packed, bias, y, shape, spread, rounding, packed.new_empty(needed))
+        _core.linear(x, packed, bias, y, shape, spread, rounding, quantized, packed.new_empty(needed))
     return y
+
+
+def quantize_input(x: Tensor, rounding: tuple[str, float, int]) -> Tensor:
+    data = x.new_empty(_core.quantize_input(x, rounding, None), dtype=torch.uint8)
+    _core.quantize_input(x, rounding, data)
+    return data
 
 
 def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.dtype) -> Tensor:
@@ -83,7 +90,7 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.d
 _library = torch.library.Library("nybble", "DEF")
 _library.define(
     "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread, "
-    "str activations='auto', float scale=0., int exact_tokens=0) -> Tensor"
+    "str activations='auto', float scale=0., int exact_tokens=0, Tensor? quantized=None) -> Tensor"
 )
 _library.define(
     "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",

@@ -23,7 +23,8 @@ class LayerBench {
         x_(random_bf16(largest(&Projection::cols), watch_.device())),
         y_(largest(&Projection::rows) * 2, watch_.device()) {}
 
-  void run_format(Format format) const {
+  void run_subject(Subject subject) const {
+    const auto [format, mode] = subject;
     std::array<PackedWeight, 4> packed;
     std::vector<ColdCopies> weights;
     weights.reserve(4);
@@ -38,16 +39,30 @@ class LayerBench {
                         .x = {x_.data(), DType::bf16, tokens, shape(i).cols},
                         .y = {y_.data(), DType::bf16, tokens, shape(i).rows},
                         .device = watch_.device(),
-                        .kernel = request_.kernel});
+                        .kernel = request_.kernel,
+                        .activations = {mode}});
         workspace_bytes = std::max(workspace_bytes, plan_linear(args[i]).workspace_bytes);
       }
       const Buffer workspace(workspace_bytes, watch_.device());
-      measure(name(format), name(plan_linear(args[0]).kernel), tokens, weights,
-              [&](int i, const void* weight) {
-                args[i].weight.data = weight;
-                linear(args[i], workspace.span());
-              });
+      const auto measure_as = [&](std::string_view label) {
+        measure(label, name(plan_linear(args[0]).kernel), tokens, weights, [&](int i, const void* weight) {
+          args[i].weight.data = weight;
+          linear(args[i], workspace.span());
+        });
+      };
+      if (mode == Activations::automatic) {
+        measure_as(name(format));
+        continue;
+      }
+      measure_as(fmt::format("{}:{}", name(format), name(mode)));
+      std::vector<Buffer> inputs;
+      for (LinearArgs& call : args) {
+        inputs.emplace_back(quantized_input_bytes(call.x, mode, call.device), call.device);
+        call.quantized = quantize_input(call.x, {mode}, inputs.back().data(), call.device);
+      }
+      measure_as(fmt::format("{}:{}:product", name(format), name(mode)));
     }
+    if (mode != Activations::automatic) return;
     if constexpr (cuda::kBuilt) {
       if (!watch_.device().is_cuda() || !cuda::gpu(watch_.device().cuda_index).is_hopper()) return;
       measure(fmt::format("floor_{}", name(format)), "read_only", 0, weights,
@@ -118,6 +133,13 @@ class LayerBench {
 
 }  // namespace
 
+Subject parse_subject(std::string_view text) {
+  const size_t colon = text.find(':');
+  return {parse_format(text.substr(0, colon)), colon == std::string_view::npos
+                                                   ? Activations::automatic
+                                                   : parse_activations(text.substr(colon + 1))};
+}
+
 std::string describe(const Device& device) {
   require_usable(device);
   if constexpr (cuda::kBuilt) {
@@ -128,7 +150,7 @@ std::string describe(const Device& device) {
 
 void run(const Request& request, const Device& device, const Sink& sink) {
   const LayerBench bench(request, device, sink);
-  for (const Format format : request.formats) bench.run_format(format);
+  for (const Subject subject : request.subjects) bench.run_subject(subject);
 #if NYBBLE_CUDA
   if (!device.is_cuda()) return;
   bench.run_cublas(false);

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <array>
 #include <chrono>
+#include <thread>
 
 #include "bench/random.h"
 #if NYBBLE_CUDA
@@ -23,6 +24,8 @@ double median_of_seven(const std::function<double()>& run) {
 }
 
 #if NYBBLE_CUDA
+constexpr std::chrono::milliseconds kLongestRest{100};
+
 double time_graph(const Device& device, const std::function<void()>& work) {
   using cuda::check;
   const cuda::DeviceScope scope(device);
@@ -36,6 +39,7 @@ double time_graph(const Device& device, const std::function<void()>& work) {
   check(cudaGraphInstantiate(&replay, graph), "instantiating a graph");
   check(cudaEventCreate(&start), "creating an event");
   check(cudaEventCreate(&stop), "creating an event");
+  const auto begun = std::chrono::steady_clock::now();
   const double microseconds = median_of_seven([&] {
     float milliseconds = 0;
     check(cudaEventRecord(start, stream), "recording an event");
@@ -45,6 +49,9 @@ double time_graph(const Device& device, const std::function<void()>& work) {
     check(cudaEventElapsedTime(&milliseconds, start, stop), "reading events");
     return milliseconds * 1e3;
   });
+  // Hard work lowers the clock for a while, which the next contender would pay for.
+  std::this_thread::sleep_for(
+      std::min<std::chrono::nanoseconds>(3 * (std::chrono::steady_clock::now() - begun), kLongestRest));
   cudaEventDestroy(start), cudaEventDestroy(stop), cudaGraphExecDestroy(replay), cudaGraphDestroy(graph);
   return microseconds;
 }

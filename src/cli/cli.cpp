@@ -152,12 +152,12 @@ class Program {
         app_.add_subcommand("bench", "Time the kernels; on a GPU, beside cuBLAS and the read floor");
     command->add_flag("--json", json_, "Print JSON");
     add_device(command, device_);
-    command->add_option("--layers", layers_, "Default: both on a GPU, 4B on the CPU")
+    command->add_option("--layers", layers_, "Default: 4B, and on a GPU 70B too")
         ->delimiter(',')
-        ->check(CLI::IsMember({"4B", "70B"}));
-    command->add_option("--formats", formats_)
+        ->check(CLI::IsMember({"0.5B", "4B", "7B", "70B"}));
+    command->add_option("--formats", formats_, "Each is FORMAT or FORMAT:ACTIVATIONS")
         ->delimiter(',')
-        ->check(accepted_by(parse_format))
+        ->check(accepted_by(bench::parse_subject))
         ->capture_default_str();
     command->add_option("--tokens", tokens_)
         ->delimiter(',')
@@ -177,7 +177,7 @@ class Program {
       if (std::ranges::count(layers_, layer.name) == 0) continue;
       bench::Request& request =
           requests.emplace_back(bench::Request{layer, {}, tokens_, parse_kernel(kernel_)});
-      for (const std::string& format : formats_) request.formats.push_back(parse_format(format));
+      for (const std::string& format : formats_) request.subjects.push_back(bench::parse_subject(format));
     }
     print_bench(requests, gpu ? Device::cuda() : Device::cpu(), json_);
   }

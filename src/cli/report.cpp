@@ -103,7 +103,7 @@ void print_bench(const std::vector<bench::Request>& requests, const Device& devi
   Json out{{"device", bench::describe(device)}, {"results", Json::array()}};
   if (!json) {
     fmt::print("{}; BF16 activations, cold weights, microseconds\n", bench::describe(device));
-    fmt::print("{:5} {:16} {:16} {:>6} {:>9} {:>9} {:>9} {:>9} {:>9} {:>9} {:>7}\n", "layer", "subject",
+    fmt::print("{:5} {:28} {:16} {:>6} {:>9} {:>9} {:>9} {:>9} {:>9} {:>9} {:>7}\n", "layer", "subject",
                "kernel", "tokens", "qkv", "o", "gate_up", "down", "sum", "chain", "GB/s");
   }
   for (const bench::Request& request : requests) {
@@ -121,7 +121,7 @@ void print_bench(const std::vector<bench::Request>& requests, const Device& devi
                                 {"sum_us", sum},
                                 {"chain_us", result.chain}});
       if (json) return;
-      fmt::print("{:5} {:16} {:16} {:6} {:9.1f} {:9.1f} {:9.1f} {:7.0f}\n", request.layer.name,
+      fmt::print("{:5} {:28} {:16} {:6} {:9.1f} {:9.1f} {:9.1f} {:7.0f}\n", request.layer.name,
                  result.subject, result.kernel, result.tokens, fmt::join(result.alone, " "), sum,
                  result.chain, result.bytes / sum / 1e3);
       std::fflush(stdout);

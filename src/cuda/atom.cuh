@@ -57,17 +57,9 @@ NYBBLE_DEVICE uint16_t finish(float sum, float factor, float bias) {
   return static_cast<uint16_t>(Pair<kType>::from({fmaf(sum, factor, bias), 0}));
 }
 
-/// With F16 operands, MX scales are exact at any spread if they come late, and to a spread of 2^16 if folded.
-enum class MxScales : uint8_t { late, folded };
-
-template <Format kFormat, DType kType, MxScales kMx = MxScales::late>
-class Atom {
+template <Format kFormat>
+class AtomWords {
  public:
-  /// F32 block scales never fit a 16-bit product, and MX scales outrun F16. expand() leaves those out, and
-  /// the caller multiplies its sums by late_scale() instead.
-  static constexpr bool kLateScale =
-      kFormat == Format::fp8_block || (is_mx(kFormat) && kType == DType::f16 && kMx == MxScales::late);
-
   /// Where in an atom a lane finds its codes and its scales.
   NYBBLE_DEVICE static int codes_offset(int lane) { return 16 * lane; }
   NYBBLE_DEVICE static int scales_offset(int lane) {
@@ -86,6 +78,33 @@ class Atom {
     }
   }
 
+  /// From shared memory: the same lane's share of a later atom.
+  NYBBLE_DEVICE void load(uint32_t codes, uint32_t scales, int atoms_on) {
+    load(&ptx::shared<char>(codes) + atoms_on * atom_bytes(kFormat),
+         &ptx::shared<char>(scales) + atoms_on * atom_bytes(kFormat));
+  }
+
+ protected:
+  NYBBLE_DEVICE uint32_t word(int plane, int w) const {
+    const uint4& words = codes_[plane];
+    return w == 0 ? words.x : w == 1 ? words.y : w == 2 ? words.z : words.w;
+  }
+
+  uint4 codes_[planes(kFormat)];
+  uint2 scales_;
+};
+
+/// With F16 operands, MX scales are exact at any spread if they come late, and to a spread of 2^16 if folded.
+enum class MxScales : uint8_t { late, folded };
+
+template <Format kFormat, DType kType, MxScales kMx = MxScales::late>
+class Atom : public AtomWords<kFormat> {
+ public:
+  /// F32 block scales never fit a 16-bit product, and MX scales outrun F16. expand() leaves those out, and
+  /// the caller multiplies its sums by late_scale() instead.
+  static constexpr bool kLateScale =
+      kFormat == Format::fp8_block || (is_mx(kFormat) && kType == DType::f16 && kMx == MxScales::late);
+
   /// The A operands of the two k16 steps in a half of the atom: a[step][2 i + r] holds row g + 8 r at
   /// k = 32 half + 16 step + 8 i + 2 t and the next.
   NYBBLE_DEVICE void expand(int half, uint32_t (&a)[2][4]) const {
@@ -96,7 +115,7 @@ class Atom {
         widen_e2m1<kType>(word(0, 2 * half + r), pairs);
       } else {
 #pragma unroll
-        for (int j = 0; j < 4; ++j) pairs[j] = widen_e4m3<kType>(word(half, j / 2 * 2 + r), j % 2);
+        for (int j = 0; j < 4; ++j) pairs[j] = widen_e4m3<kType>(word(half, r), word(half, 2 + r), j);
       }
 #pragma unroll
       for (int j = 0; j < 4; ++j) a[j / 2][j % 2 * 2 + r] = scaled(pairs[j], half, j / 2, r);
@@ -110,10 +129,8 @@ class Atom {
   }
 
  private:
-  NYBBLE_DEVICE uint32_t word(int plane, int w) const {
-    const uint4& words = codes_[plane];
-    return w == 0 ? words.x : w == 1 ? words.y : w == 2 ? words.z : words.w;
-  }
+  using AtomWords<kFormat>::scales_;
+  using AtomWords<kFormat>::word;
 
   NYBBLE_DEVICE uint32_t scaled(uint32_t pair, int half, int step, int r) const {
     if constexpr (kFormat == Format::nvfp4) {
@@ -126,9 +143,15 @@ class Atom {
       return Pair<kType>::times(pair, is_mx(kFormat) ? mx_multipliers(scales_.x, r) : kTwoTo112, half);
     }
   }
-
-  uint4 codes_[planes(kFormat)];
-  uint2 scales_;
 };
+
+/// An F32 scale cannot go into the operand, and a wide tile has no room for a second set of sums. So they
+/// count in units of the current scale; this returns what to multiply them by. Under a scale of zero the
+/// codes are zero, and any unit will do.
+NYBBLE_DEVICE float change_unit(float& unit, float scale) {
+  const float ratio = scale == 0 ? 1 : __fdividef(unit, scale);
+  unit = scale == 0 ? unit : scale;
+  return ratio;
+}
 
 }  // namespace nybble::cuda

@@ -65,6 +65,26 @@ void prefer(cublasLtMatmulPreference_t preference, cublasLtMatmulPreferenceAttri
   NYBBLE_BLAS(cublasLtMatmulPreferenceSetAttribute, preference, attribute, &value, sizeof value);
 }
 
+template <class T>
+void set(cublasLtMatmulDesc_t operation, cublasLtMatmulDescAttributes_t attribute, T value) {
+  NYBBLE_BLAS(cublasLtMatmulDescSetAttribute, operation, attribute, static_cast<const void*>(&value),
+              sizeof(T));
+}
+
+void set_block_scales([[maybe_unused]] cublasLtMatmulDesc_t operation, [[maybe_unused]] const Gemm& problem) {
+#if CUDART_VERSION >= 12080
+  static_assert(kE2m1Type == CUDA_R_4F_E2M1);
+  const int32_t mode = problem.input_type == kE2m1Type ? CUBLASLT_MATMUL_MATRIX_SCALE_VEC16_UE4M3
+                                                       : CUBLASLT_MATMUL_MATRIX_SCALE_VEC32_UE8M0;
+  set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_MODE, mode);
+  set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_MODE, mode);
+  set(operation, CUBLASLT_MATMUL_DESC_A_SCALE_POINTER, problem.w_scales);
+  set(operation, CUBLASLT_MATMUL_DESC_B_SCALE_POINTER, problem.x_scales);
+#else
+  fail("block scales expect a build with CUDA 12.8 or later, found {}", CUDART_VERSION);
+#endif
+}
+
 }  // namespace
 
 void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& device) {
@@ -72,10 +92,9 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
   cublasLtHandle_t handle = handle_for(device.cuda_index);
 
   cublasLtMatmulDescOpaque_t operation;
-  const cublasOperation_t transpose = CUBLAS_OP_T;
   NYBBLE_BLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
-  NYBBLE_BLAS(cublasLtMatmulDescSetAttribute, &operation, CUBLASLT_MATMUL_DESC_TRANSA, &transpose,
-              sizeof transpose);
+  set(&operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
+  if (problem.w_scales != nullptr) set_block_scales(&operation, problem);
   auto w = layout(problem.input_type, problem.rows, problem.cols, problem.w_stride);
   auto x = layout(problem.input_type, problem.tokens, problem.cols, problem.x_stride);
   auto y = layout(problem.output_type, problem.tokens, problem.rows, problem.y_stride);

@@ -10,6 +10,9 @@
 
 namespace nybble::cuda {
 
+constexpr auto kE2m1Type =
+    static_cast<cudaDataType>(33);  // CUDA_R_4F_E2M1, which has a name from CUDA 12.8 on.
+
 /// y = alpha x W^T + beta y with F32 sums. All matrices are row-major, and `w` and `y` are 256-byte aligned.
 struct Gemm {
   cudaDataType input_type, output_type;
@@ -21,6 +24,8 @@ struct Gemm {
   void* y;
   int64_t y_stride;
   float alpha = 1, beta = 0;
+  const void* w_scales = nullptr;  // With block scales: E4M3 for each 16 E2M1, or E8M0 for each 32 E4M3.
+  const void* x_scales = nullptr;
 };
 
 void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& device);

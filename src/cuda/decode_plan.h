@@ -1,4 +1,4 @@
-// How a decode launch divides its work and its shared memory. Plain data: ops/choose.cpp fills it in.
+// How a decode launch divides its work and its shared memory. Plain data: ops/choose_decode.cpp fills it in.
 #pragma once
 
 #include <string>
@@ -20,6 +20,7 @@ struct Gpu {
   int shared_limit = 0;  // Bytes that one CTA may have.
 
   bool is_hopper() const { return compute == 90; }
+  bool is_blackwell() const { return compute >= 100; }
 };
 
 struct DecodePlan {

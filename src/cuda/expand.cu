@@ -5,6 +5,7 @@
 
 #include "cuda/atom.cuh"
 #include "cuda/blas.h"
+#include "cuda/finish.h"
 #include "cuda/runtime.h"
 
 namespace nybble::cuda {
@@ -68,40 +69,6 @@ __global__ void __launch_bounds__(kWarps * 32) expand(const ExpandParams p) {
   }
 }
 
-constexpr int kFinishTokens = 8;  // Per thread, to spread the cost of its factor and bias.
-
-struct FinishParams {
-  const float* sums;
-  const float* factors;
-  const float* token_scales;
-  Matrix bias;
-  uint16_t* y;
-  int64_t sums_stride, y_stride, first_row;
-  int rows, tokens;
-};
-
-template <DType kType>
-__global__ void __launch_bounds__(kWarps * 32) finish_sums(const FinishParams p) {
-  const int row_blocks = ceil_div(p.rows, kWarps * 32);
-  const int row = static_cast<int>(blockIdx.x % row_blocks * kWarps * 32 + threadIdx.x);
-  const int first = static_cast<int>(blockIdx.x / row_blocks) * kFinishTokens;
-  if (row >= p.rows) return;
-  const float factor = p.factors[p.first_row + row];
-  const float bias = bias_value(load_bias(p.bias, p.first_row + row), p.bias.dtype);
-  float sums[kFinishTokens];
-#pragma unroll
-  for (int i = 0; i < kFinishTokens; ++i) {
-    const int token = min(first + i, p.tokens - 1);
-    sums[i] = p.sums[token * p.sums_stride + row] * (p.token_scales != nullptr ? p.token_scales[token] : 1);
-  }
-#pragma unroll
-  for (int i = 0; i < kFinishTokens; ++i) {
-    if (first + i < p.tokens) {
-      p.y[(first + i) * p.y_stride + p.first_row + row] = finish<kType>(sums[i], factor, bias);
-    }
-  }
-}
-
 template <DType kType>
 void run(const Product& args, const ExpandPlan& plan, std::byte* workspace) {
   const WeightShape& shape = args.weight.shape;
@@ -138,18 +105,7 @@ void run(const Product& args, const ExpandPlan& plan, std::byte* workspace) {
               .beta = term == 0 ? 0.F : 1.F},
              blas_workspace, args.device);
       }
-      const FinishParams params{.sums = sums,
-                                .factors = row_factors(args.weight),
-                                .token_scales = args.scales_from(token),
-                                .bias = args.bias,
-                                .y = static_cast<uint16_t*>(args.y.data) + token * args.y.stride,
-                                .sums_stride = padded_rows,
-                                .y_stride = args.y.stride,
-                                .first_row = row,
-                                .rows = static_cast<int>(std::min(padded_rows, shape.rows - row)),
-                                .tokens = static_cast<int>(tokens)};
-      const int blocks = ceil_div(params.rows, kWarps * 32) * ceil_div(params.tokens, kFinishTokens);
-      launch(reinterpret_cast<const void*>(finish_sums<kType>), {blocks, kWarps * 32}, &params, args.device);
+      finish_sums(args, {sums, token, tokens, row, std::min(padded_rows, shape.rows - row), padded_rows});
     }
   }
 }

@@ -1,8 +1,10 @@
-// How expand-then-cuBLASLt divides its work and its workspace. Plain data: ops/choose.cpp fills it in.
+// How the paths through cuBLASLt divide their work and their workspace. Plain data: ops/choose_expand.cpp
+// fills it in.
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
+#include <span>
 
 namespace nybble::cuda {
 
@@ -17,6 +19,15 @@ struct ExpandPlan {
   size_t blas_bytes;
 
   size_t workspace_bytes() const { return terms * term_bytes + sums_bytes + blas_bytes; }
+};
+
+/// sums[tokens][rows] = alpha x w^T. Both operands are dense, in the native form of formats/input.h.
+struct NativeGemm {
+  int64_t first_token, tokens, first_row, rows, cols;
+  const std::byte *w, *w_scales, *x, *x_scales;
+  float alpha;
+  float* sums;
+  std::span<std::byte> workspace;
 };
 
 }  // namespace nybble::cuda

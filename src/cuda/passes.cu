@@ -3,7 +3,7 @@
 
 #include "cuda/runtime.h"
 #include "quant/activations.h"
-#include "quant/pack.h"
+#include "quant/repack.h"
 
 namespace nybble::cuda {
 namespace {
@@ -42,8 +42,10 @@ NYBBLE_PASS(MeasurePass);
 NYBBLE_PASS(QuantizePass);
 NYBBLE_PASS(DequantizePass);
 NYBBLE_PASS(PackRowsPass);
-NYBBLE_PASS(MeasureActivationsPass);
-NYBBLE_PASS(RoundActivationsPass);
+NYBBLE_PASS(WidenInputPass);
+NYBBLE_PASS(FoldWeightPass);
+NYBBLE_PASS(NativeWeightPass<Format::nvfp4>);
+NYBBLE_PASS(NativeWeightPass<Format::mxfp8>);
 NYBBLE_FORMAT_PASSES(nvfp4);
 NYBBLE_FORMAT_PASSES(mxfp4);
 NYBBLE_FORMAT_PASSES(mxfp8);

@@ -1,8 +1,8 @@
 // Prefill on Hopper: y^T = W x^T with wgmma, since only its A operand may come from registers.
 //
 // CTAs are persistent. One warp loads weights and one loads activations, into a ring that runs on across
-// tiles. Each multiplying warp expands the atoms of its own strip into one set of registers while the tensor
-// core works on the other. Sums come out with tokens along the fragment, so stmatrix turns them round for the
+// tiles. Each multiplying warp takes the atoms of its own strip through a main loop: prefill_wide.cuh or
+// prefill_fp8.cuh. Sums come out with tokens along the fragment, so stmatrix turns them round for the
 // store.
 //
 // Tiles that would leave SMs idle are cut along k ("stream-K"). A CTA first computes the part that it hands
@@ -49,7 +49,7 @@ class Schedule {
   int whole_, begin_, end_;  // The last two count the steps of the shared tiles.
 };
 
-template <Format kFormat, DType kType, int kIndex>
+template <Format kFormat, int kIndex, class MainLoop>
 class PrefillCta {
  public:
   NYBBLE_DEVICE PrefillCta(const PrefillParams& params, uint32_t shared)
@@ -64,13 +64,14 @@ class PrefillCta {
       ring_.init(2, 32 * kWarps);
       ptx::fence_barrier_init();
     }
+    MainLoop::prepare(shared_);
     __syncthreads();
     ptx::launch_dependents();
     if (warp < kWarps) {
-      if constexpr (kTradesRegisters) ptx::take_registers<kGroups == 2 ? 232 : 160>();
+      if constexpr (kTradesRegisters) ptx::take_registers<kRegisters>();
       multiply(warp);
     } else {
-      if constexpr (kTradesRegisters) ptx::keep_only_registers<kGroups == 2 ? 40 : 32>();
+      if constexpr (kTradesRegisters) ptx::keep_only_registers<kLoaderRegisters>();
       if (warp == kWarps) load_weights();
       if (warp == kWarps + 1) load_activations();
     }
@@ -82,21 +83,23 @@ class PrefillCta {
   static constexpr int kColumns = kTiling.columns, kRows = kTiling.rows(), kSums = kTiling.sums();
   static constexpr int kWarps = 4 * kGroups, kAtomBytes = atom_bytes(kFormat);
   static constexpr int kPanelBytes = kTiling.panel_bytes(), kWeightBytes = kTiling.weight_bytes(kFormat);
-  static constexpr int kStageBytes = kTiling.stage_bytes(kFormat), kRingOffset = kTiling.ring_offset();
-  static constexpr int kBoxTokens = kTiling.box_tokens(), kBoxBytes = kTiling.box_bytes();
+  static constexpr int kStageBytes = kTiling.stage_bytes(kFormat), kRingOffset = kTiling.ring_offset(kFormat);
+  static constexpr int kBoxTokens = kTiling.box_tokens(kFormat), kBoxes = kTiling.boxes(kFormat);
   static constexpr int kOutboxOffset = kTiling.outbox_offset(), kStageParts = kTiling.stage_parts(kFormat);
   static constexpr bool kTradesRegisters = kTiling.trades_registers();
 
-  /// A batch is what is expanded and issued at once: an atom, or half of one if a step would not have two.
-  static constexpr int kBatchHalves = kColumns == 1 ? 1 : 2;
-  static constexpr int kBatches = 2 * kColumns / kBatchHalves;
-
-  static constexpr int kBand = kBandTokens / kTokens;
+  static constexpr bool kFetchesLate =
+      kTiling.loop == Loop::fp8 && kTokens >= 192;  // It has no register to spare.
+  static constexpr int kRegisters = kGroups == 3 ? 160 : kFetchesLate ? 240 : 232;
+  static constexpr int kLoaderRegisters = (kGroups == 3 ? 512 : 504) - kGroups * kRegisters;
+  static constexpr int kPanels = kTiling.panels(), kScalesOffset = kTiling.scales_offset();
+  static constexpr int kAtomsOffset = kTiling.atoms_offset(), kTableBytes = kTiling.table_bytes();
+  static constexpr int kBand = ceil_div(kBandTokens, kTokens);
 
   /// Any workspace will do, since it holds this by chance once in 2^64, and whoever reads it clears it.
   static constexpr uint64_t kDelivered = 0x9E6C'63D0'676A'9A99;
 
-  using Operand = Atom<kFormat, kType, MxScales::folded>;
+  using Operand = AtomWords<kFormat>;
   using Sums = float[kSums];  // [4 j + 2 r + i]: row g + 8 r, token 8 j + 2 t + i.
 
   struct Corner {
@@ -107,7 +110,6 @@ class PrefillCta {
   struct Finishing {
     float factors[2];
     uint32_t biases[2];
-    float token_scales[ceil_div(kTokens, 128)];
   };
 
   NYBBLE_DEVICE static int cta() { return static_cast<int>(blockIdx.x); }
@@ -118,7 +120,7 @@ class PrefillCta {
     return {in_band / width * kRows, (first + in_band % width) * kTokens};
   }
 
-  /// Calls load(corner, first column) in one lane for each step, as soon as its stage is free.
+  /// Calls load(corner, step) in one lane for each step, as soon as its stage is free.
   template <class Load>
   NYBBLE_DEVICE void for_each_step(Load load) {
     Schedule schedule(plan_, cta());
@@ -126,7 +128,7 @@ class PrefillCta {
       const Corner corner = corner_of(segment.tile);
       for (int step = segment.begin; step < segment.end; ++step) {
         ring_.wait_until_empty();
-        if (ptx::elect_one()) load(corner, step * kColumns);
+        if (ptx::elect_one()) load(corner, step);
         ring_.advance();
       }
     }
@@ -134,48 +136,82 @@ class PrefillCta {
 
   /// Weights do not depend on the previous kernel, so this warp never waits for it.
   NYBBLE_DEVICE void load_weights() {
-    for_each_step([&](Corner corner, int column) {
+    for_each_step([&](Corner corner, int step) {
       ptx::barrier_expect(ring_.full(), kWeightBytes);
-      ptx::copy_box(ring_.stage() + kColumns * kPanelBytes, &p_.weight_map, 0, column, corner.row / kAtomRows,
+      ptx::copy_box(ring_.stage() + kAtomsOffset, &p_.weight_map, 0, step * kColumns, corner.row / kAtomRows,
                     ring_.full());
     });
   }
 
+  /// A last tile that is not full has a map of its own, since the copy engine is slow to make rows of zeros.
+  /// What it leaves in the stage only reaches sums that nobody stores.
   NYBBLE_DEVICE void load_activations() {
-    ptx::prefetch_map(&p_.x_map);
+    if (p_.tokens >= kTokens) ptx::prefetch_map(&p_.x_map);
+    if (p_.tokens % kTokens != 0) ptx::prefetch_map(&p_.last_x_map);
     if (p_.has_y_map) ptx::prefetch_map(&p_.y_map);
     ptx::wait_for_previous_kernel();
-    for_each_step([&](Corner corner, int column) {
-      ptx::barrier_expect(ring_.full(), kColumns * kPanelBytes);
+    for_each_step([&](Corner corner, int step) {
+      const bool scaled = kAtomsOffset > kScalesOffset && p_.has_scale_map;
+      const int tokens = min(p_.tokens - corner.token, kTokens);
+      const CUtensorMap* map = tokens < kTokens ? &p_.last_x_map : &p_.x_map;
+      ptx::barrier_expect(ring_.full(), kPanels * 128 * tokens + (scaled ? kAtomsOffset - kScalesOffset : 0));
 #pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        ptx::copy_box(ring_.stage() + c * kPanelBytes, &p_.x_map, (column + c) * kAtomCols, corner.token,
+      for (int i = 0; i < kPanels; ++i) {
+        ptx::copy_box(ring_.stage() + i * kPanelBytes, map, (step * kPanels + i) * 64, corner.token,
+                      ring_.full());
+      }
+      if (scaled) {
+        ptx::copy_box(ring_.stage() + kScalesOffset, &p_.scale_map, corner.token / 2, step * kPanels,
                       ring_.full());
       }
     });
   }
 
   NYBBLE_DEVICE void multiply(int warp) {
-    const int atoms = kColumns * (kPanelBytes + warp * kAtomBytes), lane = ptx::lane_index();
-    const int codes = ptx::pinned(atoms + Operand::codes_offset(lane)),
-              scales = ptx::pinned(atoms + Operand::scales_offset(lane));
-    int outbox = 0;
+    const int atoms = kAtomsOffset + warp * kColumns * kAtomBytes, lane = ptx::lane_index();
+    const MainLoop loop{p_, shared_, ptx::pinned(atoms + Operand::codes_offset(lane)),
+                        ptx::pinned(atoms + Operand::scales_offset(lane))};
     ptx::wait_for_previous_kernel();
 
     Schedule schedule(plan_, cta());
     for (Segment segment{}; schedule.next(segment);) {
       const Corner corner = corner_of(segment.tile);
-      const Finishing finishing = fetch(corner, warp);
+      if (p_.token_scales != nullptr && segment.end == plan_.steps) request_token_scales(corner, warp / 4);
+      Finishing finishing;
+      if constexpr (kFetchesLate) {
+        prefetch(corner, warp);
+      } else {
+        finishing = fetch(corner, warp);
+      }
       Sums sums = {};
-      multiply_segment(segment, codes, scales, sums);
+      loop.multiply(ring_, segment, corner.row / kGroupRows + warp / 4, sums);
       if (segment.end < plan_.steps) {
         hand_on(warp, sums);
         continue;
       }
+      if constexpr (kFetchesLate) finishing = fetch(corner, warp);
       if (segment.begin > 0) collect(warp, segment.tile, sums);
-      store(warp, corner, finishing, sums, outbox);
+      store(warp, corner, finishing, sums);
     }
     ptx::wait_for_stores();
+  }
+
+  NYBBLE_DEVICE uint32_t token_scales(int group) const { return shared_ + kTableBytes + group * kTokens * 4; }
+
+  /// Their array is aligned and padded: see formats/input.h.
+  NYBBLE_DEVICE void request_token_scales(Corner corner, int group) const {
+    const int token = static_cast<int>(threadIdx.x % 128) * 4;
+    if (token < kTokens && corner.token + token < p_.tokens) {
+      ptx::copy_16_async(token_scales(group) + 4 * token, p_.token_scales + corner.token + token);
+    }
+    ptx::commit_copies();
+  }
+
+  NYBBLE_DEVICE void prefetch(Corner corner, int warp) const {
+    const int64_t row = min(corner.row + warp * kAtomRows + ptx::lane_index() / 2, p_.rows - 1);
+    ptx::prefetch(p_.factors + row);
+    if (p_.bias.data != nullptr)
+      ptx::prefetch(static_cast<const char*>(p_.bias.data) + row * size_of(p_.bias.dtype));
   }
 
   NYBBLE_DEVICE Finishing fetch(Corner corner, int warp) const {
@@ -186,67 +222,7 @@ class PrefillCta {
       finishing.factors[r] = p_.factors[row];
       finishing.biases[r] = load_bias(p_.bias, row);
     }
-#pragma unroll
-    for (int i = 0; 128 * i < kTokens; ++i) {
-      const int token = min(corner.token + 128 * i + static_cast<int>(threadIdx.x % 128), p_.tokens - 1);
-      finishing.token_scales[i] = p_.token_scales != nullptr ? __ldcg(p_.token_scales + token) : 1;
-    }
     return finishing;
-  }
-
-  NYBBLE_DEVICE void multiply_segment(const Segment& segment, int codes, int scales, Sums& sums) {
-    float unit = 0;
-    uint32_t previous = 0;
-#pragma unroll 1
-    for (int step = segment.begin; step < segment.end; ++step) {
-      const uint32_t stage = ring_.stage(), panels = ptx::uniform(stage / 16);
-      ring_.wait_until_full();
-      ring_.advance();
-      Operand atoms[kColumns];
-#pragma unroll
-      for (int c = 0; c < kColumns; ++c) {
-        atoms[c].load(&ptx::shared<char>(stage + codes) + c * kAtomBytes,
-                      &ptx::shared<char>(stage + scales) + c * kAtomBytes);
-      }
-#pragma unroll
-      for (int batch = 0; batch < kBatches; ++batch) {
-        const int column = batch * kBatchHalves / 2, first_half = batch * kBatchHalves % 2;
-        if (Operand::kLateScale && column % 2 == 0 && first_half == 0) {
-          if (kColumns > 1 || step % 2 == 0 || step == segment.begin)
-            change_unit(atoms[column].late_scale(0, 0), unit, sums);
-        }
-        ptx::wgmma_wait<1>();  // The batch before last is done with its registers.
-        if (batch == 1) Ring::release(previous, step > segment.begin);
-        uint32_t a[kBatchHalves][2][4];
-#pragma unroll
-        for (int h = 0; h < kBatchHalves; ++h) atoms[column].expand(first_half + h, a[h]);
-        ptx::hold(a);
-        ptx::wgmma_fence();
-#pragma unroll
-        for (int i = 0; i < 2 * kBatchHalves; ++i) {
-          ptx::wgmma<kType>(sums, a[i / 2][i % 2],
-                            panels + column * kPanelBytes / 16 + 4 * first_half + 2 * i);
-        }
-        ptx::wgmma_commit();
-      }
-      previous = stage;
-    }
-    ptx::wgmma_wait<0>();
-    Ring::release(previous);
-    ptx::hold(sums);
-    if constexpr (Operand::kLateScale) change_unit(1, unit, sums);
-  }
-
-  /// An F32 scale cannot go into the operand, and there is no room for a second set of sums. So they count in
-  /// units of the current scale. Under a scale of zero the codes are zero, and any unit will do.
-  NYBBLE_DEVICE static void change_unit(float scale, float& unit, Sums& sums) {
-    const float ratio = scale == 0 ? 1 : __fdividef(unit, scale);
-    unit = scale == 0 ? unit : scale;
-    ptx::wgmma_wait<0>();
-    ptx::hold(sums);
-#pragma unroll
-    for (float& sum : sums) sum *= ratio;
-    ptx::hold(sums);
   }
 
   // A warp trades sums with the same warp of other CTAs, so no barrier is needed.
@@ -308,46 +284,47 @@ class PrefillCta {
     }
   }
 
-  /// Results leave in boxes of [tokens][64 rows], through the warpgroup's two outboxes in turn.
-  NYBBLE_DEVICE void store(int warp, Corner corner, const Finishing& finishing, Sums& sums,
-                           int& outbox) const {
+  /// Results leave in boxes of [tokens][64 rows], through the warpgroup's outboxes in turn.
+  NYBBLE_DEVICE void store(int warp, Corner corner, const Finishing& finishing, Sums& sums) const {
     const int group = warp / 4, lane = ptx::lane_index();
-    if (p_.token_scales != nullptr) scale_tokens(group, finishing, sums);
+    ptx::wait_for_copies<0>(0);
+    if (warp % 4 == 0) ptx::wait_for_stores();
+    ptx::sync_warpgroup(group);
+    if (p_.token_scales != nullptr) scale_tokens(token_scales(group), sums);
     const uint32_t in_box =
         (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
-    const float (&factors)[2] = finishing.factors;
+    const float factors[] = {finishing.factors[0] * MainLoop::kUnit, finishing.factors[1] * MainLoop::kUnit};
     const float biases[] = {bias_value(finishing.biases[0], p_.bias.dtype),
                             bias_value(finishing.biases[1], p_.bias.dtype)};
 #pragma unroll
-    for (int token = 0; token < kTokens; token += kBoxTokens, outbox ^= 1) {
-      const uint32_t box = shared_ + kOutboxOffset + (2 * group + outbox) * kBoxBytes;
+    for (int token = 0; token < kTokens; token += kBoxTokens) {
+      const uint32_t box =
+          shared_ + kOutboxOffset + (kBoxes * group + token / kBoxTokens % kBoxes) * kBoxTokens * 128;
+      MainLoop::with_output_type(p_, [&](auto pair) {
 #pragma unroll
-      for (int t = 0; t < kBoxTokens; t += 16) {
-        uint32_t pairs[4];
+        for (int t = 0; t < kBoxTokens; t += 16) {
+          uint32_t pairs[4];
 #pragma unroll
-        for (int m = 0; m < 4; ++m) {
-          const float* s = &sums[(token + t) / 2 + 2 * m];
-          pairs[m] = Pair<kType>::from(
-              {fmaf(s[0], factors[m % 2], biases[m % 2]), fmaf(s[1], factors[m % 2], biases[m % 2])});
+          for (int m = 0; m < 4; ++m) {
+            const float* s = &sums[(token + t) / 2 + 2 * m];
+            pairs[m] = pair.from(
+                {fmaf(s[0], factors[m % 2], biases[m % 2]), fmaf(s[1], factors[m % 2], biases[m % 2])});
+          }
+          ptx::store_matrices_transposed(box + t * 128 + in_box, pairs);
         }
-        ptx::store_matrices_transposed(box + t * 128 + in_box, pairs);
-      }
-      // One barrier says both that this box is written and that the other has been read.
+      });
+      // One barrier says both that this box is written and that the next has been read.
       ptx::fence_bulk_copies();
-      if (warp % 4 == 0) ptx::wait_for_stores();
+      const bool reuses_next = token / kBoxTokens + 1 >= kBoxes && token != kTokens - kBoxTokens;
+      if (reuses_next && warp % 4 == 0) {
+        ptx::wait_for_stores<greater(kBoxes - 2, 0)>();
+      }
       ptx::sync_warpgroup(group);
       send(warp, box, {corner.row + group * kGroupRows, corner.token + token});
     }
   }
 
-  NYBBLE_DEVICE void scale_tokens(int group, const Finishing& finishing, Sums& sums) const {
-    const uint32_t scales = shared_ + group * kTokens * 4;
-#pragma unroll
-    for (int i = 0; 128 * i < kTokens; ++i) {
-      const int token = 128 * i + static_cast<int>(threadIdx.x % 128);
-      if (token < kTokens) ptx::shared<float>(scales + 4 * token) = finishing.token_scales[i];
-    }
-    ptx::sync_warpgroup(group);
+  NYBBLE_DEVICE static void scale_tokens(uint32_t scales, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < kSums; i += 2) {
       const float2 scale = ptx::shared<float2>(scales + i / 4 * 32 + threadIdx.x % 4 * 8);
@@ -376,23 +353,20 @@ class PrefillCta {
   Ring ring_;
 };
 
-template <Format kFormat, DType kType, int kIndex, int kThreads = kTilings[kIndex].threads(),
+template <Format kFormat, int kIndex, class MainLoop, int kThreads = kTilings[kIndex].threads(),
           int kPerSm = kTilings[kIndex].per_sm>
 __global__ void __launch_bounds__(kThreads, kPerSm) prefill(const __grid_constant__ PrefillParams params) {
   extern __shared__ __align__(1024) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
-  PrefillCta<kFormat, kType, kIndex>(params, ptx::uniform(ptx::shared_address(shared))).run();
+  PrefillCta<kFormat, kIndex, MainLoop>(params, ptx::uniform(ptx::shared_address(shared))).run();
 }
 
-template <Format kFormat, int... kIndex>
-const void* prefill_kernel(DType dtype, int tiling, std::integer_sequence<int, kIndex...> /*all*/) {
-  void (*const kernels[][2])(PrefillParams) = {
-      {prefill<kFormat, DType::bf16, kIndex>, prefill<kFormat, DType::f16, kIndex>}...};
-  return reinterpret_cast<const void*>(kernels[tiling][dtype == DType::f16]);
-}
-
-template <Format kFormat>
-const void* prefill_kernel(DType dtype, int tiling) {
-  return prefill_kernel<kFormat>(dtype, tiling, std::make_integer_sequence<int, std::size(kTilings)>());
+/// Returns kernel_of(index), with the index of the tiling as a constant.
+template <int kIndex = 0, class KernelOf>
+const void* with_tiling(int tiling, KernelOf kernel_of) {
+  if constexpr (kIndex + 1 < std::size(kTilings)) {
+    if (tiling != kIndex) return with_tiling<kIndex + 1>(tiling, kernel_of);
+  }
+  return kernel_of(std::integral_constant<int, kIndex>());
 }
 
 }  // namespace nybble::cuda

@@ -10,7 +10,7 @@
 namespace nybble::cuda {
 
 struct PrefillParams {
-  CUtensorMap weight_map, x_map, y_map;
+  CUtensorMap weight_map, x_map, last_x_map, scale_map, y_map;
   PrefillPlan plan;
   const float* factors;
   const float* token_scales;
@@ -20,10 +20,14 @@ struct PrefillParams {
   uint64_t* flags;
   float4* sums;
   int tokens, rows;
-  bool has_y_map;
+  DType y_dtype;
+  bool has_scale_map, has_y_map;
 };
 
 template <Format kFormat>
 const void* prefill_kernel(DType dtype, int tiling);
+
+template <Format kFormat>
+const void* prefill_fp8_kernel(int tiling);
 
 }  // namespace nybble::cuda

@@ -1,5 +1,5 @@
 // Compiled once for each format, so that the build runs in parallel.
-#include "cuda/prefill.cuh"
+#include "cuda/prefill_wide.cuh"
 
 namespace nybble::cuda {
 

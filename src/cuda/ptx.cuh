@@ -50,6 +50,15 @@ NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t valu
                : "memory");
 }
 
+NYBBLE_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
+
+/// Subnormals count as zero.
+NYBBLE_DEVICE float add_flushing(float a, float b) {
+  float sum;
+  asm("add.ftz.f32 %0, %1, %2;" : "=f"(sum) : "f"(a), "f"(b));
+  return sum;
+}
+
 /// Barrier 0 is that of __syncthreads(), 1 this one's, and the next ones are for warpgroups.
 template <int kThreads>
 NYBBLE_DEVICE void sync_group() {
@@ -109,6 +118,11 @@ NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
+NYBBLE_DEVICE void copy_16_or_zeros_async(uint32_t to, const void* from, bool copies) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copies ? 16 : 0)
+               : "memory");
+}
+
 /// Closes a group of copy_16_async calls.
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
@@ -147,6 +161,23 @@ NYBBLE_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
 }
 
 // ---- sm_90 ----
+
+NYBBLE_DEVICE uint2 e4m3_to_f16(uint32_t codes) {
+  uint2 pairs;
+  asm("{.reg .b16 l, h; mov.b32 {l, h}, %2; cvt.rn.f16x2.e4m3x2 %0, l; cvt.rn.f16x2.e4m3x2 %1, h;}"
+      : "=r"(pairs.x), "=r"(pairs.y)
+      : "r"(codes));
+  return pairs;
+}
+
+NYBBLE_DEVICE uint32_t f16_to_e4m3(uint2 pairs) {
+  uint32_t codes;
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f16x2 l, %1; cvt.rn.satfinite.e4m3x2.f16x2 h, %2;"
+      "mov.b32 %0, {l, h};}"
+      : "=r"(codes)
+      : "r"(pairs.x), "r"(pairs.y));
+  return codes;
+}
 
 /// True in one lane of the warp. Unlike `lane == 0`, it lets the compiler keep bulk copies in uniform
 /// registers.
@@ -205,8 +236,11 @@ NYBBLE_DEVICE void store_box(const void* map, int i, int j, uint32_t from) {
       : "memory");
 }
 
-/// Returns once this thread's store_box calls have read their shared memory.
-NYBBLE_DEVICE void wait_for_stores() { asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory"); }
+/// Returns once all but this thread's newest kPending store_box calls have read their shared memory.
+template <int kPending = 0>
+NYBBLE_DEVICE void wait_for_stores() {
+  asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
+}
 
 /// The inverse of load_matrices, with each matrix transposed.
 NYBBLE_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&in)[4]) {

@@ -74,6 +74,13 @@ const Gpu& gpu(int index) {
   return found != known.end() ? found->second : known.emplace(index, query(index)).first->second;
 }
 
+bool is_capturing(const Device& device) {
+  const DeviceScope scope(device);
+  cudaStreamCaptureStatus status{};
+  check(cudaStreamIsCapturing(stream_of(device), &status), "querying the stream");
+  return status != cudaStreamCaptureStatusNone;
+}
+
 void* allocate(size_t bytes, const Device& device) {
   const DeviceScope scope(device);
   void* data = nullptr;

@@ -22,22 +22,28 @@ NYBBLE_DEVICE void hold(float (&values)[kCount]) {
   for (float& value : values) asm volatile("" : "+f"(value));
 }
 
+template <int kSteps>
+NYBBLE_DEVICE void hold(uint32_t (&a)[kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]));
+}
+
 template <int kHalves>
 NYBBLE_DEVICE void hold(uint32_t (&a)[kHalves][2][4]) {
 #pragma unroll
-  for (int i = 0; i < 8 * kHalves; ++i) asm volatile("" : "+r"(a[i / 8][i / 4 % 2][i % 4]));
+  for (auto& half : a) hold(half);
 }
 
 // The sums are an instruction's last operands, so that one list of names serves every width.
 // clang-format off
-#define NYBBLE_NAMES_32 "%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20"
-#define NYBBLE_NAMES_64 NYBBLE_NAMES_32 ",%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36"
-#define NYBBLE_NAMES_96 NYBBLE_NAMES_64 ",%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52"
-#define NYBBLE_NAMES_128 NYBBLE_NAMES_96 ",%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68"
-#define NYBBLE_NAMES_160 NYBBLE_NAMES_128 ",%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84"
-#define NYBBLE_NAMES_192 NYBBLE_NAMES_160 ",%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100"
-#define NYBBLE_NAMES_224 NYBBLE_NAMES_192 ",%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116"
-#define NYBBLE_NAMES_256 NYBBLE_NAMES_224 ",%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132"
+#define NYBBLE_NAMES_32 "%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21"
+#define NYBBLE_NAMES_64 NYBBLE_NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37"
+#define NYBBLE_NAMES_96 NYBBLE_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
+#define NYBBLE_NAMES_128 NYBBLE_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69"
+#define NYBBLE_NAMES_160 NYBBLE_NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77,%78,%79,%80,%81,%82,%83,%84,%85"
+#define NYBBLE_NAMES_192 NYBBLE_NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101"
+#define NYBBLE_NAMES_224 NYBBLE_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117"
+#define NYBBLE_NAMES_256 NYBBLE_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133"
 #define NYBBLE_4(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
 #define NYBBLE_16(i) NYBBLE_4(i), NYBBLE_4((i) + 4), NYBBLE_4((i) + 8), NYBBLE_4((i) + 12)
 #define NYBBLE_SUMS_32 NYBBLE_16(0)
@@ -48,31 +54,37 @@ NYBBLE_DEVICE void hold(uint32_t (&a)[kHalves][2][4]) {
 #define NYBBLE_SUMS_192 NYBBLE_SUMS_160, NYBBLE_16(80)
 #define NYBBLE_SUMS_224 NYBBLE_SUMS_192, NYBBLE_16(96)
 #define NYBBLE_SUMS_256 NYBBLE_SUMS_224, NYBBLE_16(112)
-#define NYBBLE_WGMMA_AS(n, type)                                                          \
-  asm volatile("{.reg .b64 b; mov.b64 b, {%4, 0x40000040};"                               \
-               "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." type "." type            \
-               " {" NYBBLE_NAMES_##n "}, {%0, %1, %2, %3}, b, 1, 1, 1, 0;}"              \
-               : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), NYBBLE_SUMS_##n)
-#define NYBBLE_WGMMA(n)                                                                   \
-  if constexpr (2 * kSums == (n) && kType == DType::bf16) NYBBLE_WGMMA_AS(n, "bf16");     \
-  if constexpr (2 * kSums == (n) && kType == DType::f16) NYBBLE_WGMMA_AS(n, "f16")
+#define NYBBLE_WGMMA_AS(n, types, options)                                          \
+  if constexpr (2 * kSums == (n))                                                   \
+    asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {%4, 0x40000040};"         \
+                 "setp.ne.u32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+                 " {" NYBBLE_NAMES_##n "}, {%0, %1, %2, %3}, b, p, " options ";}"   \
+                 : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), NYBBLE_SUMS_##n)
+#define NYBBLE_WGMMA(...)                                                           \
+  static_assert(kSums % 16 == 0 && kSums <= 128);                                   \
+  uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];                              \
+  NYBBLE_WGMMA_AS(32, __VA_ARGS__);  NYBBLE_WGMMA_AS(64, __VA_ARGS__);              \
+  NYBBLE_WGMMA_AS(96, __VA_ARGS__);  NYBBLE_WGMMA_AS(128, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(160, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(224, __VA_ARGS__); NYBBLE_WGMMA_AS(256, __VA_ARGS__)
 // clang-format on
 
 /// c += a b, with a of 64 x 16 over the warpgroup and b of 16 x (2 kSums). Each warp's a and each four sums
 /// are laid out as for mma(). `b` is an address over 16, in rows of 128 bytes along k that have the copy
 /// engine's swizzle; the upper word of the descriptor says so, and that eight rows take 1024 bytes.
 template <DType kType, int kSums>
-NYBBLE_DEVICE void wgmma(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b) {
-  static_assert(kSums % 16 == 0 && kSums <= 128);
-  uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];
-  NYBBLE_WGMMA(32);
-  NYBBLE_WGMMA(64);
-  NYBBLE_WGMMA(96);
-  NYBBLE_WGMMA(128);
-  NYBBLE_WGMMA(160);
-  NYBBLE_WGMMA(192);
-  NYBBLE_WGMMA(224);
-  NYBBLE_WGMMA(256);
+NYBBLE_DEVICE void wgmma(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds = 1) {
+  if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone): it cannot see into asm.
+    NYBBLE_WGMMA("k16.f32.bf16.bf16", "1, 1, 0");
+  } else {
+    NYBBLE_WGMMA("k16.f32.f16.f16", "1, 1, 0");
+  }
+}
+
+/// The same on E4M3, with 32 k. Unless it `adds`, c = a b.
+template <int kSums>
+NYBBLE_DEVICE void wgmma_e4m3(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds) {
+  NYBBLE_WGMMA("k32.f32.e4m3.e4m3", "1, 1");
 }
 
 template <int kRegisters>

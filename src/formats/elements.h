@@ -50,6 +50,18 @@ NYBBLE_HD uint32_t encode_e2m1(float value) {
   return minifloat_code<1, 1>(lesser(float_of(magnitude_bits(value)), kE2m1Max)) | (value < 0 ? 8 : 0);
 }
 
+/// Decoding what was encoded, in fewer steps: a sum with `magic` has the element's step as its last bit.
+template <int kMantissa, int kBias>
+NYBBLE_HD float round_to_minifloat(float value, float largest) {
+  const float magnitude = lesser(float_of(magnitude_bits(value)), largest);
+  const float magic =
+      float_of((bits_of(greater(magnitude, pow2(1 - kBias))) & kInfBits) + ((23 - kMantissa) << 23));
+  return float_of(bits_of(magnitude + magic - magic) | (bits_of(value) & kSignBit));
+}
+
+NYBBLE_HD float round_to_e2m1(float value) { return round_to_minifloat<1, 1>(value, kE2m1Max); }
+NYBBLE_HD float round_to_e4m3(float value) { return round_to_minifloat<3, 7>(value, kE4m3Max); }
+
 NYBBLE_HD bool is_nan_e4m3(uint32_t code) { return (code & 0x7F) == 0x7F; }
 
 NYBBLE_HD float decode_e4m3(uint32_t code) {
@@ -61,6 +73,21 @@ NYBBLE_HD float decode_e4m3(uint32_t code) {
 NYBBLE_HD uint32_t encode_e4m3(float value) {
   return minifloat_code<3, 7>(lesser(float_of(magnitude_bits(value)), kE4m3Max)) |
          (bits_of(value) >> 24 & 0x80);
+}
+
+/// Four codes, from the low byte. Saturates at 448, and keeps NaN.
+NYBBLE_HD uint32_t encode_e4m3x4(float a, float b, float c, float d) {
+#if defined(__CUDA_ARCH__) && __CUDA_ARCH__ >= 890
+  uint32_t codes;
+  asm("{.reg .b16 l, h; cvt.rn.satfinite.e4m3x2.f32 l, %2, %1; cvt.rn.satfinite.e4m3x2.f32 h, %4, %3;"
+      "mov.b32 %0, {l, h};}"
+      : "=r"(codes)
+      : "f"(a), "f"(b), "f"(c), "f"(d));
+  return codes;
+#else
+  const auto code = [](float value) { return magnitude_bits(value) > kInfBits ? 0x7F : encode_e4m3(value); };
+  return code(a) | code(b) << 8 | code(c) << 16 | code(d) << 24;
+#endif
 }
 
 NYBBLE_HD float decode_e8m0(uint32_t byte) {
@@ -92,6 +119,20 @@ NYBBLE_HD uint16_t encode_f16(float value) {
   const uint32_t magnitude = magnitude_bits(value);
   const uint32_t code = minifloat_code<10, 15>(lesser(float_of(magnitude), 65536.F));  // 2^16 encodes as Inf.
   return static_cast<uint16_t>((magnitude > kInfBits ? 0x7E00 : code) | (bits_of(value) >> 16 & 0x8000));
+}
+
+/// Two values of a 16-bit type, the first in the low half.
+NYBBLE_HD uint32_t encode_pair(DType dtype, float low, float high) {
+#ifdef __CUDA_ARCH__
+  uint32_t bf16, f16;
+  asm("cvt.rn.bf16x2.f32 %0, %3, %2; cvt.rn.f16x2.f32 %1, %3, %2;"
+      : "=r"(bf16), "=r"(f16)
+      : "f"(low), "f"(high));
+  return dtype == DType::f16 ? f16 : bf16;
+#else
+  return dtype == DType::f16 ? encode_f16(low) | uint32_t{encode_f16(high)} << 16
+                             : encode_bf16(low) | uint32_t{encode_bf16(high)} << 16;
+#endif
 }
 
 NYBBLE_HD constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }

@@ -13,14 +13,15 @@
 // row, chosen so that it is exact in 16 bits and cheap to make. The row's factor undoes that in F32.
 //
 //   format     unit weight                    scale in the atom
-//   nvfp4      v s 2^-7                       byte 8 (e + 22) + f, where s = 2^e (1 + f / 8), normalised
-//   mxfp4      v 2^(1 - d)                    byte 126 - d; d = the row's top exponent - the block's
+//   nvfp4      v s 2^(1 - top)                byte 8 (e + 30 - top) + f, where s = 2^e (1 + f / 8)
+//   mxfp4      v 2^(1 - d)                    byte 126 - d; d = top - the block's exponent
 //   mxfp8      v 2^(7 - d)                    the same
 //   fp8        v 2^-8                         none
-//   fp8_block  v 2^-8 s 2^(14 - top)          F32 s 2^(14 - top); top = the exponent of the row's largest s
+//   fp8_block  v 2^-8 s 2^(14 - top)          F32 s 2^(14 - top)
 //
-// Scale byte 0 marks a block whose codes are all zero. Byte scales are stored per g, in the order
-// [16-block within the half (NVFP4 only)][32-k half][row g, row g + 8].
+// `top` is the exponent of the row's largest block scale s (NVFP4: one more if its f is 7). Scale byte 0
+// marks a block whose codes are all zero. Byte scales are stored per g, in the order [16-block within the
+// half (NVFP4 only)][32-k half][row g, row g + 8].
 #pragma once
 
 #include "formats/format.h"
@@ -51,7 +52,7 @@ NYBBLE_HD constexpr int word_offset(int plane, int g, int t, int w) {
 /// The k, within the atom, of element `e` (a nibble or a byte, from the low end) of that word.
 NYBBLE_HD constexpr int element_k(Format f, int plane, int t, int w, int e) {
   if (is_fp4(f)) return 32 * (w / 2) + 8 * (e % 4) + 2 * t + e / 4;
-  return 32 * plane + 16 * (w / 2) + 8 * (e / 2) + 2 * t + e % 2;
+  return 32 * plane + 8 * e + 2 * t + w / 2;
 }
 
 /// The index, among an atom's scale bytes, of the one that covers (row, k).

@@ -43,15 +43,16 @@ NYBBLE_HD void widen_e2m1(uint32_t word, uint32_t (&pairs)[4]) {
   }
 }
 
-/// Bytes 2 `pair` and 2 `pair` + 1 of the word. Sign-extending them first lets one shift place every field.
+/// Byte `j` of the words that hold a row's even and odd k. Sign-extending them first lets one shift place
+/// every field.
 template <DType kType>
-NYBBLE_HD uint32_t widen_e4m3(uint32_t word, int pair) {
+NYBBLE_HD uint32_t widen_e4m3(uint32_t even, uint32_t odd, int j) {
   uint32_t halves;
 #ifdef __CUDA_ARCH__
-  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(halves) : "r"(word), "r"(pair ? 0xB3A2 : 0x9180));
+  asm("prmt.b32 %0, %1, %2, %3;" : "=r"(halves) : "r"(even), "r"(odd), "r"(0xC480 + 0x1111 * j));
 #else
   const auto extend = [](uint32_t byte) { return (byte & 0xFF) | (byte & 0x80 ? 0xFF00 : 0); };
-  halves = extend(word >> 16 * pair) | extend(word >> (16 * pair + 8)) << 16;
+  halves = extend(even >> 8 * j) | extend(odd >> 8 * j) << 16;
 #endif
   return kType == DType::bf16 ? halves << 4 & 0x87F087F0 : halves << 7 & 0xBF80BF80;
 }

@@ -1,105 +1,78 @@
 #include "ops/choose.h"
 
-#include <algorithm>
-#include <optional>
-
-#include "formats/packed.h"
-#include "support/fail.h"
+#include "ops/validate.h"
+#include "support/warn.h"
 
 namespace nybble {
 namespace {
 
-using cuda::DecodePlan;
+// Off Hopper. Expanding costs about as much as 200 more tokens on an A100, and mma.sync with its expansion
+// should reach four fifths of cuBLASLt's speed. This is an estimate: we have measured no such card.
+constexpr int64_t kMostMmaTokens = 1024;
 
-// Two CTAs of this size, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch asks for
-// all of it, so that any layer can start beside any other.
-constexpr int kDecodeSharedBytes = 113 * 1024;
-
-// Blocks further below their row's largest than this would lose bits when expanded to F16.
-constexpr int kF16ScaleSpread = 16;
-
-bool expansion_is_exact(const LinearArgs& args) {
-  return args.x.dtype != DType::f16 || args.weight.scale_spread <= kF16ScaleSpread;
+/// The widest spread of a row's block scales, as a power of two, that a kernel takes.
+int widest_spread(Kernel kernel, const LinearArgs& args) {
+  constexpr int kF16 = 16;  // Lower blocks would lose bits when expanded to F16.
+  const Format format = args.weight.shape.format;
+  switch (kernel) {
+    case Kernel::prefill_fp8:
+      // An MXFP8 block that is 2^10 down still has steps of 2^-7 of its own largest element.
+      return format == Format::mxfp4 ? 14 : format == Format::mxfp8 ? 10 : 40;
+    case Kernel::prefill_sm80:
+    case Kernel::prefill_sm90:
+      if (format == Format::fp8_block) return 40;  // Sums in units of the current scale must not overflow.
+      [[fallthrough]];
+    case Kernel::expand_cublaslt: return args.x.dtype == DType::f16 ? kF16 : kMaxScaleSpread;
+    default: return kMaxScaleSpread;
+  }
 }
 
-/// Prefill holds `fp8_block` sums in units of the current tile's scale, which must not overflow.
-int prefill_scale_spread(const LinearArgs& args) {
-  if (args.weight.shape.format == Format::fp8_block) return 40;
-  return args.x.dtype == DType::f16 ? kF16ScaleSpread : kMaxScaleSpread;
+bool pairs_in_fp8(const LinearArgs& args) {
+  return quantizes(args) && is_fp8(args.activations.mode) &&
+         (args.weight.shape.format != Format::nvfp4 || rounds_weight(args));
 }
 
-/// What the busiest CTA of a plan has to do.
-struct Share {
-  int64_t strips, tiles, columns, steps, step_bytes;
-
-  Share(const WeightShape& shape, const DecodePlan& plan)
-      : strips(ceil_div(PackedLayout(shape).strips, plan.clusters)),
-        tiles(ceil_div(strips, plan.tile_strips)),
-        columns(ceil_div(PackedLayout(shape).columns, plan.split)),
-        steps(tiles * ceil_div(columns, plan.step_columns)),
-        step_bytes(int64_t{plan.tile_strips} * plan.step_columns * atom_bytes(shape.format)) {}
-};
-
-/// In SM clocks, fitted to bench/sweep_decode on an H100: over its 120 cases, the cheapest
-/// plan averages 2% behind the fastest.
-int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
-  const Share share(problem.shape, plan);
-  const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
-  const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
-  const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
-  const bool coarse_trigger = plan.trigger_lead != cuda::kTriggerAtOnce && plan.step_columns == 8;
-  return 30 * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
-         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
-         (plan.stages < 3 ? 5000 : 0);
+bool pairs_natively(const LinearArgs& args) {
+  return quantizes(args) && has_native_form(args.activations.mode) &&
+         name(args.activations.mode) == name(args.weight.shape.format);
 }
 
-/// When to let the next kernel start filling its ring (bench/sweep_decode, H100).
-///
-/// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us.
-/// But a short kernel must trigger at once, or the launch is not done in time. So must a long one, whose CTAs
-/// drift apart: if one ends before another has triggered, its SM takes two CTAs of the next kernel.
-int trigger_lead(const WeightShape& shape, const DecodePlan& plan) {
-  constexpr int64_t kLeadBytes = 50'000, kLongBytes = 400'000;
-  const Share share(shape, plan);
-  const bool is_short = 2 * share.steps <= 3 * int64_t{plan.stages};
-  if (is_short || share.steps * share.step_bytes > kLongBytes) return cuda::kTriggerAtOnce;
-  return static_cast<int>((kLeadBytes + share.step_bytes / 2) / share.step_bytes);
-}
-
-/// Empty if these choices do not fit the problem or the GPU.
-std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split, int step_columns,
-                                         int most_strips, const cuda::Gpu& gpu) {
-  using namespace cuda;
-  const PackedLayout layout(problem.shape);
-  if (split > (problem.hopper ? layout.columns : 1)) return {};
-
-  DecodePlan plan{.hopper = problem.hopper, .split = split, .step_columns = step_columns};
-  // One CTA on every SM, so that the next kernel finds exactly one free place on each. That is why k is split
-  // two ways at most: larger clusters leave 12 of an H100's SMs empty, which then get double work.
-  plan.clusters = gpu.sms / plan.split;
-  if (!plan.hopper) plan.clusters = static_cast<int>(std::min<int64_t>(plan.clusters, layout.strips));
-  const auto strips = static_cast<int>(ceil_div(layout.strips, plan.clusters));
-  // A tile is bounded by the warps' slots, and by one finishing thread a row.
-  const int tallest =
-      std::min({most_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
-  const int tiles = ceil_div(strips, tallest);
-  if (plan.split > 1 && tiles > 1) return {};
-  plan.tile_strips = ceil_div(strips, tiles);
-
-  const int inbox_bytes =
-      plan.split > 1 ? round_up(plan.tile_strips, plan.split) * ceil_div(problem.tokens, 8) * kSumsBytes : 0;
-  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
-  plan.ring_offset = round_up(kInboxOffset + inbox_bytes + 16, 128);
-  plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
-  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;  // The 16 put each token's row in different banks.
-  plan.stage_bytes = round_up(plan.x_offset + problem.tokens * plan.x_pitch + 16, 128);
-  plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
-  if (plan.stages < 2) return {};
-  plan.trigger_lead = trigger_lead(problem.shape, plan);
-  return plan;
-}
+bool is_large(const LinearArgs& args) { return args.x.rows > cuda::kDecodeTokens || args.batch_invariant; }
 
 }  // namespace
+
+InputForm narrowest_form(Activations mode, const cuda::Gpu& gpu) {
+  if (gpu.is_hopper() && is_fp8(mode)) return InputForm::e4m3;
+  return gpu.is_blackwell() && has_native_form(mode) ? InputForm::native : InputForm::wide;
+}
+
+std::string obstacle(Kernel kernel, const LinearArgs& args, const cuda::Gpu& gpu) {
+  const auto wrong_gpu = [&](const char* wanted) {
+    return fmt::format("expects {}, found {} (sm_{})", wanted, gpu.name, gpu.compute);
+  };
+  const auto wrong_pair = [&](const char* wanted) {
+    return fmt::format("expects {}, found a weight in {} and activations {}", wanted,
+                       name(args.weight.shape.format),
+                       name(quantizes(args) ? args.activations.mode : Activations::automatic));
+  };
+  const bool native = kernel == Kernel::native_cublaslt, fp8 = kernel == Kernel::prefill_fp8;
+  if (name(kernel).starts_with("cpu")) return "expects the CPU, found a GPU";
+  if ((fp8 || kernel == Kernel::decode_sm90 || kernel == Kernel::prefill_sm90) && !gpu.is_hopper()) {
+    return wrong_gpu("sm_90");
+  }
+  if (native && !gpu.is_blackwell()) return wrong_gpu("sm_100 or later");
+  if (native && !pairs_natively(args)) return wrong_pair("both operands in nvfp4 or both in mxfp8");
+  if (fp8 && !pairs_in_fp8(args)) return wrong_pair("E4M3 activations, and w8a8 for a weight in nvfp4");
+  if ((native || kernel == Kernel::expand_cublaslt) && args.batch_invariant) {
+    return "cannot be batch-invariant: cuBLASLt orders its own sums";
+  }
+  if (args.weight.scale_spread > widest_spread(kernel, args)) {
+    return fmt::format("expects a row's block scales within 2^{} of each other for {}, found 2^{}",
+                       widest_spread(kernel, args), fp8 ? "E4M3" : name(args.x.dtype),
+                       args.weight.scale_spread);
+  }
+  return {};
+}
 
 Kernel choose_cpu_kernel(const LinearArgs& args, const cpu::Features& features) {
   switch (args.kernel) {
@@ -114,83 +87,34 @@ Kernel choose_cpu_kernel(const LinearArgs& args, const cpu::Features& features) 
   }
 }
 
+Kernel choose_portable_kernel(const LinearArgs& args, const cuda::Gpu& gpu) {
+  const auto runs = [&](Kernel kernel) { return obstacle(kernel, args, gpu).empty(); };
+  if (args.x.rows > kMostMmaTokens && runs(Kernel::expand_cublaslt)) return Kernel::expand_cublaslt;
+  if (is_large(args) && runs(Kernel::prefill_sm80)) return Kernel::prefill_sm80;
+  if (args.x.rows > kMostDecodeTokens && runs(Kernel::expand_cublaslt)) return Kernel::expand_cublaslt;
+  return Kernel::decode_sm80;
+}
+
 Kernel choose_gpu_kernel(const LinearArgs& args, const cuda::Gpu& gpu) {
-  if (args.x.dtype == DType::f32) fail("expected bf16 or f16 activations on a GPU, found f32");
-  switch (args.kernel) {
-    case Kernel::automatic:
-      if (gpu.is_hopper() && (args.x.rows > cuda::kDecodeTokens || args.batch_invariant) &&
-          args.weight.scale_spread <= prefill_scale_spread(args)) {
-        return Kernel::prefill_sm90;
-      }
-      if (args.x.rows > kMostDecodeTokens && !args.batch_invariant && expansion_is_exact(args))
-        return Kernel::expand_cublaslt;
-      return gpu.is_hopper() ? Kernel::decode_sm90 : Kernel::decode_sm80;
-    case Kernel::decode_sm80: return args.kernel;
-    case Kernel::prefill_sm90:
-      if (args.weight.scale_spread > prefill_scale_spread(args)) {
-        fail("kernel prefill_sm90 with {} expects a row's block scales within 2^{} of each other, found 2^{}",
-             name(args.x.dtype), prefill_scale_spread(args), args.weight.scale_spread);
-      }
-      [[fallthrough]];
-    case Kernel::decode_sm90:
-      if (gpu.is_hopper()) return args.kernel;
-      fail("kernel {} expects sm_90, found {} (sm_{})", name(args.kernel), gpu.name, gpu.compute);
-    case Kernel::expand_cublaslt:
-      if (args.batch_invariant)
-        fail("kernel expand_cublaslt cannot be batch-invariant: cuBLASLt orders its own sums");
-      if (expansion_is_exact(args)) return args.kernel;
-      fail(
-          "kernel expand_cublaslt with f16 expects a row's block scales within 2^{} of each other, found "
-          "2^{}",
-          kF16ScaleSpread, args.weight.scale_spread);
-    default: fail("kernel {} expects the CPU, found a GPU", name(args.kernel));
+  check_gpu_type(args.x.dtype);
+  const auto why_not = [&](Kernel kernel) { return obstacle(kernel, args, gpu); };
+  if (args.kernel != Kernel::automatic) {
+    if (!why_not(args.kernel).empty()) fail("kernel {} {}", name(args.kernel), why_not(args.kernel));
+    return args.kernel;
   }
-}
-
-std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const cuda::Gpu& gpu) {
-  std::vector<DecodePlan> plans;
-  for (const int split : {1, 2}) {
-    for (const int step_columns : {8, 4, 2}) {
-      int taller = 0;
-      for (const int most_strips : {16, 10, 7, 5, 3}) {
-        const auto plan = lay_out_decode(problem, split, step_columns, most_strips, gpu);
-        if (!plan || plan->tile_strips == taller) continue;
-        if (step_columns == 2 && plan->tile_strips < 6) {
-          continue;  // Steps too small to pay for their barriers.
-        }
-        taller = plan->tile_strips;
-        plans.push_back(*plan);
-      }
-    }
+  if (gpu.is_blackwell() && args.x.rows >= kNativeScaleRows && why_not(Kernel::native_cublaslt).empty()) {
+    return Kernel::native_cublaslt;
   }
-  return plans;
-}
-
-DecodePlan plan_decode(const DecodeProblem& problem, const cuda::Gpu& gpu) {
-  const std::vector<DecodePlan> plans = decode_candidates(problem, gpu);
-  if (plans.empty()) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
-  return std::ranges::min(plans, {}, [&](const DecodePlan& plan) { return decode_cost(problem, plan); });
-}
-
-cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens) {
-  constexpr int64_t kPieceBytes = 64 << 20;  // For the expansion, and as much again for the sums.
-  const PackedLayout layout(shape);
-  const int terms = shape.format == Format::fp8_block ? 2 : 1;
-  const int64_t row_bytes = layout.columns * kAtomCols * 2;
-  // Even pieces of whole cuBLASLt tiles, so that the last is no sliver.
-  const auto piece = [](int64_t total, int64_t most) {
-    const int64_t unit = most >= 256 ? 256 : kAtomRows;
-    return std::min(
-        total, round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit));
-  };
-  const int64_t rows = piece(layout.rows(), std::min<int64_t>(kPieceBytes / (terms * row_bytes), 8192));
-  const int64_t piece_tokens = piece(tokens, kPieceBytes / (rows * 4));
-  return {.piece_rows = rows,
-          .piece_tokens = piece_tokens,
-          .terms = terms,
-          .term_bytes = static_cast<size_t>(rows * row_bytes),
-          .sums_bytes = static_cast<size_t>(round_up(rows * piece_tokens * 4, 256)),
-          .blas_bytes = 8 << 20};
+  if (!gpu.is_hopper()) return choose_portable_kernel(args, gpu);
+  if (pairs_in_fp8(args) && (is_large(args) || rounds_weight(args))) {
+    if (why_not(Kernel::prefill_fp8).empty()) return Kernel::prefill_fp8;
+    const auto [format, rows, cols] = args.weight.shape;
+    warn("a {} x {} weight in {} is multiplied in 16 bits, which is exact but slower: kernel prefill_fp8 {}",
+         rows, cols, name(format), why_not(Kernel::prefill_fp8));
+  }
+  if (is_large(args) && why_not(Kernel::prefill_sm90).empty()) return Kernel::prefill_sm90;
+  const bool expands = args.x.rows > kMostDecodeTokens && why_not(Kernel::expand_cublaslt).empty();
+  return expands ? Kernel::expand_cublaslt : Kernel::decode_sm90;
 }
 
 }  // namespace nybble

@@ -6,16 +6,41 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "formats/input.h"
 
 namespace nybble {
 
-// Decode rereads the weight for each 16 tokens; on an H100, expanding it costs as much as five to eight such
-// launches (`nybble bench --kernel`, 4B and 70B layers).
+/// A call of up to this many tokens is promised to run without workspace, on decode if need be.
 constexpr int64_t kMostDecodeTokens = 80;
+
+inline bool quantizes(const LinearArgs& args) {
+  return args.activations.mode != Activations::automatic && args.x.rows > args.activations.exact_tokens;
+}
+
+inline bool rounds_weight(const LinearArgs& args) {
+  return quantizes(args) && args.activations.mode == Activations::w8a8;
+}
+
+/// The weight that `kernel` reads: only the FP8 kernel can round one itself.
+inline WeightShape staged_shape(const LinearArgs& args, Kernel kernel) {
+  const WeightShape& shape = args.weight.shape;
+  return rounds_weight(args) && kernel != Kernel::prefill_fp8
+             ? WeightShape{Format::fp8, shape.rows, shape.cols}
+             : shape;
+}
+
+/// What the GPU's fastest kernel for this mode takes.
+InputForm narrowest_form(Activations mode, const cuda::Gpu& gpu);
+
+/// Why a kernel cannot run a call on a GPU, or nothing if it can.
+std::string obstacle(Kernel kernel, const LinearArgs& args, const cuda::Gpu& gpu);
 
 /// Both throw, with the reason, if `args` forces a kernel that cannot run the call.
 Kernel choose_cpu_kernel(const LinearArgs& args, const cpu::Features& features);
 Kernel choose_gpu_kernel(const LinearArgs& args, const cuda::Gpu& gpu);
+
+/// The best that needs nothing of Hopper or Blackwell.
+Kernel choose_portable_kernel(const LinearArgs& args, const cuda::Gpu& gpu);
 
 struct DecodeProblem {
   WeightShape shape;
@@ -30,12 +55,17 @@ cuda::DecodePlan plan_decode(const DecodeProblem& problem, const cuda::Gpu& gpu)
 struct PrefillProblem {
   WeightShape shape;
   int64_t tokens;
+  cuda::Loop loop = cuda::Loop::wide;
   bool batch_invariant = false;  // No tile is shared, so every tiling adds in the same order.
 };
 
+PrefillProblem prefill_problem(const LinearArgs& args, Kernel kernel);
 std::vector<cuda::PrefillPlan> prefill_candidates(const PrefillProblem& problem, const cuda::Gpu& gpu);
 cuda::PrefillPlan plan_prefill(const PrefillProblem& problem, const cuda::Gpu& gpu);
 
+cuda::MmaPlan plan_mma(const PrefillProblem& problem, const cuda::Gpu& gpu);
+
 cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
+cuda::ExpandPlan plan_native(const WeightShape& shape, int64_t tokens);
 
 }  // namespace nybble

@@ -24,7 +24,7 @@ PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const cuda::Gp
   plan.whole_tiles = plan.row_tiles * plan.token_tiles;
   const int room = (gpu.shared_limit + 1024) / tiling.per_sm - 1024,
             stage = tiling.stage_bytes(problem.shape.format);
-  plan.stages = std::min((room - tiling.ring_offset()) / stage, cuda::kMaxStages);
+  plan.stages = std::min((room - tiling.ring_offset(problem.shape.format)) / stage, cuda::kMaxStages);
   plan.shared_bytes = room;
   return plan;
 }
@@ -44,21 +44,33 @@ PrefillPlan sharing(PrefillPlan plan, int tiles, int share) {
 /// 2% behind the fastest.
 double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
   const Tiling& tiling = kTilings[plan.tiling];
+  const bool wide = tiling.loop == cuda::Loop::wide;
   const double rounds = ceil_div(plan.whole_tiles, plan.workers), size = tiling.groups * tiling.tokens;
   // Sharing CTAs are at different k, so they only find each other's activations in L2 if all of those fit.
-  const bool fits = std::min<int64_t>(problem.tokens, cuda::kBandTokens) * problem.shape.cols * 2 <= 24 << 20;
+  const int64_t band = std::min<int64_t>(problem.tokens, cuda::kBandTokens) * problem.shape.cols;
+  const bool fits = band * (wide ? 2 : 1) <= 24 << 20;
   const double share_cost = fits ? 1 : 1.5;
   const double multiplying = (rounds * plan.steps + plan.share * share_cost) * tiling.columns *
                              tiling.groups * tiling.per_sm * tiling.atom_ns;
   const double reading = static_cast<double>(PackedLayout(problem.shape).bytes()) / 2550;
   const double overlapped = std::sqrt(std::hypot(multiplying * multiplying, reading * reading));
   const int parts = plan.share == 0 ? 0 : plan.steps / plan.share + (plan.steps % plan.share == 0 ? -1 : 1);
-  const double collecting =
-      plan.share == 0 ? 0 : (2300 + size * (0.6 + 3.3 * parts)) * (rounds > 0 ? 0.87 : 1);
-  return overlapped + collecting + size * std::max(rounds, 1.0);
+  const double collecting = plan.share == 0 ? 0
+                                            : (2300 + size * (0.6 + 3.3 * parts)) * (rounds == 0 ? 1
+                                                                                     : wide      ? 0.87
+                                                                                                 : 1.45);
+  return overlapped + collecting + size * std::max(rounds, 1.0) * (wide ? 1 : 5);
 }
 
 }  // namespace
+
+PrefillProblem prefill_problem(const LinearArgs& args, Kernel kernel) {
+  using cuda::Loop;
+  const bool scaled =
+      args.weight.shape.format == Format::fp8_block || args.activations.mode == Activations::fp8_block;
+  const Loop loop = kernel != Kernel::prefill_fp8 ? Loop::wide : scaled ? Loop::fp8_scaled : Loop::fp8;
+  return {staged_shape(args, kernel), args.x.rows, loop, args.batch_invariant};
+}
 
 std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const cuda::Gpu& gpu) {
   std::vector<PrefillPlan> plans;
@@ -66,6 +78,8 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
     if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
   };
   for (int index = 0; index < std::ssize(kTilings); ++index) {
+    if (kTilings[index].loop != problem.loop) continue;
+    if (problem.batch_invariant && kTilings[index].splits_totals()) continue;  // It rounds differently.
     const PrefillPlan plan = whole_tiles(problem, index, gpu);
     PrefillPlan unshared = plan;
     unshared.workers = std::min(plan.workers, plan.whole_tiles);
@@ -83,6 +97,33 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
 PrefillPlan plan_prefill(const PrefillProblem& problem, const cuda::Gpu& gpu) {
   return std::ranges::min(prefill_candidates(problem, gpu), {},
                           [&](const PrefillPlan& plan) { return prefill_cost(problem, plan); });
+}
+
+cuda::MmaPlan plan_mma(const PrefillProblem& problem, const cuda::Gpu& gpu) {
+  const auto columns = static_cast<int>(PackedLayout(problem.shape).columns);
+  const int64_t row_tiles = ceil_div(problem.shape.rows, cuda::kMmaRows);
+  const auto lay_out = [&](int width, int slices) {
+    cuda::MmaPlan plan{width, static_cast<int>(row_tiles), static_cast<int>(ceil_div(problem.tokens, width))};
+    plan.slice_columns = ceil_div(columns, slices), plan.slices = ceil_div(columns, plan.slice_columns);
+    if (plan.slices > 1) plan.workspace_bytes = plan.slices * problem.tokens * row_tiles * cuda::kMmaRows * 4;
+    return plan;
+  };
+  // In units of one token and atom column of one CTA. An SM needs two CTAs to be busy, and three if they are
+  // narrow. Expanding a column costs as much as 24 tokens.
+  const auto cost = [&](const cuda::MmaPlan& plan) {
+    const int64_t ctas = row_tiles * plan.token_tiles * plan.slices;
+    const int64_t rounds = std::max<int64_t>(ceil_div(ctas, gpu.sms), plan.width == 128 ? 2 : 3);
+    return rounds * (plan.slice_columns + 3) * (plan.width + 24) + (plan.slices > 1 ? 600 : 0) +
+           static_cast<int64_t>(plan.workspace_bytes / 6000);
+  };
+  cuda::MmaPlan best = lay_out(cuda::kMmaWidths[0], 1);
+  for (const int width : cuda::kMmaWidths) {
+    for (int slices = 1; slices <= (problem.batch_invariant ? 1 : 16); ++slices) {
+      const cuda::MmaPlan plan = lay_out(width, slices);
+      if (plan.workspace_bytes <= 17 << 20 && cost(plan) < cost(best)) best = plan;
+    }
+  }
+  return best;
 }
 
 }  // namespace nybble

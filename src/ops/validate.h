@@ -28,6 +28,10 @@ inline void check_layout(const char* what, const Matrix& matrix, int64_t rows, i
   }
 }
 
+inline void check_gpu_type(DType dtype) {
+  if (dtype == DType::f32) fail("expected bf16 or f16 activations on a GPU, found f32");
+}
+
 inline void check_pointer(const char* what, const void* pointer, size_t alignment = 1) {
   if (pointer == nullptr) fail("expected memory for {}, found a null pointer", what);
   if (reinterpret_cast<uintptr_t>(pointer) % alignment != 0) {

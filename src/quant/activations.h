@@ -1,91 +1,133 @@
-// Quantised activations for kernels that multiply 16-bit values. Element x block scale is exact in 16 bits,
-// so the passes write that, and leave one F32 scale a token for the kernel to apply to its sums.
+// Quantising activations into the forms of formats/input.h, 32 channels at a time. The CPU and the GPU share
+// this, and differ only in how they find the maxima.
 //
-// The rules are those of the runtimes that use each mode. NaN and Inf count for no maximum and pass through,
-// so they spoil their own token and no other.
+// The rules are those of the runtimes that use each mode. NaN and Inf count for no maximum, and spoil their
+// own token and no other.
 #pragma once
 
-#include "nybble/linear.h"
-#include "quant/quantize.h"
+#include <cmath>
+
+#include "formats/fold.h"
+#include "formats/input.h"
 
 namespace nybble {
 
-constexpr int kActivationPiece = 128;  // Columns; the longest run that shares a block scale.
-
-NYBBLE_HD constexpr bool has_tensor_scale(Activations mode) {
-  return mode == Activations::nvfp4 || mode == Activations::fp8_tensor;
-}
+constexpr int kInputRun = 32;
+using InputRun = float[kInputRun];
 
 NYBBLE_HD float finite_max(const float* values, int count) {
+#ifdef __CUDA_ARCH__
+  float top = 0;
+  NYBBLE_UNROLL
+  for (int i = 0; i < count; ++i) top = fmaxf(top, fabsf(fmaf(values[i], 0, values[i])));  // Inf becomes NaN.
+  return top;
+#else
   uint32_t top = 0;
   for (int i = 0; i < count; ++i) {
     top = greater(top, magnitude_bits(values[i]) < kInfBits ? magnitude_bits(values[i]) : 0);
   }
   return float_of(top);
+#endif
 }
 
-/// Raises maxima[token], or maxima[0] for a tensor scale.
-struct MeasureActivationsPass {
-  Matrix x;
-  bool per_token;
-  uint64_t* maxima;
-
-  NYBBLE_HD void operator()(int64_t token, int64_t piece) const {
-    const int64_t col = piece * kActivationPiece;
-    const auto count = static_cast<int>(lesser<int64_t>(kActivationPiece, x.cols - col));
-    float values[kActivationPiece];
-    read_floats(x, token, col, count, values);
-    raise_to(maxima + (per_token ? token : 0), bits_of(finite_max(values, count)));
+/// `to` is aligned to 16 bytes.
+template <int kCount>
+NYBBLE_HD void store_words(std::byte* to, const uint32_t (&words)[kCount]) {
+#ifdef __CUDA_ARCH__
+  NYBBLE_UNROLL
+  for (int i = 0; i < kCount; i += 4) {
+    reinterpret_cast<uint4*>(to)[i / 4] = {words[i], words[i + 1], words[i + 2], words[i + 3]};
   }
-};
+#else
+  memcpy(to, words, sizeof words);
+#endif
+}
 
-struct RoundActivationsPass {
+/// A finite element times its scale, short of the type's largest value, which rounding up may pass.
+NYBBLE_HD float wide_value(float element, float scale, DType dtype) {
+  const float limit = dtype == DType::f16 ? 65504.F : float_of(0x7F7F0000);
+  return greater(lesser(element * scale, limit), -limit);
+}
+
+NYBBLE_HD void store_wide(std::byte* to, DType dtype, const InputRun& values) {
+  if (dtype == DType::f32) {
+    memcpy(to, values, sizeof values);
+    return;
+  }
+  uint32_t words[kInputRun / 2];
+  NYBBLE_UNROLL
+  for (int i = 0; i < kInputRun; i += 2) {
+    words[i / 2] = encode_pair(dtype, values[i], values[i + 1]);
+  }
+  store_words(to, words);
+}
+
+struct InputQuantizer {
   Matrix x;
-  MutableMatrix out;
-  Activations mode;
-  float stored_scale;      // Zero if there is none.
-  const uint64_t* maxima;  // From MeasureActivationsPass, where the scale needs it.
-  float* token_scales;
+  InputLayout layout;
+  float stored_scale;  // Zero if there is none.
+  std::byte* out;
 
-  NYBBLE_HD void operator()(int64_t token, int64_t piece) const {
-    const int64_t col = piece * kActivationPiece;
-    const auto count = static_cast<int>(lesser<int64_t>(kActivationPiece, x.cols - col));
-    const float outer = token_scale(token);
-    if (piece == 0) token_scales[token] = outer;
+  /// If so, a first pass must raise *input_max(), from zero, to the bits of the input's finite_max().
+  NYBBLE_HD bool measures_input() const { return has_tensor_scale(layout.mode) && stored_scale == 0; }
+  NYBBLE_HD uint64_t* input_max() const { return reinterpret_cast<uint64_t*>(out + layout.maximum()); }
 
-    float values[kActivationPiece];
-    read_floats(x, token, col, count, values);
-    const int block = mode == Activations::nvfp4 ? 16 : is_mx() ? 32 : kActivationPiece;
-    const float limit = x.dtype == DType::f16 ? 65504.F : float_of(0x7F7F0000);  // Rounding up may pass it.
-    for (int first = 0; first < count; first += block) {
-      const int end = lesser(first + block, count);
-      const float scale = block_scale(finite_max(values + first, end - first), outer), step = scale * outer;
-      for (int i = first; i < end; ++i) {
-        if (magnitude_bits(values[i]) >= kInfBits) continue;
-        const float scaled = step == 0 ? 0 : values[i] / step;
-        const float element = is_fp4() ? decode_e2m1(encode_e2m1(scaled)) : decode_e4m3(encode_e4m3(scaled));
-        values[i] = greater(lesser(element * scale, limit), -limit);
-      }
+  NYBBLE_HD bool measures_tokens() const {
+    if (layout.mode == Activations::fp8 || layout.mode == Activations::w8a8) return true;
+    return layout.form == InputForm::e4m3 &&
+           (layout.mode == Activations::mxfp8 || layout.mode == Activations::fp8_block_e8m0);
+  }
+
+  NYBBLE_HD float token_scale(float token_max) const {
+    if (measures_tokens()) {
+      const bool plain = layout.mode == Activations::fp8 || layout.mode == Activations::w8a8;
+      return plain ? greater(token_max / kE4m3Max, 1e-10F) : block_scale(token_max, 1);
     }
-    write_floats(out, token, col, count, values);
-  }
-
- private:
-  NYBBLE_HD bool is_mx() const { return mode == Activations::mxfp8 || mode == Activations::mxfp4; }
-  NYBBLE_HD bool is_fp4() const { return mode == Activations::nvfp4 || mode == Activations::mxfp4; }
-
-  NYBBLE_HD float token_scale(int64_t token) const {
-    if (mode == Activations::fp8) return greater(maximum(token) / kE4m3Max, 1e-10F);
-    if (!has_tensor_scale(mode)) return 1;
-    if (stored_scale > 0) return stored_scale;
-    const float scale = greater(maximum(0) / (is_fp4() ? kE2m1Max * kE4m3Max : kE4m3Max), pow2(-100));
+    if (!measures_input()) return stored_scale > 0 ? stored_scale : 1;
+    const float top = float_of(static_cast<uint32_t>(*input_max()));
+    const float scale = greater(top / (is_fp4(layout.mode) ? kE2m1Max * kE4m3Max : kE4m3Max), pow2(-100));
     return x.dtype == DType::bf16 ? decode_bf16(encode_bf16(scale)) : scale;
   }
 
-  NYBBLE_HD float maximum(int64_t index) const { return float_of(static_cast<uint32_t>(maxima[index])); }
+  /// `outer` is the token's scale, and `piece_max` is over the 128 channels that hold the run.
+  template <InputForm kForm>
+  NYBBLE_HD void write(int64_t token, int64_t col, InputRun& values, float outer, float piece_max) const {
+    std::byte* to = out + layout.element(token, col);
+    if (col == 0) at<float>(layout.token_scales() + 4 * token) = outer;
+    if constexpr (kForm == InputForm::e4m3) {
+      const bool by_piece = layout.mode == Activations::fp8_block;
+      const float step = by_piece ? block_scale(piece_max, 1) : outer;
+      if (by_piece && col % kInputPiece == 0) at<float>(layout.piece_scale(token, col)) = step;
+      has_tensor_scale(layout.mode) ? write_e4m3<false>(to, values, step)
+                                    : write_e4m3<true>(to, values, step);
+    } else {
+      const float halves[] = {finite_max(values, 16), finite_max(values + 16, 16)};
+      float scales[2];
+      NYBBLE_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        const int block = layout.block();
+        scales[h] = block_scale(block == 16   ? halves[h]
+                                : block == 32 ? greater(halves[0], halves[1])
+                                              : piece_max,
+                                outer);
+      }
+      if constexpr (kForm == InputForm::native) {
+        write_native(token, col, values, scales, outer);
+      } else {
+        is_fp4(layout.mode) ? write_wide<true>(to, values, scales, outer)
+                            : write_wide<false>(to, values, scales, outer);
+      }
+    }
+  }
+
+ private:
+  template <class T>
+  NYBBLE_HD T& at(int64_t offset) const {
+    return *reinterpret_cast<T*>(out + offset);
+  }
 
   NYBBLE_HD float block_scale(float max, float outer) const {
-    switch (mode) {
+    switch (layout.mode) {
       case Activations::nvfp4: return decode_e4m3(encode_e4m3(max / kE2m1Max / outer));
       case Activations::mxfp8: return decode_e8m0(encode_e8m0_covering(greater(max, 1e-10F), kE4m3Max));
       case Activations::mxfp4: return decode_e8m0(greater((bits_of(max) + 0x200000) >> 23, 2U) - 2);
@@ -94,6 +136,117 @@ struct RoundActivationsPass {
         return decode_e8m0(encode_e8m0_covering(greater(max, 1e-4F), kE4m3Max));
       default: return 1;
     }
+  }
+
+  /// NaN for NaN and Inf. On a GPU, one correction of the product with the rounded reciprocal gives the
+  /// rounded quotient, at a third of a division's cost. That needs both to be far from the ends of F32, which
+  /// a kFitted step ensures: it has a floor, and was fitted to the value.
+  template <bool kFitted = false>
+  NYBBLE_HD static float quotient(float value, float step) {
+#ifdef __CUDA_ARCH__
+    if constexpr (!kFitted) {
+      const float lift = step < 0x1p-64F ? 0x1p64F : 1;
+      value = fmaf(fminf(fmaxf(value, -1024 * step), 1024 * step), lift, value * 0), step *= lift;
+    }
+    const float inverse = 1 / step, guess = value * inverse;
+    return fmaf(fmaf(-guess, step, value), inverse, guess);
+#else
+    return magnitude_bits(value) < kInfBits ? value / step : float_of(kNanBits);
+#endif
+  }
+
+  template <bool kFitted>
+  NYBBLE_HD void write_e4m3(std::byte* to, const InputRun& values, float step) const {
+    uint32_t words[kInputRun / 4];
+    NYBBLE_UNROLL
+    for (int k = 0; k < 8; ++k) {
+      words[fp8_slot(k, false) / 4] =
+          encode_e4m3x4(quotient<kFitted>(values[k], step), quotient<kFitted>(values[k + 8], step),
+                        quotient<kFitted>(values[k + 16], step), quotient<kFitted>(values[k + 24], step));
+    }
+    if (layout.mode == Activations::w8a8) {
+      NYBBLE_UNROLL
+      for (int t = 0; t < 4; ++t) {
+        const uint32_t even = words[t], odd = words[4 + t];
+        words[t] = select_bytes(even, odd, 0x5410), words[4 + t] = select_bytes(even, odd, 0x7632);
+      }
+    }
+    store_words(to, words);
+  }
+
+  NYBBLE_HD uint32_t code_of(float value, float step) const {
+    const float scaled = step == 0 ? 0 : quotient(value, step);
+    return is_fp4(layout.mode) ? encode_e2m1(scaled) : encode_e4m3(scaled);
+  }
+
+  template <bool kFp4>
+  NYBBLE_HD void write_wide(std::byte* to, InputRun& values, const float (&scales)[2], float outer) const {
+    NYBBLE_UNROLL
+    for (int i = 0; i < kInputRun; ++i) {
+      const float scale = scales[i / 16], step = scale * outer,
+                  scaled = step == 0 ? 0 : quotient(values[i], step);
+      const float element = kFp4 ? round_to_e2m1(scaled) : round_to_e4m3(scaled);
+      values[i] = magnitude_bits(values[i]) < kInfBits ? wide_value(element, scale, x.dtype) : values[i];
+    }
+    store_wide(to, x.dtype, values);
+  }
+
+  /// E2M1 has no NaN, so a block's scale carries it.
+  NYBBLE_HD void write_native(int64_t token, int64_t col, const InputRun& values, const float (&scales)[2],
+                              float outer) const {
+    uint32_t nibbles[kInputRun / 8] = {}, bytes[kInputRun / 4] = {};
+    bool spoilt[2] = {};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kInputRun; ++i) {
+      const bool finite = magnitude_bits(values[i]) < kInfBits;
+      const uint32_t code = finite ? code_of(values[i], scales[i / 16] * outer) : 0x7F;
+      spoilt[i / 16] |= !finite;
+      nibbles[i / 8] |= (code & 15) << i % 8 * 4, bytes[i / 4] |= code << i % 4 * 8;
+    }
+    if (is_fp4(layout.mode)) {
+      store_words(out + layout.element(token, col), nibbles);
+      NYBBLE_UNROLL
+      for (int h = 0; h < 2; ++h) {
+        at<uint8_t>(layout.native_scale(token, col + 16 * h)) = spoilt[h] ? 0x7F : encode_e4m3(scales[h]);
+      }
+    } else {
+      store_words(out + layout.element(token, col), bytes);
+      at<uint8_t>(layout.native_scale(token, col)) = bits_of(scales[0]) >> 23;
+    }
+  }
+};
+
+/// From a narrow form to the wide one, for a layer whose kernel needs that. A piece is a run.
+struct WidenInputPass {
+  InputLayout from, to;
+  const std::byte* in;
+  std::byte* out;
+
+  NYBBLE_HD void operator()(int64_t token, int64_t run) const {
+    const int64_t col = run * kInputRun;
+    const std::byte* codes = in + from.element(token, col);
+    if (run == 0) store(out + to.token_scales(), token, load<float>(in + from.token_scales(), token));
+    const float scales[] = {block_scale(token, col), block_scale(token, col + 16)};
+    InputRun values;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kInputRun; ++i) {
+      const float element =
+          is_fp4(from.mode)
+              ? decode_e2m1(load<uint8_t>(codes, i / 2) >> i % 2 * 4 & 15)
+              : decode_e4m3(load<uint8_t>(
+                    codes, from.form == InputForm::e4m3 ? fp8_slot(i, from.mode == Activations::w8a8) : i));
+      values[i] = wide_value(element, scales[i / 16], to.dtype);
+    }
+    store_wide(out + to.element(token, col), to.dtype, values);
+  }
+
+ private:
+  NYBBLE_HD float block_scale(int64_t token, int64_t col) const {
+    if (from.form == InputForm::e4m3) {
+      return from.mode == Activations::fp8_block ? load<float>(in + from.piece_scale(token, col)) : 1;
+    }
+    const auto byte = load<uint8_t>(in + from.native_scale(token, col));
+    return is_fp4(from.mode) ? decode_e4m3(byte) : decode_e8m0(byte);
   }
 };
 

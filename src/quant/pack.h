@@ -82,7 +82,7 @@ struct PackRowsPass {
   /// True weight = unit weight x 2^(top + this) x row scale.
   NYBBLE_HD static int unit_exponent(Format format) {
     switch (format) {
-      case Format::nvfp4: return 7;
+      case Format::nvfp4:
       case Format::mxfp4: return -1;
       case Format::mxfp8: return -7;
       case Format::fp8_block: return -6;
@@ -90,27 +90,30 @@ struct PackRowsPass {
     }
   }
 
-  /// Zero blocks are left out, since producers give them any scale they like.
+  /// MX blocks of zeros are left out, since producers give them any scale they like.
   NYBBLE_HD int top_exponent(int64_t row) const {
     const WeightShape& shape = weight.shape;
     const bool mx = is_mx(shape.format);
-    if (!mx && shape.format != Format::fp8_block) return 0;
+    if (scale_rows(shape) == 0) return 0;
     const uint8_t* codes =
         static_cast<const uint8_t*>(weight.codes) + code_bytes(shape.format, row * shape.cols);
     int top = -1000, bottom = 1000;
-    for (int64_t col = 0; col < shape.cols; col += mx ? 32 : kScaleTile) {
+    for (int64_t col = 0; col < shape.cols;
+         col += has_byte_scales(shape.format) ? block_size(shape.format) : kScaleTile) {
       const float scale = block_scale_at(weight, row, col);
       if (scale == 0 || !is_valid_scale(scale)) continue;
       if (mx &&
           codes_are_zero(shape.format, codes + code_bytes(shape.format, col), code_bytes(shape.format, 32))) {
         continue;
       }
-      const int exponent = ilogbf(scale);
+      // An NVFP4 scale stays an E4M3 value when it is lifted to the top exponent, where 1.875 would be NaN.
+      const int exponent = ilogbf(shape.format == Format::nvfp4 ? scale * 1.07F : scale);
       top = greater(top, exponent), bottom = lesser(bottom, exponent);
     }
     if (top < bottom) return 0;
     if (top - bottom > kMaxScaleSpread) report->flag(Fault::scale_spread, row, 0);
-    raise_to(&report->maximum, top - bottom);
+    if (shape.format != Format::nvfp4)
+      raise_to(&report->maximum, top - bottom);  // E4M3 scales suit any kernel.
     return top;
   }
 };
@@ -163,7 +166,7 @@ struct PackAtomsPass {
       memset(codes, 0, kBytes);
       return 0;
     }
-    if (kFormat == Format::nvfp4) return static_cast<uint8_t>((bits_of(scale) >> 20) - 8 * 105);
+    if (kFormat == Format::nvfp4) return static_cast<uint8_t>((bits_of(scale) >> 20) - 8 * (97 + top));
     const int exponent = static_cast<int>(bits_of(scale) >> 23) - 127;
     return codes_are_zero(kFormat, codes, kBytes) ? 0 : static_cast<uint8_t>(126 - (top - exponent));
   }
@@ -192,8 +195,9 @@ struct UnpackPass {
     if constexpr (has_byte_scales(kFormat)) {
       for (int k = 0; k < count; k += block_size(kFormat)) {
         const uint32_t byte = load<uint8_t>(scales, scale_slot(kFormat, r, k));
-        const uint32_t scale = kFormat == Format::nvfp4 ? encode_e4m3(float_of((byte + 8 * 105) << 20))
-                                                        : byte + 1 + note.top_exponent;
+        const uint32_t scale = kFormat == Format::nvfp4
+                                   ? encode_e4m3(float_of((byte + 8 * (97 + note.top_exponent)) << 20))
+                                   : byte + 1 + note.top_exponent;
         store(out.block_scales, scale_index(shape, row, col + k),
               static_cast<uint8_t>(byte == 0 ? 0 : scale));
       }

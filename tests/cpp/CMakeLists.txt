@@ -10,7 +10,10 @@ target_link_libraries(nybble_checkpoint_tests PRIVATE fmt::fmt-header-only nlohm
 add_executable(nybble_tests
   choose_test.cpp
   elements_test.cpp
+  fp8_test.cpp
+  input_test.cpp
   linear_test.cpp
+  native_test.cpp
   support.cpp
   weight_test.cpp)
 target_link_libraries(nybble_tests PRIVATE nybble_checkpoint_tests nybble_tools GTest::gtest_main)

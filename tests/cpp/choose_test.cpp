@@ -9,6 +9,7 @@ namespace {
 
 cuda::Gpu h100() { return {"H100", 90, 132, 232448}; }
 cuda::Gpu rtx4090() { return {"RTX 4090", 89, 128, 101376}; }
+cuda::Gpu b200() { return {"B200", 100, 148, 232448}; }
 
 LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
   return {{{Format::mxfp4, 4096, 4096}, nullptr, spread},
@@ -20,7 +21,9 @@ TEST(Choose, ByTokensAndArchitecture) {
   EXPECT_EQ(choose_gpu_kernel(call(1), h100()), Kernel::decode_sm90);
   EXPECT_EQ(choose_gpu_kernel(call(16), rtx4090()), Kernel::decode_sm80);
   EXPECT_EQ(choose_gpu_kernel(call(17), h100()), Kernel::prefill_sm90);
-  EXPECT_EQ(choose_gpu_kernel(call(512), rtx4090()), Kernel::expand_cublaslt);
+  EXPECT_EQ(choose_gpu_kernel(call(17), rtx4090()), Kernel::prefill_sm80);
+  EXPECT_EQ(choose_gpu_kernel(call(512), b200()), Kernel::prefill_sm80);
+  EXPECT_EQ(choose_gpu_kernel(call(4096), rtx4090()), Kernel::expand_cublaslt);
   EXPECT_EQ(choose_cpu_kernel(call(1), {true, true}), Kernel::cpu_avx512);
   EXPECT_EQ(choose_cpu_kernel(call(1), {true, false}), Kernel::cpu_avx2);
   EXPECT_EQ(choose_cpu_kernel(call(1), {}), Kernel::cpu_portable);
@@ -29,6 +32,38 @@ TEST(Choose, ByTokensAndArchitecture) {
 TEST(Choose, NeverExpandsWhatF16CannotHold) {
   EXPECT_EQ(choose_gpu_kernel(call(512, DType::f16, 30), h100()), Kernel::decode_sm90);
   EXPECT_EQ(choose_gpu_kernel(call(512, DType::bf16, 30), h100()), Kernel::prefill_sm90);
+}
+
+Kernel kernel_for(Format format, Activations mode, int64_t tokens, const cuda::Gpu& gpu, int spread = 0) {
+  LinearArgs args = call(tokens, DType::bf16, spread);
+  args.weight.shape.format = format, args.activations = {mode, 0, 4};
+  return choose_gpu_kernel(args, gpu);
+}
+
+TEST(Choose, NarrowTensorCoresOnlyForWhatAsksForThem) {
+  using enum Kernel;
+  EXPECT_EQ(kernel_for(Format::mxfp4, Activations::fp8, 17, h100()), prefill_fp8);
+  EXPECT_EQ(kernel_for(Format::mxfp4, Activations::fp8, 16, h100()), decode_sm90);
+  EXPECT_EQ(kernel_for(Format::fp8, Activations::automatic, 512, h100()), prefill_sm90);
+  EXPECT_EQ(kernel_for(Format::mxfp4, Activations::mxfp4, 512, h100()), prefill_sm90);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::fp8, 512, h100()), prefill_sm90);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::w8a8, 5, h100()), prefill_fp8);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::w8a8, 4, h100()), decode_sm90);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, b200()), native_cublaslt);
+  EXPECT_EQ(kernel_for(Format::mxfp8, Activations::mxfp8, 512, b200()), native_cublaslt);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 8, b200()), decode_sm80);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::mxfp8, 512, b200()), prefill_sm80);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, rtx4090()), prefill_sm80);
+}
+
+TEST(Choose, ScalesTooFarApartForE4m3TakeTheExactPathAndSaySo) {
+  for (const auto& [format, widest] : {std::pair{Format::mxfp4, 14}, {Format::mxfp8, 10}}) {
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(kernel_for(format, Activations::fp8, 64, h100(), widest), Kernel::prefill_fp8);
+    EXPECT_EQ(kernel_for(format, Activations::fp8, 64, h100(), widest + 1), Kernel::prefill_sm90);
+    EXPECT_NE(testing::internal::GetCapturedStderr().find("found 2^" + std::to_string(widest + 1)),
+              std::string::npos);
+  }
 }
 
 TEST(Choose, RefusesWithTheReason) {
@@ -68,12 +103,18 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
 TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
   Rng rng(3);
   for (int round = 0; round < 2000; ++round) {
-    const PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16))};
+    const PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16)),
+                                 static_cast<cuda::Loop>(round % 3)};
+    const cuda::MmaPlan portable = plan_mma(problem, rtx4090());
+    ASSERT_EQ(portable.slices, ceil_div(PackedLayout(problem.shape).columns, portable.slice_columns));
+    ASSERT_LE(cuda::kMmaStages * cuda::mma_stage_bytes(problem.shape.format, portable.width),
+              rtx4090().shared_limit);
+    ASSERT_LE(portable.workspace_bytes, size_t{17} << 20);
     for (const cuda::PrefillPlan& plan : prefill_candidates(problem, h100())) {
       const cuda::Tiling& tiling = cuda::kTilings[plan.tiling];
       const int ring_bytes = plan.stages * tiling.stage_bytes(problem.shape.format);
       ASSERT_GE(plan.stages, 2);
-      ASSERT_LE(tiling.ring_offset() + ring_bytes, plan.shared_bytes);
+      ASSERT_LE(tiling.ring_offset(problem.shape.format) + ring_bytes, plan.shared_bytes);
       ASSERT_GE(plan.stages * tiling.stage_parts(problem.shape.format),
                 4 * tiling.groups);  // Another CTA's sums land there.
       ASSERT_LE(plan.workers, h100().sms * tiling.per_sm);

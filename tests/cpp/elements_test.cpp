@@ -100,6 +100,15 @@ TEST(Elements, EveryE8m0ScaleIsTheSmallestThatCovers) {
   EXPECT_EQ(encode_e8m0_covering(0, kE4m3Max), 0U);
 }
 
+TEST(Rounding, EqualsDecodingWhatWasEncoded) {
+  for (uint32_t code = 0; code < 0x10000; ++code) {
+    const float value = decode_f16(code);
+    if (std::isnan(value)) continue;
+    ASSERT_EQ(round_to_e2m1(value), decode_e2m1(encode_e2m1(value)));
+    ASSERT_EQ(round_to_e4m3(value), decode_e4m3(encode_e4m3(value)));
+  }
+}
+
 double half_of(DType dtype, uint32_t pair, int half) {
   const uint32_t code = pair >> 16 * half & 0xFFFF;
   return dtype == DType::bf16 ? decode_bf16(code) : decode_f16(code);
@@ -135,8 +144,9 @@ void check_widening(int e2m1_exponent, int e4m3_exponent) {
     const uint32_t code = i / 4;
     const auto e = static_cast<int>(i % 4);
     if (is_nan_e4m3(code)) continue;
-    ASSERT_EQ(half_of(kType, widen_e4m3<kType>(word_with(code, 8, e), e / 2), e % 2),
-              std::ldexp(double{decode_e4m3(code)}, e4m3_exponent));
+    const uint32_t pair = widen_e4m3<kType>(word_with(code, 8, e), word_with(code ^ 0x80, 8, e), e);
+    ASSERT_EQ(half_of(kType, pair, 0), std::ldexp(double{decode_e4m3(code)}, e4m3_exponent));
+    ASSERT_EQ(half_of(kType, pair, 1), -half_of(kType, pair, 0));
   }
 }
 

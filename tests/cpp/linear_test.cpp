@@ -5,99 +5,15 @@
 #include <future>
 #include <set>
 
-#include "ops/choose.h"
-#include "ops/passes.h"
-#include "quant/activations.h"
-#include "quant/reference.h"
-#include "support.h"
+#include "products.h"
 
 namespace nybble::test {
 namespace {
 
-using Launcher = std::function<void(const LinearArgs&)>;
-
-/// Allows one rounding to the output type, and F32 rounding in the sums.
-testing::AssertionResult matches(const Dense& y, const ReferenceProduct& expected,
-                                 double sum_error = 0x1p-19) {
-  const double rounding = y.dtype == DType::bf16 ? 0x1p-8 : y.dtype == DType::f16 ? 0x1p-11 : 0x1p-24;
-  const double subnormal_step = y.dtype == DType::f16 ? 0x1p-25 : 0;
-  for (int64_t i = 0; i < y.rows * y.cols; ++i) {
-    const double found = y.at(i / y.cols, i % y.cols), exact = expected.values[i];
-    const double allowed = std::abs(exact) * rounding + subnormal_step + expected.magnitudes[i] * sum_error;
-    if (std::abs(found - exact) <= allowed) continue;
-    return testing::AssertionFailure() << "token " << i / y.cols << ", row " << i % y.cols << ": expected "
-                                       << exact << ", found " << found;
-  }
-  return testing::AssertionSuccess();
-}
-
-Dense identity(DType dtype, int64_t size) {
-  Dense x(dtype, size, size);
-  x.fill(0);
-  for (int64_t i = 0; i < size; ++i) x.set(i, i, 1);
-  return x;
-}
-
-class Linear : public testing::TestWithParam<Kernel> {
- protected:
-  void SetUp() override {
-    try {
-      plan_linear({.weight = {{Format::fp8, 1, 1}},
-                   .x = {nullptr, DType::bf16, 1, 1},
-                   .y = {nullptr, DType::bf16, 1, 1},
-                   .device = device(),
-                   .kernel = GetParam()});
-    } catch (const Error& error) {
-      GTEST_SKIP() << error.what();
-    }
-  }
-
-  static Device device() { return name(GetParam()).starts_with("cpu") ? Device::cpu() : Device::cuda(); }
-
-  static std::vector<DType> dtypes() {
-    if (device().is_cuda()) return {DType::bf16, DType::f16};
-    return {DType::bf16, DType::f16, DType::f32};
-  }
-
-  /// The workspace starts misaligned and full of NaN, and so do the gaps around y, which must stay so.
-  static void launch(const LinearArgs& args) {
-    Buffer workspace(plan_linear(args).workspace_bytes + 1, args.device);
-    workspace.fill(0xFF);
-    linear(args, workspace.span().subspan(1));
-  }
-
-  static Dense run(const PackedWeight& weight, const Dense& x, const Dense* bias = nullptr,
-                   const Launcher& launcher = launch) {
-    const int gap = weight.shape.rows % 8 == 0 ? 8 : 5,
-              offset = gap == 8 ? 8 : 3;  // Aligned, or as badly as can be.
-    Dense y(x.dtype, x.rows, weight.shape.rows, gap, offset);
-    const Buffer x_memory = upload(x.bytes, device()), y_memory = upload(y.bytes, device());
-    const Buffer bias_memory = upload(bias != nullptr ? bias->bytes : Bytes(), device());
-    launcher({weight, x.view_of(x_memory.data()), y.view_of(y_memory.data()),
-              bias != nullptr ? bias->view_of(bias_memory.data()) : Matrix{}, device(), GetParam()});
-    y.bytes = download(y_memory);
-    Dense gaps = y;
-    EXPECT_EQ(gaps.fill(0).bytes, Dense(y.dtype, y.rows, y.cols, gap, offset).fill(0).bytes)
-        << "wrote outside y";
-    return y;
-  }
-
-  static testing::AssertionResult is_right(const HostWeight& weight, const Dense& x,
-                                           const Dense* bias = nullptr) {
-    // That path holds a weight with an F32 block scale as the sum of two 16-bit terms.
-    const bool two_terms = GetParam() == Kernel::expand_cublaslt && weight.shape.format == Format::fp8_block;
-    const ReferenceProduct expected =
-        reference_linear(weight.view(), x.view(), bias != nullptr ? bias->view() : Matrix{});
-    return matches(run(pack_on(device(), weight).weight, x, bias), expected, two_terms ? 0x1p-16 : 0x1p-19)
-           << " (" << name(weight.shape.format) << " " << weight.shape.rows << " x " << weight.shape.cols
-           << ", " << x.rows << " tokens of " << name(x.dtype) << ")";
-  }
-};
-
 INSTANTIATE_TEST_SUITE_P(Kernel, Linear,
                          testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
                                          Kernel::decode_sm80, Kernel::decode_sm90, Kernel::expand_cublaslt,
-                                         Kernel::prefill_sm90),
+                                         Kernel::prefill_sm90, Kernel::prefill_sm80),
                          [](const auto& info) { return std::string(name(info.param)); });
 
 TEST_P(Linear, RandomShapes) {
@@ -198,7 +114,7 @@ TEST_P(Linear, BlocksFarBelowTheRowsLargestStillCount) {
       for (const DType dtype : dtypes()) {
         Dense x = Dense(dtype, 6, 256).randomize(rng);
         for (int i = 0; i < 6 * 128; ++i) x.set(i / 128, i % 128, 0);
-        const bool rescales = GetParam() == Kernel::prefill_sm90 && format == Format::fp8_block;
+        const bool rescales = name(GetParam()).starts_with("prefill") && format == Format::fp8_block;
         if (rescales ? spread > 40
                      : GetParam() >= Kernel::expand_cublaslt && dtype == DType::f16 && spread > 16) {
           EXPECT_TRUE(refuses(rescales ? "within 2^40" : "within 2^16", [&] { is_right(weight, x); }));
@@ -319,7 +235,7 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
   const HostWeight weight = HostWeight({Format::nvfp4, 70, 416}).randomize(rng);
   const OwnedPacked packed = pack_on(device(), weight);
   const Dense bias = Dense(DType::f32, 1, 70).randomize(rng);
-  for (int mode = 1; mode <= static_cast<int>(Activations::nvfp4); ++mode) {
+  for (int mode = 1; mode <= static_cast<int>(Activations::w8a8); ++mode) {
     for (const DType dtype : dtypes()) {
       ActivationOptions options{static_cast<Activations>(mode), 0, 2};
       if (has_tensor_scale(options.mode) && dtype == DType::f16) options.scale = 0.013F;
@@ -328,20 +244,40 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
                   x = Dense(dtype, 21, 416, 3, 1).randomize(rng, 3);
       EXPECT_EQ(run(packed.weight, few, &bias, quantising).bytes, run(packed.weight, few, &bias).bytes);
 
-      Dense rounded(dtype, 21, 416), scaled(DType::f32, 21, 416);
-      std::vector<uint64_t> maxima(21);
-      std::vector<float> scales(21);
-      run_pass(MeasureActivationsPass{x.view(), options.mode == Activations::fp8, maxima.data()}, 21, 4, {});
-      run_pass(RoundActivationsPass{x.view(), rounded.view_of(rounded.bytes.data()), options.mode,
-                                    options.scale, maxima.data(), scales.data()},
-               21, 4, {});
-      for (int i = 0; i < 21 * 416; ++i)
-        scaled.set(i / 416, i % 416, rounded.at(i / 416, i % 416) * scales[i / 416]);
-      EXPECT_TRUE(matches(run(packed.weight, x, &bias, quantising),
-                          reference_linear(weight.view(), scaled.view(), bias.view())))
+      const HostWeight exact = options.mode == Activations::w8a8 ? in_e4m3(weight) : weight;
+      const Dense y = run(packed.weight, x, &bias, quantising);
+      EXPECT_TRUE(matches(y, reference_linear(exact.view(), rounded(x, options).view(), bias.view())))
           << name(options.mode);
+      EXPECT_EQ(run(packed.weight, x, &bias, beforehand(options)).bytes, y.bytes) << name(options.mode);
     }
   }
+}
+
+/// The sample of rows has the last one, and that of tokens leaves out the zeros.
+TEST_P(Linear, TheLiveCheckTellsRightFromWrongFromUnchecked) {
+  Rng rng(18);
+  const OwnedPacked packed = pack_on(device(), HostWeight({Format::nvfp4, 1000, 160}).randomize(rng));
+  const OwnedPacked other = pack_on(device(), HostWeight({Format::nvfp4, 1000, 160}).randomize(rng));
+  const Dense bias = Dense(DType::f16, 1, 1000).randomize(rng);
+  const auto check = [&](const Dense& x, Activations mode, const PackedWeight& against) {
+    std::optional<LinearError> error;
+    run(packed.weight, x, &bias, [&](LinearArgs args) {
+      args.activations.mode = mode, launch(args);
+      args.weight = against, error = check_linear(args);
+    });
+    return error;
+  };
+  const LinearError none{NAN, NAN};
+  Dense x = Dense(DType::bf16, 40, 160, 8).fill(0);
+  EXPECT_FALSE(check(x, Activations::automatic, other.weight).has_value());
+  for (int k = 0; k < 160; ++k) x.set(17, k, static_cast<float>(uniform(rng, -99, 99)));
+  x.set(3, 0, NAN);
+  const LinearError exact = check(x, Activations::automatic, packed.weight).value_or(none);
+  EXPECT_TRUE(exact.kernel > 0 && exact.kernel < 0x1p-8 && exact.total == exact.kernel);
+  const LinearError lossy = check(x, Activations::w8a8, packed.weight).value_or(none);
+  EXPECT_TRUE(lossy.kernel < 0x1p-8 && lossy.total > 0.02 && lossy.total < 0.05)
+      << lossy.kernel << " " << lossy.total;
+  EXPECT_GT(check(x, Activations::automatic, other.weight).value_or(none).kernel, 0.5);
 }
 
 TEST_P(Linear, ABatchInvariantTokenGetsTheSameBitsInAnyBatch) {
@@ -446,7 +382,8 @@ TEST_P(Prefill, EveryTiling) {
             << plan.share;
       }
     }
-    EXPECT_EQ(shared_tilings.size(), std::size(cuda::kTilings));
+    EXPECT_EQ(std::ssize(shared_tilings),
+              std::ranges::count(cuda::kTilings, cuda::Loop::wide, &cuda::Tiling::loop));
   }
 }
 
@@ -460,6 +397,38 @@ TEST_P(Prefill, CallsThatNeededNoWorkspaceStillNeedNone) {
     linear(args);
   });
   EXPECT_TRUE(matches(y, reference_linear(weight.view(), x.view(), {})));
+}
+
+class Portable : public Linear {};
+
+INSTANTIATE_TEST_SUITE_P(Kernel, Portable, testing::Values(Kernel::prefill_sm80),
+                         [](const auto& info) { return std::string(name(info.param)); });
+
+TEST_P(Portable, EveryWidthWholeAndInSlices) {
+  if constexpr (cuda::kBuilt) {
+    Rng rng(19);
+    Buffer workspace(4 << 20, device());
+    workspace.fill(0xFF);
+    for (const Format format : kFormats) {
+      const int rows = static_cast<int>(uniform(rng, 129, 256));
+      const HostWeight weight = HostWeight({format, rows, 672}).randomize(rng);
+      const OwnedPacked packed = pack_on(device(), weight);
+      for (const DType dtype : dtypes()) {
+        const Dense x = Dense(dtype, 141, 672).randomize(rng), bias = Dense(dtype, 1, rows).randomize(rng);
+        const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
+        for (const int width : cuda::kMmaWidths) {
+          for (const int slices : {1, 4, 11}) {
+            const cuda::MmaPlan plan{width, 2, ceil_div(141, width), slices, ceil_div(11, slices)};
+            const Launcher planned = [&](const auto& args) {
+              cuda::mma_linear({args}, plan, workspace.data());
+            };
+            ASSERT_TRUE(matches(run(packed.weight, x, &bias, planned), expected))
+                << name(format) << " " << width << " " << slices;
+          }
+        }
+      }
+    }
+  }
 }
 
 TEST(LinearArguments, MistakesAreNamed) {
@@ -483,6 +452,18 @@ TEST(LinearArguments, MistakesAreNamed) {
   EXPECT_TRUE(refuses("a scale over the whole input", call_with([](auto& a) {
                         a.activations = {Activations::nvfp4}, a.batch_invariant = true;
                       })));
+  EXPECT_TRUE(refuses("found fp8, for which fp8 is as fast", call_with([](auto& a) {
+                        a.weight.shape.format = Format::fp8, a.activations = {Activations::w8a8};
+                      })));
+  EXPECT_TRUE(refuses("as fp8 with scale 0, found bf16 [2, 32] as mxfp8", call_with([](auto& a) {
+                        a.activations = {Activations::fp8},
+                        a.quantized = {Activations::mxfp8, 0, DType::bf16, 2, 32};
+                      })));
+  EXPECT_TRUE(refuses("found bf16 [3, 32] as fp8", call_with([](auto& a) {
+                        a.activations = {Activations::fp8},
+                        a.quantized = {Activations::fp8, 0, DType::bf16, 3, 32};
+                      })));
+  EXPECT_TRUE(refuses("found auto", [&] { quantized_input_bytes(x.view(), Activations::automatic); }));
   EXPECT_TRUE(refuses("expects a workspace of", call_with([](auto&) {})));
 }
 

@@ -36,6 +36,8 @@ Layer read_layer(const std::string& module, const Json& entry, const TensorMap& 
   const auto* dense_form = std::ranges::find(kDenseForms, form.empty() ? "weight" : form);
   if (dense_form == std::end(kDenseForms))
     fail("expected a dense_form out of {}, found '{}'", fmt::join(kDenseForms, ", "), form);
+  if (activations == name(Activations::w8a8))
+    fail("expected activations fp8, found w8a8, which is chosen at run time");
   Layer layer{
       .module = module,
       .shape = {parse_format(text_in(entry, "format")), count_in(entry, "rows"), count_in(entry, "cols")},

@@ -1,0 +1,17 @@
+// Quantising an input, for one call or for several.
+#pragma once
+
+#include "formats/input.h"
+
+namespace nybble {
+
+void check_activation_scale(const ActivationOptions& options);
+
+/// The form in which quantize_input() leaves a mode on a device.
+InputForm shared_form(Activations mode, const Device& device);
+
+/// On a GPU it only enqueues the work.
+void quantize_into(const Matrix& x, const InputLayout& layout, float stored_scale, std::byte* out,
+                   const Device& device);
+
+}  // namespace nybble

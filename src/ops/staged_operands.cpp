@@ -1,0 +1,75 @@
+#include "ops/staged_operands.h"
+
+#include "ops/choose.h"
+#include "ops/input.h"
+#include "ops/passes.h"
+#include "quant/activations.h"
+#include "quant/repack.h"
+
+namespace nybble {
+namespace {
+
+InputForm form_for(Kernel kernel) {
+  if (kernel == Kernel::prefill_fp8) return InputForm::e4m3;
+  return kernel == Kernel::native_cublaslt ? InputForm::native : InputForm::wide;
+}
+
+bool can_read_input(const Matrix& x, Kernel kernel) {
+  if (kernel == Kernel::prefill_sm80) return cuda::suits_copy_engine(x) && x.cols % 8 == 0;
+  return kernel != Kernel::prefill_sm90 || cuda::suits_copy_engine(x);
+}
+
+}  // namespace
+
+StagedOperands::StagedOperands(const LinearArgs& args, Kernel kernel)
+    : layout_{form_for(kernel), args.activations.mode, args.x.dtype, args.x.rows, args.x.cols} {
+  const bool usable = quantizes(args) ? args.quantized.mode != Activations::automatic &&
+                                            shared_form(layout_.mode, args.device) == layout_.form
+                                      : can_read_input(args.x, kernel);
+  if (!usable) input_bytes_ = layout_.bytes();
+  if (const WeightShape shape = staged_shape(args, kernel); shape.format != args.weight.shape.format) {
+    weight_bytes_ = round_up(PackedLayout(shape).bytes(), kWorkspaceAlignment);
+  }
+}
+
+const std::byte* StagedOperands::quantized_input(const LinearArgs& args, std::byte* workspace) const {
+  const auto* given = static_cast<const std::byte*>(args.quantized.data);
+  if (input_bytes_ == 0) return given;
+  if (args.quantized.mode == Activations::automatic) {
+    quantize_into(args.x, layout_, args.activations.scale, workspace, args.device);
+  } else {
+    InputLayout narrow = layout_;
+    narrow.form = shared_form(layout_.mode, args.device);
+    run_pass(WidenInputPass{narrow, layout_, given, workspace}, layout_.tokens,
+             padded_channels(layout_.cols) / kInputRun, args.device);
+  }
+  return workspace;
+}
+
+Product StagedOperands::prepare(const LinearArgs& args, std::byte* workspace) const {
+  Product product{args};
+  // The weight comes first: Hopper's kernels read theirs while the previous launch is still running.
+  if (weight_bytes_ > 0) {
+    const PackedLayout layout(args.weight.shape);
+    auto* folded = reinterpret_cast<char*>(workspace + input_bytes_);
+    run_pass(FoldWeightPass{args.weight, folded}, layout.rows(), layout.columns, args.device);
+    product.weight.data = folded, product.weight.shape.format = Format::fp8;
+  }
+  const int64_t stride = padded_channels(layout_.cols);
+  if (quantizes(args)) {
+    const std::byte* input = quantized_input(args, workspace);
+    product.x.data = input, product.x.stride = stride;
+    product.token_scales = reinterpret_cast<const float*>(input + layout_.token_scales());
+    if (layout_.block_scale_bytes() > 0) product.block_scales = input + layout_.block_scales();
+  } else if (input_bytes_ > 0) {
+    const MutableMatrix copy{workspace, layout_.dtype, layout_.tokens, layout_.cols, stride};
+    if constexpr (cuda::kBuilt) {
+      if (layout_.cols % 8 != 0) cuda::fill(workspace, 0, input_bytes_, args.device);
+      cuda::copy_rows(copy, args.x, args.device);
+    }
+    product.x = copy;
+  }
+  return product;
+}
+
+}  // namespace nybble

@@ -1,0 +1,28 @@
+// The operands as a kernel needs them: quantised if the call asks for that, and aligned if the kernel does.
+#pragma once
+
+#include "formats/input.h"
+#include "quant/product.h"
+
+namespace nybble {
+
+constexpr size_t kWorkspaceAlignment = 256;
+
+/// The start of the workspace, for what cannot be used where it is: the input | the weight.
+class StagedOperands {
+ public:
+  StagedOperands(const LinearArgs& args, Kernel kernel);
+
+  size_t bytes() const { return input_bytes_ + weight_bytes_; }
+
+  /// On a GPU it only enqueues the work.
+  Product prepare(const LinearArgs& args, std::byte* workspace) const;
+
+ private:
+  const std::byte* quantized_input(const LinearArgs& args, std::byte* workspace) const;
+
+  InputLayout layout_;
+  size_t input_bytes_ = 0, weight_bytes_ = 0;
+};
+
+}  // namespace nybble
