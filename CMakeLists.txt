@@ -45,20 +45,29 @@ find_package(CLI11 2.1 CONFIG REQUIRED)
 # ---- The library ----
 
 add_library(nybble STATIC
+  src/cpu/attention.cpp
+  src/cpu/dense.cpp
   src/cpu/linear.cpp
   src/cpu/portable.cpp
+  src/cpu/produce.cpp
   src/ops/buffer.cpp
   src/ops/check.cpp
   src/ops/choose.cpp
   src/ops/choose_decode.cpp
   src/ops/choose_expand.cpp
   src/ops/choose_prefill.cpp
+  src/ops/choose_steps.cpp
+  src/ops/decoder.cpp
+  src/ops/fused.cpp
   src/ops/input.cpp
   src/ops/linear.cpp
   src/ops/names.cpp
   src/ops/native.cpp
+  src/ops/produce.cpp
+  src/ops/products.cpp
   src/ops/staged_operands.cpp
   src/ops/weight.cpp
+  src/quant/pack_transform.cpp
   src/quant/recast.cpp
   src/quant/reference.cpp
   src/quant/transforms.cpp)
@@ -88,8 +97,10 @@ if(NYBBLE_CUDA)
   # The runtime is static and cuBLASLt is opened on first use, so a CUDA build starts on any machine.
   target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_sources(nybble PRIVATE
-    src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/finish.cu src/cuda/mma.cu src/cuda/native.cpp
-    src/cuda/passes.cu src/cuda/prefill.cpp src/cuda/quantize_input.cu src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
+    src/cuda/attention.cu src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/finish.cu src/cuda/mma.cu
+    src/cuda/native.cpp src/cuda/passes.cu src/cuda/prefill.cpp src/cuda/produce_by_group.cu
+    src/cuda/produce_by_token.cu src/cuda/produce_in_step.cu src/cuda/quantize_input.cu
+    src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
   set_source_files_properties(src/cuda/blas.cpp PROPERTIES
     COMPILE_DEFINITIONS NYBBLE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
@@ -132,7 +143,7 @@ if(NYBBLE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
   nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS 
-    python/binding/checkpoint.cpp python/binding/module.cpp python/binding/tensor.cpp)
+    python/binding/checkpoint.cpp python/binding/fused.cpp python/binding/module.cpp python/binding/tensor.cpp)
   target_link_libraries(_core PRIVATE nybble_tools)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL) # PyTorch brings a CUDA runtime and an fmt of its own.
   install(TARGETS _core DESTINATION nybble)

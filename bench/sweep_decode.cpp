@@ -37,7 +37,7 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
         plan.trigger_lead = lead;
         const double microseconds = watch.time(std::max(weights.size(), 16), [&](int call) {
           args.weight.data = weights[call];
-          cuda::decode_linear({args}, plan);
+          cuda::decode_linear(std::array{Product{args}}, plan);
         });
         fmt::print("{},{},{},{},{},{},{},{},{},{:.2f},{}\n", name(shape.format), shape.rows, shape.cols,
                    tokens, plan.split, plan.step_columns, plan.tile_strips, plan.stages, lead, microseconds,

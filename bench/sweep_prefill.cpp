@@ -71,7 +71,7 @@ void sweep(const WeightShape& shape, Activations mode, const std::vector<int64_t
       const int calls = tokens > 512 ? std::min(weights.size(), 8) : std::max(weights.size(), 8);
       const double microseconds = watch.time(calls, [&](int call) {
         product.weight.data = weights[call];
-        cuda::prefill_linear(product, plan, workspace.data() + staged.bytes());
+        cuda::prefill_linear({&product, 1}, plan, workspace.data() + staged.bytes());
       });
       fmt::print("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{},{}\n", name(shape.format), shape.rows,
                  shape.cols, tokens, tiling.groups, tiling.tokens, tiling.columns, tiling.per_sm,

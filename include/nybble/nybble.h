@@ -1,6 +1,9 @@
 // The whole public API.
 #pragma once
 
+#include "nybble/decoder.h"
+#include "nybble/fused.h"
 #include "nybble/linear.h"
+#include "nybble/producer.h"
 #include "nybble/types.h"
 #include "nybble/weight.h"

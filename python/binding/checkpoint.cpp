@@ -4,19 +4,34 @@
 
 #include <algorithm>
 
+#include "checkpoint/dense.h"
 #include "checkpoint/dialect.h"
+#include "checkpoint/runnable.h"
 #include "checkpoint/selection.h"
 #include "checkpoint/storage.h"
 #include "checkpoint/verify.h"
 #include "formats/format.h"
 #include "module.h"
+#include "quant/pack_transform.h"
 
 namespace nybble::python {
 namespace {
 
 /// Mode, stored scale, whether that divides, and the small-M threshold.
 using StoredActivations = std::tuple<std::string, std::optional<float>, bool, int64_t>;
-using LayerTuple = std::tuple<std::string, ShapeTuple, Arrays, bool, StoredActivations>;
+using BlocksTuple = std::tuple<int64_t, bool, bool>;
+/// Each part's name, type, shape and data; then the block transforms of the input and the output.
+using Extras = std::tuple<std::vector<std::tuple<std::string, std::string, Shape, nb::handle>>, BlocksTuple,
+                          BlocksTuple>;
+using LayerTuple = std::tuple<std::string, ShapeTuple, Arrays, bool, StoredActivations, Extras>;
+
+std::vector<Part> extra_parts() {
+  std::vector<Part> parts;
+  for (int i = static_cast<int>(Part::channel_scales); i <= static_cast<int>(Part::output_permutation); ++i) {
+    parts.push_back(static_cast<Part>(i));
+  }
+  return parts;
+}
 
 StoredActivations activations_of(const Layer& layer) {
   const auto scale =
@@ -30,9 +45,43 @@ void* host_bytes(nb::handle tensor, const char* role, size_t bytes) {
   return view.bytes(bytes);
 }
 
+/// Points into Python's tensors.
+Layer with_extras(Layer layer, const Extras& extras) {
+  const auto& [parts, input, output] = extras;
+  layer.input_blocks = std::make_from_tuple<BlockTransform>(input);
+  layer.output_blocks = std::make_from_tuple<BlockTransform>(output);
+  for (const Part part : extra_parts()) {
+    for (const auto& [role, dtype, shape, tensor] : parts) {
+      if (role != name(part)) continue;
+      const TensorSpec spec{fmt::format("{}{}weight_{}", layer.module, layer.module.empty() ? "" : ".", role),
+                            dtype, shape};
+      layer.parts[part] = {
+          spec, static_cast<const char*>(host_bytes(tensor, "a transform or correction", spec.bytes()))};
+    }
+  }
+  check_extras(layer);
+  return layer;
+}
+
+template <class T>
+nb::bytearray bytes_of(const std::vector<T>& values) {
+  return nb::bytearray(values.data(), values.size() * sizeof(T));
+}
+
+std::optional<std::tuple<nb::bytearray, TransformTuple>> packed_transform(const ShapeTuple& shape,
+                                                                          const Extras& extras,
+                                                                          bool of_output) {
+  const Layer layer = with_extras({.shape = shape_of(shape)}, extras);
+  const OwnedTransform owned = of_output ? output_transform(layer) : input_transform(layer);
+  if (owned.is_empty()) return {};
+  const Transform t = describe(owned.spec());
+  return std::tuple(bytes_of(packed_bytes(owned.spec())),
+                    TransformTuple(t.cols, t.block, t.has_matrix, t.rotation_layers));
+}
+
 /// Points into Python's tensors. Row scales that say nothing, or all say the same, shrink as dialects expect.
 Layer layer_of(const LayerTuple& tuple) {
-  const auto& [module, shape_tuple, arrays, divide, activations] = tuple;
+  const auto& [module, shape_tuple, arrays, divide, activations, extras] = tuple;
   const auto& [mode, input_scale, input_scale_divides, exact_tokens] = activations;
   Layer layer{.module = module,
               .shape = shape_of(shape_tuple),
@@ -61,7 +110,7 @@ Layer layer_of(const LayerTuple& tuple) {
   if (input_scale)
     layer.parts[Part::input_scale] =
         Tensor::of({module + ".input_scale", "F32", {}}, std::vector{*input_scale});
-  return layer;
+  return with_extras(std::move(layer), extras);
 }
 
 /// Writes the plain checkpoint at `rest`, together with `layers`. Returns the notes and warnings.
@@ -116,6 +165,21 @@ void bind_checkpoints(nb::module_& m) {
       .def_prop_ro("usable_input_scale", &Layer::usable_input_scale)
       .def_prop_ro("bias",
                    [](const Layer& layer) { return layer.has(Part::bias) ? &layer[Part::bias] : nullptr; })
+      .def_prop_ro("extras",
+                   [](const Layer& layer) {
+                     std::vector<std::tuple<std::string_view, const Tensor*>> parts;
+                     for (const Part part : extra_parts()) {
+                       if (layer.has(part)) parts.emplace_back(name(part), &layer[part]);
+                     }
+                     return parts;
+                   })
+      .def_prop_ro("blocks",
+                   [](const Layer& layer) {
+                     const auto tuple = [](const BlockTransform& b) {
+                       return BlocksTuple(b.size, b.transposed, b.unnormalised);
+                     };
+                     return std::tuple(tuple(layer.input_blocks), tuple(layer.output_blocks));
+                   })
       .def_prop_ro("tensor_names", [](const Layer& layer) {
         std::vector<std::string> names;
         for (const auto& [part, tensor] : layer.parts) names.push_back(tensor.name);
@@ -150,6 +214,21 @@ void bind_checkpoints(nb::module_& m) {
       .def("release_pages", &Checkpoint::release_pages)
       .def("pack", pack_layer);
   m.def("save", save);
+  m.def("extra_names", [] {
+    std::vector<std::string_view> names;
+    for (const Part part : extra_parts()) names.push_back(name(part));
+    return names;
+  });
+  m.def("packed_transform", packed_transform);
+  m.def("correction", [](const ShapeTuple& shape, const Extras& extras) {
+    const Correction correction = correction_of(with_extras({.shape = shape_of(shape)}, extras));
+    return std::tuple(bytes_of(correction.down), bytes_of(correction.up));
+  });
+  m.def("fold", [](const LayerTuple& tuple, nb::handle out) {
+    const Layer layer = layer_of(tuple);
+    const auto [format, rows, cols] = layer.shape;
+    read_dense(layer, {0, 0, rows}, {host_bytes(out, "the output", rows * cols * 4), DType::f32, rows, cols});
+  });
   m.def("manifest_names", [] {
     std::vector<std::string> names;
     for (const Dialect* dialect : dialects()) {

@@ -16,16 +16,6 @@ using namespace nanobind::literals;
 namespace nybble::python {
 namespace {
 
-bool batch_invariant = false;  // For the process, like PyTorch's own switches. The GIL guards it.
-
-using Rounding = std::tuple<std::string_view, float, int64_t>;  // Mode, scale and exact tokens.
-
-void* bytes_beside(const TensorView& other, nb::handle tensor, const char* role, size_t bytes) {
-  const TensorView view(tensor, role);
-  view.expect_device_of(other);
-  return view.bytes(bytes);
-}
-
 MutableWeight weight_beside(const TensorView& other, const ShapeTuple& shape, const Arrays& arrays,
                             bool divide = false) {
   const WeightSizes sizes = weight_sizes(shape_of(shape));
@@ -41,25 +31,26 @@ auto without_gil(const TensorView& on, Work work) {
   return work(device);
 }
 
-ActivationOptions options_of(const Rounding& rounding) {
-  return {parse_activations(std::get<0>(rounding)), std::get<1>(rounding), std::get<2>(rounding)};
-}
-
-LinearArgs call_of(const TensorView& input, nb::handle packed, nb::handle bias, nb::handle y,
+/// With no `x`, the call can only read its quantised input.
+LinearArgs call_of(nb::handle x, nb::handle packed, nb::handle bias, const TensorView& output,
                    const ShapeTuple& shape, int scale_spread, const Rounding& rounding) {
-  const TensorView output(y, "the output");
-  output.expect_device_of(input);
   const WeightShape weight = shape_of(shape);
-  LinearArgs args{.weight = {weight, bytes_beside(input, packed, "the weight", weight_sizes(weight).packed),
-                             scale_spread},
-                  .x = input.matrix(),
-                  .y = output.matrix(),
-                  .device = input.device(),
+  const MutableMatrix y = output.matrix();
+  LinearArgs args{.x = {nullptr, y.dtype, y.rows, weight.cols},
+                  .y = y,
+                  .device = output.device(),
                   .activations = options_of(rounding),
                   .batch_invariant = batch_invariant};
+  if (!x.is_none()) {
+    const TensorView input(x, "the input");
+    output.expect_device_of(input);
+    args.x = input.matrix();
+  }
+  args.weight = {weight, bytes_beside(output, packed, "the weight", weight_sizes(weight).packed),
+                 scale_spread};
   if (!bias.is_none()) {
     const TensorView view(bias, "the bias");
-    view.expect_device_of(input);
+    view.expect_device_of(output);
     args.bias = view.matrix();
   }
   return args;
@@ -69,13 +60,13 @@ LinearArgs call_of(const TensorView& input, nb::handle packed, nb::handle bias, 
 /// way they cross from Python once.
 size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y, const ShapeTuple& shape,
                   int scale_spread, const Rounding& rounding, nb::handle quantized, nb::handle workspace) {
-  const TensorView input(x, "the input");
-  LinearArgs args = call_of(input, packed, bias, y, shape, scale_spread, rounding);
+  const TensorView output(y, "the input");  // Python makes it where the input is, and in its type.
+  LinearArgs args = call_of(x, packed, bias, output, shape, scale_spread, rounding);
   if (!quantized.is_none()) {
     const auto [mode, scale, exact_tokens] = args.activations;
     const size_t size = quantized_input_bytes(args.x, mode, args.device);
     args.quantized = {mode,        scale,       args.x.dtype,
-                      args.x.rows, args.x.cols, bytes_beside(input, quantized, "the quantised input", size)};
+                      args.x.rows, args.x.cols, bytes_beside(output, quantized, "the quantised input", size)};
   }
   const size_t bytes = plan_linear(args).workspace_bytes;
   if (!args.device.is_cuda()) {
@@ -84,7 +75,7 @@ size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y
     return 0;
   }
   if (bytes > 0 && workspace.is_none()) return bytes;
-  void* memory = bytes > 0 ? bytes_beside(input, workspace, "the workspace", bytes) : nullptr;
+  void* memory = bytes > 0 ? bytes_beside(output, workspace, "the workspace", bytes) : nullptr;
   const nb::gil_scoped_release released;  // A launch blocks when the GPU's queue is full.
   linear(args, {static_cast<std::byte*>(memory), bytes});
   return 0;
@@ -93,23 +84,20 @@ size_t run_linear(nb::handle x, nb::handle packed, nb::handle bias, nb::handle y
 std::optional<std::pair<double, double>> run_check(nb::handle x, nb::handle packed, nb::handle bias,
                                                    nb::handle y, const ShapeTuple& shape, int scale_spread,
                                                    const Rounding& rounding) {
-  const TensorView input(x, "the input");
-  const LinearArgs args = call_of(input, packed, bias, y, shape, scale_spread, rounding);
+  const LinearArgs args =
+      call_of(x, packed, bias, TensorView(y, "the output"), shape, scale_spread, rounding);
   const nb::gil_scoped_release released;
   const std::optional<LinearError> error = check_linear(args);
   return error ? std::optional(std::pair(error->kernel, error->total)) : std::nullopt;
 }
 
-/// With no `out`, it only returns the bytes that it needs.
-size_t run_quantize_input(nb::handle x, const Rounding& rounding, nb::handle out) {
+void run_quantize_input(nb::handle x, const Rounding& rounding, nb::handle out) {
   const TensorView input(x, "the input");
   const ActivationOptions options = options_of(rounding);
   const Matrix matrix = input.matrix();
   const size_t bytes = quantized_input_bytes(matrix, options.mode, input.device());
-  if (out.is_none()) return bytes;
   void* memory = bytes_beside(input, out, "the quantised input", bytes);
   without_gil(input, [&](const Device& device) { return quantize_input(matrix, options, memory, device); });
-  return bytes;
 }
 
 std::string_view kernel_for(nb::handle x, const ShapeTuple& shape, int scale_spread,
@@ -192,11 +180,11 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.attr("version") = NYBBLE_VERSION;
   m.def("cuda_device_count", nybble::cuda_device_count);
   m.def("attach_torch", attach_torch);
-  m.def("linear", run_linear, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
+  m.def("linear", run_linear, "x"_a.none(), "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
         "rounding"_a, "quantized"_a.none(), "workspace"_a.none());
   m.def("check_linear", run_check, "x"_a, "packed"_a, "bias"_a.none(), "y"_a, "shape"_a, "scale_spread"_a,
         "rounding"_a);
-  m.def("quantize_input", run_quantize_input, "x"_a, "rounding"_a, "out"_a.none());
+  m.def("quantize_input", run_quantize_input);
   m.def("check_activations", [](std::string_view mode) { nybble::parse_activations(mode); });
   m.def(
       "set_batch_invariant", [](bool on) { return std::exchange(batch_invariant, on); }, "on"_a,
@@ -205,4 +193,5 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   m.def("run_cli", run_cli);
   bind_weights(m);
   bind_checkpoints(m);
+  bind_fused(m);
 }

@@ -40,7 +40,7 @@ bool attach_torch(nb::handle module, bool allow_exchange_api) {
   return torch.api != nullptr;
 }
 
-TensorView::TensorView(nb::handle tensor, const char* role) : role_(role) {
+TensorView::TensorView(nb::handle tensor, const char* role, bool as_matrix) : role_(role) {
   if (!torch.tensor_type ||
       PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(torch.tensor_type.ptr())) == 0) {
     fail("expected {} to be a torch.Tensor, found {}", role, nb::inst_name(tensor).c_str());
@@ -56,6 +56,10 @@ TensorView::TensorView(nb::handle tensor, const char* role) : role_(role) {
     dl_.device_id = -1;
   } else if (dl_.device_type != kDlCuda) {
     fail("expected {} on the CPU or a CUDA GPU, found DLPack device type {}", role, dl_.device_type);
+  }
+  if (as_matrix && dl_.ndim == 2 && dl_.strides != nullptr && dl_.strides[1] == 1 && dl_.shape[0] > 1) {
+    row_stride_ = std::max<int64_t>(dl_.strides[0], 1);
+    return;
   }
   int64_t dense = 1;
   for (int i = dl_.ndim - 1; i >= 0 && dl_.strides != nullptr; dense *= dl_.shape[i--]) {
@@ -91,7 +95,8 @@ MutableMatrix TensorView::matrix() const {
   int64_t rows = 1;
   for (int i = 0; i + 1 < dl_.ndim; ++i) rows *= dl_.shape[i];
   const DType dtype = !is_float ? DType::bf16 : dl_.type_bits == 16 ? DType::f16 : DType::f32;
-  return {data(), dtype, rows, dl_.shape[dl_.ndim - 1]};
+  const int64_t cols = dl_.shape[dl_.ndim - 1];
+  return {data(), dtype, rows, cols, row_stride_ > 0 ? row_stride_ : cols};
 }
 
 void* TensorView::bytes(size_t expected) const {

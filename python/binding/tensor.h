@@ -24,7 +24,8 @@ struct DlTensor {
 /// Valid while the tensor is. Throws unless that is contiguous, and on the CPU or a CUDA GPU.
 class TensorView {
  public:
-  TensorView(nanobind::handle tensor, const char* role);
+  /// If `as_matrix`, it may also be two-dimensional with gaps between its rows.
+  TensorView(nanobind::handle tensor, const char* role, bool as_matrix = false);
 
   /// With torch's current stream.
   Device device() const;
@@ -44,6 +45,7 @@ class TensorView {
 
   const char* role_;
   DlTensor dl_{};
+  int64_t row_stride_ = 0;    // Zero if it is contiguous.
   nanobind::object capsule_;  // Only without the exchange API.
 };
 

@@ -8,21 +8,33 @@ from ._core import version as __version__
 
 if TYPE_CHECKING:
     from ._check import check_layers
+    from ._decoder import Block, Decoder
+    from ._fused import Norm, fused_linear, gated_rms_norm, rms_norm, sigmoid_gate, silu_product
+    from ._generate import generate
     from ._linear import Linear, QuantizedInput
     from ._load_into import load_into
     from ._quantize import quantize_
     from ._transformers import from_pretrained
 
 __all__ = [
+    "Block",
+    "Decoder",
     "Error",
     "Linear",
+    "Norm",
     "QuantizedInput",
     "__version__",
     "check_layers",
     "from_pretrained",
+    "fused_linear",
+    "gated_rms_norm",
+    "generate",
     "load_into",
     "quantize_",
+    "rms_norm",
     "set_batch_invariant",
+    "sigmoid_gate",
+    "silu_product",
 ]
 
 # Imported on first use, so that the command's work on files never waits for PyTorch.
@@ -33,7 +45,12 @@ _MODULES = {
     "quantize_": "._quantize",
     "from_pretrained": "._transformers",
     "load_into": "._load_into",
-}
+    "generate": "._generate",
+    "Block": "._decoder",
+    "Decoder": "._decoder",
+} | dict.fromkeys(
+    ("Norm", "fused_linear", "gated_rms_norm", "rms_norm", "sigmoid_gate", "silu_product"), "._fused"
+)
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,6 @@
 """Checks a model's live calls against the reference."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -35,20 +36,38 @@ class CheckReport(dict[str, LayerCheck]):
         return "\n".join(lines)
 
 
+def _errors(layer: Linear, x: Tensor, y: Tensor) -> tuple[float | None, float] | None:
+    if not layer._portable_extras:
+        bias = None if layer.bias is None else layer.bias.detach().contiguous()
+        return _core.check_linear(
+            x, layer._packed, bias, y, layer._shape, layer._spread, layer._full_rounding
+        )
+    # Against the folded weight, which knows nothing of the mode. The bias may be transformed too.
+    if x.is_cuda and torch.cuda.is_current_stream_capturing():
+        return None
+    telling = x.isfinite().all(-1) & x.any(-1)
+    if not telling.any():
+        return None
+    exact = (
+        x[telling].double() @ layer.dequantize().double().T
+        + layer.forward(x.new_zeros(layer.in_features)).detach()
+    )
+    error = ((y[telling] - exact).norm() / exact.norm()).nan_to_num(math.inf).item()
+    return error if layer.activations == "auto" else None, error
+
+
 def _check(
     record: LayerCheck, layer: Linear, args: tuple[Any, ...], kwargs: dict[str, Any], y: Tensor
 ) -> None:
     (x,) = (*args, *kwargs.values())
     x = (x.original if isinstance(x, QuantizedInput) else x).detach().to(y.dtype).contiguous()
-    bias = None if layer.bias is None else layer.bias.detach().contiguous()
-    errors = _core.check_linear(
-        x, layer._packed, bias, y.detach(), layer._shape, layer._spread, layer._full_rounding
-    )
+    errors = None if x.is_meta else _errors(layer, x, y.detach())
     if errors is None:
         record.unchecked += 1
         return
     record.checked += 1
-    record.kernel_error = max(record.kernel_error or 0.0, errors[0])
+    if errors[0] is not None:
+        record.kernel_error = max(record.kernel_error or 0.0, errors[0])
     record.total_error = max(record.total_error or 0.0, errors[1])
 
 

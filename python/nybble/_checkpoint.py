@@ -9,19 +9,11 @@ from torch import Tensor, nn
 
 from . import _core, _hub
 from ._core import Error
+from ._dtypes import torch_dtype
+from ._errors import naming
 from ._linear import Linear
 
 _DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
-_DTYPES = {"BOOL": "bool", "BF16": "bfloat16"} | {
-    f"{letter}{bits}": f"{kind}{bits}"
-    for letter, kind in (("U", "uint"), ("I", "int"), ("F", "float"), ("C", "complex"))
-    for bits in (8, 16, 32, 64)
-}
-
-
-def torch_dtype(stored: _core.StoredTensor) -> torch.dtype:
-    dtype: torch.dtype = getattr(torch, _DTYPES[stored.dtype])
-    return dtype
 
 
 class Source:
@@ -44,6 +36,7 @@ class Source:
         )
         self.checkpoint = _core.Checkpoint(self.path, dialect or "", nibbles or "")
         self.layers = self.checkpoint.layers
+        self._read: dict[str, Tensor] = {}
         for layer in self.layers:
             if layer.obstacle:
                 raise Error(
@@ -102,6 +95,17 @@ class Source:
         spread = self.checkpoint.pack(layer, target.out_features, packed)
         target._packed = target._packed.to("meta")  # So that the bytes are taken over, not copied.
         target._set_packed(packed.to(device), spread)
+        extras = {name: self._read_shared(stored) for name, stored in layer.extras}
+        if any(size for size, _, _ in layer.blocks):
+            extras["blocks"] = torch.tensor(layer.blocks, dtype=torch.int64, device="cpu")
+        with naming(layer.module):
+            target._set_extras(extras)
+
+    def _read_shared(self, stored: _core.StoredTensor) -> Tensor:
+        """Many layers may name one matrix."""
+        if not stored.name or stored.name not in self._read:
+            self._read[stored.name] = self.read(stored)
+        return self._read[stored.name]
 
     def read(self, stored: _core.StoredTensor) -> Tensor:
         tensor = torch.empty(stored.shape, dtype=torch_dtype(stored))

@@ -8,10 +8,10 @@ from . import _core, _hub
 
 def _generate(model: str, prompt: str, device: str, max_new_tokens: int, raw: bool) -> None:
     try:
-        from ._generate import generate
+        from ._answer import answer
     except ModuleNotFoundError as error:
         raise _core.Error(f"generate needs {error.name}: `pip install nybble[transformers]`") from None
-    generate(model, prompt, device, max_new_tokens, raw)
+    answer(model, prompt, device, max_new_tokens, raw)
 
 
 def main() -> int:

@@ -7,7 +7,17 @@ from torch import Tensor
 _Shape: TypeAlias = tuple[str, int, int]  # Format, rows, columns.
 _Arrays: TypeAlias = tuple[Tensor, Tensor, Tensor]  # Codes, block scales, row scales.
 _StoredActivations: TypeAlias = tuple[str, float | None, bool, int]  # Mode, scale, divides, exact tokens.
-_SavedLayer: TypeAlias = tuple[str, _Shape, _Arrays, bool, _StoredActivations]
+_Rounding: TypeAlias = tuple[str, float, int]  # Mode, scale, exact tokens.
+_Blocks: TypeAlias = tuple[int, bool, bool]  # Size, transposed, unnormalised.
+_Extras: TypeAlias = tuple[list[tuple[str, str, list[int], Tensor]], _Blocks, _Blocks]
+_SavedLayer: TypeAlias = tuple[str, _Shape, _Arrays, bool, _StoredActivations, _Extras]
+_TransformShape: TypeAlias = tuple[int, int, bool, int]  # Columns, block, has a matrix, rotation layers.
+_Transform: TypeAlias = tuple[Tensor, _TransformShape] | None
+_Norm: TypeAlias = tuple[Tensor, float, str] | None
+# Weight, its shape unless it is dense, spread, bias, rounding, transform, down, up, output transform.
+_Projection: TypeAlias = tuple[
+    Tensor, _Shape | None, int, Tensor | None, _Rounding, _Transform, Tensor | None, Tensor | None, _Transform
+]
 
 version: str
 
@@ -27,6 +37,8 @@ class Layer:
     usable_input_scale: float
     bias: StoredTensor | None
     tensor_names: list[str]
+    extras: list[tuple[str, StoredTensor]]
+    blocks: tuple[_Blocks, _Blocks]
 
 class Checkpoint:
     dialect: str
@@ -59,13 +71,13 @@ def dequantize(shape: _Shape, arrays: _Arrays, divide: bool, out: Tensor, /) -> 
 def pack(shape: _Shape, arrays: _Arrays, divide: bool, packed: Tensor, /) -> int: ...
 def unpack(packed: Tensor, shape: _Shape, out: _Arrays, /) -> bool: ...
 def linear(
-    x: Tensor,
+    x: Tensor | None,
     packed: Tensor,
     bias: Tensor | None,
     y: Tensor,
     shape: _Shape,
     scale_spread: int,
-    rounding: tuple[str, float, int],
+    rounding: _Rounding,
     quantized: Tensor | None,
     workspace: Tensor | None,
 ) -> int: ...
@@ -77,10 +89,51 @@ def check_linear(
     y: Tensor,
     shape: _Shape,
     scale_spread: int,
-    rounding: tuple[str, float, int],
+    rounding: _Rounding,
 ) -> tuple[float, float] | None: ...
-def quantize_input(x: Tensor, rounding: tuple[str, float, int], out: Tensor | None) -> int: ...
-def kernel_for(x: Tensor, shape: _Shape, scale_spread: int, rounding: tuple[str, float, int], /) -> str: ...
+def quantized_bytes(x: Tensor, mode: str, /) -> int: ...
+def quantize_input(x: Tensor, rounding: _Rounding, out: Tensor, /) -> None: ...
+def extra_names() -> list[str]: ...
+def packed_transform(
+    shape: _Shape, extras: _Extras, of_output: bool, /
+) -> tuple[bytearray, _TransformShape] | None: ...
+def correction(shape: _Shape, extras: _Extras, /) -> tuple[bytearray, bytearray]: ...
+def fold(layer: _SavedLayer, out: Tensor, /) -> None: ...
+def produce(
+    kind: str,
+    x: Tensor,
+    other: Tensor | None,
+    norm: _Norm,
+    sum: Tensor | None,
+    transform: _Transform,
+    y: Tensor | None,
+    rounding: _Rounding,
+    quantized: Tensor | None,
+    workspace: Tensor | None,
+    /,
+) -> int: ...
+def fused(
+    x: Tensor,
+    parts: list[_Projection],
+    y: Tensor,
+    swiglu: bool,
+    residual: Tensor | None,
+    norm: _Norm,
+    workspace: Tensor | None,
+    /,
+) -> int: ...
+def run_decoder(
+    x: Tensor,
+    blocks: list[tuple[object, ...]],
+    attention: tuple[int, int, int, int, int, Tensor, Tensor, bool],
+    y: Tensor,
+    positions: Tensor,
+    final_norm: _Norm,
+    prompt: tuple[Tensor, Tensor, Callable[[int], Tensor]] | None,
+    workspace: Tensor | None,
+    /,
+) -> int: ...
+def kernel_for(x: Tensor, shape: _Shape, scale_spread: int, rounding: _Rounding, /) -> str: ...
 def matches(pattern: str, module: str, /) -> bool: ...
 def reason_to_keep(module: str, /) -> str: ...
 def run_cli(

@@ -1,75 +1,122 @@
-"""`nybble generate`: the answer goes to stdout, and what it cost to stderr."""
+"""Generating text through the fused decoder."""
 
-import sys
-import time
+import warnings
+from collections.abc import Callable, Iterator
+from functools import cache
 from typing import Any
 
 import torch
-import transformers
+from torch import Tensor
 
-from . import _core, _hub
 from ._core import Error
-from ._linear import Linear
-from ._transformers import from_pretrained
+from ._decoder import Decoder
+from ._sampling import Chooser, Settings
 
 
-class _TimedStreamer(transformers.TextStreamer):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []  # The prompt's, then each new token's.
+@torch.no_grad()
+def generate(
+    model: Any,
+    input_ids: Tensor,
+    *,
+    attention_mask: Tensor | None = None,
+    streamer: Any = None,
+    **settings: Any,
+) -> Any:
+    """As `model.generate`: the prompts with their new tokens. On a GPU, a token is one replay of a graph.
 
-    def put(self, value: Any) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
+    A model or a setting that the fused decoder cannot run goes to Transformers, with a warning.
+    """
+    if input_ids.dim() != 2 or input_ids.numel() == 0:
+        raise Error(f"expected input_ids of [sequences, tokens], found {list(input_ids.shape)}")
+    try:
+        chosen = Settings(model, settings, input_ids.shape[1])
+        lengths = _lengths(input_ids, attention_mask, chosen)
+        decoder = Decoder.from_model(model, capacity=max(lengths) + chosen.new_tokens, sequences=len(lengths))
+    except Error as reason:
+        warnings.warn(f"generating with Transformers, not the fused decoder: {reason}", stacklevel=3)
+        return model.generate(input_ids, attention_mask=attention_mask, streamer=streamer, **settings)
+
+    known = model.model.embed_tokens.num_embeddings
+    if (unknown := input_ids[(input_ids < 0) | (input_ids >= known)]).numel():
+        raise Error(f"expected tokens from 0 to {known - 1}, found {unknown[0].item()}")
+    if streamer is not None:
+        streamer.put(input_ids.cpu())
+    rows: list[list[int]] = []
+    running = [True] * len(lengths)
+    for row in _new_tokens(model, decoder, input_ids.to(model.device, torch.int64), lengths, chosen):
+        rows.append([token if runs else chosen.pad for token, runs in zip(row, running, strict=True)])
+        running = [runs and token not in chosen.stops for token, runs in zip(row, running, strict=True)]
+        if streamer is not None:
+            streamer.put(torch.tensor(rows[-1], device="cpu"))
+        if not any(running):
+            break
+    if streamer is not None:
+        streamer.end()
+    return torch.cat([input_ids, torch.tensor(rows, device=input_ids.device).T], 1)
 
 
-def _choose_device(requested: str) -> str:
-    if requested == "cpu":
-        return "cpu"
-    if torch.cuda.is_available() and _core.cuda_device_count() > 0:
-        return "cuda"
-    reason = "PyTorch finds no GPU"
-    if torch.cuda.is_available():
-        reason = "this nybble was built without nvcc, or for a newer driver"
-    if requested == "cuda":
-        raise Error(f"expected a usable GPU, but {reason}")
-    print(f"running on the CPU: {reason}", file=sys.stderr)
-    return "cpu"
+def _lengths(input_ids: Tensor, mask: Tensor | None, settings: Settings) -> list[int]:
+    if mask is None:  # Transformers then takes padding for what it is, unless it doubles as a stop token.
+        mask = input_ids != (-1 if settings.pad in settings.stops else settings.pad)
+    real = mask.cpu() != 0
+    if real.shape != input_ids.shape or not real[:, -1].all() or (real[:, :-1] > real[:, 1:]).any():
+        raise Error("expected padding on the left only")
+    lengths: list[int] = real.sum(1).tolist()
+    return lengths
 
 
-def generate(source: str, prompt: str, device: str, max_new_tokens: int, raw: bool) -> None:
-    transformers.logging.disable_progress_bar()
-    folder, device = _hub.resolve(source), _choose_device(device)
-    model = from_pretrained(folder, device_map=device)
-    if not model.can_generate():
-        raise Error(f"{source}: expected a model that generates text, found {type(model).__name__}")
-    if device == "cuda" and model.dtype == torch.float32:
-        print("activations are bfloat16: the GPU kernels take no float32", file=sys.stderr)
-        model = from_pretrained(folder, device_map=device, dtype=torch.bfloat16)
+def _new_tokens(
+    model: Any, decoder: Decoder, input_ids: Tensor, lengths: list[int], settings: Settings
+) -> Iterator[list[int]]:
+    embed, head = model.model.embed_tokens, model.lm_head
+    choose = Chooser(settings, input_ids, head.out_features)
+    prompts = [embed(row[-length:]) for row, length in zip(input_ids, lengths, strict=True)]
+    tokens = choose(head(torch.stack([hidden[-1] for hidden in decoder.prefill(prompts)])))
+    del prompts
 
-    tokenizer: Any = transformers.AutoTokenizer.from_pretrained(folder)
-    if tokenizer.chat_template and not raw:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
-    else:
-        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    prompt_tokens = inputs["input_ids"].shape[1]
-    if prompt_tokens == 0:
-        raise Error("expected a prompt of at least one token, found none")
-    streamer = _TimedStreamer(tokenizer)
-    model.generate(**inputs.to(device), max_new_tokens=max_new_tokens, do_sample=False, streamer=streamer)
+    def step() -> None:
+        tokens.copy_(choose(head(decoder.step(embed(tokens)))))
 
-    start, first, *later = streamer.times
-    speed = f", then {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
-    print(
-        f"\n{len(layers)} packed layers; {model.get_memory_footprint() / 1e6:.1f} MB of weights on {device}\n"
-        f"{prompt_tokens} tokens in, {1 + len(later)} out: the first after {first - start:.2f} s{speed}",
-        file=sys.stderr,
-    )
-    if layers:
-        x = torch.empty(prompt_tokens, layers[0].in_features, dtype=model.dtype, device=device)
-        print(
-            f"kernels: {layers[0].kernel_for(x)} (prompt), {layers[0].kernel_for(x[:1])} (decode)",
-            file=sys.stderr,
-        )
+    if tokens.is_cuda:
+        yield from _replayed(step, tokens, settings.new_tokens)
+        return
+    yield tokens.tolist()
+    for _ in range(settings.new_tokens - 1):
+        step()
+        yield tokens.tolist()
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)  # PyTorch keeps a cuBLAS workspace for each stream that it has seen.
+
+
+def _replayed(step: Callable[[], None], tokens: Tensor, count: int) -> Iterator[list[int]]:
+    """Yields `tokens` as they are, and after each further step. The GPU stays one step ahead of the host."""
+    stream, graph = torch.cuda.current_stream(tokens.device), torch.cuda.CUDAGraph()
+    inboxes = torch.empty(2, len(tokens), dtype=tokens.dtype, device="cpu", pin_memory=True)
+
+    def send(index: int) -> torch.cuda.Event:
+        inboxes[index % 2].copy_(tokens, non_blocking=True)
+        event: torch.cuda.Event = stream.record_event()
+        return event
+
+    sent = send(0)
+    if count > 1:
+        # Not torch.cuda.graph, which would wait for the prompt and empty the allocator's cache.
+        with torch.cuda.stream(_capture_stream(tokens.device)):
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                step()
+            finally:
+                graph.capture_end()
+    try:
+        for index in range(count):
+            arrival = sent
+            if index + 1 < count:
+                graph.replay()
+                sent = send(index + 1)
+            arrival.synchronize()
+            yield inboxes[index % 2].tolist()
+    finally:
+        sent.synchronize()  # A step may still be running, in memory that the graph owns.

@@ -1,5 +1,6 @@
 """The packed replacement for torch.nn.Linear."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
@@ -7,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_compiling
 
-from . import _core, _ops
+from . import _core, _extras, _ops
 from ._core import Error
 from ._errors import naming
 
@@ -34,12 +35,13 @@ class _WeightStandIn(Tensor):
 
 
 class QuantizedInput(NamedTuple):
-    """What `Linear.quantize_input` returns: an input for any layer with the same mode and scale."""
+    """An input that is ready for any layer with the same transform, mode and scale."""
 
-    original: Tensor
+    original: Tensor  # On the meta device if a producer made the input and did not store it.
     data: Tensor
-    mode: str
+    mode: str  # With "auto", the data is only transformed.
     scale: float
+    transform: Tensor | None = None
 
 
 class Linear(nn.Module):
@@ -53,9 +55,13 @@ class Linear(nn.Module):
     _packed: Tensor
     _no_elements: Tensor
     bias: nn.Parameter | None
+    _transform_shapes: tuple["_core._TransformShape | None", ...]
 
     # Defaults of the class, since older pickles lack them.
     activations = "auto"
+    _portable_extras: _extras.Portable | None = (
+        None  # Transforms and corrections, which only checkpoints bring.
+    )
     _rounding: tuple[Any, ...] = ()  # The operation's last arguments.
     _stored_activations: "_core._StoredActivations" = (
         "auto",
@@ -116,10 +122,18 @@ class Linear(nn.Module):
     def forward(self, x: Tensor | QuantizedInput) -> Tensor:
         # The dictionaries are read directly because Module.__getattr__ would be a tenth of the call.
         packed, bias = self._buffers["_packed"], self._parameters["bias"]
-        x, rounding = self._unwrap(x) if isinstance(x, QuantizedInput) else (_autocast(x), self._rounding)
+        if isinstance(x, QuantizedInput):
+            self._check_mode(x)
+            if x.original.is_meta:
+                return self._forward_prepared(x)
+            x, rounding = x.original, (*self._rounding, x.data)
+        else:
+            x, rounding = _autocast(x), self._rounding
         wants_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
+        if self._portable_extras:
+            return _extras.forward(x, self._projection(x.dtype), wants_grad or _is_observed(x))
         call: Any = torch.ops.nybble._linear if wants_grad or _is_observed(x) else _ops.linear
         y: Tensor = call(
             x, packed, bias, self.format, self.out_features, self.in_features, self._spread, *rounding
@@ -129,17 +143,22 @@ class Linear(nn.Module):
     def quantize_input(self, x: Tensor) -> Tensor | QuantizedInput:
         """Quantises `x` as this layer would, once for all the layers that take it.
 
-        It returns `x` itself if the layer would not quantise it, and while PyTorch traces or compiles.
+        It returns `x` itself if the layer would not quantise it or has transforms or corrections, and while
+        PyTorch traces or compiles.
         """
         mode, scale, exact_tokens = self._full_rounding
-        if mode == "auto" or _is_observed(x) or x.shape[:-1].numel() <= exact_tokens:
+        if mode == "auto" or self._portable_extras or _is_observed(x) or x.shape[:-1].numel() <= exact_tokens:
             return x
         x = _autocast(x).contiguous()
         return QuantizedInput(x, _ops.quantize_input(x.detach(), self._full_rounding), mode, scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
-        """The stored weight as a new [out_features, in_features] tensor."""
-        return _ops.dequantize(self._packed, *self._shape, dtype)
+        """The stored weight, with any transforms and corrections folded in, as a new dense tensor."""
+        if not self._portable_extras:
+            return _ops.dequantize(self._packed, *self._shape, dtype)
+        dense = torch.empty(self.out_features, self.in_features, dtype=torch.float32, device="cpu")
+        _core.fold(self._portable(""), dense)
+        return dense.to(self._packed.device, dtype)
 
     def kernel_for(self, x: Tensor) -> str:
         """The name of the kernel that would run this input."""
@@ -171,14 +190,56 @@ class Linear(nn.Module):
             mode = "fp8"  # No other format needs rounding for that.
         self.activations, self._rounding = mode, () if mode == "auto" else (mode, scale, exact_tokens)
 
-    def _unwrap(self, x: QuantizedInput) -> tuple[Tensor, tuple[Any, ...]]:
+    def _projection(self, dtype: torch.dtype) -> "_core._Projection":
+        bias = None if self.bias is None else self.bias.contiguous()
+        extras = _extras.running(self, dtype) if self._portable_extras else (None, None, None, None)
+        return self._packed, self._shape, self._spread, bias, self._full_rounding, *extras
+
+    def _check_mode(self, x: QuantizedInput) -> None:
         mode, scale, _ = self._full_rounding
-        if (x.mode, x.scale) != (mode, scale):
+        if x.mode != "auto" and (x.mode, x.scale) != (mode, scale):
             raise Error(
                 f"expected an input quantised as {mode} with scale {scale}, "
                 f"found {x.mode} with scale {x.scale}"
             )
-        return x.original, (*self._rounding, x.data)
+
+    def _forward_prepared(self, x: QuantizedInput) -> Tensor:
+        part = self._projection(x.original.dtype)
+        if x.transform is not self._buffers.get("_transform") or any(extra is not None for extra in part[6:]):
+            raise Error(
+                "expected an input that was prepared for this layer's transform and corrections, "
+                "found one for another layer's"
+            )
+        if x.mode == "auto":
+            return _ops.linear(x.data, part[0], part[3], *self._shape, self._spread, *self._rounding)
+        if x.original.shape[-1] != self.in_features or x.original.shape[:-1].numel() <= part[4][2]:
+            raise Error(
+                f"expected a quantised input of {self.in_features} channels and more than {part[4][2]} "
+                f"tokens, found {list(x.original.shape)}"
+            )
+        return _ops.linear_from_quantized(x.original, x.data, part)
+
+    def _set_extras(self, extras: _extras.Portable | None) -> None:
+        if extras or self._portable_extras:
+            _extras.install(self, extras or {})
+            self._portable_extras = extras or None
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """Extras are made anew, so that equal transforms stay shared and corrections are rounded once."""
+        before = self._packed.device, self._no_elements.dtype
+        super()._apply(fn, recurse)
+        if (self._packed.device, self._no_elements.dtype) != before:
+            self._set_extras(self._portable_extras)
+        return self
+
+    def _portable(self, name: str) -> "_core._SavedLayer":
+        if self._packed.is_meta:
+            raise Error(f"{name}: expected a weight with values, found one on the meta device")
+        weight, extras = (
+            _ops.unpack(self._packed.cpu(), self._shape),
+            _extras.described(self._portable_extras or {}),
+        )
+        return name, self._shape, weight.arrays, weight.divide, self._stored_activations, extras
 
     def _set_packed(self, packed: Tensor, spread: int) -> None:
         """In place if the layer has memory already, so that captured graphs see the new weight."""
@@ -204,6 +265,8 @@ class Linear(nn.Module):
         if not self._packed.is_meta:
             weight = _ops.unpack(self._packed, self._shape)
             destination.update(zip(self._state_keys(prefix, weight.divide), weight.arrays, strict=True))
+            extras = self._portable_extras or {}
+            destination.update({f"{prefix}weight_{name}": tensor.clone() for name, tensor in extras.items()})
 
     def _load_from_state_dict(
         self,
@@ -216,7 +279,8 @@ class Linear(nn.Module):
     ) -> None:
         divide = prefix + "weight_row_divisors" in state_dict
         keys = self._state_keys(prefix, divide)
-        others = {key: value for key, value in state_dict.items() if key not in keys}
+        extras = {key: name for name in _extras.NAMES if (key := f"{prefix}weight_{name}") in state_dict}
+        others = {key: value for key, value in state_dict.items() if key not in keys and key not in extras}
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
         if absent := [key for key in keys if key not in state_dict]:
             missing.extend(absent)
@@ -229,18 +293,30 @@ class Linear(nn.Module):
         device = state_dict[keys[0]].device if self._packed.is_meta else self._packed.device
         codes, block_scales, row_scales = (state_dict[key].to(device).contiguous() for key in keys)
         with naming(prefix + "weight"):
-            self._set_packed(*_ops.pack(_ops.Weight(codes, block_scales, row_scales, divide), self._shape))
+            packed = _ops.pack(_ops.Weight(codes, block_scales, row_scales, divide), self._shape)
+            if self._packed.is_meta:
+                self._set_packed(*packed)
+            # Extras can still be refused, and then an old weight must stay.
+            self._set_extras(
+                {
+                    name: state_dict[key].detach().to("cpu", copy=True).contiguous()
+                    for key, name in extras.items()
+                }
+            )
+            self._set_packed(*packed)
 
     def __getstate__(self) -> dict[str, Any]:
         state: dict[str, Any] = super().__getstate__()
         weight = None if self._packed.is_meta else tuple(_ops.unpack(self._packed, self._shape))
-        return state | {"_buffers": self._buffers | {"_packed": None}, "_weight": weight}
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _extras.BUFFERS}
+        return state | {"_buffers": buffers | {"_packed": None}, "_weight": weight}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__({key: value for key, value in state.items() if key != "_weight"})
         self._packed = torch.empty(_core.packed_bytes(self._shape), dtype=torch.uint8, device="meta")
         if state["_weight"] is not None:
             self._set_packed(*_ops.pack(_ops.Weight(*state["_weight"]), self._shape))
+        self._set_extras(self._portable_extras)
 
 
 def _autocast(x: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The library's operations on tensors, and their registration with PyTorch's dispatcher."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -74,8 +75,30 @@ def linear(
     return y
 
 
+def linear_from_quantized(like: Tensor, quantized: Tensor, part: "_core._Projection") -> Tensor:
+    """For an input whose values were never stored. `like` has its shape and type."""
+    packed, shape, spread, bias, rounding = part[:5]
+    assert shape is not None
+    y = quantized.new_empty((*like.shape[:-1], shape[1]), dtype=like.dtype)
+    with_workspace(_core.linear, y, None, packed, bias, y, shape, spread, rounding, quantized)
+    return y
+
+
+def with_workspace(operation: Callable[..., int], like: Tensor, *arguments: Any) -> None:
+    if needed := operation(*arguments, None):
+        operation(*arguments, like.new_empty(needed, dtype=torch.uint8))
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """As a matrix, and without a copy if it is some columns of a wider one."""
+    if x.dim() == 0:
+        raise _core.Error("expected a tensor with a dimension, found a scalar")
+    rows = x.detach().reshape(x.shape[:-1].numel(), x.shape[-1])
+    return rows if rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] else rows.contiguous()
+
+
 def quantize_input(x: Tensor, rounding: tuple[str, float, int]) -> Tensor:
-    data = x.new_empty(_core.quantize_input(x, rounding, None), dtype=torch.uint8)
+    data = x.new_empty(_core.quantized_bytes(x, rounding[0]), dtype=torch.uint8)
     _core.quantize_input(x, rounding, data)
     return data
 
@@ -87,17 +110,17 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.d
     return dense
 
 
-_library = torch.library.Library("nybble", "DEF")
-_library.define(
+library = torch.library.Library("nybble", "DEF")
+library.define(
     "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread, "
     "str activations='auto', float scale=0., int exact_tokens=0, Tensor? quantized=None) -> Tensor"
 )
-_library.define(
+library.define(
     "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",
     tags=(torch.Tag.cudagraph_unsafe,),  # It waits for the stream.
 )
-_library.impl("_linear", linear, "CompositeExplicitAutograd")
-_library.impl("_dequantize", dequantize, "CompositeExplicitAutograd")
+library.impl("_linear", linear, "CompositeExplicitAutograd")
+library.impl("_dequantize", dequantize, "CompositeExplicitAutograd")
 
 
 def _fake_linear(
@@ -126,6 +149,6 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-torch.library.register_fake("nybble::_linear", _fake_linear, lib=_library)
-torch.library.register_fake("nybble::_dequantize", _fake_dequantize, lib=_library)
-torch.library.register_autograd("nybble::_linear", _backward, setup_context=_save_for_backward, lib=_library)
+torch.library.register_fake("nybble::_linear", _fake_linear, lib=library)
+torch.library.register_fake("nybble::_dequantize", _fake_dequantize, lib=library)
+torch.library.register_autograd("nybble::_linear", _backward, setup_context=_save_for_backward, lib=library)

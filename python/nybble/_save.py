@@ -16,7 +16,7 @@ from typing import Any
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
 
-from . import _core, _ops
+from . import _core
 from ._core import Error
 from ._linear import Linear
 
@@ -52,7 +52,7 @@ def save_pretrained(
 
         name_in_file = _name_mapping(model, kwargs.get("save_original_format", True))
         shard_bytes = _bytes_in(kwargs.get("max_shard_size") or "5GB")
-        layers = [_portable(name_in_file(name), layer) for name, layer in packed.items()]
+        layers = [layer._portable(name_in_file(name)) for name, layer in packed.items()]
         write = partial(_core.save, str(rest), layers, quantizer.settings, str(whole), shard_bytes)
         try:
             notes = write(dialect or quantizer.dialect)
@@ -88,13 +88,6 @@ def _plain_state(model: Any, packed: dict[str, Linear]) -> dict[str, Any]:
 
 def _without_packed(state: dict[str, Any], packed: dict[str, Linear]) -> dict[str, Any]:
     return {k: v for k, v in state.items() if k.endswith(".bias") or k.rpartition(".")[0] not in packed}
-
-
-def _portable(name: str, layer: Linear) -> "_core._SavedLayer":
-    if layer._packed.is_meta:
-        raise Error(f"{name}: expected a weight with values, found one on the meta device")
-    weight = _ops.unpack(layer._packed.cpu(), layer._shape)
-    return name, layer._shape, weight.arrays, weight.divide, layer._stored_activations
 
 
 def _name_mapping(model: Any, original_format: bool) -> Callable[[str], str]:

@@ -21,8 +21,9 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import _core
-from ._checkpoint import Source, torch_dtype
+from ._checkpoint import Source
 from ._core import Error
+from ._dtypes import torch_dtype
 from ._save import save_pretrained
 
 _METHOD = "nybble"

@@ -13,6 +13,7 @@
 #include "checkpoint/output.cpp"
 #include "checkpoint/patterns.cpp"
 #include "checkpoint/quantize.cpp"
+#include "checkpoint/runnable.cpp"
 #include "checkpoint/safetensors.cpp"
 #include "checkpoint/selection.cpp"
 #include "checkpoint/storage.cpp"

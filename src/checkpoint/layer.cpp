@@ -94,41 +94,6 @@ void check_blocks(const Layer& layer, int64_t size, int64_t width, Part matrix, 
   if (layer.has(permutation)) expect_permutations(layer[permutation], {size}, size);
 }
 
-void check_extras(const Layer& layer) {
-  const auto [format, rows, cols] = layer.shape;
-  if (layer.experts > 0 && (layer.has_extras() || layer.has(Part::bias))) {
-    fail("expected no transform or correction on a stack of experts");
-  }
-  expect_floats(layer, Part::bias, {rows});
-  expect_floats(layer, Part::channel_scales, {cols});
-  check_blocks(layer, layer.input_blocks.size, cols, Part::input_matrix, Part::input_permutation);
-  check_blocks(layer, layer.output_blocks.size, rows, Part::output_matrix, Part::output_permutation);
-  if (const auto count = length_of_pair(layer, Part::rotation_pairs, Part::rotation_angles)) {
-    if (*count < 1 || *count > kMaxRotationLayers || cols % kRotationGroup != 0) {
-      fail("expected 1 to {} layers of rotations on a multiple of {} columns, found {} on {}",
-           kMaxRotationLayers, kRotationGroup, *count, cols);
-    }
-    expect_permutations(layer[Part::rotation_pairs], {*count, cols}, kRotationGroup);
-    expect_float_matrix(layer[Part::rotation_angles], {*count, cols / 2});
-  }
-  for (const auto& [down, up] :
-       {std::pair{Part::residual_down, Part::residual_up}, {Part::low_rank_down, Part::low_rank_up}}) {
-    if (const auto rank = length_of_pair(layer, down, up)) {
-      expect_float_matrix(layer[down], {*rank, cols});
-      expect_float_matrix(layer[up], {rows, *rank});
-    }
-  }
-  if (const auto count = length_of_pair(layer, Part::sparse_indices, Part::sparse_weight)) {
-    const Tensor& indices = layer[Part::sparse_indices];
-    if (indices.shape.size() != 1) fail_part(indices, "a list of columns");
-    expect_float_matrix(layer[Part::sparse_weight], {rows, *count});
-    for (const int64_t index : indices.integers()) {
-      if (index < 0 || index >= cols)
-        fail("expected columns below {} in {}, found {}", cols, indices.name, index);
-    }
-  }
-}
-
 }  // namespace
 
 std::string_view name(Part part) {
@@ -162,11 +127,7 @@ Layer Layer::without_extras() const {
 
 std::string Layer::obstacle() const {
   if (experts > 0) return "a stack of experts";
-  if (e5m2) return "E5M2 codes";
-  if (has(Part::rotation_pairs)) return "pairwise rotations";
-  if (input_blocks.size > 0 || output_blocks.size > 0) return "a Hadamard or block transform";
-  if (has(Part::channel_scales)) return "a scale on each input channel";
-  return has_extras() ? "corrections" : "";
+  return e5m2 ? "E5M2 codes" : "";
 }
 
 TensorSpec Layer::dense_spec(DType dtype) const {
@@ -187,6 +148,41 @@ float Layer::usable_input_scale() const {
     largest = std::max(largest, scale);
   }
   return largest;
+}
+
+void check_extras(const Layer& layer) {
+  const auto [format, rows, cols] = layer.shape;
+  if (layer.experts > 0 && (layer.has_extras() || layer.has(Part::bias))) {
+    fail("expected no transform or correction on a stack of experts");
+  }
+  expect_floats(layer, Part::bias, {rows});
+  expect_floats(layer, Part::channel_scales, {cols});
+  check_blocks(layer, layer.input_blocks.size, cols, Part::input_matrix, Part::input_permutation);
+  check_blocks(layer, layer.output_blocks.size, rows, Part::output_matrix, Part::output_permutation);
+  if (const auto count = length_of_pair(layer, Part::rotation_pairs, Part::rotation_angles)) {
+    if (*count < 1 || *count > kMaxRotationLayers || cols % kRotationGroup != 0) {
+      fail("expected 1 to {} layers of rotations on a multiple of {} columns, found {} on {}",
+           kMaxRotationLayers, kRotationGroup, *count, cols);
+    }
+    expect_permutations(layer[Part::rotation_pairs], {*count, cols}, kRotationGroup);
+    expect_float_matrix(layer[Part::rotation_angles], {*count, cols / 2});
+  }
+  for (const auto& [down, up] :
+       {std::pair{Part::residual_down, Part::residual_up}, {Part::low_rank_down, Part::low_rank_up}}) {
+    if (const auto rank = length_of_pair(layer, down, up)) {
+      expect_float_matrix(layer[down], {*rank, cols});
+      expect_float_matrix(layer[up], {rows, *rank});
+    }
+  }
+  if (const auto count = length_of_pair(layer, Part::sparse_indices, Part::sparse_weight)) {
+    const Tensor& indices = layer[Part::sparse_indices];
+    if (indices.shape.size() != 1) fail_part(indices, "a list of columns");
+    expect_float_matrix(layer[Part::sparse_weight], {rows, *count});
+    for (const int64_t index : indices.integers()) {
+      if (index < 0 || index >= cols)
+        fail("expected columns below {} in {}, found {}", cols, indices.name, index);
+    }
+  }
 }
 
 void check_layer(const Layer& layer) {

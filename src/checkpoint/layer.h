@@ -102,5 +102,6 @@ struct Layer {
 
 /// Throws unless the parts fit the shape and each other. After it, no reader can leave a tensor.
 void check_layer(const Layer& layer);
+void check_extras(const Layer& layer);  ///< The part of that which needs no weight.
 
 }  // namespace nybble

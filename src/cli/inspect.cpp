@@ -2,6 +2,7 @@
 #include <algorithm>
 #include <set>
 
+#include "checkpoint/runnable.h"
 #include "cli/report.h"
 #include "support/fail.h"
 
@@ -52,12 +53,13 @@ struct Inspection {
   std::set<std::string> obstacles;
 
   explicit Inspection(const Checkpoint& checkpoint) {
+    std::set<std::string> shared;
     for (const Layer& layer : checkpoint.layers) {
       Tally& group =
           groups[{pattern_of(layer.module), std::string(name(layer.shape.format)), details_of(layer)}];
       for (Tally* tally : {&group, &quantised, &total}) tally->add(layer.elements(), layer.bytes());
       memory += layer.matrices() * weight_sizes(layer.shape).packed;
-      for (const auto& [part, tensor] : layer.parts) memory += part > Part::input_scale ? tensor.bytes() : 0;
+      memory += running_bytes(layer, shared);
       if (layer.has(Part::bias)) add_plain(layer[Part::bias]);
       if (const std::string obstacle = layer.obstacle(); !obstacle.empty()) obstacles.insert(obstacle);
     }

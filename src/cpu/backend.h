@@ -3,6 +3,11 @@
 
 #include "quant/product.h"
 
+namespace nybble {
+struct Attention;
+struct Production;
+}  // namespace nybble
+
 namespace nybble::cpu {
 
 struct Features {
@@ -15,5 +20,17 @@ size_t workspace_bytes(const LinearArgs& args);
 
 /// Runs on OpenMP's threads, which are PyTorch's too. The result does not depend on their number.
 void linear(const Product& args, Kernel kernel, float* workspace);
+
+float dot(const float* a, const float* b, int64_t count);
+
+/// y = addend + x W^T. The addend is y itself, one row for all tokens, or empty.
+void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y);
+
+/// It quantises nothing: every target must have values.
+void produce(const Production& job);
+
+/// Both store the tokens' keys and values. The first leaves their queries in `out`.
+void append_to_cache(const Attention& attention);
+void attend(const Attention& attention);
 
 }  // namespace nybble::cpu

@@ -2,15 +2,19 @@
 // do not exist, so calls stand inside `if constexpr (cuda::kBuilt)`.
 #pragma once
 
+#include "cuda/attention_plan.h"
 #include "cuda/decode_plan.h"
 #include "cuda/expand_plan.h"
+#include "cuda/group_plan.h"
 #include "cuda/mma_plan.h"
 #include "cuda/prefill_plan.h"
 #include "quant/product.h"
 
 namespace nybble {
+struct Attention;
 struct InputQuantizer;
-}
+struct Production;
+}  // namespace nybble
 
 namespace nybble::cuda {
 
@@ -45,16 +49,32 @@ inline bool suits_copy_engine(const Matrix& matrix) {
 /// The maximum must be zero, if it is measured, and so must the padding of native block scales.
 void quantize_input(const InputQuantizer& quantizer, const Device& device);
 
-/// At most kDecodeTokens tokens.
-void decode_linear(const Product& args, const DecodePlan& plan);
+/// For at most one target, with no transform, and aligned rows of up to kMostTokenCols channels.
+void produce_by_token(const Production& job, const Device& device);
+void produce_by_group(const Production& job, const GroupPlan& plan, const Device& device);
+void produce_in_step(const Production& job, const GroupPlan& plan, const Device& device);
 
-/// The input must suit the copy engine.
-void prefill_linear(const Product& args, const PrefillPlan& plan, std::byte* workspace);
+/// Both store the tokens' keys and values. The first leaves their queries in `out`. The second reads
+/// positions and the cache while earlier kernels still run; its mailboxes must be full of 0xFF, and are left
+/// so.
+void append_to_cache(const Attention& attention, const Device& device);
+void attend(const Attention& attention, const AttentionPlan& plan, std::byte* mailboxes,
+            const Device& device);
+
+/// At most kDecodeTokens tokens. The parts differ only in their rows and their pointers.
+void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const DecodeFusion& fusion = {});
+
+/// The same holds for these parts, whose inputs must suit the copy engine.
+void prefill_linear(std::span<const Product> parts, const PrefillPlan& plan, std::byte* workspace);
 
 /// The input must suit the copy engine, and have zeros after each row up to a multiple of 8.
 void mma_linear(const Product& args, const MmaPlan& plan, std::byte* workspace);
 
 void expand_linear(const Product& args, const ExpandPlan& plan, std::byte* workspace);
+
+/// y = addend + x W^T through cuBLASLt. The addend is y itself, one row for all tokens, or empty.
+void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
+                       std::span<std::byte> workspace, const Device& device);
 
 /// Multiplies a piece, and finishes its part of the output.
 void native_gemm(const Product& args, const NativeGemm& piece);

@@ -7,6 +7,7 @@
 #include <mutex>
 
 #include "cuda/runtime.h"
+#include "quant/pass.h"
 #include "support/fail.h"
 
 namespace nybble::cuda {
@@ -101,8 +102,13 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
 
   cublasLtMatmulPreferenceOpaque_t preference;
   NYBBLE_BLAS(cublasLtMatmulPreferenceInit_internal, &preference, sizeof preference);
-  const auto x_bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(problem.x)) | 256;
-  prefer<uint32_t>(&preference, CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, x_bits & -x_bits);
+  for (const auto& [attribute, data] : {std::pair{CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_A_BYTES, problem.w},
+                                        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_B_BYTES, problem.x},
+                                        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_C_BYTES, problem.y},
+                                        {CUBLASLT_MATMUL_PREF_MIN_ALIGNMENT_D_BYTES, problem.y}}) {
+    const auto bits = static_cast<uint32_t>(reinterpret_cast<uintptr_t>(data)) | 256;
+    prefer<uint32_t>(&preference, attribute, bits & -bits);
+  }
   prefer<uint64_t>(&preference, CUBLASLT_MATMUL_PREF_MAX_WORKSPACE_BYTES, workspace.size());
   // The other ways to finish a split of k round partial sums, or add them in whatever order they arrive.
   prefer<uint32_t>(&preference, CUBLASLT_MATMUL_PREF_REDUCTION_SCHEME_MASK,
@@ -119,6 +125,16 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
   NYBBLE_BLAS(cublasLtMatmul, handle, &operation, &problem.alpha, problem.w, &w, problem.x, &x, &problem.beta,
               problem.y, &y, problem.y, &y, &choice.algo, workspace.data(), workspace.size(),
               stream_of(device));
+}
+
+void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
+                       std::span<std::byte> workspace, const Device& device) {
+  if (addend.data != nullptr && addend.data != y.data)
+    run_pass(RepeatRowPass{addend, y}, y.rows, y.cols, device);
+  const cudaDataType type = x.dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
+  gemm({type, type, x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data, x.stride, y.data,
+        y.stride, 1, addend.data != nullptr ? 1.F : 0.F},
+       workspace, device);
 }
 
 }  // namespace nybble::cuda

@@ -13,7 +13,7 @@ namespace nybble::cuda {
 constexpr auto kE2m1Type =
     static_cast<cudaDataType>(33);  // CUDA_R_4F_E2M1, which has a name from CUDA 12.8 on.
 
-/// y = alpha x W^T + beta y with F32 sums. All matrices are row-major, and `w` and `y` are 256-byte aligned.
+/// y = alpha x W^T + beta y with F32 sums. All matrices are row-major.
 struct Gemm {
   cudaDataType input_type, output_type;
   int64_t tokens, rows, cols;

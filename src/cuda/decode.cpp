@@ -18,29 +18,33 @@ CUtensorMap activation_map(const Matrix& x, const DecodePlan& plan) {
 
 }  // namespace
 
-void decode_linear(const Product& args, const DecodePlan& plan) {
+void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const DecodeFusion& fusion) {
+  const Product& args = parts[0];
   const WeightShape& shape = args.weight.shape;
-  const PackedLayout layout(shape);
-  const bool aligned = suits_copy_engine(args.x);
-  const bool mapped = plan.hopper && aligned && shape.cols % 8 == 0;
+  const bool aligned = std::ranges::all_of(parts, suits_copy_engine, &Product::x);
   const DeviceScope scope(args.device);
-  const DecodeParams params{.x_map = mapped ? activation_map(args.x, plan) : CUtensorMap{},
-                            .plan = plan,
-                            .atoms = static_cast<const char*>(args.weight.data),
-                            .factors = row_factors(args.weight),
-                            .token_scales = args.token_scales,
-                            .x = static_cast<const uint16_t*>(args.x.data),
-                            .y = static_cast<uint16_t*>(args.y.data),
-                            .bias = args.bias,
-                            .x_stride = args.x.stride,
-                            .y_stride = args.y.stride,
-                            .tokens = static_cast<int>(args.x.rows),
-                            .rows = static_cast<int>(shape.rows),
-                            .cols = static_cast<int>(shape.cols),
-                            .strips = static_cast<int>(layout.strips),
-                            .columns = static_cast<int>(layout.columns),
-                            .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
-                            .has_x_map = mapped};
+  DecodeParams params{.plan = plan,
+                      .y_stride = args.y.stride,
+                      .tokens = static_cast<int>(args.x.rows),
+                      .cols = static_cast<int>(shape.cols),
+                      .columns = static_cast<int>(PackedLayout(shape).columns),
+                      .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
+                      .has_x_map = plan.hopper && aligned && shape.cols % 8 == 0,
+                      .scales_tokens = args.token_scales != nullptr || fusion.unnormalised.data != nullptr,
+                      .fusion = fusion};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Product& part = parts[i];
+    if (params.has_x_map) params.x_maps[i] = activation_map(part.x, plan);
+    params.parts[i] = {.atoms = static_cast<const char*>(part.weight.data),
+                       .factors = row_factors(part.weight),
+                       .token_scales = part.token_scales,
+                       .x = static_cast<const uint16_t*>(part.x.data),
+                       .y = static_cast<uint16_t*>(part.y.data),
+                       .bias = part.bias,
+                       .x_stride = part.x.stride,
+                       .rows = static_cast<int>(part.weight.shape.rows),
+                       .strips = static_cast<int>(PackedLayout(part.weight.shape).strips)};
+  }
   const void* kernel = with_format(shape.format, [&](auto format) {
     return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
   });

@@ -19,6 +19,7 @@
 
 #include "cuda/atom.cuh"
 #include "cuda/decode.h"
+#include "cuda/decode_epilogue.cuh"
 #include "cuda/ring.cuh"
 
 namespace nybble::cuda {
@@ -46,9 +47,11 @@ class DecodeCta {
         shared_(shared),
         ring_(shared + plan_.ring_offset, plan_.stages, plan_.stage_bytes),
         rank_(is_split() ? static_cast<int>(blockIdx.x % 2) : 0),
-        strips_(Range{0, p_.strips}.piece(cluster() % p_.strips, plan_.clusters)),
+        part_((cluster() >= plan_.first_clusters[1]) + (cluster() >= plan_.first_clusters[2])),
+        strips_(Range{0, part_strips()}.piece(cluster_in_part() % part_strips(),
+                                              plan_.first_clusters[part_ + 1] - plan_.first_clusters[part_])),
         columns_(Range{0, p_.columns}.piece(rank_, plan_.split)),
-        tiles_(ceil_div(strips_.size(), plan_.tile_strips)) {}
+        tiles_(ceil_div(strips_.size(), plan_.tile_strips) << gated()) {}
 
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
@@ -69,6 +72,7 @@ class DecodeCta {
 
  private:
   using Operand = Atom<kFormat, kType>;
+  using Row = DecodeRow<kType, kOctets>;
   using Sums = float[kOctets][4];  // [octet][2 r + i]: row g + 8 r, token 8 octet + 2 t + i.
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
@@ -80,25 +84,24 @@ class DecodeCta {
     int codes, scales, x[kOctets];
   };
 
-  /// One row's sums for an octet of tokens.
-  struct RowSums {
-    float4 quads[2];
-  };
-
-  /// What the thread that finishes a row needs to know about it.
-  struct Row {
-    int index;
-    bool live;
-    float factor;
-    uint32_t bias;
+  struct Tile {
+    int part;
+    Range strips;
   };
 
   NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
   NYBBLE_DEVICE int cluster() const { return static_cast<int>(is_split() ? blockIdx.x / 2 : blockIdx.x); }
+  NYBBLE_DEVICE int cluster_in_part() const { return cluster() - plan_.first_clusters[part_]; }
+  NYBBLE_DEVICE int part_strips() const { return p_.parts[part_].strips; }
+  NYBBLE_DEVICE int gated() const { return plan_.epilogue == Epilogue::swiglu; }
+
+  NYBBLE_DEVICE Tile tile_at(int index) const {
+    return {part_ + (index & gated()), strips_.piece(index >> gated(), tiles_ >> gated())};
+  }
 
   /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds
   /// their place on the SM for as long as the others do; ending early made the next layers up to 30% slower.
-  NYBBLE_DEVICE bool is_understudy() const { return cluster() >= p_.strips; }
+  NYBBLE_DEVICE bool is_understudy() const { return cluster_in_part() >= part_strips(); }
 
   NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
 
@@ -121,14 +124,14 @@ class DecodeCta {
     ptx::cluster_wait();
   }
 
-  /// Calls load(tile's strips, step's columns) for each step, as soon as its stage is free.
+  /// Calls load(tile, step's columns) for each step, as soon as its stage is free.
   template <class Load>
   NYBBLE_DEVICE void for_each_step(Load load) {
-    for (int tile = 0; tile < tiles_; ++tile) {
-      const Range strips = strips_.piece(tile, tiles_);
+    for (int index = 0; index < tiles_; ++index) {
+      const Tile tile = tile_at(index);
       for (int column = columns_.begin; column < columns_.end; column += plan_.step_columns) {
         ring_.wait_until_empty();
-        load(strips, Range{column, min(column + plan_.step_columns, columns_.end)});
+        load(tile, Range{column, min(column + plan_.step_columns, columns_.end)});
         ring_.advance();
       }
     }
@@ -138,13 +141,14 @@ class DecodeCta {
   NYBBLE_DEVICE void load_weights() {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
     LaneLoader lanes(ring_, plan_.stages);
-    for_each_step([&](Range strips, Range columns) {
-      const RowCopy copy{ring_.stage(),
-                         plan_.step_columns * kAtomBytes,
-                         p_.atoms + strips.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes,
-                         strip_bytes,
-                         strips.size(),
-                         columns.size() * kAtomBytes};
+    for_each_step([&](Tile tile, Range columns) {
+      const RowCopy copy{
+          ring_.stage(),
+          plan_.step_columns * kAtomBytes,
+          p_.parts[tile.part].atoms + tile.strips.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes,
+          strip_bytes,
+          tile.strips.size(),
+          columns.size() * kAtomBytes};
       if constexpr (kHopper) {
         load_in_bulk(copy, ring_.full());
       } else {
@@ -158,45 +162,45 @@ class DecodeCta {
     int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
     LaneLoader lanes(ring_, plan_.stages);
     if constexpr (kHopper) {
-      if (p_.has_x_map) ptx::prefetch_map(&p_.x_map);
+      if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + gated()]);
     }
-    for_each_step([&](Range /*strips*/, Range columns) {
+    for_each_step([&](Tile tile, Range columns) {
       if constexpr (kHopper) {
         ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
         if (!p_.has_x_map) {
-          copy_activations(columns, lanes);
+          copy_activations(p_.parts[tile.part], columns, lanes);
         } else if (ptx::elect_one()) {
           ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch);
-          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_map, columns.begin * kColumnBytes / 8, 0,
-                        ring_.full());
+          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_maps[tile.part],
+                        columns.begin * kColumnBytes / 8, 0, ring_.full());
         }
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
       } else {
-        copy_activations(columns, lanes);
+        copy_activations(p_.parts[tile.part], columns, lanes);
       }
     });
     lanes.finish();
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
-  NYBBLE_DEVICE void copy_activations(Range columns, LaneLoader& lanes) const {
+  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader& lanes) const {
     const uint32_t to = ring_.stage() + plan_.x_offset;
     const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
-    copy_by_elements(to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
-    lanes.load({to, plan_.x_pitch, reinterpret_cast<const char*>(p_.x + columns.begin * kAtomCols),
-                p_.x_stride * 2, p_.tokens, copyable * kColumnBytes});
+    copy_by_elements(part, to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
+    lanes.load({to, plan_.x_pitch, reinterpret_cast<const char*>(part.x + columns.begin * kAtomCols),
+                part.x_stride * 2, p_.tokens, copyable * kColumnBytes});
   }
 
   /// For a last, partial column and for misaligned input. Padding must be zero: the weights there are, but
   /// stale bytes could be NaN.
-  NYBBLE_DEVICE void copy_by_elements(uint32_t to, Range columns) const {
+  NYBBLE_DEVICE void copy_by_elements(const DecodePart& part, uint32_t to, Range columns) const {
 #pragma unroll 1
     for (int i = ptx::lane_index(); i < columns.size() * kAtomCols; i += 32) {
       const int k = columns.begin * kAtomCols + i;
 #pragma unroll 4
       for (int token = 0; token < p_.tokens; ++token) {
         ptx::shared<uint16_t>(to + token * plan_.x_pitch + 2 * i) =
-            k < p_.cols ? __ldcg(p_.x + token * p_.x_stride + k) : 0;
+            k < p_.cols ? __ldcg(part.x + token * part.x_stride + k) : 0;
       }
     }
   }
@@ -212,29 +216,24 @@ class DecodeCta {
           ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
     }
 
-    for (int tile = 0; tile < tiles_; ++tile) {
-      const Range strips = strips_.piece(tile, tiles_);
+    for (int index = 0; index < tiles_; ++index) {
+      const auto [part, strips] = tile_at(index);
       const int slots = (strips.size() * plan_.step_columns - warp + kDecodeWarps - 1) / kDecodeWarps;
-      const Row row = begin_row(strips);
+      // Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
+      const int first_row = strips.begin * kAtomRows;
+      Row row(p_, part, shared_, first_row, is_understudy() ? 0 : strips.end * kAtomRows);
+      if constexpr (kHopper)
+        ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
+      row.fetch(2 * warp < strips.size());
+      if (p_.scales_tokens && index <= gated()) find_token_scales<kType>(p_, part, shared_, warp);
       Sums sums[kDecodeSlots] = {};
       const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, slots, sums);
-      if (p_.token_scales != nullptr) scale_tokens(sums);
       finish_tile(last_stage, warp, strips, slots, sums, row);
-      if (tile + 1 < tiles_) {
+      if (index + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
         Ring::release(last_stage);
       }
     }
-  }
-
-  /// Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
-  NYBBLE_DEVICE Row begin_row(Range strips) const {
-    Row row{strips.begin * kAtomRows + static_cast<int>(threadIdx.x)};
-    row.live = !is_understudy() && row.index < min(strips.end * kAtomRows, p_.rows);
-    if (row.live) row.factor = p_.factors[row.index];
-    if constexpr (kHopper) ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
-    if (row.live) row.bias = load_bias(p_.bias, row.index);
-    return row;
   }
 
   /// Returns the tile's last stage, which it does not release. There is a loop for each count of slots: with
@@ -299,16 +298,6 @@ class DecodeCta {
     }
   }
 
-  NYBBLE_DEVICE void scale_tokens(Sums (&sums)[kDecodeSlots]) const {
-#pragma unroll
-    for (int i = 0; i < 2 * kOctets; ++i) {
-      const float scale =
-          __ldcg(p_.token_scales + min(i / 2 * 8 + ptx::lane_index() % 4 * 2 + i % 2, p_.tokens - 1));
-#pragma unroll
-      for (Sums& slot : sums) slot[i / 2][i % 2] *= scale, slot[i / 2][i % 2 + 2] *= scale;
-    }
-  }
-
   /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes
   /// them over the atoms that it has just used, which costs no memory and no barrier before the write.
   NYBBLE_DEVICE void finish_tile(uint32_t stage, int warp, Range strips, int slots,
@@ -337,7 +326,7 @@ class DecodeCta {
       if (!warp_has_rows) continue;
       const RowSums total = add_up(partials, kAtomBytes, plan_.step_columns);
       if (!is_split()) {
-        store(row.live, row, o, total);
+        row.store(true, o, total);
       } else if constexpr (kHopper) {
         const uint32_t to = inbox + (rank_ * kOctets + o) * kSumsBytes;
         ptx::send_if(has_row, owner, to, total.quads[0], inbox_barrier());
@@ -349,7 +338,7 @@ class DecodeCta {
       ptx::barrier_wait_cluster(inbox_barrier(), 0);
 #pragma unroll
       for (int o = 0; o < kOctets; ++o) {
-        store(row.live && owner == rank_, row, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, 2));
+        row.store(owner == rank_, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, 2));
       }
     }
   }
@@ -373,23 +362,11 @@ class DecodeCta {
     return total;
   }
 
-  NYBBLE_DEVICE void store(bool wanted, const Row& row, int octet, const RowSums& total) const {
-    const auto& [a, b] = total.quads;
-    const float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
-    const float bias = bias_value(row.bias, p_.bias.dtype);
-    const int tokens = wanted ? p_.tokens - 8 * octet : 0;
-    uint16_t* y = p_.y + 8 * octet * p_.y_stride + row.index;
-#pragma unroll
-    for (int i = 0; i < 8; ++i, y += p_.y_stride) {
-      ptx::store_global_if(i < tokens, y, finish<kType>(sums[i], row.factor, bias));
-    }
-  }
-
   const DecodeParams& p_;
   const DecodePlan& plan_;
   uint32_t shared_;
   Ring ring_;
-  int rank_;
+  int rank_, part_;
   Range strips_, columns_;
   int tiles_;
 };

@@ -10,19 +10,26 @@ namespace nybble::cuda {
 
 constexpr int kDecodeThreads = (kDecodeWarps + 2) * 32;
 
-struct DecodeParams {
-  CUtensorMap x_map;
-  DecodePlan plan;
+struct DecodePart {
   const char* atoms;
   const float* factors;
   const float* token_scales;
   const uint16_t* x;
   uint16_t* y;
   Matrix bias;
-  int64_t x_stride, y_stride;
-  int tokens, rows, cols, strips, columns;
+  int64_t x_stride;
+  int rows, strips;
+};
+
+struct DecodeParams {
+  CUtensorMap x_maps[kMostParts];
+  DecodePlan plan;
+  int64_t y_stride;
+  int tokens, cols, columns;
   int copyable_columns;  // Atom columns of x that are whole and 16-byte aligned.
-  bool has_x_map;
+  bool has_x_map, scales_tokens;
+  DecodeFusion fusion;
+  DecodePart parts[kMostParts];
 };
 
 template <Format kFormat>

@@ -43,6 +43,7 @@ NYBBLE_PASS(QuantizePass);
 NYBBLE_PASS(DequantizePass);
 NYBBLE_PASS(PackRowsPass);
 NYBBLE_PASS(WidenInputPass);
+NYBBLE_PASS(RepeatRowPass);
 NYBBLE_PASS(FoldWeightPass);
 NYBBLE_PASS(NativeWeightPass<Format::nvfp4>);
 NYBBLE_PASS(NativeWeightPass<Format::mxfp8>);

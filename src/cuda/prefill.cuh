@@ -103,7 +103,7 @@ class PrefillCta {
   using Sums = float[kSums];  // [4 j + 2 r + i]: row g + 8 r, token 8 j + 2 t + i.
 
   struct Corner {
-    int row, token;
+    int part, row, token;
   };
 
   /// What a thread needs to finish a tile. It comes from DRAM, so it is asked for before the tile begins.
@@ -117,7 +117,9 @@ class PrefillCta {
   NYBBLE_DEVICE Corner corner_of(int tile) const {
     const int first = tile / (kBand * plan_.row_tiles) * kBand, width = min(kBand, plan_.token_tiles - first);
     const int in_band = tile - first * plan_.row_tiles;
-    return {in_band / width * kRows, (first + in_band % width) * kTokens};
+    const int row_tile = in_band / width,
+              part = (row_tile >= p_.first_tiles[1]) + (row_tile >= p_.first_tiles[2]);
+    return {part, (row_tile - p_.first_tiles[part]) * kRows, (first + in_band % width) * kTokens};
   }
 
   /// Calls load(corner, step) in one lane for each step, as soon as its stage is free.
@@ -138,22 +140,26 @@ class PrefillCta {
   NYBBLE_DEVICE void load_weights() {
     for_each_step([&](Corner corner, int step) {
       ptx::barrier_expect(ring_.full(), kWeightBytes);
-      ptx::copy_box(ring_.stage() + kAtomsOffset, &p_.weight_map, 0, step * kColumns, corner.row / kAtomRows,
-                    ring_.full());
+      ptx::copy_box(ring_.stage() + kAtomsOffset, &p_.parts[corner.part].weight_map, 0, step * kColumns,
+                    corner.row / kAtomRows, ring_.full());
     });
   }
 
   /// A last tile that is not full has a map of its own, since the copy engine is slow to make rows of zeros.
   /// What it leaves in the stage only reaches sums that nobody stores.
   NYBBLE_DEVICE void load_activations() {
-    if (p_.tokens >= kTokens) ptx::prefetch_map(&p_.x_map);
-    if (p_.tokens % kTokens != 0) ptx::prefetch_map(&p_.last_x_map);
-    if (p_.has_y_map) ptx::prefetch_map(&p_.y_map);
+#pragma unroll 1
+    for (int i = 0; i < kMostParts && p_.first_tiles[i] < plan_.row_tiles; ++i) {
+      if (p_.tokens >= kTokens) ptx::prefetch_map(&p_.parts[i].x_map);
+      if (p_.tokens % kTokens != 0) ptx::prefetch_map(&p_.parts[i].last_x_map);
+      if (p_.has_y_map) ptx::prefetch_map(&p_.parts[i].y_map);
+    }
     ptx::wait_for_previous_kernel();
     for_each_step([&](Corner corner, int step) {
       const bool scaled = kAtomsOffset > kScalesOffset && p_.has_scale_map;
       const int tokens = min(p_.tokens - corner.token, kTokens);
-      const CUtensorMap* map = tokens < kTokens ? &p_.last_x_map : &p_.x_map;
+      const PrefillPart& part = p_.parts[corner.part];
+      const CUtensorMap* map = tokens < kTokens ? &part.last_x_map : &part.x_map;
       ptx::barrier_expect(ring_.full(), kPanels * 128 * tokens + (scaled ? kAtomsOffset - kScalesOffset : 0));
 #pragma unroll
       for (int i = 0; i < kPanels; ++i) {
@@ -161,7 +167,7 @@ class PrefillCta {
                       ring_.full());
       }
       if (scaled) {
-        ptx::copy_box(ring_.stage() + kScalesOffset, &p_.scale_map, corner.token / 2, step * kPanels,
+        ptx::copy_box(ring_.stage() + kScalesOffset, &part.scale_map, corner.token / 2, step * kPanels,
                       ring_.full());
       }
     });
@@ -175,8 +181,8 @@ class PrefillCta {
 
     Schedule schedule(plan_, cta());
     for (Segment segment{}; schedule.next(segment);) {
-      const Corner corner = corner_of(segment.tile);
-      if (p_.token_scales != nullptr && segment.end == plan_.steps) request_token_scales(corner, warp / 4);
+      Corner corner = corner_of(segment.tile);
+      if (p_.has_token_scales && segment.end == plan_.steps) request_token_scales(corner, warp / 4);
       Finishing finishing;
       if constexpr (kFetchesLate) {
         prefetch(corner, warp);
@@ -189,6 +195,8 @@ class PrefillCta {
         hand_on(warp, sums);
         continue;
       }
+      if constexpr (kTiling.loop == Loop::fp8)
+        corner = corner_of(ptx::uniform(segment.tile));  // Or it spills.
       if constexpr (kFetchesLate) finishing = fetch(corner, warp);
       if (segment.begin > 0) collect(warp, segment.tile, sums);
       store(warp, corner, finishing, sums);
@@ -202,25 +210,28 @@ class PrefillCta {
   NYBBLE_DEVICE void request_token_scales(Corner corner, int group) const {
     const int token = static_cast<int>(threadIdx.x % 128) * 4;
     if (token < kTokens && corner.token + token < p_.tokens) {
-      ptx::copy_16_async(token_scales(group) + 4 * token, p_.token_scales + corner.token + token);
+      ptx::copy_16_async(token_scales(group) + 4 * token,
+                         p_.parts[corner.part].token_scales + corner.token + token);
     }
     ptx::commit_copies();
   }
 
   NYBBLE_DEVICE void prefetch(Corner corner, int warp) const {
-    const int64_t row = min(corner.row + warp * kAtomRows + ptx::lane_index() / 2, p_.rows - 1);
-    ptx::prefetch(p_.factors + row);
-    if (p_.bias.data != nullptr)
-      ptx::prefetch(static_cast<const char*>(p_.bias.data) + row * size_of(p_.bias.dtype));
+    const PrefillPart& part = p_.parts[corner.part];
+    const int64_t row = min(corner.row + warp * kAtomRows + ptx::lane_index() / 2, part.rows - 1);
+    ptx::prefetch(part.factors + row);
+    if (part.bias.data != nullptr)
+      ptx::prefetch(static_cast<const char*>(part.bias.data) + row * size_of(part.bias.dtype));
   }
 
   NYBBLE_DEVICE Finishing fetch(Corner corner, int warp) const {
+    const PrefillPart& part = p_.parts[corner.part];
     Finishing finishing;
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
-      const int row = min(corner.row + warp * kAtomRows + 8 * r + ptx::lane_index() / 4, p_.rows - 1);
-      finishing.factors[r] = p_.factors[row];
-      finishing.biases[r] = load_bias(p_.bias, row);
+      const int row = min(corner.row + warp * kAtomRows + 8 * r + ptx::lane_index() / 4, part.rows - 1);
+      finishing.factors[r] = part.factors[row];
+      finishing.biases[r] = load_bias(part.bias, row);
     }
     return finishing;
   }
@@ -290,12 +301,13 @@ class PrefillCta {
     ptx::wait_for_copies<0>(0);
     if (warp % 4 == 0) ptx::wait_for_stores();
     ptx::sync_warpgroup(group);
-    if (p_.token_scales != nullptr) scale_tokens(token_scales(group), sums);
+    if (p_.has_token_scales) scale_tokens(token_scales(group), sums);
     const uint32_t in_box =
         (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
     const float factors[] = {finishing.factors[0] * MainLoop::kUnit, finishing.factors[1] * MainLoop::kUnit};
-    const float biases[] = {bias_value(finishing.biases[0], p_.bias.dtype),
-                            bias_value(finishing.biases[1], p_.bias.dtype)};
+    const DType bias_type = p_.parts[corner.part].bias.dtype;
+    const float biases[] = {bias_value(finishing.biases[0], bias_type),
+                            bias_value(finishing.biases[1], bias_type)};
 #pragma unroll
     for (int token = 0; token < kTokens; token += kBoxTokens) {
       const uint32_t box =
@@ -320,7 +332,7 @@ class PrefillCta {
         ptx::wait_for_stores<greater(kBoxes - 2, 0)>();
       }
       ptx::sync_warpgroup(group);
-      send(warp, box, {corner.row + group * kGroupRows, corner.token + token});
+      send(warp, box, {corner.part, corner.row + group * kGroupRows, corner.token + token});
     }
   }
 
@@ -333,16 +345,17 @@ class PrefillCta {
   }
 
   NYBBLE_DEVICE void send(int warp, uint32_t box, Corner corner) const {
+    const PrefillPart& part = p_.parts[corner.part];
     if (p_.has_y_map) {
-      if (warp % 4 == 0 && ptx::elect_one()) ptx::store_box(&p_.y_map, corner.row, corner.token, box);
+      if (warp % 4 == 0 && ptx::elect_one()) ptx::store_box(&part.y_map, corner.row, corner.token, box);
       return;
     }
     // Output that is too badly aligned for the copy engine.
 #pragma unroll 1
     for (int i = static_cast<int>(threadIdx.x % 128); i < kBoxTokens * kGroupRows; i += 128) {
       const int token = i / kGroupRows, row = i % kGroupRows;
-      ptx::store_global_if(corner.token + token < p_.tokens && corner.row + row < p_.rows,
-                           p_.y + (corner.token + token) * p_.y_stride + corner.row + row,
+      ptx::store_global_if(corner.token + token < p_.tokens && corner.row + row < part.rows,
+                           part.y + (corner.token + token) * p_.y_stride + corner.row + row,
                            ptx::shared<uint16_t>(box + token * 128 + (2 * row ^ token % 8 * 16)));
     }
   }

@@ -5,23 +5,29 @@
 #include <vector_types.h>
 
 #include "cuda/prefill_plan.h"
-#include "nybble/linear.h"
+#include "nybble/fused.h"
 
 namespace nybble::cuda {
 
-struct PrefillParams {
+struct PrefillPart {
   CUtensorMap weight_map, x_map, last_x_map, scale_map, y_map;
-  PrefillPlan plan;
   const float* factors;
   const float* token_scales;
   Matrix bias;
   uint16_t* y;
+  int rows;
+};
+
+struct PrefillParams {
+  PrefillPlan plan;
+  int first_tiles[kMostParts];  // Each part starts a new row tile.
   int64_t y_stride;
   uint64_t* flags;
   float4* sums;
-  int tokens, rows;
+  int tokens;
   DType y_dtype;
-  bool has_scale_map, has_y_map;
+  bool has_token_scales, has_scale_map, has_y_map;
+  PrefillPart parts[kMostParts];
 };
 
 template <Format kFormat>

@@ -44,6 +44,21 @@ NYBBLE_DEVICE float4 load_shared_if(bool wanted, uint32_t address) {
   return v;
 }
 
+NYBBLE_DEVICE void store_shared_if(bool wanted, uint32_t address, float value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.shared.f32 [%0], %1;}" ::"r"(address), "f"(value),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
+NYBBLE_DEVICE uint32_t load_global_if(bool wanted, const uint16_t* address) {
+  uint32_t value = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.u16 %0, [%1];}"
+               : "+r"(value)
+               : "l"(address), "r"(uint32_t{wanted})
+               : "memory");
+  return value;
+}
+
 NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1;}" ::"l"(address), "h"(value),
                "r"(uint32_t{wanted})
@@ -80,6 +95,22 @@ NYBBLE_DEVICE uint64_t load_acquire(const uint64_t* flag) {
   uint64_t value;
   asm volatile("ld.acquire.gpu.global.u64 %0, [%1];" : "=l"(value) : "l"(flag) : "memory");
   return value;
+}
+
+/// For words that another CTA is waiting for, and that need no flag: each says by its value that it has come.
+NYBBLE_DEVICE void store_relaxed(float4* to, float4 v) {
+  asm volatile("st.relaxed.gpu.global.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(v.x), "f"(v.y), "f"(v.z),
+               "f"(v.w)
+               : "memory");
+}
+
+NYBBLE_DEVICE float4 load_relaxed(const float4* from) {
+  float4 v;
+  asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
+               : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
+               : "l"(from)
+               : "memory");
+  return v;
 }
 
 NYBBLE_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
@@ -138,6 +169,13 @@ NYBBLE_DEVICE void wait_for_copies(int pending) {
 /// Four 8 x 8 matrices of 16-bit values; lane 8 i + r gives the address of row r of matrix i.
 NYBBLE_DEVICE void load_matrices(uint32_t (&out)[4], uint32_t address) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
+               : "r"(address)
+               : "memory");
+}
+
+NYBBLE_DEVICE void load_matrices_transposed(uint32_t (&out)[4], uint32_t address) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(out[0]), "=r"(out[1]), "=r"(out[2]), "=r"(out[3])
                : "r"(address)
                : "memory");
@@ -211,6 +249,10 @@ NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint
       : "memory");
 }
 
+NYBBLE_DEVICE void prefetch_bulk(const void* from, uint32_t bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes) : "memory");
+}
+
 /// A box of a tensor map, by its corner. What lies outside the tensor arrives as zeros.
 NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int i, int j, uint32_t barrier) {
   asm volatile(
@@ -261,6 +303,18 @@ NYBBLE_DEVICE void fence_barrier_init() { asm volatile("fence.mbarrier_init.rele
 
 NYBBLE_DEVICE void cluster_arrive() { asm volatile("barrier.cluster.arrive.relaxed;" ::: "memory"); }
 NYBBLE_DEVICE void cluster_wait() { asm volatile("barrier.cluster.wait;" ::: "memory"); }
+
+/// Unlike the two above, this also makes store_in() visible.
+NYBBLE_DEVICE void cluster_sync() {
+  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
+}
+
+NYBBLE_DEVICE void store_in(int rank, uint32_t address, float value) {
+  asm volatile(
+      "{.reg .b32 a; mapa.shared::cluster.u32 a, %0, %1; st.shared::cluster.f32 [a], %2;}" ::"r"(address),
+      "r"(rank), "f"(value)
+      : "memory");
+}
 
 /// Stores into the shared memory of CTA `rank`, and counts the 16 bytes on that CTA's barrier.
 NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float4 value, uint32_t barrier) {

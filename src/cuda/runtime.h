@@ -3,6 +3,8 @@
 
 #include <cuda_runtime_api.h>
 
+#include <algorithm>
+
 #include "cuda/backend.h"
 
 namespace nybble::cuda {
@@ -31,6 +33,16 @@ struct Launch {
   int cluster = 1;
   bool overlap = false;  // Programmatic dependent launch: the kernel must execute griddepcontrol.wait.
 };
+
+/// For a kernel between two decode launches on Hopper. It takes their place, half of every SM, so that the
+/// next one again finds one free place on each. Its spare CTAs must wait for the previous kernel.
+inline Launch in_decode_slots(Launch shape, int64_t tokens, const Gpu& gpu) {
+  shape.overlap = gpu.is_hopper();
+  if (!gpu.is_hopper() || tokens > kDecodeTokens) return shape;
+  shape.blocks = std::max(shape.blocks, gpu.sms / shape.cluster * shape.cluster);
+  shape.shared_bytes = std::max(shape.shared_bytes, kDecodeSharedBytes);
+  return shape;
+}
 
 /// Launches a kernel that takes one struct.
 void launch(const void* kernel, const Launch& shape, const void* params, const Device& device);

@@ -53,10 +53,10 @@ NYBBLE_HD uint32_t encode_e2m1(float value) {
 /// Decoding what was encoded, in fewer steps: a sum with `magic` has the element's step as its last bit.
 template <int kMantissa, int kBias>
 NYBBLE_HD float round_to_minifloat(float value, float largest) {
-  const float magnitude = lesser(float_of(magnitude_bits(value)), largest);
+  const uint32_t magnitude = lesser(magnitude_bits(value), bits_of(largest));
   const float magic =
-      float_of((bits_of(greater(magnitude, pow2(1 - kBias))) & kInfBits) + ((23 - kMantissa) << 23));
-  return float_of(bits_of(magnitude + magic - magic) | (bits_of(value) & kSignBit));
+      float_of((greater(magnitude, bits_of(pow2(1 - kBias))) & kInfBits) + ((23 - kMantissa) << 23));
+  return float_of(bits_of(float_of(magnitude) + magic - magic) | (bits_of(value) & kSignBit));
 }
 
 NYBBLE_HD float round_to_e2m1(float value) { return round_to_minifloat<1, 1>(value, kE2m1Max); }
@@ -133,6 +133,23 @@ NYBBLE_HD uint32_t encode_pair(DType dtype, float low, float high) {
   return dtype == DType::f16 ? encode_f16(low) | uint32_t{encode_f16(high)} << 16
                              : encode_bf16(low) | uint32_t{encode_bf16(high)} << 16;
 #endif
+}
+
+/// Half 0 of such a pair is the low one.
+NYBBLE_HD float decode_half(DType dtype, uint32_t pair, int half) {
+  if (dtype == DType::bf16) return float_of(half == 0 ? pair << 16 : pair & 0xFFFF0000);
+#ifdef __CUDA_ARCH__
+  float value;
+  asm("cvt.f32.f16 %0, %1;" : "=f"(value) : "h"(static_cast<uint16_t>(pair >> 16 * half)));
+  return value;
+#else
+  return decode_f16(pair >> 16 * half & 0xFFFF);
+#endif
+}
+
+NYBBLE_HD float round_to(DType dtype, float value) {
+  if (dtype == DType::bf16) return float_of(encode_pair(dtype, 0, value));
+  return dtype == DType::f16 ? decode_half(dtype, encode_pair(dtype, value, 0), 0) : value;
 }
 
 NYBBLE_HD constexpr int size_of(DType dtype) { return dtype == DType::f32 ? 4 : 2; }

@@ -47,13 +47,13 @@ void fill_bytes(void* data, int byte, size_t bytes, const Device& device) {
 
 void Buffer::fill(int byte) { fill_bytes(data(), byte, size_, device_); }
 
-void Buffer::copy_from(const void* source) { copy(data(), source, size_); }
-void Buffer::copy_to(void* target, size_t bytes) const { copy(target, data(), bytes); }
+void Buffer::copy_from(const void* source) { copy_bytes(data(), source, size_, device_); }
+void Buffer::copy_to(void* target, size_t bytes) const { copy_bytes(target, data(), bytes, device_); }
 
-void Buffer::copy(void* target, const void* source, size_t bytes) const {
+void copy_bytes(void* target, const void* source, size_t bytes, const Device& device) {
   if (bytes == 0) return;
   if constexpr (cuda::kBuilt) {
-    if (device_.is_cuda()) return cuda::copy(target, source, bytes, device_);
+    if (device.is_cuda()) return cuda::copy(target, source, bytes, device);
   }
   std::memcpy(target, source, bytes);
 }

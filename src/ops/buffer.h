@@ -14,6 +14,9 @@ void require_usable(const Device& device);
 /// On a GPU it only enqueues the work.
 void fill_bytes(void* data, int byte, size_t bytes, const Device& device);
 
+/// Either side may be on the host. Waits for the stream.
+void copy_bytes(void* target, const void* source, size_t bytes, const Device& device);
+
 class Buffer {
  public:
   /// Aligned to 256 bytes, with unspecified contents.
@@ -30,8 +33,6 @@ class Buffer {
   void copy_to(void* target, size_t bytes) const;
 
  private:
-  void copy(void* target, const void* source, size_t bytes) const;
-
   std::unique_ptr<std::byte, void (*)(void*)> data_;
   size_t size_;
   Device device_;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "ops/buffer.h"
 #include "ops/choose.h"
 #include "ops/input.h"
 #include "ops/passes.h"
@@ -20,11 +21,7 @@ constexpr int64_t kSampledTokens = 8, kSampledStrips = 32;
 using Bytes = std::vector<std::byte>;
 
 void fetch(void* to, const void* from, int64_t offset, size_t bytes, const Device& device) {
-  from = static_cast<const std::byte*>(from) + offset;
-  if constexpr (cuda::kBuilt) {
-    if (device.is_cuda()) return cuda::copy(to, from, bytes, device);
-  }
-  memcpy(to, from, bytes);
+  copy_bytes(to, static_cast<const std::byte*>(from) + offset, bytes, device);
 }
 
 /// Points `matrix` at a copy on the host.

@@ -2,11 +2,13 @@
 // machine.
 #pragma once
 
+#include <array>
 #include <vector>
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
 #include "formats/input.h"
+#include "nybble/decoder.h"
 
 namespace nybble {
 
@@ -42,10 +44,15 @@ Kernel choose_gpu_kernel(const LinearArgs& args, const cuda::Gpu& gpu);
 /// The best that needs nothing of Hopper or Blackwell.
 Kernel choose_portable_kernel(const LinearArgs& args, const cuda::Gpu& gpu);
 
+/// The rows of a launch's second and third parts, if it has them. The problem's shape is that of the first.
+using MoreRows = std::array<int64_t, kMostParts - 1>;
+
 struct DecodeProblem {
   WeightShape shape;
   int tokens;
   bool hopper;
+  MoreRows more_rows{};  // Not SwiGLU's second part, which is as tall as the first.
+  cuda::Epilogue epilogue = cuda::Epilogue::none;
 };
 
 /// Every plan worth considering. plan_decode() takes the one that its cost model likes best.
@@ -57,6 +64,7 @@ struct PrefillProblem {
   int64_t tokens;
   cuda::Loop loop = cuda::Loop::wide;
   bool batch_invariant = false;  // No tile is shared, so every tiling adds in the same order.
+  MoreRows more_rows{};
 };
 
 PrefillProblem prefill_problem(const LinearArgs& args, Kernel kernel);
@@ -67,5 +75,10 @@ cuda::MmaPlan plan_mma(const PrefillProblem& problem, const cuda::Gpu& gpu);
 
 cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
 cuda::ExpandPlan plan_native(const WeightShape& shape, int64_t tokens);
+
+cuda::GroupPlan plan_groups(const Production& job, const cuda::Gpu& gpu);
+
+cuda::AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant,
+                                   const cuda::Gpu& gpu);
 
 }  // namespace nybble

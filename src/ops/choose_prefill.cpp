@@ -18,7 +18,9 @@ constexpr int kMostSharedSteps = 1 << 20;  // Of a tile; those of all shared til
 PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const cuda::Gpu& gpu) {
   const Tiling& tiling = kTilings[index];
   PrefillPlan plan{.tiling = index, .workers = gpu.sms * tiling.per_sm};
-  plan.row_tiles = static_cast<int>(ceil_div(problem.shape.rows, tiling.rows()));
+  for (const int64_t rows : {problem.shape.rows, problem.more_rows[0], problem.more_rows[1]}) {
+    plan.row_tiles += static_cast<int>(ceil_div(rows, tiling.rows()));
+  }
   plan.token_tiles = static_cast<int>(ceil_div(problem.tokens, tiling.tokens));
   plan.steps = static_cast<int>(ceil_div(PackedLayout(problem.shape).columns, tiling.columns));
   plan.whole_tiles = plan.row_tiles * plan.token_tiles;
@@ -52,7 +54,9 @@ double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
   const double share_cost = fits ? 1 : 1.5;
   const double multiplying = (rounds * plan.steps + plan.share * share_cost) * tiling.columns *
                              tiling.groups * tiling.per_sm * tiling.atom_ns;
-  const double reading = static_cast<double>(PackedLayout(problem.shape).bytes()) / 2550;
+  WeightShape whole = problem.shape;
+  whole.rows += problem.more_rows[0] + problem.more_rows[1];
+  const double reading = static_cast<double>(PackedLayout(whole).bytes()) / 2550;
   const double overlapped = std::sqrt(std::hypot(multiplying * multiplying, reading * reading));
   const int parts = plan.share == 0 ? 0 : plan.steps / plan.share + (plan.steps % plan.share == 0 ? -1 : 1);
   const double collecting = plan.share == 0 ? 0

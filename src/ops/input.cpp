@@ -29,7 +29,6 @@ float token_max(const Matrix& x, int64_t token) {
   return top;
 }
 
-template <InputForm kForm>
 void quantize_on_cpu(const InputQuantizer& q) {
   const bool large = q.x.rows * q.x.cols > 1 << 15;
   if (q.measures_input()) {
@@ -43,20 +42,15 @@ void quantize_on_cpu(const InputQuantizer& q) {
     for (int64_t col = 0; col < q.x.cols;) {
       Piece piece;
       const float top = read_piece(q.x, token, col, piece);
-      for (InputRun& run : piece) q.write<kForm>(token, col, run, outer, top), col += kInputRun;
+      for (InputRun& run : piece) q.write_any(token, col, run, outer, top), col += kInputRun;
     }
   }
 }
 
 InputLayout shared_layout(const Matrix& x, Activations mode, const Device& device) {
-  check_layout("the input", x, x.rows, x.cols);
-  if (x.cols < 1 || std::max(x.rows, x.cols) > kMaxDimension) {
-    fail("expected an input with channels, and at most {} of them or of tokens; found [{}, {}]",
-         kMaxDimension, x.rows, x.cols);
-  }
+  check_input(x, device);
   if (name(mode) == name(Activations::automatic))
     fail("expected a mode that quantises the input, found auto");
-  if (device.is_cuda()) check_gpu_type(x.dtype);
   return {shared_form(mode, device), mode, x.dtype, x.rows, x.cols};
 }
 
@@ -81,21 +75,22 @@ InputForm shared_form(Activations mode, const Device& device) {
   return InputForm::wide;
 }
 
+void clear_for(const InputQuantizer& quantizer, const Device& device) {
+  const InputLayout& layout = quantizer.layout;
+  if (quantizer.measures_input()) fill_bytes(quantizer.input_max(), 0, sizeof(uint64_t), device);
+  if (layout.form == InputForm::native && layout.tokens % kNativeScaleRows != 0) {
+    fill_bytes(quantizer.out + layout.block_scales(), 0, layout.block_scale_bytes(), device);
+  }
+}
+
 void quantize_into(const Matrix& x, const InputLayout& layout, float stored_scale, std::byte* out,
                    const Device& device) {
   const InputQuantizer quantizer{x, layout, stored_scale, out};
-  if (quantizer.measures_input()) fill_bytes(quantizer.input_max(), 0, sizeof(uint64_t), device);
-  if (layout.form == InputForm::native && layout.tokens % kNativeScaleRows != 0) {
-    fill_bytes(out + layout.block_scales(), 0, layout.block_scale_bytes(), device);
-  }
+  clear_for(quantizer, device);
   if constexpr (cuda::kBuilt) {
     if (device.is_cuda()) return cuda::quantize_input(quantizer, device);
   }
-  switch (layout.form) {
-    case InputForm::wide: return quantize_on_cpu<InputForm::wide>(quantizer);
-    case InputForm::e4m3: return quantize_on_cpu<InputForm::e4m3>(quantizer);
-    case InputForm::native: return quantize_on_cpu<InputForm::native>(quantizer);
-  }
+  quantize_on_cpu(quantizer);
 }
 
 size_t quantized_input_bytes(const Matrix& x, Activations mode, const Device& device) {

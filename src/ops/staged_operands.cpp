@@ -7,7 +7,6 @@
 #include "quant/repack.h"
 
 namespace nybble {
-namespace {
 
 InputForm form_for(Kernel kernel) {
   if (kernel == Kernel::prefill_fp8) return InputForm::e4m3;
@@ -19,13 +18,12 @@ bool can_read_input(const Matrix& x, Kernel kernel) {
   return kernel != Kernel::prefill_sm90 || cuda::suits_copy_engine(x);
 }
 
-}  // namespace
-
-StagedOperands::StagedOperands(const LinearArgs& args, Kernel kernel)
+StagedOperands::StagedOperands(const LinearArgs& args, Kernel kernel, bool in_form)
     : layout_{form_for(kernel), args.activations.mode, args.x.dtype, args.x.rows, args.x.cols} {
-  const bool usable = quantizes(args) ? args.quantized.mode != Activations::automatic &&
-                                            shared_form(layout_.mode, args.device) == layout_.form
-                                      : can_read_input(args.x, kernel);
+  const bool usable = quantizes(args)
+                          ? args.quantized.mode != Activations::automatic &&
+                                (in_form || shared_form(layout_.mode, args.device) == layout_.form)
+                          : can_read_input(args.x, kernel);
   if (!usable) input_bytes_ = layout_.bytes();
   if (const WeightShape shape = staged_shape(args, kernel); shape.format != args.weight.shape.format) {
     weight_bytes_ = round_up(PackedLayout(shape).bytes(), kWorkspaceAlignment);

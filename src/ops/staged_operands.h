@@ -2,16 +2,19 @@
 #pragma once
 
 #include "formats/input.h"
+#include "ops/arena.h"
 #include "quant/product.h"
 
 namespace nybble {
 
-constexpr size_t kWorkspaceAlignment = 256;
+InputForm form_for(Kernel kernel);
+bool can_read_input(const Matrix& x, Kernel kernel);
 
 /// The start of the workspace, for what cannot be used where it is: the input | the weight.
 class StagedOperands {
  public:
-  StagedOperands(const LinearArgs& args, Kernel kernel);
+  /// `in_form` says that `args.quantized` is in the kernel's own form, and not the device's shared one.
+  StagedOperands(const LinearArgs& args, Kernel kernel, bool in_form = false);
 
   size_t bytes() const { return input_bytes_ + weight_bytes_; }
 

@@ -50,10 +50,12 @@ NYBBLE_HD float wide_value(float element, float scale, DType dtype) {
 }
 
 NYBBLE_HD void store_wide(std::byte* to, DType dtype, const InputRun& values) {
+#ifndef __CUDA_ARCH__
   if (dtype == DType::f32) {
     memcpy(to, values, sizeof values);
     return;
   }
+#endif
   uint32_t words[kInputRun / 2];
   NYBBLE_UNROLL
   for (int i = 0; i < kInputRun; i += 2) {
@@ -61,6 +63,32 @@ NYBBLE_HD void store_wide(std::byte* to, DType dtype, const InputRun& values) {
   }
   store_words(to, words);
 }
+
+/// Gives NaN for NaN and Inf. On a GPU, one correction of the product with the rounded reciprocal gives the
+/// rounded quotient, at a third of a division's cost. That needs both to be far from the ends of F32, which
+/// a kFitted step ensures: it has a floor, and was fitted to the value. Any other step may be zero, and gives
+/// zeros.
+template <bool kFitted>
+class Divider {
+ public:
+  NYBBLE_HD explicit Divider(float step)
+      : step_(step), lift_(!kFitted && step < 0x1p-64F ? 0x1p64F : 1), inverse_(1 / (step * lift_)) {}
+
+  NYBBLE_HD float operator()(float value) const {
+#ifdef __CUDA_ARCH__
+    if constexpr (!kFitted) value = fmaf(fminf(fmaxf(value, -1024 * step_), 1024 * step_), lift_, value * 0);
+    const float guess = value * inverse_,
+                quotient = fmaf(fmaf(-guess, step_ * lift_, value), inverse_, guess);
+#else
+    const float quotient = magnitude_bits(value) < kInfBits ? value / step_ : float_of(kNanBits);
+#endif
+    return !kFitted && step_ == 0 ? 0 : quotient;
+  }
+
+ private:
+  float step_, lift_;
+  [[maybe_unused]] float inverse_;
+};
 
 struct InputQuantizer {
   Matrix x;
@@ -120,6 +148,14 @@ struct InputQuantizer {
     }
   }
 
+  NYBBLE_HD void write_any(int64_t token, int64_t col, InputRun& values, float outer, float piece_max) const {
+    switch (layout.form) {
+      case InputForm::wide: return write<InputForm::wide>(token, col, values, outer, piece_max);
+      case InputForm::e4m3: return write<InputForm::e4m3>(token, col, values, outer, piece_max);
+      case InputForm::native: return write<InputForm::native>(token, col, values, outer, piece_max);
+    }
+  }
+
  private:
   template <class T>
   NYBBLE_HD T& at(int64_t offset) const {
@@ -138,31 +174,14 @@ struct InputQuantizer {
     }
   }
 
-  /// NaN for NaN and Inf. On a GPU, one correction of the product with the rounded reciprocal gives the
-  /// rounded quotient, at a third of a division's cost. That needs both to be far from the ends of F32, which
-  /// a kFitted step ensures: it has a floor, and was fitted to the value.
-  template <bool kFitted = false>
-  NYBBLE_HD static float quotient(float value, float step) {
-#ifdef __CUDA_ARCH__
-    if constexpr (!kFitted) {
-      const float lift = step < 0x1p-64F ? 0x1p64F : 1;
-      value = fmaf(fminf(fmaxf(value, -1024 * step), 1024 * step), lift, value * 0), step *= lift;
-    }
-    const float inverse = 1 / step, guess = value * inverse;
-    return fmaf(fmaf(-guess, step, value), inverse, guess);
-#else
-    return magnitude_bits(value) < kInfBits ? value / step : float_of(kNanBits);
-#endif
-  }
-
   template <bool kFitted>
   NYBBLE_HD void write_e4m3(std::byte* to, const InputRun& values, float step) const {
+    const Divider<kFitted> divide(step);
     uint32_t words[kInputRun / 4];
     NYBBLE_UNROLL
     for (int k = 0; k < 8; ++k) {
-      words[fp8_slot(k, false) / 4] =
-          encode_e4m3x4(quotient<kFitted>(values[k], step), quotient<kFitted>(values[k + 8], step),
-                        quotient<kFitted>(values[k + 16], step), quotient<kFitted>(values[k + 24], step));
+      words[fp8_slot(k, false) / 4] = encode_e4m3x4(divide(values[k]), divide(values[k + 8]),
+                                                    divide(values[k + 16]), divide(values[k + 24]));
     }
     if (layout.mode == Activations::w8a8) {
       NYBBLE_UNROLL
@@ -174,20 +193,42 @@ struct InputQuantizer {
     store_words(to, words);
   }
 
-  NYBBLE_HD uint32_t code_of(float value, float step) const {
-    const float scaled = step == 0 ? 0 : quotient(value, step);
+  NYBBLE_HD uint32_t code_of(float scaled) const {
     return is_fp4(layout.mode) ? encode_e2m1(scaled) : encode_e4m3(scaled);
+  }
+
+  /// Nearly every run is finite and far from the ends of F32, and is a third of the work without the guards.
+  NYBBLE_HD bool is_ordinary(const InputRun& values, const float (&scales)[2], float outer) const {
+    float squares = 0;
+    NYBBLE_UNROLL
+    for (const float value : values) squares = fmaf(value, value, squares);
+    const float largest = greater(scales[0], scales[1]) * (is_fp4(layout.mode) ? kE2m1Max : kE4m3Max);
+    return squares < 0x1p100F && lesser(scales[0], scales[1]) * outer > 0x1p-64F &&
+           largest * outer < 0x1p64F && wide_value(largest, 1, x.dtype) == largest;
+  }
+
+  template <bool kFp4, bool kOrdinary>
+  NYBBLE_HD void round_wide(InputRun& values, const float (&scales)[2], float outer) const {
+    const Divider<kOrdinary> divide[] = {Divider<kOrdinary>(scales[0] * outer),
+                                         Divider<kOrdinary>(scales[1] * outer)};
+    NYBBLE_UNROLL
+    for (int i = 0; i < kInputRun; ++i) {
+      const float scale = scales[i / 16], scaled = divide[i / 16](values[i]);
+      const float element = kFp4 ? round_to_e2m1(scaled) : round_to_e4m3(scaled);
+      if (kOrdinary || magnitude_bits(values[i]) < kInfBits) {
+        values[i] = kOrdinary ? element * scale : wide_value(element, scale, x.dtype);
+      }
+    }
   }
 
   template <bool kFp4>
   NYBBLE_HD void write_wide(std::byte* to, InputRun& values, const float (&scales)[2], float outer) const {
-    NYBBLE_UNROLL
-    for (int i = 0; i < kInputRun; ++i) {
-      const float scale = scales[i / 16], step = scale * outer,
-                  scaled = step == 0 ? 0 : quotient(values[i], step);
-      const float element = kFp4 ? round_to_e2m1(scaled) : round_to_e4m3(scaled);
-      values[i] = magnitude_bits(values[i]) < kInfBits ? wide_value(element, scale, x.dtype) : values[i];
-    }
+#ifdef __CUDA_ARCH__
+    const bool ordinary = is_ordinary(values, scales, outer);
+#else
+    const bool ordinary = false;
+#endif
+    ordinary ? round_wide<kFp4, true>(values, scales, outer) : round_wide<kFp4, false>(values, scales, outer);
     store_wide(to, x.dtype, values);
   }
 
@@ -195,11 +236,12 @@ struct InputQuantizer {
   NYBBLE_HD void write_native(int64_t token, int64_t col, const InputRun& values, const float (&scales)[2],
                               float outer) const {
     uint32_t nibbles[kInputRun / 8] = {}, bytes[kInputRun / 4] = {};
+    const Divider<false> divide[] = {Divider<false>(scales[0] * outer), Divider<false>(scales[1] * outer)};
     bool spoilt[2] = {};
     NYBBLE_UNROLL
     for (int i = 0; i < kInputRun; ++i) {
       const bool finite = magnitude_bits(values[i]) < kInfBits;
-      const uint32_t code = finite ? code_of(values[i], scales[i / 16] * outer) : 0x7F;
+      const uint32_t code = finite ? code_of(divide[i / 16](values[i])) : 0x7F;
       spoilt[i / 16] |= !finite;
       nibbles[i / 8] |= (code & 15) << i % 8 * 4, bytes[i / 4] |= code << i % 4 * 8;
     }

@@ -2,7 +2,7 @@
 // same struct runs in an OpenMP loop or as a CUDA grid, which is why both devices write the same bytes.
 #pragma once
 
-#include "formats/portable.h"
+#include "formats/elements.h"
 
 namespace nybble {
 
@@ -16,6 +16,18 @@ NYBBLE_HD void raise_to(uint64_t* target, uint64_t value) {
   }
 #endif
 }
+
+/// A piece is an element.
+struct RepeatRowPass {
+  Matrix row;
+  MutableMatrix out;
+
+  NYBBLE_HD void operator()(int64_t token, int64_t col) const {
+    float value = 0;
+    read_floats(row, 0, col, 1, &value);
+    write_floats(out, token, col, 1, &value);
+  }
+};
 
 enum class Fault : uint8_t { none, source_value, nan_code, block_scale, row_scale, scale_spread, overflow };
 

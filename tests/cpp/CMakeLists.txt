@@ -9,13 +9,17 @@ target_link_libraries(nybble_checkpoint_tests PRIVATE fmt::fmt-header-only nlohm
 
 add_executable(nybble_tests
   choose_test.cpp
+  decoder_test.cpp
   elements_test.cpp
   fp8_test.cpp
+  fused_test.cpp
   input_test.cpp
   linear_test.cpp
   native_test.cpp
+  produce_test.cpp
   support.cpp
   weight_test.cpp)
+target_compile_options(nybble_tests PRIVATE -O1) # Compiling takes longer than running.
 target_link_libraries(nybble_tests PRIVATE nybble_checkpoint_tests nybble_tools GTest::gtest_main)
 set_target_properties(nybble_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 

@@ -93,7 +93,7 @@ class Fp8 : public Linear {
           args.activations = options;
           const StagedOperands staged(args, GetParam());
           ASSERT_LE(staged.bytes() + plan.workspace_bytes, workspace.size());
-          cuda::prefill_linear(staged.prepare(args, workspace.data()), plan,
+          cuda::prefill_linear(std::array{staged.prepare(args, workspace.data())}, plan,
                                workspace.data() + staged.bytes());
         });
         ASSERT_TRUE(check(y)) << name(weight.shape.format) << ", " << name(options.mode) << ", tiling "

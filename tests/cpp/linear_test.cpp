@@ -283,19 +283,22 @@ TEST_P(Linear, TheLiveCheckTellsRightFromWrongFromUnchecked) {
 TEST_P(Linear, ABatchInvariantTokenGetsTheSameBitsInAnyBatch) {
   Rng rng(17);
   const Launcher invariant = [](LinearArgs args) { args.batch_invariant = true, launch(args); };
+  // Decode only repeats its launch for each 16 tokens, and racecheck is slow over long chains of them.
+  const bool repeats = GetParam() == Kernel::decode_sm80 || GetParam() == Kernel::decode_sm90;
+  const int64_t most = repeats ? 100 : 2048;
   for (const Format format : {Format::nvfp4, Format::mxfp8, Format::fp8_block}) {
     const OwnedPacked packed = pack_on(device(), HostWeight({format, 264, 1504}).randomize(rng));
-    Dense x = Dense(dtypes().back(), 2048, 1504).randomize(rng);
+    Dense x = Dense(dtypes().back(), most, 1504).randomize(rng);
     if (GetParam() == Kernel::expand_cublaslt) {
       EXPECT_TRUE(refuses("cannot be batch-invariant", [&] { run(packed.weight, x, nullptr, invariant); }));
       return;
     }
     const Dense all = run(packed.weight, x, nullptr, invariant);
-    for (const int64_t tokens : {1, 16, 64, 300}) {
-      x.offset = (2048 - tokens) * x.stride, x.rows = tokens;
+    for (const int64_t tokens : {1, 16, 64, repeats ? 21 : 300}) {
+      x.offset = (most - tokens) * x.stride, x.rows = tokens;
       const Dense y = run(packed.weight, x, nullptr, invariant);
       for (int i = 0; i < tokens * 264; ++i)
-        ASSERT_EQ(y.at(i / 264, i % 264), all.at(2048 - tokens + i / 264, i % 264))
+        ASSERT_EQ(y.at(i / 264, i % 264), all.at(most - tokens + i / 264, i % 264))
             << name(format) << " " << tokens;
     }
   }
@@ -337,9 +340,10 @@ TEST_P(Decode, EveryTiling) {
       for (const auto& plan :
            decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
         ++tilings;
-        ASSERT_TRUE(matches(
-            run(packed.weight, x, &bias, [&](const auto& args) { cuda::decode_linear({args}, plan); }),
-            expected))
+        ASSERT_TRUE(
+            matches(run(packed.weight, x, &bias,
+                        [&](const auto& args) { cuda::decode_linear(std::array{Product{args}}, plan); }),
+                    expected))
             << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns, "
             << plan.tile_strips << " strips";
       }
@@ -374,10 +378,11 @@ TEST_P(Prefill, EveryTiling) {
       for (const auto& plan : prefill_candidates({weight.shape, tokens}, gpu)) {
         ASSERT_LE(plan.workspace_bytes, workspace.size());
         if (plan.share > 0) shared_tilings.insert(plan.tiling);
-        ASSERT_TRUE(
-            matches(run(packed.weight, x, &bias,
-                        [&](const auto& args) { cuda::prefill_linear({args}, plan, workspace.data()); }),
-                    expected))
+        ASSERT_TRUE(matches(run(packed.weight, x, &bias,
+                                [&](const auto& args) {
+                                  cuda::prefill_linear(std::array{Product{args}}, plan, workspace.data());
+                                }),
+                            expected))
             << name(format) << ", tiling " << plan.tiling << ", " << plan.workers << " CTAs, shares of "
             << plan.share;
       }

@@ -56,3 +56,9 @@ def tiny_llama(tmp_path_factory):
 def encoder():
     """A real pretrained model. NYBBLE_TEST_ENCODER names a local copy, for machines without a network."""
     return os.environ.get("NYBBLE_TEST_ENCODER", "sentence-transformers/all-MiniLM-L6-v2")
+
+
+@pytest.fixture(scope="session")
+def language_model():
+    """Likewise, with NYBBLE_TEST_LANGUAGE_MODEL."""
+    return os.environ.get("NYBBLE_TEST_LANGUAGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")

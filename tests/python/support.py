@@ -1,5 +1,6 @@
 import json
 
+import nybble
 import torch
 import transformers
 from nybble import _cli, _core, _hub
@@ -74,6 +75,35 @@ def gpt_oss():
 def logits(model):
     with torch.no_grad():
         return model(torch.arange(24, device=model.device).view(2, 12) * 7 % 96).logits
+
+
+def fused_logits(model, ids=None, prompt=5):
+    """As logits(), through a Decoder: a prompt, and then a step for each other token."""
+    ids = torch.arange(24, device=model.device).view(2, 12) * 7 % 96 if ids is None else ids
+    decoder = nybble.Decoder.from_model(model, capacity=ids.shape[1], sequences=len(ids))
+    with torch.no_grad():
+        x = model.model.embed_tokens(ids)
+        first = torch.stack(decoder.prefill(list(x[:, :prompt])))
+        return model.lm_head(
+            torch.cat([first, *(decoder.step(token)[:, None] for token in x[:, prompt:].unbind(1))], 1)
+        )
+
+
+def with_extras(layer, rotations=2, rank=0):
+    """Gives a packed layer random rotations and channel scales, and perhaps a correction."""
+    cols = layer.in_features
+    extras = {
+        "channel_scales": torch.rand(cols) + 0.5,
+        "rotation_pairs": torch.rand(rotations, cols // 128, 128).argsort().flatten(1).short(),
+        "rotation_angles": torch.randn(rotations, cols // 2).half(),
+    }
+    if rank:
+        extras |= {
+            "low_rank_down": torch.randn(rank, cols) / 20,
+            "low_rank_up": torch.randn(layer.out_features, rank) / 4,
+        }
+    layer.load_state_dict(layer.state_dict() | {f"weight_{name}": value for name, value in extras.items()})
+    return layer
 
 
 def assert_is_product(y, x, layer):

@@ -31,10 +31,19 @@ def test_inspect_gives_the_memory_and_what_is_suspicious(tiny_llama, tmp_path, c
     footprint = nybble.from_pretrained(folder).get_memory_footprint()
     assert report()["memory_bytes"] == pytest.approx(footprint, rel=1e-3)
     assert (report()["warnings"], report()["cannot_run"]) == ([], [])
+    before = report()["memory_bytes"]
     changes = {f"{up}.input_scale": torch.tensor(0.0), f"{up}.pre_quant_scale": torch.ones(256)}
     write_checkpoint(folder, tensors_of(folder) | changes)
     assert report()["warnings"] == [f"an input scale that is zero, subnormal or not finite: {up}"]
-    assert report()["cannot_run"] == ["a scale on each input channel"]
+    scaled = nybble.from_pretrained(folder).get_memory_footprint() - footprint
+    assert report()["memory_bytes"] - before == scaled > 0
+    stack = "model.layers.0.mlp.experts.down_proj"
+    codes, scales = torch.zeros(2, 8, 1, 16, dtype=torch.uint8), torch.ones(2, 8, 1, dtype=torch.uint8)
+    config = {"quantization_config": {"quant_method": "mxfp4"}}
+    folder = write_checkpoint(
+        tmp_path / "experts", {f"{stack}_blocks": codes, f"{stack}_scales": scales}, config
+    )
+    assert report()["cannot_run"] == ["a stack of experts"]
 
 
 def test_work_on_files_does_not_import_torch(tiny_llama):

@@ -193,7 +193,7 @@ def test_many_experts_take_their_packed_size_and_a_little_more(tmp_path):
     assert json.loads(result.stdout) < 128 * 1024 * 2048 * 4.5 / 8 + 30e6  # Mapped pages count too.
 
 
-def test_s2_pro_corrections_see_the_input_before_its_transform(tmp_path):
+def test_s2_pro_corrections_see_the_input_before_its_transform(tmp_path, device):
     folder = quantized(
         write_checkpoint(tmp_path / "in", {"fc.weight": torch.randn(128, 192)}), tmp_path, "nvfp4", "s2-pro"
     )
@@ -221,8 +221,8 @@ def test_s2_pro_corrections_see_the_input_before_its_transform(tmp_path):
         + x[:, indices] @ sparse.double().T
     )
     assert relative_error(x @ dense_weights(folder)["fc.weight"].double().T, expected) < 1e-6
-    with pytest.raises(nybble.Error, match="reads and converts but does not run"):
-        nybble.load_into(nn.ModuleDict({"fc": nn.Linear(192, 128, bias=False)}), folder)
+    model = nybble.load_into(nn.ModuleDict({"fc": nn.Linear(192, 128, bias=False, device=device)}), folder)
+    assert relative_error(model["fc"](x.to(device, torch.float16)), expected) < 1e-3
 
 
 def test_format_version_1_still_opens(tmp_path):

@@ -8,7 +8,16 @@ import torch
 import transformers
 from safetensors.torch import load_file
 
-from support import converted, dense_weights, llama, logits, quantized, relative_error, write_checkpoint
+from support import (
+    converted,
+    dense_weights,
+    fused_logits,
+    llama,
+    logits,
+    quantized,
+    relative_error,
+    write_checkpoint,
+)
 
 compressed_tensors = pytest.importorskip("compressed_tensors")
 
@@ -105,7 +114,7 @@ def test_we_decode_and_run_what_it_writes(tmp_path, preset, recwarn):
         ("random-matrix", 16, False),
     ],
 )
-def test_its_transforms_fold_into_the_weights(tmp_path, kind, size, randomize):
+def test_its_transforms_fold_and_run(tmp_path, kind, size, randomize, device):
     from compressed_tensors import transform
 
     sides = [("input", False), ("weight_input", True), ("weight_output", False), ("output", True)]
@@ -144,7 +153,13 @@ def test_its_transforms_fold_into_the_weights(tmp_path, kind, size, randomize):
     for source in (folder, again):
         folded = transformers.AutoModelForCausalLM.from_pretrained(converted(source, "f32"))
         assert relative_error(logits(folded), logits(model)) < 1e-3
-    with pytest.raises(
-        nybble.Error, match="block transform, which nybble reads and converts but does not run"
-    ):
-        nybble.from_pretrained(folder)
+
+    dtype, allowed = (torch.float32, 1e-3) if device == "cpu" else (torch.float16, 2e-2)
+    packed = nybble.from_pretrained(folder, device_map=device, dtype=dtype)
+    assert relative_error(logits(packed), logits(model)) < allowed
+    assert relative_error(fused_logits(packed), logits(model)) < allowed
+    packed.save_pretrained(tmp_path / "saved")
+    assert json.loads((tmp_path / "saved/config.json").read_text())["quantization_config"]["transform_config"]
+    assert torch.equal(
+        logits(nybble.from_pretrained(tmp_path / "saved", device_map=device, dtype=dtype)), logits(packed)
+    )

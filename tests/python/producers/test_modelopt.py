@@ -152,8 +152,8 @@ def test_smoothing_and_svd_fold_as_its_layers_compute(tmp_path, rank):
     )
     again = tensors_of(converted(converted(folder, "nybble"), "modelopt"))
     assert again.keys() == {key.replace("weight_quantizer._", "") for key in stored}
-    with pytest.raises(nybble.Error, match="down_proj: it has a scale on each input channel"):
-        nybble.from_pretrained(folder)
+    layer = nybble.from_pretrained(folder, dtype=torch.float32).get_submodule(name)
+    assert relative_error(layer(x.float()), found) < 1e-5
 
 
 def test_separate_experts(tmp_path):

@@ -112,7 +112,7 @@ def rotate(values, pairs, theta):
     return values
 
 
-def test_paroquant_rotations_fold_into_the_weight(tmp_path):
+def test_paroquant_rotations_fold_and_run(tmp_path, device):
     weight, x = torch.randn(48, 256), torch.randn(5, 256).double()
     pairs = torch.stack([torch.cat([torch.randperm(128), torch.randperm(128)]) for _ in range(8)]).short()
     theta, channel_scales = torch.randn(8, 128).half(), (torch.rand(1, 256) + 0.5).half()
@@ -142,10 +142,17 @@ def test_paroquant_rotations_fold_into_the_weight(tmp_path):
     again = tensors_of(converted(converted(folder, "nybble"), "paroquant"))
     assert all(torch.equal(again.pop(f"fc.{key}"), value) for key, value in tensors.items())
     assert not again
-    with pytest.raises(
-        nybble.Error, match="fc: it has pairwise rotations, which nybble reads and converts but"
-    ):
-        nybble.load_into(nn.ModuleDict({"fc": nn.Linear(256, 48, bias=False)}), folder)
+
+    def loaded(activations):
+        model = nn.ModuleDict({"fc": nn.Linear(256, 48, bias=False, device=device)})
+        return nybble.load_into(model, folder, activations=activations)["fc"]
+
+    x, stored = x.half(), decode(codes, scales, "mxfp4").double()
+    rotated = rotate(x.double() * channel_scales, pairs, theta)
+    assert relative_error(loaded("auto")(x.to(device)), rotated @ stored.T) < 5e-4
+    step = rotated.abs().amax(1, keepdim=True) / 448
+    in_fp8 = (rotated.half() / step).to(torch.float8_e4m3fn).double() * step
+    assert relative_error(loaded("checkpoint")(x.to(device)), in_fp8 @ stored.T) < 6e-3
 
 
 def test_it_decodes_our_paroquant_tensors(tmp_path):

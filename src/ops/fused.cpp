@@ -1,0 +1,245 @@
+#include "ops/fused.h"
+
+#include <algorithm>
+
+#include "ops/buffer.h"
+#include "ops/check.h"
+#include "ops/choose.h"
+#include "ops/input.h"
+#include "ops/products.h"
+#include "ops/staged_operands.h"
+#include "ops/validate.h"
+
+namespace nybble {
+namespace {
+
+bool is_corrected(const Projection& part) { return is_given(part.down) || is_given(part.up); }
+
+void check_part(const Projection& part, const FusedArgs& args) {
+  const Matrix& x = args.x;
+  const int64_t rows = outputs_of(part);
+  if (is_given(part.dense)) {
+    if (part.weight.data != nullptr || part.activations.mode != Activations::automatic) {
+      fail("expected no packed weight and no mode of activations beside a dense weight");
+    }
+    check_matrix("the dense weight", part.dense, std::max<int64_t>(part.dense.rows, 1), x.cols, x.dtype);
+  } else {
+    check_pointer("the packed weight", part.weight.data, 16);
+  }
+  if (is_given(part.bias)) check_matrix("the bias", part.bias, 1, rows, part.bias.dtype);
+  if (is_corrected(part)) {
+    const int64_t rank = std::max<int64_t>(part.down.rows, 1);
+    check_matrix("the correction's first matrix", part.down, rank, x.cols, x.dtype);
+    check_matrix("the correction's second matrix", part.up, rows, rank, x.dtype);
+  }
+  check_transform("a transform", part.transform, x.cols);
+  check_transform("an output transform", part.output_transform, rows);
+  if (args.batch_invariant && args.device.is_cuda() && (is_given(part.dense) || is_corrected(part))) {
+    fail("a dense weight or a correction cannot be batch-invariant on a GPU: cuBLASLt orders its own sums");
+  }
+}
+
+void check_outputs(const FusedArgs& args) {
+  int64_t rows = 0;
+  for (const Projection& part : args.parts) rows += outputs_of(part);
+  if (args.swiglu &&
+      (args.parts.size() != 2 || rows != 2 * outputs_of(args.parts[0]) || is_given(args.residual))) {
+    fail("SwiGLU expects two parts of equal height and no residual, found {} parts with {} rows",
+         args.parts.size(), rows);
+  }
+  check_matrix("the output", args.y, args.x.rows, args.swiglu ? rows / 2 : rows, args.x.dtype);
+  check_apart("the output", args.y, args.x, args.producer);
+  if (!is_given(args.residual)) return;
+  check_matrix("the residual", args.residual, args.x.rows, rows, args.x.dtype);
+  if (overlap(args.residual, args.y) &&
+      (args.residual.data != args.y.data || args.residual.stride != args.y.stride)) {
+    fail("expected the residual to be the output itself or apart from it, found that they overlap");
+  }
+}
+
+bool wants_same(const Target& a, const Target& b) {
+  const auto traits = [](const Target& target) {
+    const InputQuantizer& q = target.quantizer;
+    return std::tuple(target.transform, q.layout.mode, q.layout.form, q.stored_scale);
+  };
+  return traits(a) == traits(b);
+}
+
+}  // namespace
+
+FusedLayer::FusedLayer(const FusedArgs& args) : args_(args) {
+  if (args.parts.empty() || args.parts.size() > kMostParts)
+    fail("expected 1 to {} parts, found {}", kMostParts, args.parts.size());
+  require_usable(args.device);
+  check_input(args.x, args.device);
+  check_producer(args.producer, args.x);
+  parts_.reserve(args.parts.size());
+  for (const Projection& projection : args.parts) {
+    check_part(projection, args);
+    const Product call{{.weight = projection.weight,
+                        .x = args.x,
+                        .y = {nullptr, args.x.dtype, args.x.rows, outputs_of(projection)},
+                        .bias = projection.bias,
+                        .device = args.device,
+                        .activations = projection.activations,
+                        .batch_invariant = args.batch_invariant}};
+    const Kernel kernel = is_given(projection.dense) ? Kernel::automatic : checked_kernel(call);
+    parts_.push_back({projection, call, kernel});
+    joined_ &= kernel == parts_[0].kernel && can_join(parts_[0].call, call, kernel) &&
+               projection.output_transform.data == nullptr;
+    finishes_in_kernel_ &= joined_ && has_epilogue(call, kernel) && !is_corrected(projection);
+  }
+  check_outputs(args);
+  finishes_in_kernel_ &= parts_.size() == 1 || !is_given(args.residual);
+  fusion_.residual = args.residual;
+}
+
+bool FusedLayer::takes_split_norm() const {
+  constexpr int kMostTokens =
+      cuda::kDecodeWarps;  // Every CTA measures them all. A second round does not pay.
+  const auto takes_input_as_it_is = [](const Part& part) {
+    return !quantizes(part.call) && part.projection.transform.data == nullptr;
+  };
+  const Producer& producer = args_.producer;
+  return finishes_in_kernel_ && std::ranges::all_of(parts_, takes_input_as_it_is) &&
+         producer.kind == ProducerKind::rms_norm && producer.norm.style != NormStyle::gemma &&
+         !is_given(producer.other) && args_.x.dtype == DType::bf16 && cuda::suits_copy_engine(args_.x) &&
+         args_.x.cols % 8 == 0 && args_.x.rows <= kMostTokens;
+}
+
+void FusedLayer::start_norm(const Norm& norm, const MutableMatrix& weighted) {
+  fusion_.norm_weight = norm.weight.data, fusion_.weighted = weighted.data;
+}
+
+void FusedLayer::finish_norm(const Matrix& weighted) {
+  fusion_.unnormalised = std::exchange(args_.x, weighted);
+  fusion_.epsilon = std::exchange(args_.producer, {}).norm.epsilon;
+}
+
+/// Points each part at its input. Returns the producer's plain result, if a part needs it.
+Matrix FusedLayer::prepare_inputs(std::vector<Part>& parts, Arena& arena) const {
+  const Matrix& x = args_.x;
+  Production job{.x = x, .producer = args_.producer, .batch_invariant = args_.batch_invariant};
+  Matrix plain = job.producer.kind == ProducerKind::none ? x : Matrix{};
+  for (auto& [projection, call, kernel] : parts) {
+    const bool is_plain = !quantizes(call) && projection.transform.data == nullptr;
+    if (plain.data == nullptr && (is_plain || is_corrected(projection))) {
+      plain = job.plain = arena.matrix(x.dtype, x.rows, x.cols);
+    }
+    if (is_plain) {
+      call.x = plain;
+      continue;
+    }
+
+    const auto [mode, scale, exact_tokens] = call.activations;
+    Target wanted{projection.transform};
+    if (quantizes(call)) wanted.quantizer = {x, {form_for(kernel), mode, x.dtype, x.rows, x.cols}, scale};
+    Target* const end = job.targets + job.count;
+    Target* const target =
+        std::find_if(job.targets, end, [&](const Target& made) { return wants_same(made, wanted); });
+    if (target == end) {
+      if (quantizes(call)) {
+        wanted.quantizer.out = arena.take(wanted.quantizer.layout.bytes());
+      } else {
+        wanted.values = arena.matrix(x.dtype, x.rows, x.cols);
+      }
+      job.targets[job.count++] = wanted;
+    }
+    call.x = quantizes(call) ? Matrix{nullptr, x.dtype, x.rows, x.cols} : target->values;
+    if (quantizes(call)) call.quantized = {mode, scale, x.dtype, x.rows, x.cols, target->quantizer.out};
+  }
+  if (job.count > 0 || job.plain.data != nullptr) run_production(job, arena, args_.device);
+  return plain;
+}
+
+void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const {
+  const Kernel kernel = parts[0].kernel;
+  std::vector<Product> products;
+  products.reserve(parts.size());
+  for (const Part& part : parts) {
+    const StagedOperands staged(part.call, kernel, true);
+    std::byte* memory = arena.take(staged.bytes());
+    products.push_back(arena.is_live() ? staged.prepare(part.call, memory) : part.call);
+  }
+  std::byte* workspace = arena.take(product_bytes(products, kernel));
+  if (!arena.is_live()) return;
+  using enum cuda::Epilogue;
+  const cuda::Epilogue epilogue = !finishes_in_kernel_       ? none
+                                  : args_.swiglu             ? swiglu
+                                  : is_given(args_.residual) ? residual
+                                                             : none;
+  multiply(products, kernel, workspace, epilogue, fusion_);
+  for (Part part : parts) {
+    if (epilogue != none || fusion_.unnormalised.data != nullptr)
+      part.call.x.data = nullptr;  // y is not its product.
+    check_if_asked(part.call);
+  }
+}
+
+void FusedLayer::multiply_dense(const Matrix& x, const Matrix& weight, const Matrix& addend,
+                                const MutableMatrix& y, Arena arena) const {
+  constexpr size_t kBlasBytes = 4 << 20;
+  if constexpr (cuda::kBuilt) {
+    if (args_.device.is_cuda()) {
+      const std::span workspace(arena.take(kBlasBytes), kBlasBytes);
+      if (arena.is_live()) cuda::add_dense_product(x, weight, addend, y, workspace, args_.device);
+      return;
+    }
+  }
+  if (arena.is_live()) cpu::add_dense_product(x, weight, addend, y);
+}
+
+void FusedLayer::run(Arena arena) const {
+  const DType dtype = args_.x.dtype;
+  const int64_t tokens = args_.x.rows;
+  if (tokens == 0) return;
+  std::vector<Part> parts = parts_;
+  const Matrix plain = prepare_inputs(parts, arena);
+
+  const bool finishes_later = !finishes_in_kernel_ && (args_.swiglu || is_given(args_.residual));
+  const int64_t rows = args_.y.cols;
+  const MutableMatrix out =
+      finishes_later ? arena.matrix(dtype, tokens, args_.swiglu ? 2 * rows : rows) : args_.y;
+  int64_t first = 0;
+  for (Part& part : parts) {
+    part.call.y = columns(out, first, part.call.y.cols);
+    if (finishes_later || !args_.swiglu) first += part.call.y.cols;
+  }
+  if (joined_) multiply_packed(parts, arena);
+
+  for (Part& part : parts) {
+    const auto& [projection, call, kernel] = part;
+    const MutableMatrix place = call.y;
+    Arena own = arena;
+    if (projection.output_transform.data != nullptr) part.call.y = own.matrix(dtype, tokens, place.cols);
+    if (is_given(projection.dense)) {
+      multiply_dense(call.x, projection.dense, call.bias, call.y, own);
+    } else if (!joined_) {
+      multiply_packed({&part, 1}, own);
+    }
+    if (is_corrected(projection)) {
+      const MutableMatrix narrow = own.matrix(dtype, tokens, projection.down.rows);
+      multiply_dense(plain, projection.down, {}, narrow, own);
+      multiply_dense(narrow, projection.up, call.y, call.y, own);
+    }
+    if (projection.output_transform.data != nullptr) {
+      Production job{.x = call.y, .batch_invariant = args_.batch_invariant};
+      job.targets[job.count++] = {projection.output_transform, place};
+      run_production(job, own, args_.device);
+    }
+  }
+  if (!finishes_later) return;
+  const Producer epilogue = args_.swiglu ? Producer{ProducerKind::silu_product, columns(out, rows, rows)}
+                                         : Producer{ProducerKind::add, args_.residual};
+  run_production({columns(out, 0, rows), epilogue, args_.y}, arena, args_.device);
+}
+
+size_t workspace_bytes(const FusedArgs& args) {
+  return Arena::measure([layer = FusedLayer(args)](Arena arena) { layer.run(arena); });
+}
+
+void fused_linear(const FusedArgs& args, std::span<std::byte> workspace) {
+  Arena::run(workspace, [layer = FusedLayer(args)](Arena arena) { layer.run(arena); });
+}
+
+}  // namespace nybble

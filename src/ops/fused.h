@@ -1,0 +1,51 @@
+// A fused layer: what it prepares, which parts share a launch, and what is left for afterwards.
+#pragma once
+
+#include <vector>
+
+#include "cuda/decode_plan.h"
+#include "ops/produce.h"
+#include "quant/product.h"
+
+namespace nybble {
+
+inline int64_t outputs_of(const Projection& part) {
+  return part.dense.data != nullptr ? part.dense.rows : part.weight.shape.rows;
+}
+
+class FusedLayer {
+ public:
+  /// Throws unless the call is right. The parts must outlive this.
+  explicit FusedLayer(const FusedArgs& args);
+
+  /// Whether one decode launch writes y, whatever the epilogue.
+  bool finishes_in_kernel() const { return finishes_in_kernel_; }
+
+  /// Whether that launch can also be the second half of its producer: see cuda::DecodeFusion.
+  bool takes_split_norm() const;
+
+  /// The first half, for a layer with a residual that finishes in its kernel. `weighted` is shaped like y.
+  void start_norm(const Norm& norm, const MutableMatrix& weighted);
+  void finish_norm(const Matrix& weighted);
+
+  void run(Arena arena) const;
+
+ private:
+  struct Part {
+    const Projection& projection;
+    Product call;   // Of a packed part. Its operands are filled in as they come to exist.
+    Kernel kernel;  // `automatic` for a dense one.
+  };
+
+  Matrix prepare_inputs(std::vector<Part>& parts, Arena& arena) const;
+  void multiply_packed(std::span<const Part> parts, Arena arena) const;
+  void multiply_dense(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
+                      Arena arena) const;
+
+  FusedArgs args_;
+  std::vector<Part> parts_;
+  bool joined_ = true, finishes_in_kernel_ = true;
+  cuda::DecodeFusion fusion_;
+};
+
+}  // namespace nybble
