@@ -21,15 +21,15 @@ def main() -> None:
     report = json.loads(Path(sys.argv[1]).read_text())
     pyplot.rcParams["svg.fonttype"] = "none"
     layers = report["layers"]
-    rows = (len(layers) + 1) // 2
-    figure, panels = pyplot.subplots(rows, 2, figsize=(10, 3.6 * rows), layout="constrained", squeeze=False)
-    for panel, layer in zip(panels.flat, layers, strict=False):
+    size = 4 * len(layers), 3.8
+    figure, panels = pyplot.subplots(1, len(layers), figsize=size, layout="constrained", squeeze=False)
+    for panel, layer in zip(panels.flat, layers, strict=True):
         for subject, (label, style) in SUBJECTS.items():
             results = [r for r in report["results"] if (r["layer"], r["subject"]) == (layer, subject)]
             panel.loglog([r["tokens"] for r in results], [r["sum_us"] for r in results], style, label=label)
         panel.set(title=f"{layer} layer, {report['device']}", xlabel="tokens", ylabel="microseconds")
         panel.grid(alpha=0.2)
-    panels[0, 0].legend()
+    panels[0, 0].legend(fontsize="small")
     figure.savefig(sys.argv[2], metadata={"Date": None})
 
 
