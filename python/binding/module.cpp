@@ -153,7 +153,7 @@ void bind_weights(nb::module_& m) {
 }
 
 int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_source,
-            const nb::callable& generate) {
+            const nb::callable& generate, const nb::callable& evaluate) {
   // Errors about the input print as one line; anything else keeps its traceback.
   const auto call = [](const nb::callable& function, const auto&... values) {
     try {
@@ -168,6 +168,10 @@ int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_sour
       {[&](const std::string& source) { return nb::cast<std::string>(call(resolve_source, source)); },
        [&](const cli::GenerateRequest& r) {
          call(generate, r.model, r.prompt, r.device, r.max_new_tokens, r.raw);
+       },
+       [&](const cli::EvalRequest& r) {
+         call(evaluate, r.model, r.original, r.text, r.device, r.activations, r.plot, r.tokens, r.context,
+              r.by_layer, r.json);
        }});
 }
 

@@ -7,7 +7,8 @@ from typing import Any
 import torch
 import transformers
 
-from . import _core, _hub
+from . import _hub
+from ._command import choose_device
 from ._core import Error
 from ._generate import generate
 from ._linear import Linear
@@ -24,23 +25,9 @@ class _TimedStreamer(transformers.TextStreamer):
         super().put(value)
 
 
-def _choose_device(requested: str) -> str:
-    if requested == "cpu":
-        return "cpu"
-    if torch.cuda.is_available() and _core.cuda_device_count() > 0:
-        return "cuda"
-    reason = "PyTorch finds no GPU"
-    if torch.cuda.is_available():
-        reason = "this nybble was built without nvcc, or for a newer driver"
-    if requested == "cuda":
-        raise Error(f"expected a usable GPU, but {reason}")
-    print(f"running on the CPU: {reason}", file=sys.stderr)
-    return "cpu"
-
-
 def answer(source: str, prompt: str, device: str, max_new_tokens: int, raw: bool) -> None:
     transformers.logging.disable_progress_bar()
-    folder, device = _hub.resolve(source), _choose_device(device)
+    folder, device = _hub.resolve(source), choose_device(device)
     model = from_pretrained(folder, device_map=device)
     if not model.can_generate():
         raise Error(f"{source}: expected a model that generates text, found {type(model).__name__}")

@@ -1,19 +1,30 @@
-"""The `nybble` command: the native one, plus hub names and `generate`."""
+"""The `nybble` command: the native one, plus hub names, `generate` and `eval`."""
 
 import signal
 import sys
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
 
 from . import _core, _hub
 
 
-def _generate(model: str, prompt: str, device: str, max_new_tokens: int, raw: bool) -> None:
-    try:
-        from ._answer import answer
-    except ModuleNotFoundError as error:
-        raise _core.Error(f"generate needs {error.name}: `pip install nybble[transformers]`") from None
-    answer(model, prompt, device, max_new_tokens, raw)
+def _command(name: str, module: str, function: str) -> Callable[..., None]:
+    """It imports PyTorch only when it runs."""
+
+    def run(*arguments: Any) -> None:
+        try:
+            loaded = import_module(module, __package__)
+        except ModuleNotFoundError as error:
+            raise _core.Error(f"{name} needs {error.name}: `pip install nybble[transformers]`") from None
+        getattr(loaded, function)(*arguments)
+
+    return run
+
+
+generate, evaluate = _command("generate", "._answer", "answer"), _command("eval", "._evaluate", "evaluate")
 
 
 def main() -> int:
     signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for the C++ to return.
-    return _core.run_cli(sys.argv[1:], _hub.resolve, _generate)
+    return _core.run_cli(sys.argv[1:], _hub.resolve, generate, evaluate)

@@ -140,5 +140,6 @@ def run_cli(
     arguments: list[str],
     resolve_source: Callable[[str], str],
     generate: Callable[[str, str, str, int, bool], None],
+    evaluate: Callable[[str, str, str, str, str, str, int, int, bool, bool], None],
     /,
 ) -> int: ...

@@ -37,6 +37,7 @@ class Program {
     add_verify();
     add_bench();
     add_generate();
+    add_eval();
   }
 
   int run(std::vector<std::string> arguments) {
@@ -191,12 +192,41 @@ class Program {
         ->check(CLI::PositiveNumber)
         ->capture_default_str();
     command->add_flag("--raw", generate_.raw, "Continue the prompt as it is, without the chat template");
-    command->callback([this] {
-      if (!extensions_.generate) {
-        throw CLI::ValidationError("generate", "use the `nybble` command that pip installs");
-      }
-      extensions_.generate(generate_);
-    });
+    command->callback([this] { in_python("generate", extensions_.generate, generate_); });
+  }
+
+  void add_eval() {
+    CLI::App* command =
+        app_.add_subcommand("eval", "Measure what a model has lost (needs the Python package)");
+    command->add_option("MODEL", eval_.model, "A folder or a hub name")->required();
+    command->add_option("--against", eval_.original, "The model that it was made from")->required();
+    command->add_option("--text", eval_.text, "A UTF-8 file; by default the original samples a text");
+    const CLI::Range two_or_more(2, 1 << 30);
+    command->add_option("--tokens", eval_.tokens, "How much of the text")
+        ->check(two_or_more)
+        ->capture_default_str();
+    command->add_option("--context", eval_.context, "Tokens in a window")
+        ->check(two_or_more)
+        ->capture_default_str();
+    command->add_option("--activations", eval_.activations, "A mode of activations, or checkpoint")
+        ->check(accepted_by([](const std::string& mode) {
+          if (mode != "checkpoint") std::ignore = parse_activations(mode);
+        }))
+        ->capture_default_str();
+    add_device(command, eval_.device);
+    CLI::Option* totals =
+        command->add_flag("!--no-layers", eval_.by_layer, "Only the totals, with no backward passes");
+    command->add_option("--plot", eval_.plot, "Draw the layers' shares in this .svg, .png or .pdf")
+        ->excludes(totals);
+    command->add_flag("--json", eval_.json, "Print JSON");
+    command->callback([this] { in_python("eval", extensions_.evaluate, eval_); });
+  }
+
+  template <class Request>
+  static void in_python(const char* name, const std::function<void(const Request&)>& command,
+                        const Request& request) {
+    if (!command) throw CLI::ValidationError(name, "use the `nybble` command that pip installs");
+    command(request);
   }
 
   static void add_device(CLI::App* command, std::string& device) {
@@ -215,6 +245,7 @@ class Program {
   RewriteOptions rewrite_{.progress = progress_on_stderr()};
   Conversion conversion_;
   GenerateRequest generate_;
+  EvalRequest eval_;
 };
 
 }  // namespace

@@ -14,10 +14,18 @@ struct GenerateRequest {
   bool raw = false;
 };
 
-/// What Python adds. The native program leaves both empty. They report bad input by throwing.
+struct EvalRequest {
+  std::string model, original, text, plot;
+  std::string device = "auto", activations = "auto";
+  int tokens = 8192, context = 512;
+  bool by_layer = true, json = false;
+};
+
+/// What Python adds. The native program leaves these empty. They report bad input by throwing.
 struct Extensions {
   std::function<std::string(const std::string&)> resolve_source;  // A hub name to a local path.
   std::function<void(const GenerateRequest&)> generate;
+  std::function<void(const EvalRequest&)> evaluate;
 };
 
 /// Returns 0 on success, 1 for bad input and 2 for bad usage. `arguments` leaves out the program's name.

@@ -9,7 +9,9 @@ from safetensors.torch import load_file, save_file
 
 def run(*arguments):
     """The `nybble` command, in this process. Returns its exit code."""
-    return _core.run_cli([str(argument) for argument in arguments], _hub.resolve, _cli._generate)
+    return _core.run_cli(
+        [str(argument) for argument in arguments], _hub.resolve, _cli.generate, _cli.evaluate
+    )
 
 
 def quantized(source, folder, format, dialect=None):
