@@ -67,6 +67,14 @@ void check_activation_scale(const ActivationOptions& options) {
   }
 }
 
+void check_batch_invariant(const ActivationOptions& options) {
+  const bool measures_batch = has_tensor_scale(options.mode) && options.scale == 0;
+  if (measures_batch || (options.mode != Activations::automatic && options.exact_tokens > 0)) {
+    fail("expected activations that can be batch-invariant, found {} with {}", name(options.mode),
+         measures_batch ? "a scale over the whole input" : "a small-M threshold");
+  }
+}
+
 InputForm shared_form(Activations mode, const Device& device) {
   require_usable(device);
   if constexpr (cuda::kBuilt) {

@@ -7,6 +7,9 @@ namespace nybble {
 
 void check_activation_scale(const ActivationOptions& options);
 
+/// Throws if the options make a token depend on its batch.
+void check_batch_invariant(const ActivationOptions& options);
+
 /// The form in which quantize_input() leaves a mode on a device.
 InputForm shared_form(Activations mode, const Device& device);
 

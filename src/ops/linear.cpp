@@ -27,12 +27,7 @@ void check_shapes(const LinearArgs& args) {
 void check_activations(const LinearArgs& args) {
   const ActivationOptions& options = args.activations;
   const std::string_view mode = name(options.mode);
-  const bool measures_batch = has_tensor_scale(options.mode) && options.scale == 0;
-  if (args.batch_invariant &&
-      (measures_batch || (options.mode != Activations::automatic && options.exact_tokens > 0))) {
-    fail("expected activations that can be batch-invariant, found {} with {}", mode,
-         measures_batch ? "a scale over the whole input" : "a small-M threshold");
-  }
+  if (args.batch_invariant) check_batch_invariant(options);
   check_activation_scale(options);
   if (options.mode == Activations::w8a8 && args.weight.shape.format != Format::nvfp4) {
     fail("activations w8a8 expect a weight in nvfp4, found {}, for which fp8 is as fast",

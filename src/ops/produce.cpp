@@ -49,10 +49,7 @@ void run(const ProduceArgs& args, Arena arena) {
   check_producer(args.producer, x);
   check_transform("a transform", args.transform, x.cols);
   check_activation_scale(args.activations);
-  if (args.batch_invariant && has_tensor_scale(mode) && scale == 0) {
-    fail("expected activations that can be batch-invariant, found {} with a scale over the whole input",
-         name(mode));
-  }
+  if (args.batch_invariant) check_batch_invariant({mode, scale});  // A producer applies no threshold.
   if (mode == Activations::automatic || is_given(args.y))
     check_matrix("the output", args.y, x.rows, x.cols, x.dtype);
   check_apart("the output", args.y, x, args.producer);

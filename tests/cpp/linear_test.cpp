@@ -10,11 +10,13 @@
 namespace nybble::test {
 namespace {
 
+std::string kernel_name(const testing::TestParamInfo<Kernel>& info) { return std::string(name(info.param)); }
+
 INSTANTIATE_TEST_SUITE_P(Kernel, Linear,
                          testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
                                          Kernel::decode_sm80, Kernel::decode_sm90, Kernel::expand_cublaslt,
                                          Kernel::prefill_sm90, Kernel::prefill_sm80),
-                         [](const auto& info) { return std::string(name(info.param)); });
+                         kernel_name);
 
 TEST_P(Linear, RandomShapes) {
   Rng rng(1);
@@ -318,7 +320,7 @@ TEST_P(Linear, RunsFromANewThread) {
 class Decode : public Linear {};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Decode, testing::Values(Kernel::decode_sm80, Kernel::decode_sm90),
-                         [](const auto& info) { return std::string(name(info.param)); });
+                         kernel_name);
 
 /// Whatever the chooser may come to prefer. Pretending to have 2 SMs makes a small weight wrap the ring
 /// and span tiles.
@@ -354,8 +356,7 @@ TEST_P(Decode, EveryTiling) {
 
 class Prefill : public Linear {};
 
-INSTANTIATE_TEST_SUITE_P(Kernel, Prefill, testing::Values(Kernel::prefill_sm90),
-                         [](const auto& info) { return std::string(name(info.param)); });
+INSTANTIATE_TEST_SUITE_P(Kernel, Prefill, testing::Values(Kernel::prefill_sm90), kernel_name);
 
 /// Whatever the chooser may come to prefer. With 5 SMs, a small weight has whole and shared tiles. One
 /// workspace serves all the calls, as it comes from the last.
@@ -406,8 +407,7 @@ TEST_P(Prefill, CallsThatNeededNoWorkspaceStillNeedNone) {
 
 class Portable : public Linear {};
 
-INSTANTIATE_TEST_SUITE_P(Kernel, Portable, testing::Values(Kernel::prefill_sm80),
-                         [](const auto& info) { return std::string(name(info.param)); });
+INSTANTIATE_TEST_SUITE_P(Kernel, Portable, testing::Values(Kernel::prefill_sm80), kernel_name);
 
 TEST_P(Portable, EveryWidthWholeAndInSlices) {
   if constexpr (cuda::kBuilt) {
