@@ -53,6 +53,7 @@ find_package(CLI11 2.1 CONFIG REQUIRED)
 add_library(nybble STATIC
   src/cpu/attention.cpp
   src/cpu/dense.cpp
+  src/cpu/experts.cpp
   src/cpu/linear.cpp
   src/cpu/portable.cpp
   src/cpu/produce.cpp
@@ -61,9 +62,11 @@ add_library(nybble STATIC
   src/ops/choose.cpp
   src/ops/choose_decode.cpp
   src/ops/choose_expand.cpp
+  src/ops/choose_experts.cpp
   src/ops/choose_prefill.cpp
   src/ops/choose_steps.cpp
   src/ops/decoder.cpp
+  src/ops/experts.cpp
   src/ops/fused.cpp
   src/ops/input.cpp
   src/ops/linear.cpp
@@ -104,20 +107,22 @@ if(NYBBLE_CUDA)
   target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_sources(nybble PRIVATE
     src/cuda/attention.cu src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/finish.cu src/cuda/mma.cu
+    src/cuda/experts.cpp src/cuda/experts_route.cu
     src/cuda/native.cpp src/cuda/passes.cu src/cuda/prefill.cpp src/cuda/produce_by_group.cu
     src/cuda/produce_by_token.cu src/cuda/produce_in_step.cu src/cuda/quantize_input.cu
     src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
   set_source_files_properties(src/cuda/blas.cpp PROPERTIES
     COMPILE_DEFINITIONS NYBBLE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
-    foreach(family decode prefill prefill_fp8)
+    foreach(family decode prefill prefill_fp8 experts_decode experts_prefill)
       add_library(nybble_${format}_${family} OBJECT src/cuda/${family}_format.cu)
       target_link_libraries(nybble_${format}_${family} PRIVATE nybble_internal)
       target_compile_definitions(nybble_${format}_${family} PRIVATE NYBBLE_FORMAT=${format})
       target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${format}_${family}>)
     endforeach()
     # wgmma is Hopper's alone.
-    set_target_properties(nybble_${format}_prefill nybble_${format}_prefill_fp8 PROPERTIES CUDA_ARCHITECTURES 90a-real)
+    set_target_properties(nybble_${format}_prefill nybble_${format}_prefill_fp8 nybble_${format}_experts_prefill
+      PROPERTIES CUDA_ARCHITECTURES 90a-real)
   endforeach()
 endif()
 

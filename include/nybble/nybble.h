@@ -2,6 +2,7 @@
 #pragma once
 
 #include "nybble/decoder.h"
+#include "nybble/experts.h"
 #include "nybble/fused.h"
 #include "nybble/linear.h"
 #include "nybble/producer.h"

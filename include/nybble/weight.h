@@ -56,6 +56,8 @@ struct QuantizeOptions {
   /// For `nvfp4` and `fp8_tensor`: the magnitude that the tensor scale is fitted to; larger values saturate.
   /// Zero measures `source`. Give it to share a scale between layers, or to quantise a tensor in pieces.
   float tensor_max = 0;
+  /// For `nvfp4` and `mxfp4`: each block tries several scales, and keeps the one of the least squared error.
+  bool search = false;
 };
 
 /// Rounds `source` to nearest, ties to even, into the arrays of `out`. Throws on NaN and Inf.

@@ -126,7 +126,9 @@ Layer Layer::without_extras() const {
 }
 
 std::string Layer::obstacle() const {
-  if (experts > 0) return "a stack of experts";
+  if (experts > 0 && !module.ends_with(".gate_up_proj") && !module.ends_with(".down_proj")) {
+    return "a stack of experts that is neither gate_up_proj nor down_proj";
+  }
   return e5m2 ? "E5M2 codes" : "";
 }
 

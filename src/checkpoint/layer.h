@@ -89,7 +89,7 @@ struct Layer {
   bool has_extras() const;
   Layer without_extras() const;
 
-  /// Why no kernel runs it, such as "a stack of experts". Empty if one does.
+  /// Why no kernel runs it, such as "E5M2 codes". Empty if one does.
   std::string obstacle() const;
 
   /// The plain tensor that it stands for.

@@ -34,7 +34,8 @@ struct RewriteSummary {
   std::vector<LayerError> requantised;  // Worst first.
 };
 
-/// By rounding to nearest. `ignore` holds shell patterns of modules to leave.
+/// By rounding to nearest. `ignore` holds shell patterns of modules to leave. An empty dialect means
+/// compressed-tensors, or ours if there are stacks of experts.
 RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, Format format,
                                    const std::vector<std::string>& ignore,
                                    const RewriteOptions& options = {});

@@ -230,6 +230,19 @@ void write_piece(SafetensorsWriter& writer, const Layer& layer, const Piece& pie
   write_floats_at(writer, layer[Part::row_scales], first, scales);
 }
 
+Matrix read_dense_piece(const Tensor& dense, const Layer& layer, const Piece& piece, Bytes& buffer) {
+  const DType dtype = dense.float_type().value();
+  const auto [format, rows, cols] = layer.shape;
+  const char* matrix = dense.data + piece.expert * rows * cols * size_of(dtype);
+  if (layer.dense_form != DenseForm::bare_transposed) {
+    return {matrix + piece.first * cols * size_of(dtype), dtype, piece.rows, cols};
+  }
+  buffer.resize(piece.rows * cols * size_of(dtype));
+  const auto turn = dtype == DType::f32 ? transpose<uint32_t> : transpose<uint16_t>;
+  turn(matrix + piece.first * size_of(dtype), rows, buffer.data(), cols, cols, piece.rows);
+  return {buffer.data(), dtype, piece.rows, cols};
+}
+
 void write_dense_piece(SafetensorsWriter& writer, const Layer& layer, const Piece& piece,
                        const Matrix& values) {
   const std::string name = layer.dense_spec(values.dtype).name;

@@ -35,6 +35,10 @@ OwnedWeight read_piece(const Layer& layer, const Piece& piece);
 /// Writes codes, block scales and row scales under the names, types and layouts of `layer`'s parts.
 void write_piece(SafetensorsWriter& writer, const Layer& layer, const Piece& piece, const Weight& weight);
 
+/// A piece of `dense`, which is the layer's dense_spec(): in the file, or if it is transposed in `buffer`.
+Matrix read_dense_piece(const Tensor& dense, const Layer& layer, const Piece& piece,
+                        std::vector<uint8_t>& buffer);
+
 /// Writes a piece of the layer's dense_spec().
 void write_dense_piece(SafetensorsWriter& writer, const Layer& layer, const Piece& piece,
                        const Matrix& values);

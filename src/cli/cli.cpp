@@ -85,13 +85,15 @@ class Program {
                      "nvfp4, mxfp4, mxfp8, fp8 (a scale per row), fp8_tensor or fp8_block")
         ->required()
         ->check(accepted_by(parse_format));
-    command->add_option("--dialect", rewrite_.dialect, "The layout to write")
-        ->check(CLI::IsMember(dialect_names()))
-        ->capture_default_str();
+    command
+        ->add_option("--dialect", rewrite_.dialect,
+                     "The layout to write: compressed-tensors, or nybble for stacked experts")
+        ->check(CLI::IsMember(dialect_names()));
     command->add_option("--method", "How to round")->check(CLI::IsMember({"rtn"}));
     command->add_option("--ignore", ignore_, "Leave modules that match this shell pattern; repeatable")
         ->allow_extra_args(false);
-    command->callback([this] {
+    command->callback([this, command] {
+      if (command->count("--dialect") == 0) rewrite_.dialect.clear();
       print_summary(
           quantize_checkpoint(open_source(), destination_, parse_format(format_), ignore_, rewrite_), format_,
           destination_);

@@ -5,6 +5,8 @@
 
 namespace nybble {
 struct Attention;
+struct ExpertsArgs;
+struct Mixture;
 struct Production;
 }  // namespace nybble
 
@@ -20,6 +22,9 @@ size_t workspace_bytes(const LinearArgs& args);
 
 /// Runs on OpenMP's threads, which are PyTorch's too. The result does not depend on their number.
 void linear(const Product& args, Kernel kernel, float* workspace);
+
+/// `outputs` is the mixture's, to be written first.
+void experts(const ExpertsArgs& args, const Mixture& mixture, const MutableMatrix& outputs);
 
 float dot(const float* a, const float* b, int64_t count);
 

@@ -5,6 +5,7 @@
 #include "cuda/attention_plan.h"
 #include "cuda/decode_plan.h"
 #include "cuda/expand_plan.h"
+#include "cuda/experts_plan.h"
 #include "cuda/group_plan.h"
 #include "cuda/mma_plan.h"
 #include "cuda/prefill_plan.h"
@@ -12,7 +13,11 @@
 
 namespace nybble {
 struct Attention;
+struct ExpertScales;
+struct GroupedProduct;
 struct InputQuantizer;
+struct Mixture;
+struct PairIds;
 struct Production;
 }  // namespace nybble
 
@@ -47,7 +52,8 @@ inline bool suits_copy_engine(const Matrix& matrix) {
 }
 
 /// The maximum must be zero, if it is measured, and so must the padding of native block scales.
-void quantize_input(const InputQuantizer& quantizer, const Device& device);
+void quantize_input(const InputQuantizer& quantizer, const Device& device,
+                    const ExpertScales* experts = nullptr);
 
 /// For at most one target, with no transform, and aligned rows of up to kMostTokenCols channels.
 void produce_by_token(const Production& job, const Device& device);
@@ -67,10 +73,23 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
 /// The same holds for these parts, whose inputs must suit the copy engine.
 void prefill_linear(std::span<const Product> parts, const PrefillPlan& plan, std::byte* workspace);
 
-/// The input must suit the copy engine, and have zeros after each row up to a multiple of 8.
+/// The input must suit the copy engine.
 void mma_linear(const Product& args, const MmaPlan& plan, std::byte* workspace);
 
 void expand_linear(const Product& args, const ExpandPlan& plan, std::byte* workspace);
+
+/// At most kMostDecodePairs pairs, which it sorts by itself. It lets the next launch start only once its own
+/// input has come. So that launch may read the ids early, and fetch its weights: `follows_decode` says so.
+void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool follows_decode,
+                    const Device& device);
+
+/// The other two take their pairs from these tables. mma_experts() takes one part.
+void sort_pairs(const PairIds& ids, const GroupTables& tables, const Device& device);
+void prefill_experts(const GroupedProduct& product, const GroupTables& tables, Loop loop,
+                     const Device& device);
+void mma_experts(const GroupedProduct& product, const GroupTables& tables, const Device& device);
+
+void mix_experts(const Mixture& mixture, const Device& device);
 
 /// y = addend + x W^T through cuBLASLt. The addend is y itself, one row for all tokens, or empty.
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,

@@ -1,43 +1,17 @@
 // Decode: y = x W^T for up to 16 tokens, at the speed at which W can be read.
 //
-// Weights are the 16-row operand of mma.m16n8k16 and tokens the 8-wide one. A CTA walks tiles of a few strips
-// along k, a step at a time, through a ring of stages. One warp loads the weights, one the activations, and
-// eight multiply. With 4 columns a step, the atoms of a stage belong to these warps:
-//
-//                 column 0  1  2  3
-//       strip 0          0  1  2  3     slot 0     A warp keeps to one column, so it reads its activations
-//       strip 1          4  5  6  7                once a step for all its slots. Warps w and w + 4 share a
-//       strip 2          0  1  2  3     slot 1     scheduler, so an odd count of strips still loads the four
-//       ...                                        schedulers evenly. Slot i of warp w is atom 8 i + w.
-//
-// A tile ends with its columns summed through shared memory. When k is split over a pair of CTAs, a row's
-// sums then travel to its owner. Both sums run in a fixed order, so results repeat bit for bit.
+// decode_loop.cuh has the main loop. When k is split over a pair of CTAs, a row's sums travel to its owner,
+// which adds them in a fixed order, so results repeat bit for bit.
 //
 // A layer is a few microseconds of work, about as long as a launch. So on Hopper a CTA takes half an SM, and
 // the next kernel fills its ring with weights in the other half while this one finishes.
 #pragma once
 
-#include "cuda/atom.cuh"
 #include "cuda/decode.h"
 #include "cuda/decode_epilogue.cuh"
-#include "cuda/ring.cuh"
 
 namespace nybble::cuda {
 
-struct Range {
-  int begin, end;
-
-  NYBBLE_DEVICE int size() const { return end - begin; }
-
-  /// Piece `index` of `count` nearly equal ones; the longer ones come first.
-  NYBBLE_DEVICE Range piece(int index, int count) const {
-    const int each = size() / count, longer = size() - each * count;
-    const int first = begin + index * each + min(index, longer);
-    return {first, first + each + (index < longer)};
-  }
-};
-
-/// kOctets is the number of 8-token operands: 1 or 2.
 template <Format kFormat, DType kType, int kOctets, bool kHopper>
 class DecodeCta {
  public:
@@ -71,18 +45,10 @@ class DecodeCta {
   }
 
  private:
-  using Operand = Atom<kFormat, kType>;
+  using Loop = DecodeLoop<kFormat, kType, kOctets>;
   using Row = DecodeRow<kType, kOctets>;
-  using Sums = float[kOctets][4];  // [octet][2 r + i]: row g + 8 r, token 8 octet + 2 t + i.
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
-  static constexpr int kSlotBytes = kDecodeWarps * kAtomBytes;
-  static constexpr int kColumnBytes = kAtomCols * 2;  // Of one token.
-
-  /// Where in a stage a lane reads.
-  struct LaneOffsets {
-    int codes, scales, x[kOctets];
-  };
 
   struct Tile {
     int part;
@@ -183,7 +149,7 @@ class DecodeCta {
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
-  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader& lanes) const {
+  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader<>& lanes) const {
     const uint32_t to = ring_.stage() + plan_.x_offset;
     const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
     copy_by_elements(part, to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
@@ -206,19 +172,10 @@ class DecodeCta {
   }
 
   NYBBLE_DEVICE void multiply(int warp) {
-    const int lane = ptx::lane_index(), my_column = warp & (plan_.step_columns - 1);
-    LaneOffsets at{ptx::pinned(warp * kAtomBytes + Operand::codes_offset(lane)),
-                   ptx::pinned(warp * kAtomBytes + Operand::scales_offset(lane))};
-#pragma unroll
-    for (int o = 0; o < kOctets; ++o) {
-      const int token = min(8 * o + lane % 8, p_.tokens - 1);  // Sums of the repeated token are never stored.
-      at.x[o] =
-          ptx::pinned(plan_.x_offset + token * plan_.x_pitch + my_column * kColumnBytes + lane / 8 * 16);
-    }
-
+    const Loop loop(plan_, warp, p_.tokens);
     for (int index = 0; index < tiles_; ++index) {
       const auto [part, strips] = tile_at(index);
-      const int slots = (strips.size() * plan_.step_columns - warp + kDecodeWarps - 1) / kDecodeWarps;
+      const int slots = loop.slots_for(strips.size());
       // Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
       const int first_row = strips.begin * kAtomRows;
       Row row(p_, part, shared_, first_row, is_understudy() ? 0 : strips.end * kAtomRows);
@@ -226,9 +183,9 @@ class DecodeCta {
         ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
       row.fetch(2 * warp < strips.size());
       if (p_.scales_tokens && index <= gated()) find_token_scales<kType>(p_, part, shared_, warp);
-      Sums sums[kDecodeSlots] = {};
-      const uint32_t last_stage = multiply_tile<kDecodeSlots>(at, my_column, slots, sums);
-      finish_tile(last_stage, warp, strips, slots, sums, row);
+      typename Loop::Sums sums = {};
+      const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
+      finish_tile(loop, last_stage, warp, strips, slots, sums, row);
       if (index + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
         Ring::release(last_stage);
@@ -236,95 +193,21 @@ class DecodeCta {
     }
   }
 
-  /// Returns the tile's last stage, which it does not release. There is a loop for each count of slots: with
-  /// two warps to a scheduler nothing hides a branch between atoms, and it cost a sixth of the speed.
-  template <int kSlots>
-  NYBBLE_DEVICE uint32_t multiply_tile(const LaneOffsets& at, int my_column, int slots,
-                                       Sums (&sums)[kDecodeSlots]) {
-    if constexpr (kSlots > 0) {
-      if (slots < kSlots) return multiply_tile<kSlots - 1>(at, my_column, slots, sums);
-    }
-    int columns_left = columns_.size();
-    uint32_t stage = 0;
-#pragma unroll 1
-    while (my_column < columns_left) {
-      ring_.wait_until_full();
-      stage = ring_.stage();
-      uint32_t x[kOctets][2][4];
-#pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) {
-        ptx::load_matrices(x[i / 2][i % 2], stage + at.x[i / 2] + i % 2 * 64);
-      }
-      const char* codes = &ptx::shared<char>(stage + at.codes);
-      const char* scales = &ptx::shared<char>(stage + at.scales);
-      Operand atoms[kDecodeSlots];
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) {
-        atoms[slot].load(codes + slot * kSlotBytes, scales + slot * kSlotBytes);
-      }
-      ring_.advance();
-      columns_left -= plan_.step_columns;
-#pragma unroll
-      for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
-      Ring::release(stage, columns_left > 0);
-    }
-    if (columns_left > 0) {  // The last step is too short to reach this warp's column.
-      ring_.wait_until_full();
-      stage = ring_.stage();
-      ring_.advance();
-    }
-    return stage;
-  }
-
-  NYBBLE_DEVICE static void multiply_atom(const Operand& atom, const uint32_t (&x)[kOctets][2][4],
-                                          Sums& sums) {
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      uint32_t a[2][4];
-      atom.expand(half, a);
-#pragma unroll
-      for (int o = 0; o < kOctets; ++o) {
-        float unscaled[4] = {};
-        float (&target)[4] = Operand::kLateScale ? unscaled : sums[o];
-        ptx::mma<kType>(target, a[0], x[o][half][0], x[o][half][1]);
-        ptx::mma<kType>(target, a[1], x[o][half][2], x[o][half][3]);
-        if constexpr (Operand::kLateScale) {
-#pragma unroll
-          for (int i = 0; i < 4; ++i) {
-            sums[o][i] = fmaf(unscaled[i], atom.late_scale(half, i / 2), sums[o][i]);
-          }
-        }
-      }
-    }
-  }
-
-  /// A strip's sums for one octet take 512 bytes, as [2 quads of tokens][16 rows][4]. So each warp writes
-  /// them over the atoms that it has just used, which costs no memory and no barrier before the write.
-  NYBBLE_DEVICE void finish_tile(uint32_t stage, int warp, Range strips, int slots,
-                                 const Sums (&sums)[kDecodeSlots], const Row& row) const {
-    const uint32_t lane = threadIdx.x % 32, in_strip = threadIdx.x % kAtomRows * 16;
+  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, int warp, Range strips, int slots,
+                                 const typename Loop::Sums& sums, const Row& row) const {
+    const uint32_t in_strip = threadIdx.x % kAtomRows * 16;
     // Whole warps take each branch here, or the compiler would doubt that the main loop is convergent.
     const bool warp_has_rows = 2 * warp < strips.size(), has_row = threadIdx.x / kAtomRows < strips.size();
     const uint32_t strip = has_row ? threadIdx.x / kAtomRows : 2 * warp;
-    const uint32_t mine = stage + warp * kAtomBytes + lane % 4 / 2 * 256 + lane / 4 * 16 + lane % 2 * 8;
-    const uint32_t partials = stage + strip * plan_.step_columns * kAtomBytes + in_strip;
     // In a pair, strips are owned in turn. An inbox is [owned strip][sender][octet] of such sums.
     const uint32_t owner = strip % 2;
     const uint32_t inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
 
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
-      o == 0 ? __syncwarp() : ptx::sync_group<kDecodeWarps * 32>();
-#pragma unroll
-      for (int slot = 0; slot < kDecodeSlots; ++slot) {
-        if (slot >= slots) break;
-        const float (&s)[4] = sums[slot][o];
-        ptx::shared<float2>(mine + slot * kSlotBytes) = {s[0], s[1]};
-        ptx::shared<float2>(mine + slot * kSlotBytes + 128) = {s[2], s[3]};
-      }
-      ptx::sync_group<kDecodeWarps * 32>();
+      loop.share(stage, slots, sums, o);
       if (!warp_has_rows) continue;
-      const RowSums total = add_up(partials, kAtomBytes, plan_.step_columns);
+      const RowSums total = loop.total(stage, strip);
       if (!is_split()) {
         row.store(true, o, total);
       } else if constexpr (kHopper) {
@@ -341,25 +224,6 @@ class DecodeCta {
         row.store(owner == rank_, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, 2));
       }
     }
-  }
-
-  /// Adds `count` partial sums of a row in order, with eight loads in flight: this is all latency.
-  NYBBLE_DEVICE static RowSums add_up(uint32_t from, int pitch, int count) {
-    RowSums total = {};
-#pragma unroll 1
-    for (; count > 0; count -= 4, from += 4 * pitch) {
-      float4 parts[8];
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        parts[i] = ptx::load_shared_if(i / 2 < count, from + i / 2 * pitch + i % 2 * 256);
-      }
-#pragma unroll
-      for (int i = 0; i < 8; ++i) {
-        float4& sum = total.quads[i % 2];
-        sum = {sum.x + parts[i].x, sum.y + parts[i].y, sum.z + parts[i].z, sum.w + parts[i].w};
-      }
-    }
-    return total;
   }
 
   const DecodeParams& p_;

@@ -4,16 +4,11 @@
 // fetched when a tile begins, into registers or into the thread's own place in the stash.
 #pragma once
 
-#include "cuda/atom.cuh"
 #include "cuda/chunks.cuh"
 #include "cuda/decode.h"
+#include "cuda/decode_loop.cuh"
 
 namespace nybble::cuda {
-
-/// One row's sums for an octet of tokens.
-struct RowSums {
-  float4 quads[2];
-};
 
 /// SwiGLU's two parts may have different ones.
 NYBBLE_DEVICE uint32_t token_scales_of(int part, uint32_t shared) {

@@ -70,6 +70,8 @@ struct DecodePlan {
   int x_offset;
   int x_pitch;
 
+  int group_shift;  // For experts: a stage has rows for 2^this tokens.
+
   bool operator==(const DecodePlan&) const = default;
 };
 

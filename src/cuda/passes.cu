@@ -2,8 +2,9 @@
 #include <algorithm>
 
 #include "cuda/runtime.h"
-#include "quant/activations.h"
+#include "quant/grouped.h"
 #include "quant/repack.h"
+#include "quant/search.h"
 
 namespace nybble::cuda {
 namespace {
@@ -36,14 +37,18 @@ void run_pass(const Pass& pass, int64_t rows, int64_t pieces, const Device& devi
 #define NYBBLE_PASS(Pass) template void run_pass(const Pass&, int64_t, int64_t, const Device&)
 #define NYBBLE_FORMAT_PASSES(format)          \
   NYBBLE_PASS(PackAtomsPass<Format::format>); \
+  NYBBLE_PASS(FeedbackPass<Format::format>);  \
   NYBBLE_PASS(UnpackPass<Format::format>)
 
 NYBBLE_PASS(MeasurePass);
 NYBBLE_PASS(QuantizePass);
+NYBBLE_PASS(SearchPass<Format::nvfp4>);
+NYBBLE_PASS(SearchPass<Format::mxfp4>);
 NYBBLE_PASS(DequantizePass);
 NYBBLE_PASS(PackRowsPass);
 NYBBLE_PASS(WidenInputPass);
 NYBBLE_PASS(RepeatRowPass);
+NYBBLE_PASS(GatingPass);
 NYBBLE_PASS(FoldWeightPass);
 NYBBLE_PASS(NativeWeightPass<Format::nvfp4>);
 NYBBLE_PASS(NativeWeightPass<Format::mxfp8>);

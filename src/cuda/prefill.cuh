@@ -12,6 +12,7 @@
 #pragma once
 
 #include "cuda/atom.cuh"
+#include "cuda/outbox.cuh"
 #include "cuda/prefill.h"
 #include "cuda/ring.cuh"
 #include "cuda/wgmma.cuh"
@@ -47,6 +48,12 @@ class Schedule {
  private:
   const PrefillPlan& plan_;
   int whole_, begin_, end_;  // The last two count the steps of the shared tiles.
+};
+
+template <int kIndex>
+struct DenseTiling {
+  static constexpr Tiling kTiling = kTilings[kIndex];
+  static constexpr bool kOneOfMany = false;  // Main loops in its kernel.
 };
 
 template <Format kFormat, int kIndex, class MainLoop>
@@ -175,7 +182,7 @@ class PrefillCta {
 
   NYBBLE_DEVICE void multiply(int warp) {
     const int atoms = kAtomsOffset + warp * kColumns * kAtomBytes, lane = ptx::lane_index();
-    const MainLoop loop{p_, shared_, ptx::pinned(atoms + Operand::codes_offset(lane)),
+    const MainLoop loop{p_.has_scale_map, shared_, ptx::pinned(atoms + Operand::codes_offset(lane)),
                         ptx::pinned(atoms + Operand::scales_offset(lane))};
     ptx::wait_for_previous_kernel();
 
@@ -297,13 +304,11 @@ class PrefillCta {
 
   /// Results leave in boxes of [tokens][64 rows], through the warpgroup's outboxes in turn.
   NYBBLE_DEVICE void store(int warp, Corner corner, const Finishing& finishing, Sums& sums) const {
-    const int group = warp / 4, lane = ptx::lane_index();
+    const int group = warp / 4;
     ptx::wait_for_copies<0>(0);
     if (warp % 4 == 0) ptx::wait_for_stores();
     ptx::sync_warpgroup(group);
     if (p_.has_token_scales) scale_tokens(token_scales(group), sums);
-    const uint32_t in_box =
-        (lane / 16 * 8 + lane % 8) * 128 + ((warp % 4 * 2 + lane / 8 % 2) ^ lane % 8) * 16;
     const float factors[] = {finishing.factors[0] * MainLoop::kUnit, finishing.factors[1] * MainLoop::kUnit};
     const DType bias_type = p_.parts[corner.part].bias.dtype;
     const float biases[] = {bias_value(finishing.biases[0], bias_type),
@@ -312,17 +317,10 @@ class PrefillCta {
     for (int token = 0; token < kTokens; token += kBoxTokens) {
       const uint32_t box =
           shared_ + kOutboxOffset + (kBoxes * group + token / kBoxTokens % kBoxes) * kBoxTokens * 128;
-      MainLoop::with_output_type(p_, [&](auto pair) {
+      MainLoop::with_output_type(p_.y_dtype, [&](auto pair) {
 #pragma unroll
         for (int t = 0; t < kBoxTokens; t += 16) {
-          uint32_t pairs[4];
-#pragma unroll
-          for (int m = 0; m < 4; ++m) {
-            const float* s = &sums[(token + t) / 2 + 2 * m];
-            pairs[m] = pair.from(
-                {fmaf(s[0], factors[m % 2], biases[m % 2]), fmaf(s[1], factors[m % 2], biases[m % 2])});
-          }
-          ptx::store_matrices_transposed(box + t * 128 + in_box, pairs);
+          Results::of(pair, &sums[(token + t) / 2], factors, biases).put(box, t, warp);
         }
       });
       // One barrier says both that this box is written and that the next has been read.
@@ -333,14 +331,6 @@ class PrefillCta {
       }
       ptx::sync_warpgroup(group);
       send(warp, box, {corner.part, corner.row + group * kGroupRows, corner.token + token});
-    }
-  }
-
-  NYBBLE_DEVICE static void scale_tokens(uint32_t scales, Sums& sums) {
-#pragma unroll
-    for (int i = 0; i < kSums; i += 2) {
-      const float2 scale = ptx::shared<float2>(scales + i / 4 * 32 + threadIdx.x % 4 * 8);
-      sums[i] *= scale.x, sums[i + 1] *= scale.y;
     }
   }
 

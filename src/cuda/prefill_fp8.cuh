@@ -93,9 +93,9 @@ struct SplitTotals {
   NYBBLE_DEVICE float kept(int i) const { return float_of(pairs[i / 4 * 2 + i % 2] << (i % 4 < 2 ? 16 : 0)); }
 };
 
-template <Format kFormat, int kIndex>
+template <Format kFormat, class Tiled>
 struct Fp8Loop {
-  static constexpr Tiling kTiling = kTilings[kIndex];
+  static constexpr Tiling kTiling = Tiled::kTiling;
   static constexpr int kColumns = kTiling.columns, kSums = kTiling.sums(),
                        kPanelBytes = kTiling.panel_bytes();
   static constexpr int kScalesOffset = kTiling.scales_offset(), kThreads = kTiling.threads();
@@ -110,7 +110,7 @@ struct Fp8Loop {
 
   using Sums = float[kSums];
 
-  const PrefillParams& params;
+  const bool& has_block_scales;  // Of the tokens.
   uint32_t shared;
   int codes, scales;  // Of this lane's first atom, in a stage.
 
@@ -123,8 +123,8 @@ struct Fp8Loop {
   }
 
   template <class Work>
-  NYBBLE_DEVICE static void with_output_type(const PrefillParams& params, Work work) {
-    params.y_dtype == DType::f16 ? work(Pair<DType::f16>()) : work(Pair<DType::bf16>());
+  NYBBLE_DEVICE static void with_output_type(DType dtype, Work work) {
+    dtype == DType::f16 ? work(Pair<DType::f16>()) : work(Pair<DType::bf16>());
   }
 
   NYBBLE_DEVICE void multiply(Ring& ring, const Segment& segment, int row_group, Sums& sums) const {
@@ -159,9 +159,9 @@ struct Fp8Loop {
 
   NYBBLE_DEVICE void multiply_steps(Ring& ring, int all, Sums& sums) const {
     int steps = all;
-    uint32_t previous = 0;
+    uint32_t previous = 0, sets[2][kBatchHalves][4] = {};
 #pragma unroll 1
-    do {
+    for (bool more = !Tiled::kOneOfMany || all > 0; more; more = --steps > 0) {
       const uint32_t stage = ring.stage(), panels = ptx::uniform(stage / 16);
       ring.wait_until_full();
       ring.advance();
@@ -174,7 +174,7 @@ struct Fp8Loop {
         }
         ptx::wgmma_wait<1>();  // The batch before last is done with its registers.
         if (index == kBatchHalves) Ring::release(previous, previous != 0);
-        uint32_t a[kBatchHalves][4];
+        auto& a = sets[index / kBatchHalves % 2];
 #pragma unroll
         for (int h = 0; h < kBatchHalves; ++h) atoms[index / 2].fold((index + h) % 2, shared, a[h]);
         ptx::hold(a);
@@ -186,9 +186,10 @@ struct Fp8Loop {
         ptx::wgmma_commit();
       }
       previous = stage;
-    } while (--steps > 0);
+    }
     ptx::wgmma_wait<0>();
     Ring::release(previous);
+    if constexpr (Tiled::kOneOfMany) ptx::end_life(sets, previous == 1);
     ptx::hold(sums);
   }
 
@@ -221,7 +222,7 @@ struct Fp8Loop {
   }
 
   NYBBLE_DEVICE void add_scaled(Sums& totals, const Sums& sums, float of_weight, uint32_t of_tokens) const {
-    if (kFormat == Format::fp8_block && !params.has_scale_map) {
+    if (kFormat == Format::fp8_block && !has_block_scales) {
 #pragma unroll
       for (int i = 0; i < kSums; ++i) totals[i] = fmaf(sums[i], of_weight, totals[i]);
       return;
@@ -240,7 +241,7 @@ const void* prefill_fp8_kernel(int tiling) {
   return with_tiling(tiling, [](auto index) -> const void* {
     constexpr int kIndex = decltype(index)::value;
     if constexpr (kTilings[kIndex].loop != Loop::wide && is_compiled(kTilings[kIndex].loop, kFormat)) {
-      void (*const kernel)(PrefillParams) = prefill<kFormat, kIndex, Fp8Loop<kFormat, kIndex>>;
+      void (*const kernel)(PrefillParams) = prefill<kFormat, kIndex, Fp8Loop<kFormat, DenseTiling<kIndex>>>;
       return reinterpret_cast<const void*>(kernel);
     } else {
       return nullptr;

@@ -6,9 +6,9 @@
 
 namespace nybble::cuda {
 
-template <Format kFormat, DType kType, int kIndex>
+template <Format kFormat, DType kType, class Tiled>
 struct WideLoop {
-  static constexpr Tiling kTiling = kTilings[kIndex];
+  static constexpr Tiling kTiling = Tiled::kTiling;
   static constexpr int kColumns = kTiling.columns, kSums = kTiling.sums(),
                        kPanelBytes = kTiling.panel_bytes();
   static constexpr float kUnit = 1;
@@ -19,21 +19,21 @@ struct WideLoop {
 
   using Operand = Atom<kFormat, kType, MxScales::folded>;
 
-  const PrefillParams& params;
+  const bool& has_block_scales;  // Of the tokens; only the FP8 loop has any.
   uint32_t shared;
   int codes, scales;  // Of this lane's first atom, in a stage.
 
   NYBBLE_DEVICE static void prepare(uint32_t /*shared*/) {}
 
   template <class Work>
-  NYBBLE_DEVICE static void with_output_type(const PrefillParams& /*params*/, Work work) {
+  NYBBLE_DEVICE static void with_output_type(DType /*dtype*/, Work work) {
     work(Pair<kType>());
   }
 
   NYBBLE_DEVICE void multiply(Ring& ring, const Segment& segment, int /*row_group*/,
                               float (&sums)[kSums]) const {
     float unit = 0;
-    uint32_t previous = 0;
+    uint32_t previous = 0, sets[2][kBatchHalves][2][4] = {};
 #pragma unroll 1
     for (int step = segment.begin; step < segment.end; ++step) {
       const uint32_t stage = ring.stage(), panels = ptx::uniform(stage / 16);
@@ -51,7 +51,7 @@ struct WideLoop {
         }
         ptx::wgmma_wait<1>();  // The batch before last is done with its registers.
         if (batch == 1) Ring::release(previous, step > segment.begin);
-        uint32_t a[kBatchHalves][2][4];
+        auto& a = sets[batch % 2];
 #pragma unroll
         for (int h = 0; h < kBatchHalves; ++h) atoms[column].expand(first_half + h, a[h]);
         ptx::hold(a);
@@ -67,6 +67,7 @@ struct WideLoop {
     }
     ptx::wgmma_wait<0>();
     Ring::release(previous);
+    if constexpr (Tiled::kOneOfMany) ptx::end_life(sets, previous == 1);
     ptx::hold(sums);
     if constexpr (Operand::kLateScale) rescale(sums, change_unit(unit, 1));
   }
@@ -87,8 +88,8 @@ const void* prefill_kernel(DType dtype, int tiling) {
     constexpr int kIndex = decltype(index)::value;
     if constexpr (kTilings[kIndex].loop == Loop::wide) {
       void (*const kernels[])(PrefillParams) = {
-          prefill<kFormat, kIndex, WideLoop<kFormat, DType::bf16, kIndex>>,
-          prefill<kFormat, kIndex, WideLoop<kFormat, DType::f16, kIndex>>};
+          prefill<kFormat, kIndex, WideLoop<kFormat, DType::bf16, DenseTiling<kIndex>>>,
+          prefill<kFormat, kIndex, WideLoop<kFormat, DType::f16, DenseTiling<kIndex>>>};
       return reinterpret_cast<const void*>(kernels[dtype == DType::f16]);
     } else {
       return nullptr;

@@ -65,6 +65,13 @@ NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t valu
                : "memory");
 }
 
+NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint4 v) {
+  asm volatile(
+      "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
+      "r"(v.x), "r"(v.y), "r"(v.z), "r"(v.w), "r"(uint32_t{wanted})
+      : "memory");
+}
+
 NYBBLE_DEVICE void prefetch(const void* address) { asm volatile("prefetch.global.L2 [%0];" ::"l"(address)); }
 
 /// Subnormals count as zero.
@@ -78,6 +85,12 @@ NYBBLE_DEVICE float add_flushing(float a, float b) {
 template <int kThreads>
 NYBBLE_DEVICE void sync_group() {
   asm volatile("bar.sync 1, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// For a CTA that has no warpgroups.
+template <int kThreads>
+NYBBLE_DEVICE void sync_second_group() {
+  asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
 }
 
 NYBBLE_DEVICE void sync_warpgroup(int group) {
@@ -149,12 +162,16 @@ NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
-NYBBLE_DEVICE void copy_16_or_zeros_async(uint32_t to, const void* from, bool copies) {
-  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(copies ? 16 : 0)
-               : "memory");
+/// Only `bytes` are read, and zeros make up the rest.
+NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from, int bytes) {
+  asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(from), "r"(bytes) : "memory");
 }
 
-/// Closes a group of copy_16_async calls.
+NYBBLE_DEVICE void copy_4_async(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Closes a group of those copies.
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Returns once all but this thread's newest `pending` groups have landed. PTX takes only a constant.
@@ -267,6 +284,14 @@ NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int i, int j, int k, u
       "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4}], [%5];" ::"r"(to),
       "l"(map), "r"(i), "r"(j), "r"(k), "r"(barrier)
+      : "memory");
+}
+
+NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int i, int j, int k, int l, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
+      "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
+      "l"(map), "r"(i), "r"(j), "r"(k), "r"(l), "r"(barrier)
       : "memory");
 }
 

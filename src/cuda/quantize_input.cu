@@ -3,14 +3,21 @@
 #include <algorithm>
 
 #include "cuda/atom.cuh"
+#include "cuda/chain.cuh"
 #include "cuda/runtime.h"
-#include "quant/activations.h"
+#include "quant/grouped.h"
 #include "quant/pass.h"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr int kMostThreads = 512;
+constexpr int kMostThreadsInStep = 384;  // More would leave a decode launch too few registers.
+
+struct Params {
+  InputQuantizer q;
+  ExpertScales experts;
+};
 
 /// Zeros past the end of the token.
 NYBBLE_DEVICE void read_run(const Matrix& x, int64_t token, int col, InputRun& values) {
@@ -55,25 +62,40 @@ NYBBLE_DEVICE float token_max(const Matrix& x, int64_t token, InputRun& values) 
   return float_of(__reduce_max_sync(~0U, maxima[ptx::lane_index() % (blockDim.x / 32)]));
 }
 
-__global__ void __launch_bounds__(kMostThreads) measure(const InputQuantizer q) {
+__global__ void __launch_bounds__(kMostThreads) measure(const __grid_constant__ Params params) {
+  const auto& [q, experts] = params;
+  uint64_t* maximum = q.input_max();
+  if (experts.maxima != nullptr) {
+    const int expert = experts.ids.expert(blockIdx.x);
+    if (expert < 0 || experts.of(expert, q.stored_scale) > 0) return;
+    maximum = experts.maxima + expert;
+  }
   InputRun values;
-  const float top = token_max(q.x, blockIdx.x, values);
-  if (threadIdx.x == 0) raise_to(q.input_max(), bits_of(top));
+  const float top = token_max(q.x, blockIdx.x / experts.repeats, values);
+  if (threadIdx.x == 0) raise_to(maximum, bits_of(top));
 }
 
 template <InputForm kForm>
-__global__ void __launch_bounds__(kMostThreads, 2) quantize(const InputQuantizer q) {
-#if __CUDA_ARCH__ >= 900
-  ptx::wait_for_previous_kernel();
-  ptx::launch_dependents();
-#endif
-  const int64_t token = blockIdx.x;
+__global__ void __launch_bounds__(kMostThreads, 2) quantize(const __grid_constant__ Params params) {
+  const auto& [q, experts] = params;
+  const int64_t token = blockIdx.x, source = blockIdx.x / experts.repeats;
   const auto cols = static_cast<int>(padded_channels(q.x.cols));
+  release_next_kernel();
+  wait_for_input();
+  if (token >= q.layout.tokens) return;
   InputRun values;
-  if (!q.measures_tokens()) read_run(q.x, token, first_col(), values);
-  const float outer = q.token_scale(q.measures_tokens() ? token_max(q.x, token, values) : 0);
+  if (!q.measures_tokens()) read_run(q.x, source, first_col(), values);
+  float outer;
+  if (experts.maxima == nullptr) {
+    outer = q.token_scale(q.measures_tokens() ? token_max(q.x, source, values) : 0);
+  } else {
+    const int expert = experts.ids.expert(token);
+    if (expert < 0) return;
+    outer = experts.of(expert, q.stored_scale);
+    if (outer == 0) outer = q.fitted_scale(experts.maxima[expert]);
+  }
   for (int col = first_col(); col < cols; col += pass_cols()) {
-    if (col >= pass_cols()) read_run(q.x, token, col, values);
+    if (col >= pass_cols()) read_run(q.x, source, col, values);
     float piece_max = 0;
     if (!q.measures_tokens()) {
       const uint32_t quad = 15U << (ptx::lane_index() & 28);
@@ -87,16 +109,16 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize(const InputQuantizer
 
 }  // namespace
 
-void quantize_input(const InputQuantizer& quantizer, const Device& device) {
-  void (*const kernels[])(InputQuantizer) = {quantize<InputForm::wide>, quantize<InputForm::e4m3>,
-                                             quantize<InputForm::native>};
-  const int64_t runs = padded_channels(quantizer.x.cols) / kInputRun;
-  Launch shape{.blocks = static_cast<int>(quantizer.x.rows),
-               .threads = static_cast<int>(round_up(ceil_div(runs, ceil_div(runs, kMostThreads)), 32))};
-  if (quantizer.measures_input()) launch(reinterpret_cast<const void*>(measure), shape, &quantizer, device);
-  shape.overlap = gpu(device.cuda_index).is_hopper();
-  launch(reinterpret_cast<const void*>(kernels[static_cast<int>(quantizer.layout.form)]), shape, &quantizer,
-         device);
+void quantize_input(const InputQuantizer& quantizer, const Device& device, const ExpertScales* experts) {
+  void (*const kernels[])(Params) = {quantize<InputForm::wide>, quantize<InputForm::e4m3>,
+                                     quantize<InputForm::native>};
+  const Params params{quantizer, experts != nullptr ? *experts : ExpertScales{}};
+  const int64_t tokens = quantizer.layout.tokens, runs = padded_channels(quantizer.x.cols) / kInputRun;
+  const int64_t passes = ceil_div(runs, tokens <= kDecodeTokens ? kMostThreadsInStep : kMostThreads);
+  const Launch shape{static_cast<int>(tokens), static_cast<int>(round_up(ceil_div(runs, passes), 32))};
+  if (quantizer.measures_input()) launch(reinterpret_cast<const void*>(measure), shape, &params, device);
+  launch(reinterpret_cast<const void*>(kernels[static_cast<int>(quantizer.layout.form)]),
+         in_decode_slots(shape, tokens, gpu(device.cuda_index)), &params, device);
 }
 
 }  // namespace nybble::cuda

@@ -25,6 +25,7 @@ class Ring {
   NYBBLE_DEVICE uint32_t full() const { return stage_ - 16; }
   NYBBLE_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), parity_); }
   NYBBLE_DEVICE void wait_until_empty() const { ptx::barrier_wait(stage_ - 8, parity_ ^ 1); }
+  NYBBLE_DEVICE bool is_empty() const { return ptx::barrier_test(stage_ - 8, parity_ ^ 1); }
 
   NYBBLE_DEVICE void advance() {
     stage_ += pitch_;
@@ -54,35 +55,52 @@ struct RowCopy {
 /// How many lanes of a loading warp arrive on `full`.
 NYBBLE_DEVICE int arrivals(bool in_bulk) { return in_bulk ? 1 : 32; }
 
-/// By the copy engine (sm_90).
-NYBBLE_DEVICE void load_in_bulk(RowCopy c, uint32_t full) {
-  if (!ptx::elect_one()) return;
-  ptx::barrier_expect(full, c.rows * c.bytes);
+/// By the copy engine (sm_90). Called by one lane, which has told `full` what to expect.
+NYBBLE_DEVICE void copy_rows_in_bulk(RowCopy c, uint32_t full) {
 #pragma unroll 1
   for (int row = 0; row < c.rows; ++row, c.to += c.to_pitch, c.from += c.from_pitch) {
     ptx::copy_bulk(c.to, c.from, c.bytes, full);
   }
 }
 
-/// By 16-byte copies (sm_80). A stage is announced a few stages after it was requested, so that several are
-/// in flight. cp.async.mbarrier.arrive would do that for us, but racecheck cannot verify it.
+NYBBLE_DEVICE void load_in_bulk(const RowCopy& c, uint32_t full) {
+  if (!ptx::elect_one()) return;
+  ptx::barrier_expect(full, c.rows * c.bytes);
+  copy_rows_in_bulk(c, full);
+}
+
+/// By one warp's 16-byte copies (sm_80).
+NYBBLE_DEVICE void load_by_lanes(const RowCopy& c) {
+#pragma unroll 1
+  for (int at = 16 * ptx::lane_index(); at < c.bytes; at += 16 * 32) {
+    uint32_t to = c.to + at;
+    const char* from = c.from + at;
+#pragma unroll 4
+    for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch)
+      ptx::copy_16_async(to, from);
+  }
+}
+
+/// Fills stages by 16-byte copies. A stage is announced a few stages after it was requested, so that several
+/// are in flight. cp.async.mbarrier.arrive would do that for us, but racecheck cannot verify it. kForWgmma
+/// adds the fence that wgmma needs to see them.
+template <bool kForWgmma = false>
 class LaneLoader {
  public:
   NYBBLE_DEVICE LaneLoader(const Ring& ring, int stages)
       : landing_(ring), lag_(max(min(stages - 2, kMostLag), 1)) {}
 
-  NYBBLE_DEVICE void load(const RowCopy& c) {
-#pragma unroll 1
-    for (int at = 16 * ptx::lane_index(); at < c.bytes; at += 16 * 32) {
-      uint32_t to = c.to + at;
-      const char* from = c.from + at;
-#pragma unroll 4
-      for (int row = 0; row < c.rows; ++row, to += c.to_pitch, from += c.from_pitch) {
-        ptx::copy_16_async(to, from);
-      }
-    }
+  NYBBLE_DEVICE void load(const RowCopy& c) { load_by_lanes(c), end_stage(); }
+
+  NYBBLE_DEVICE void end_stage() {
     ptx::commit_copies();
     if (++in_flight_ > lag_) announce_oldest();
+  }
+
+  /// Rather than idle, it announces what it has requested.
+  NYBBLE_DEVICE void wait_until_empty(const Ring& ring) {
+    while (in_flight_ > 0 && !__all_sync(~0U, ring.is_empty())) announce_oldest();
+    ring.wait_until_empty();
   }
 
   NYBBLE_DEVICE void finish() {
@@ -94,6 +112,7 @@ class LaneLoader {
 
   NYBBLE_DEVICE void announce_oldest() {
     ptx::wait_for_copies<kMostLag>(--in_flight_);
+    if constexpr (kForWgmma) ptx::fence_bulk_copies();
     ptx::barrier_arrive_if(true, landing_.full());
     landing_.advance();
   }

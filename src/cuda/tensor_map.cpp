@@ -14,15 +14,15 @@ CUtensorMap tensor_map(const TensorBoxes& tensor) {
           "looking up cuTensorMapEncodeTiled");
     return reinterpret_cast<decltype(&cuTensorMapEncodeTiled)>(function);
   }();
-  cuuint64_t sizes[3], pitches[2];
-  cuuint32_t box[3];
-  const cuuint32_t steps[] = {1, 1, 1};
+  cuuint64_t sizes[4], pitches[3];
+  cuuint32_t box[4];
+  const cuuint32_t steps[] = {1, 1, 1, 1};
   std::ranges::copy(tensor.sizes, sizes), std::ranges::copy(tensor.pitches, pitches),
       std::ranges::copy(tensor.box, box);
   CUtensorMap map;
   const CUresult status = encode(
       &map, tensor.element_bytes == 8 ? CU_TENSOR_MAP_DATA_TYPE_UINT64 : CU_TENSOR_MAP_DATA_TYPE_UINT16,
-      sizes[2] == 0 ? 2 : 3, const_cast<void*>(tensor.data), sizes, pitches, box, steps,
+      4 - std::ranges::count(sizes, 0), const_cast<void*>(tensor.data), sizes, pitches, box, steps,
       CU_TENSOR_MAP_INTERLEAVE_NONE,
       tensor.swizzled ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_NONE,
       tensor.prefetches ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B : CU_TENSOR_MAP_L2_PROMOTION_NONE,

@@ -12,9 +12,9 @@ namespace nybble::cuda {
 struct TensorBoxes {
   const void* data;
   int element_bytes;  // 2 or 8.
-  std::array<int64_t, 3> sizes;
-  std::array<int64_t, 2> pitches;  // Bytes, of the outer dimensions.
-  std::array<int, 3> box;
+  std::array<int64_t, 4> sizes;
+  std::array<int64_t, 3> pitches;  // Bytes, of the outer dimensions.
+  std::array<int, 4> box;
   bool swizzled = false;    // In shared memory, in rows of 128 bytes.
   bool prefetches = false;  // Whole 256-byte pieces come into L2.
 };

@@ -76,6 +76,18 @@ cuda::MmaPlan plan_mma(const PrefillProblem& problem, const cuda::Gpu& gpu);
 cuda::ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
 cuda::ExpandPlan plan_native(const WeightShape& shape, int64_t tokens);
 
+/// One projection of the experts. `call` has one expert's weight, and the tokens before they are routed.
+struct ExpertsProblem {
+  LinearArgs call;
+  int64_t experts;
+  int top_k;
+  bool gated;
+};
+
+Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu);
+cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu);
+int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel);
+
 cuda::GroupPlan plan_groups(const Production& job, const cuda::Gpu& gpu);
 
 cuda::AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant,

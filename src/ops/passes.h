@@ -29,7 +29,7 @@ void run_pass(const Pass& pass, int64_t rows, int64_t pieces, const Device& devi
   }
   const auto run = cpu::features().avx2 ? run_row_avx2<Pass> : run_row<Pass>;
   // A strip at a time, so that no two threads write into the same atom.
-#pragma omp parallel for schedule(dynamic, kAtomRows) if (rows * pieces > 1024)
+#pragma omp parallel for schedule(dynamic, kAtomRows) if (rows * pieces > 1024 || rows > 128)
   for (int64_t row = 0; row < rows; ++row) run(pass, row, pieces);
 }
 

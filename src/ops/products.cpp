@@ -17,16 +17,23 @@ using Parts = std::span<const Product>;
 
 bool is_decode(Kernel kernel) { return kernel == Kernel::decode_sm80 || kernel == Kernel::decode_sm90; }
 
-/// With NYBBLE_TRACE set, says once on stderr how each kind of call runs.
-void trace(Parts parts, Kernel kernel) {
+/// With NYBBLE_TRACE set, each kind of call says once on stderr how it runs.
+bool is_traced() {
   static const bool kWanted = std::getenv("NYBBLE_TRACE") != nullptr;
-  if (!kWanted) return;
-  const Product& args = parts[0];
+  return kWanted;
+}
+
+void trace(const LinearArgs& args, std::string_view rows, Kernel kernel) {
+  say_once(fmt::format("{} {} x {}, {} tokens of {}, activations {}: {}", name(args.weight.shape.format),
+                       rows, args.weight.shape.cols, args.x.rows, name(args.x.dtype),
+                       name(args.activations.mode), name(kernel)));
+}
+
+void trace(Parts parts, Kernel kernel) {
+  if (!is_traced()) return;
   std::vector<int64_t> rows;
   for (const Product& part : parts) rows.push_back(part.weight.shape.rows);
-  say_once(fmt::format("{} {} x {}, {} tokens of {}, activations {}: {}", name(args.weight.shape.format),
-                       fmt::join(rows, " + "), args.x.cols, args.x.rows, name(args.x.dtype),
-                       name(args.activations.mode), name(kernel)));
+  trace(parts[0], fmt::format("{}", fmt::join(rows, " + ")), kernel);
 }
 
 #if NYBBLE_CUDA
@@ -130,6 +137,12 @@ void launch_on_gpu(Parts parts, auto... /*rest*/) { require_usable(parts[0].devi
 
 Kernel choose_kernel(const LinearArgs& args) {
   return args.device.is_cuda() ? choose_on_gpu(args) : choose_cpu_kernel(args, cpu::features());
+}
+
+void trace_experts(const ExpertsProblem& problem, Kernel kernel) {
+  if (!is_traced()) return;
+  trace(problem.call, fmt::format("{} experts of {}", problem.experts, problem.call.weight.shape.rows),
+        kernel);
 }
 
 bool has_epilogue(const LinearArgs& args, Kernel kernel) {

@@ -22,4 +22,7 @@ size_t product_bytes(std::span<const Product> parts, Kernel kernel);
 void multiply(std::span<const Product> parts, Kernel kernel, std::byte* workspace,
               cuda::Epilogue epilogue = cuda::Epilogue::none, const cuda::DecodeFusion& fusion = {});
 
+struct ExpertsProblem;
+void trace_experts(const ExpertsProblem& problem, Kernel kernel);
+
 }  // namespace nybble

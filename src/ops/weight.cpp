@@ -5,6 +5,7 @@
 #include "ops/passes.h"
 #include "ops/validate.h"
 #include "quant/pack.h"
+#include "quant/search.h"
 
 namespace nybble {
 namespace {
@@ -111,8 +112,20 @@ Weight quantize(const Matrix& source, const MutableWeight& out, const Device& de
             ceil_div(shape.cols, MeasurePass::kPiece));
   job.run(QuantizePass{source, out, measure ? job.maxima() : nullptr, options.tensor_max, job.report()},
           shape.rows, runs);
+  if (options.search && shape.format == Format::nvfp4)
+    job.run(SearchPass<Format::nvfp4>{source, out}, shape.rows, scale_cols(shape));
+  if (options.search && shape.format == Format::mxfp4)
+    job.run(SearchPass<Format::mxfp4>{source, out}, shape.rows, scale_cols(shape));
   job.finish();
   return with_dividing(out, shape.format == Format::nvfp4);
+}
+
+void round_with_feedback(const FeedbackPanel& panel, const MutableWeight& out, const Device& device) {
+  check_weight(out);
+  if (panel.cols > FeedbackPanel::kMostCols || panel.cols % block_size(out.shape.format) != 0)
+    fail("expected whole blocks of at most {} columns, found {}", FeedbackPanel::kMostCols, panel.cols);
+  with_format(out.shape.format,
+              [&](auto format) { run_pass(FeedbackPass<format()>{panel, out}, out.shape.rows, 1, device); });
 }
 
 void dequantize(const Weight& weight, const MutableMatrix& out, const Device& device) {

@@ -112,7 +112,11 @@ struct InputQuantizer {
       return plain ? greater(token_max / kE4m3Max, 1e-10F) : block_scale(token_max, 1);
     }
     if (!measures_input()) return stored_scale > 0 ? stored_scale : 1;
-    const float top = float_of(static_cast<uint32_t>(*input_max()));
+    return fitted_scale(*input_max());
+  }
+
+  NYBBLE_HD float fitted_scale(uint64_t max_bits) const {
+    const float top = float_of(static_cast<uint32_t>(max_bits));
     const float scale = greater(top / (is_fp4(layout.mode) ? kE2m1Max * kE4m3Max : kE4m3Max), pow2(-100));
     return x.dtype == DType::bf16 ? decode_bf16(encode_bf16(scale)) : scale;
   }

@@ -11,6 +11,7 @@ add_executable(nybble_tests
   choose_test.cpp
   decoder_test.cpp
   elements_test.cpp
+  experts_test.cpp
   fp8_test.cpp
   fused_test.cpp
   input_test.cpp

@@ -126,6 +126,40 @@ TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
   }
 }
 
+TEST(Choose, ExpertsByTheirMeanNumberOfPairs) {
+  const auto kernel = [](int64_t tokens, int64_t experts, const cuda::Gpu& gpu, Activations mode = {}) {
+    ExpertsProblem problem{call(tokens), experts, 4, true};
+    problem.call.activations.mode = mode;
+    return choose_experts_kernel(problem, gpu);
+  };
+  EXPECT_EQ(kernel(64, 128, h100()), Kernel::decode_sm90);
+  EXPECT_EQ(kernel(8, 4, rtx4090()), Kernel::decode_sm80);
+  EXPECT_EQ(kernel(64, 8, h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(kernel(4096, 4096, h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(kernel(4096, 128, h100(), Activations::fp8), Kernel::prefill_fp8);
+  EXPECT_EQ(kernel(4096, 128, b200(), Activations::fp8), Kernel::prefill_sm80);
+}
+
+TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
+  Rng rng(3);
+  for (int round = 0; round < 20000; ++round) {
+    const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
+    const auto top_k = static_cast<int>(uniform(rng, 1, 16));
+    ExpertsProblem problem{call(uniform(rng, 1, cuda::kMostDecodePairs / top_k)),
+                           uniform(rng, 1, kMostExperts), top_k, rng() % 2 == 0};
+    problem.call.weight.shape = any_shape(rng);
+    const cuda::DecodePlan plan = plan_decode_experts(problem, round % 4 == 0, gpu);
+    ASSERT_TRUE(plan.tile_strips > 0 && (!problem.gated || plan.tile_strips % 2 == 0));
+    ASSERT_LE(plan.tile_strips * plan.step_columns, cuda::kDecodeSlots * cuda::kDecodeWarps);
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_GE(plan.x_offset,
+              plan.tile_strips * plan.step_columns * atom_bytes(problem.call.weight.shape.format));
+    ASSERT_LE(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, plan.stage_bytes);
+    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
+              std::min(plan.shared_bytes, gpu.shared_limit));
+  }
+}
+
 TEST(Choose, TheExpansionsWorkspaceIsBounded) {
   Rng rng(2);
   for (int round = 0; round < 5000; ++round) {

@@ -1,0 +1,8 @@
+// Compiled once for each NYBBLE_FORMAT, so that the formats build in parallel.
+#include "cuda/experts_decode.cuh"
+
+namespace nybble::cuda {
+
+template const void* decode_experts_kernel<Format::NYBBLE_FORMAT>(DType, bool);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,93 @@
+// Kernels and plans for experts. They may depend on how many pairs there are, but not on their ids.
+#include <algorithm>
+#include <cmath>
+
+#include "ops/choose.h"
+#include "ops/validate.h"
+#include "support/warn.h"
+
+namespace nybble {
+namespace {
+
+/// Decode reads an expert once for every 8 of its pairs, and the counts scatter about their mean.
+bool is_large(const ExpertsProblem& problem) {
+  const int64_t tokens = problem.call.x.rows, pairs = tokens * problem.top_k;
+  return problem.call.batch_invariant || pairs > cuda::kMostDecodePairs ||
+         (tokens > cuda::kDecodeGroupPairs && pairs > 6 * problem.experts);
+}
+
+std::string obstacle_for_experts(Kernel kernel, const LinearArgs& call, const cuda::Gpu& gpu) {
+  if (kernel == Kernel::expand_cublaslt || kernel == Kernel::native_cublaslt) return "runs no experts";
+  if (kernel != Kernel::prefill_fp8 && rounds_weight(call)) return "cannot round a stack of experts for w8a8";
+  if (prefill_problem(call, kernel).loop == cuda::Loop::fp8_scaled)
+    return "takes no F32 block scales for experts";
+  return obstacle(kernel, call, gpu);
+}
+
+}  // namespace
+
+Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+  const LinearArgs& call = problem.call;
+  check_gpu_type(call.x.dtype);
+  const auto why_not = [&](Kernel kernel) { return obstacle_for_experts(kernel, call, gpu); };
+  const Kernel forced = call.kernel != Kernel::automatic ? call.kernel
+                        : rounds_weight(call)            ? Kernel::prefill_fp8
+                                                         : Kernel::automatic;
+  if (forced != Kernel::automatic) {
+    if (!why_not(forced).empty()) {
+      fail("kernel {}{} {}", name(forced), forced == call.kernel ? "" : ", which experts need for w8a8,",
+           why_not(forced));
+    }
+    return forced;
+  }
+  const Kernel decode = gpu.is_hopper() ? Kernel::decode_sm90 : Kernel::decode_sm80;
+  if (!is_large(problem)) return decode;
+  if (why_not(Kernel::prefill_fp8).empty()) return Kernel::prefill_fp8;
+  const Kernel wide = gpu.is_hopper() ? Kernel::prefill_sm90 : Kernel::prefill_sm80;
+  if (why_not(wide).empty()) return wide;
+  const auto [format, rows, cols] = call.weight.shape;
+  warn("experts of {} x {} in {} take 8 tokens at a time, which is exact but slower: kernel {} {}", rows,
+       cols, name(format), name(wide), why_not(wide));
+  return decode;
+}
+
+cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu) {
+  using namespace cuda;
+  const PackedLayout layout(problem.call.weight.shape);
+  const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
+  const int parts = problem.gated ? 2 : 1;
+  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
+  while (1 << plan.group_shift < std::min(tokens, kDecodeGroupPairs)) ++plan.group_shift;
+  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
+  plan.ring_offset = round_up(SortLayout(experts, tokens * problem.top_k, plan.clusters).bytes + 16, 128);
+
+  // A CTA's strips of one part, if tokens choose evenly and at random.
+  const double missed = std::pow(1 - std::min(1.0, static_cast<double>(problem.top_k) / experts), tokens);
+  const auto share =
+      std::max<int64_t>(ceil_div(std::llround(experts * (1 - missed)) * layout.strips, plan.clusters), 1);
+  const bool is_short =
+      parts * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
+  plan.step_columns = is_short ? 8 : 4;
+  if (const char* text = std::getenv(problem.gated ? "NYBBLE_STEP1" : "NYBBLE_STEP2"))
+    plan.step_columns = std::atoi(text);  // TUNE
+  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;
+  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, 16) / parts;
+  if (const char* text = std::getenv(problem.gated ? "NYBBLE_TALL1" : "NYBBLE_TALL2"))
+    tallest = std::min(tallest, std::atoi(text) / parts);  // TUNE
+  for (; tallest > 0 && plan.stages < 4; --tallest) {
+    plan.tile_strips = parts * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
+    plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
+    plan.stage_bytes = round_up(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, 128);
+    plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
+  }
+  if (plan.stages < 2) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
+  return plan;
+}
+
+int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel) {
+  if (kernel != Kernel::prefill_sm80) return cuda::kWidestExpertTile;
+  const int64_t mean = problem.call.x.rows * problem.top_k / problem.experts;
+  return cuda::kMmaWidths[(mean > 24) + (mean > 160)];
+}
+
+}  // namespace nybble
