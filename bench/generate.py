@@ -84,6 +84,10 @@ def measure(
     ]
 
 
+def print_rows(rows: list[list[str]]) -> None:
+    print_table(["", "Tokens/s", "First token, ms", "Each further step, us", "Peak GB"], rows)
+
+
 def ours(label: str, model: Any, batch: int = 1, prompt: int = 128, **settings: Any) -> list[str]:
     return measure(label, model, partial(nybble.generate, model, **settings), batch, prompt)
 
@@ -117,7 +121,7 @@ def main() -> None:
     if compiles:
         static = partial(original.generate, cache_implementation="static")
         rows.append(measure("Transformers BF16, compiled", original, static))
-    print_table(["", "Tokens/s", "First token, ms", "Each further step, us", "Peak GB"], rows)
+    print_rows(rows)
 
 
 if __name__ == "__main__":

@@ -23,7 +23,9 @@ using BlocksTuple = std::tuple<int64_t, bool, bool>;
 /// Each part's name, type, shape and data; then the block transforms of the input and the output.
 using Extras = std::tuple<std::vector<std::tuple<std::string, std::string, Shape, nb::handle>>, BlocksTuple,
                           BlocksTuple>;
-using LayerTuple = std::tuple<std::string, ShapeTuple, Arrays, bool, StoredActivations, Extras>;
+/// The number of experts, whether the plain stack is transposed, and their input scales if they have any.
+using Stacking = std::optional<std::tuple<int64_t, bool, std::vector<float>>>;
+using LayerTuple = std::tuple<std::string, ShapeTuple, Arrays, bool, StoredActivations, Extras, Stacking>;
 
 std::vector<Part> extra_parts() {
   std::vector<Part> parts;
@@ -81,7 +83,7 @@ std::optional<std::tuple<nb::bytearray, TransformTuple>> packed_transform(const 
 
 /// Points into Python's tensors. Row scales that say nothing, or all say the same, shrink as dialects expect.
 Layer layer_of(const LayerTuple& tuple) {
-  const auto& [module, shape_tuple, arrays, divide, activations, extras] = tuple;
+  const auto& [module, shape_tuple, arrays, divide, activations, extras, stacking] = tuple;
   const auto& [mode, input_scale, input_scale_divides, exact_tokens] = activations;
   Layer layer{.module = module,
               .shape = shape_of(shape_tuple),
@@ -89,11 +91,19 @@ Layer layer_of(const LayerTuple& tuple) {
               .input_scale_divides = input_scale_divides,
               .activations = parse_activations(mode),
               .exact_tokens = exact_tokens};
+  if (stacking) {
+    const auto& [experts, transposed, scales] = *stacking;
+    layer.experts = experts, layer.dense_form = transposed ? DenseForm::bare_transposed : DenseForm::bare;
+    if (!scales.empty())
+      layer.parts[Part::input_scale] =
+          Tensor::of({module + ".input_scale", "F32", {std::ssize(scales)}}, scales);
+  }
   Format& format = layer.shape.format;
   const WeightSizes sizes = weight_sizes(layer.shape);
   const auto part = [&](Part which, const char* dtype, size_t count, nb::handle tensor) -> Tensor& {
-    const TensorSpec spec{
-        fmt::format("{}.weight_{}", std::get<0>(tuple), name(which)), dtype, {static_cast<int64_t>(count)}};
+    const TensorSpec spec{fmt::format("{}.weight_{}", std::get<0>(tuple), name(which)),
+                          dtype,
+                          {layer.matrices() * static_cast<int64_t>(count)}};
     return layer.parts[which] = {spec,
                                  static_cast<const char*>(host_bytes(tensor, "a weight", spec.bytes()))};
   };
@@ -102,9 +112,19 @@ Layer layer_of(const LayerTuple& tuple) {
   if (format == Format::fp8_block)
     part(Part::block_scales, "F32", sizes.block_scales / 4, std::get<1>(arrays));
   Tensor& row_scales = part(Part::row_scales, "F32", layer.shape.rows, std::get<2>(arrays));
-  const auto [least, most] = std::ranges::minmax(row_scales.floats());
-  if (least != most && format == Format::fp8_tensor) format = Format::fp8;
-  if (least == most && format != Format::fp8) row_scales.shape = {};
+  const std::vector<float> scales = row_scales.floats();
+  const auto [least, most] = std::ranges::minmax(scales);
+  std::vector<float> of_experts;
+  bool varies = false;  // Within a matrix.
+  for (int64_t i = 0; i < std::ssize(scales); ++i) {
+    if (i % layer.shape.rows == 0) of_experts.push_back(scales[i]);
+    varies |= scales[i] != of_experts.back();
+  }
+  if (varies && format == Format::fp8_tensor) format = Format::fp8;
+  if (!varies && format != Format::fp8) {
+    row_scales = Tensor::of({row_scales.name, "F32", {layer.matrices()}}, of_experts);
+    if (least == most) row_scales.shape = {};
+  }
   if (least == 1 && most == 1 && format != Format::fp8 && !has_tensor_scale(format))
     layer.parts.erase(Part::row_scales), layer.row_scales_divide = false;
   if (input_scale)
@@ -133,7 +153,7 @@ std::vector<std::string> save(const std::string& rest, const std::vector<LayerTu
 
 /// Only the first `rows` rows, since ComfyUI pads.
 int pack_layer(const Checkpoint& checkpoint, const Layer& layer, int64_t rows, nb::handle packed) {
-  if (rows > layer.shape.rows || !layer.obstacle().empty())
+  if (rows > layer.shape.rows || layer.experts > 0 || !layer.obstacle().empty())
     fail("{}: expected a layer that packs into {} rows", layer.module, rows);
   void* out = host_bytes(packed, "the packed weight",
                          weight_sizes({layer.shape.format, rows, layer.shape.cols}).packed);
@@ -142,6 +162,23 @@ int pack_layer(const Checkpoint& checkpoint, const Layer& layer, int64_t rows, n
       naming(layer.module, [&] { return pack(read_piece(layer, {0, 0, rows}).view, out).scale_spread; });
   checkpoint.release_pages();
   return spread;
+}
+
+/// One matrix, in the portable form. Returns whether its row scales divide.
+bool read_matrix(const Checkpoint& checkpoint, const Layer& layer, int64_t expert, const Arrays& out) {
+  if (expert < 0 || expert >= layer.matrices() || !layer.obstacle().empty())
+    fail("{}: expected a layer that runs and has a matrix {}", layer.module, expert);
+  const OwnedWeight piece =
+      naming(layer.module, [&] { return read_piece(layer, {expert, 0, layer.shape.rows}); });
+  const WeightSizes sizes = weight_sizes(layer.shape);
+  const auto copy = [](nb::handle to, const void* from, size_t bytes) {
+    if (bytes > 0) std::memcpy(host_bytes(to, "a weight", bytes), from, bytes);
+  };
+  copy(std::get<0>(out), piece.view.codes, sizes.codes);
+  copy(std::get<1>(out), piece.view.block_scales, sizes.block_scales);
+  copy(std::get<2>(out), piece.view.row_scales, sizes.row_scales);
+  checkpoint.release_pages();
+  return piece.view.row_scales_divide;
 }
 
 }  // namespace
@@ -160,6 +197,12 @@ void bind_checkpoints(nb::module_& m) {
       .def_prop_ro(
           "shape",
           [](const Layer& l) { return ShapeTuple(name(l.shape.format), l.shape.rows, l.shape.cols); })
+      .def_ro("experts", &Layer::experts)
+      .def_prop_ro("has_extras", &Layer::has_extras)
+      .def_prop_ro("input_scales",
+                   [](const Layer& l) {
+                     return l.has(Part::input_scale) ? l[Part::input_scale].floats() : std::vector<float>();
+                   })
       .def_prop_ro("obstacle", &Layer::obstacle)
       .def_prop_ro("activations", activations_of)
       .def_prop_ro("usable_input_scale", &Layer::usable_input_scale)
@@ -212,6 +255,7 @@ void bind_checkpoints(nb::module_& m) {
       .def_ro("warnings", &Checkpoint::warnings)
       .def("check_sums", &Checkpoint::check_shard_sums, nb::call_guard<nb::gil_scoped_release>())
       .def("release_pages", &Checkpoint::release_pages)
+      .def("read_matrix", read_matrix)
       .def("pack", pack_layer);
   m.def("save", save);
   m.def("extra_names", [] {

@@ -1,14 +1,17 @@
-// Producers, fused layers and the decoder. Each call returns 0, or the bytes of workspace that it needs on a
-// GPU and did not get.
+// Producers, fused layers, experts and the decoder. Each call returns 0, or the bytes of workspace that it
+// needs on a GPU and did not get.
+#include <nanobind/stl/array.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "formats/elements.h"
 #include "formats/transform.h"
 #include "module.h"
 #include "nybble/decoder.h"
+#include "nybble/experts.h"
 #include "ops/buffer.h"
 #include "support/fail.h"
 
@@ -25,6 +28,8 @@ using BlockTuple =
     std::tuple<MaybeNorm, Parts, MaybeNorm, MaybeNorm, ProjectionTuple, MaybeNorm, ProjectionTuple,
                ProjectionTuple, ProjectionTuple, int64_t, nb::handle, nb::handle>;
 using AttentionTuple = std::tuple<int, int, int, int, int, nb::handle, nb::handle, bool>;
+using StackTuple = std::tuple<nb::handle, ShapeTuple, int, Maybe>;
+using GatingTuple = std::tuple<std::string_view, float, float, float>;
 using PromptTuple = std::tuple<nb::handle, nb::handle, nb::callable>;
 
 template <class Enum>
@@ -94,6 +99,13 @@ class Operands {
     return result;
   }
 
+  ExpertStack stack(const StackTuple& tuple, int64_t experts) const {
+    const auto& [packed, shape, spread, bias] = tuple;
+    const auto bytes = static_cast<int64_t>(weight_sizes(shape_of(shape)).packed);
+    return {{shape_of(shape), array(packed, "the experts", experts * bytes), spread},
+            matrix(bias, "the bias")};
+  }
+
   template <class Args, class Operation>
   size_t run(Operation operation, const Args& args, const Maybe& workspace) const {
     const size_t bytes = workspace_bytes(args);
@@ -140,6 +152,34 @@ size_t run_fused(nb::handle x, const Parts& tuples, nb::handle y, bool swiglu, c
                 FusedArgs{parts, in.x(), in.matrix(y, "the output"), in.device(), producer, swiglu,
                           in.matrix(residual, "the residual"), batch_invariant},
                 workspace);
+}
+
+size_t run_mixture(nb::handle x, nb::handle ids, nb::handle weights, int64_t experts, int64_t first_expert,
+                   const std::array<StackTuple, 3>& stacks, const GatingTuple& gating,
+                   const Rounding& rounding, const Maybe& input_scales, nb::handle y,
+                   const Maybe& workspace) {
+  const Operands in(x);
+  const auto& [function, alpha, limit, shift] = gating;
+  const Matrix choices = in.matrix(weights, "the routing weights");
+  const int64_t pairs = choices.rows * choices.cols;
+  const int id_bytes = std::cmp_equal(TensorView(ids, "the ids").size_in_bytes(), 4 * pairs) ? 4 : 8;
+  return in.run(
+      run_experts,
+      ExpertsArgs{
+          .experts = experts,
+          .gate = in.stack(stacks[0], experts),
+          .up = in.stack(stacks[1], experts),
+          .down = in.stack(stacks[2], experts),
+          .gating = {one_of<GateFunction>({"silu", "gelu", "gelu_tanh"}, function), alpha, limit, shift},
+          .x = in.x(),
+          .routing = {in.array(ids, "the ids", pairs * id_bytes), id_bytes, choices, first_expert},
+          .y = in.matrix(y, "the output"),
+          .device = in.device(),
+          .activations = options_of(rounding),
+          .input_scales =
+              input_scales ? in.array<float>(*input_scales, "the input scales", 2 * experts) : nullptr,
+          .batch_invariant = batch_invariant},
+      workspace);
 }
 
 size_t run_blocks(nb::handle x, const std::vector<BlockTuple>& tuples, const AttentionTuple& attention,
@@ -193,6 +233,7 @@ size_t run_blocks(nb::handle x, const std::vector<BlockTuple>& tuples, const Att
 void bind_fused(nb::module_& m) {
   m.def("produce", run_produce);
   m.def("fused", run_fused);
+  m.def("experts", run_mixture);
   m.def("run_decoder", run_blocks);
   m.def("quantized_bytes", [](nb::handle x, std::string_view mode) {
     const Operands in(x);

@@ -9,6 +9,7 @@
 #include "formats/format.h"
 #include "nybble/nybble.h"
 #include "ops/buffer.h"
+#include "quant/search.h"
 #include "support/fail.h"
 
 using namespace nanobind::literals;
@@ -126,11 +127,24 @@ void bind_weights(nb::module_& m) {
     const TensorView view(source, "the weight");
     return without_gil(view, [&](const Device& device) { return max_abs(view.matrix(), device); });
   });
-  m.def("quantize", [](nb::handle source, const ShapeTuple& shape, const Arrays& arrays) {
-    const TensorView view(source, "the weight");
+  m.def("quantize",
+        [](nb::handle source, const ShapeTuple& shape, const Arrays& arrays, float tensor_max, bool search) {
+          const TensorView view(source, "the weight");
+          const MutableWeight out = weight_beside(view, shape, arrays);
+          return without_gil(view, [&](const Device& device) {
+            return quantize(view.matrix(), out, device, {tensor_max, search}).row_scales_divide;
+          });
+        });
+  m.def("round_with_feedback", [](nb::handle values, nb::handle factor, nb::handle order,
+                                  const ShapeTuple& shape, const Arrays& arrays) {
+    const TensorView view(values, "the values");
     const MutableWeight out = weight_beside(view, shape, arrays);
-    return without_gil(
-        view, [&](const Device& device) { return quantize(view.matrix(), out, device).row_scales_divide; });
+    const int64_t cols = view.matrix().cols;
+    const FeedbackPanel panel{static_cast<float*>(view.bytes(4 * out.shape.rows * cols)),
+                              static_cast<float*>(bytes_beside(view, factor, "the factor", 4 * cols * cols)),
+                              static_cast<int32_t*>(bytes_beside(view, order, "the order", 4 * cols)),
+                              static_cast<int>(cols)};
+    without_gil(view, [&](const Device& device) { round_with_feedback(panel, out, device); });
   });
   m.def("dequantize", [](const ShapeTuple& shape, const Arrays& arrays, bool divide, nb::handle out) {
     const TensorView view(out, "the output");

@@ -9,7 +9,9 @@ from ._core import version as __version__
 if TYPE_CHECKING:
     from ._check import check_layers
     from ._decoder import Block, Decoder
+    from ._experts import Experts
     from ._fused import Norm, fused_linear, gated_rms_norm, rms_norm, sigmoid_gate, silu_product
+    from ._gating import Gating
     from ._generate import generate
     from ._linear import Linear, QuantizedInput
     from ._load_into import load_into
@@ -20,6 +22,8 @@ __all__ = [
     "Block",
     "Decoder",
     "Error",
+    "Experts",
+    "Gating",
     "Linear",
     "Norm",
     "QuantizedInput",
@@ -41,6 +45,8 @@ __all__ = [
 _MODULES = {
     "Linear": "._linear",
     "QuantizedInput": "._linear",
+    "Experts": "._experts",
+    "Gating": "._gating",
     "check_layers": "._check",
     "quantize_": "._quantize",
     "from_pretrained": "._transformers",

@@ -10,6 +10,7 @@ import transformers
 from . import _hub
 from ._command import choose_device
 from ._core import Error
+from ._experts import Experts
 from ._generate import generate
 from ._linear import Linear
 from ._transformers import from_pretrained
@@ -49,15 +50,14 @@ def answer(source: str, prompt: str, device: str, max_new_tokens: int, raw: bool
 
     start, first, *later = streamer.times
     speed = f", then {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
-    layers = [module for module in model.modules() if isinstance(module, Linear)]
+    layers = [module for module in model.modules() if isinstance(module, Linear | Experts)]
     print(
         f"\n{len(layers)} packed layers; {model.get_memory_footprint() / 1e6:.1f} MB of weights on {device}\n"
         f"{prompt_tokens} tokens in, {1 + len(later)} out: the first after {first - start:.2f} s{speed}",
         file=sys.stderr,
     )
-    if layers:
-        x = torch.empty(prompt_tokens, layers[0].in_features, dtype=model.dtype, device=device)
+    if linear := next((layer for layer in layers if isinstance(layer, Linear)), None):
+        x = torch.empty(prompt_tokens, linear.in_features, dtype=model.dtype, device=device)
         print(
-            f"kernels: {layers[0].kernel_for(x)} (prompt), {layers[0].kernel_for(x[:1])} (decode)",
-            file=sys.stderr,
+            f"kernels: {linear.kernel_for(x)} (prompt), {linear.kernel_for(x[:1])} (decode)", file=sys.stderr
         )

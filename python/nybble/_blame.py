@@ -5,6 +5,7 @@ log-probability of tokens drawn from the original. The product must span a whole
 errors of many positions, and taking them one by one can miss four fifths of the cost of a value projection.
 """
 
+import inspect
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from ._core import Error
+from ._dense_experts import holds_experts
+from ._experts import Experts
 from ._linear import Linear
 
 _DRAWS = 64  # At least, over all windows. An estimate is then off by about sqrt(2 / 64).
@@ -48,15 +51,17 @@ def _folded_scales(packed: Linear, original: nn.Module) -> tuple[Tensor, Tensor]
 
 
 class _Probe:
-    def __init__(self, packed: Linear, scales: tuple[Tensor, Tensor] | None) -> None:
+    def __init__(self, packed: Linear | Experts, scales: tuple[Tensor, Tensor] | None) -> None:
         self.packed, self._scales = packed, scales
         self.error = self.norm = self.cost = 0.0
 
-    def __call__(self, original: Any, inputs: tuple[Tensor, ...], y: Tensor) -> Tensor:
+    def __call__(
+        self, original: Any, inputs: tuple[Tensor, ...], options: dict[str, Any], y: Tensor
+    ) -> Tensor:
         with torch.no_grad():
-            x = inputs[0]
+            x, *routing = inspect.signature(original.forward).bind(*inputs, **options).args
             if self._scales is None:
-                error = self.packed(x).float() - y
+                error = self.packed(x, *routing).float() - y
             else:
                 rows, cols = self._scales
                 found = self.packed((x / cols).to(x.dtype)).float() - _bias(self.packed)
@@ -82,16 +87,24 @@ class Blame:
 
     def __init__(self, model: nn.Module, original: nn.Module, windows: int) -> None:
         self._originals = dict(original.named_modules())
-        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear)}
+        layers = {name: layer for name, layer in model.named_modules() if isinstance(layer, Linear | Experts)}
         for name, layer in layers.items():
             theirs: Any = self._originals.get(name)
-            if not isinstance(theirs, nn.Linear | Linear) or theirs.weight.shape != layer.weight.shape:
+            if isinstance(layer, Experts):
+                if theirs is None or not (isinstance(theirs, Experts) or holds_experts(theirs)):
+                    raise Error(f"{name}: expected experts in the original too")
+            elif not isinstance(theirs, nn.Linear | Linear) or theirs.weight.shape != layer.weight.shape:
                 raise Error(f"{name}: expected a Linear of {list(layer.weight.shape)} in the original too")
         # Smoothing moves channel scales between neighbours, so a layer's input is not the original's.
         own = dict(original.named_parameters())
         smoothed = any(not torch.equal(p, own[name]) for name, p in model.named_parameters() if name in own)
         self._probes = {
-            name: _Probe(layer, _folded_scales(layer, self._originals[name]) if smoothed else None)
+            name: _Probe(
+                layer,
+                _folded_scales(layer, self._originals[name])
+                if smoothed and isinstance(layer, Linear)
+                else None,
+            )
             for name, layer in layers.items()
         }
         self._draws = -(-_DRAWS // windows)
@@ -101,7 +114,7 @@ class Blame:
     def watching(self) -> Iterator[None]:
         with ExitStack() as hooks:
             for name, probe in self._probes.items():
-                hooks.enter_context(self._originals[name].register_forward_hook(probe))
+                hooks.enter_context(self._originals[name].register_forward_hook(probe, with_kwargs=True))
             yield
 
     def add(self, log_probabilities: Tensor) -> None:

@@ -2,6 +2,8 @@
 
 import os
 import warnings
+from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -9,9 +11,13 @@ from torch import Tensor, nn
 
 from . import _core, _hub
 from ._core import Error
+from ._dense_experts import holds_experts
 from ._dtypes import torch_dtype
 from ._errors import naming
+from ._experts import Experts
 from ._linear import Linear
+from ._slabs import slabs
+from ._stored_experts import StoredExperts, owner_of
 
 _DOWNLOAD_OPTIONS = ("revision", "cache_dir", "token", "local_files_only", "force_download")
 
@@ -45,7 +51,39 @@ class Source:
                 )
         self.checkpoint.check_sums()
         for warning in self.checkpoint.warnings + self._scale_warnings():
-            warnings.warn(f"{self.path}: {warning}", stacklevel=3)
+            self.warn(warning)
+
+    def warn(self, text: str) -> None:
+        warnings.warn(f"{self.path}: {text}", stacklevel=4)
+
+    @cached_property
+    def plain(self) -> dict[str, _core.StoredTensor]:
+        return {tensor.name: tensor for tensor in self.checkpoint.plain}
+
+    def sort_layers(
+        self, module_for: Callable[[str], nn.Module | None]
+    ) -> tuple[list[_core.Layer], dict[nn.Module, StoredExperts]]:
+        """The linear layers, and the experts by the module that they replace.
+
+        `module_for` takes a name in the file. Experts that the model keeps as separate layers stay so.
+        """
+        by_owner: dict[str | None, list[_core.Layer]] = {}
+        for layer in self.layers:
+            by_owner.setdefault(owner_of(layer), []).append(layer)
+        linear, experts = [], {}
+        for owner, layers in by_owner.items():
+            old = module_for(owner) if owner else None
+            if owner and old is not None and (isinstance(old, Experts) or holds_experts(old)):
+                if old in experts:
+                    raise Error(
+                        f"{owner}: expected one set of packed experts, found two under different prefixes"
+                    )
+                experts[old] = StoredExperts(self, owner, layers, old)
+            elif layers[0].experts:
+                raise Error(f"{layers[0].module}: expected stacked experts for it in the model, found none")
+            else:
+                linear += layers
+        return linear, experts
 
     def _mode(self, layer: _core.Layer) -> str:
         return layer.activations[0] if self.activations == "checkpoint" else self.activations
@@ -90,11 +128,16 @@ class Source:
         new._set_activations(mode, scale, exact_tokens if self.activations == "checkpoint" else 0)
         return new.train(old.training)
 
-    def fill(self, target: Linear, layer: _core.Layer, device: torch.device) -> None:
-        packed = torch.empty_like(target._packed, device="cpu")
-        spread = self.checkpoint.pack(layer, target.out_features, packed)
-        target._packed = target._packed.to("meta")  # So that the bytes are taken over, not copied.
-        target._set_packed(packed.to(device), spread)
+    def fill(self, layers: list[tuple[Linear, _core.Layer, torch.device]]) -> None:
+        memory = slabs([(_core.packed_bytes(target._shape), device) for target, _, device in layers])
+        for (target, layer, _), packed in zip(layers, memory, strict=True):
+            self._fill(target, layer, packed)
+
+    def _fill(self, target: Linear, layer: _core.Layer, packed: Tensor) -> None:
+        on_host = packed if packed.is_cpu else torch.empty_like(packed, device="cpu")
+        spread = self.checkpoint.pack(layer, target.out_features, on_host)
+        target._packed = packed.to("meta")  # So that the bytes are taken over, not copied.
+        target._set_packed(packed.copy_(on_host), spread)
         extras = {name: self._read_shared(stored) for name, stored in layer.extras}
         if any(size for size, _, _ in layer.blocks):
             extras["blocks"] = torch.tensor(layer.blocks, dtype=torch.int64, device="cpu")

@@ -10,7 +10,8 @@ _StoredActivations: TypeAlias = tuple[str, float | None, bool, int]  # Mode, sca
 _Rounding: TypeAlias = tuple[str, float, int]  # Mode, scale, exact tokens.
 _Blocks: TypeAlias = tuple[int, bool, bool]  # Size, transposed, unnormalised.
 _Extras: TypeAlias = tuple[list[tuple[str, str, list[int], Tensor]], _Blocks, _Blocks]
-_SavedLayer: TypeAlias = tuple[str, _Shape, _Arrays, bool, _StoredActivations, _Extras]
+_Stacking: TypeAlias = tuple[int, bool, list[float]] | None  # Experts, transposed, input scales.
+_SavedLayer: TypeAlias = tuple[str, _Shape, _Arrays, bool, _StoredActivations, _Extras, _Stacking]
 _TransformShape: TypeAlias = tuple[int, int, bool, int]  # Columns, block, has a matrix, rotation layers.
 _Transform: TypeAlias = tuple[Tensor, _TransformShape] | None
 _Norm: TypeAlias = tuple[Tensor, float, str] | None
@@ -32,6 +33,9 @@ class StoredTensor:
 class Layer:
     module: str
     shape: _Shape
+    experts: int
+    has_extras: bool
+    input_scales: list[float]
     obstacle: str
     activations: _StoredActivations
     usable_input_scale: float
@@ -51,6 +55,7 @@ class Checkpoint:
     def __init__(self, path: str, dialect: str, nibbles: str, /) -> None: ...
     def check_sums(self) -> None: ...
     def release_pages(self) -> None: ...
+    def read_matrix(self, layer: Layer, expert: int, out: _Arrays, /) -> bool: ...
     def pack(self, layer: Layer, rows: int, packed: Tensor, /) -> int: ...
 
 def save(
@@ -66,7 +71,10 @@ def block_size(format: str, /) -> int: ...
 def packed_bytes(shape: _Shape, /) -> int: ...
 def array_shapes(shape: _Shape, /) -> tuple[tuple[int, int], tuple[int, int]]: ...
 def max_abs(source: Tensor, /) -> float: ...
-def quantize(source: Tensor, shape: _Shape, out: _Arrays, /) -> bool: ...
+def quantize(source: Tensor, shape: _Shape, out: _Arrays, tensor_max: float, search: bool, /) -> bool: ...
+def round_with_feedback(
+    values: Tensor, factor: Tensor, order: Tensor, shape: _Shape, out: _Arrays, /
+) -> None: ...
 def dequantize(shape: _Shape, arrays: _Arrays, divide: bool, out: Tensor, /) -> None: ...
 def pack(shape: _Shape, arrays: _Arrays, divide: bool, packed: Tensor, /) -> int: ...
 def unpack(packed: Tensor, shape: _Shape, out: _Arrays, /) -> bool: ...
@@ -119,6 +127,20 @@ def fused(
     swiglu: bool,
     residual: Tensor | None,
     norm: _Norm,
+    workspace: Tensor | None,
+    /,
+) -> int: ...
+def experts(
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    experts: int,
+    first_expert: int,
+    stacks: list[tuple[Tensor, _Shape, int, Tensor | None]],
+    gating: tuple[str, float, float, float],
+    rounding: _Rounding,
+    input_scales: Tensor | None,
+    y: Tensor,
     workspace: Tensor | None,
     /,
 ) -> int: ...

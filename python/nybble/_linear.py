@@ -183,11 +183,7 @@ class Linear(nn.Module):
         return self._rounding or ("auto", 0.0, 0)
 
     def _set_activations(self, mode: str, scale: float = 0.0, exact_tokens: int = 0) -> None:
-        _core.check_activations(mode)
-        if exact_tokens < 0:
-            raise Error(f"expected exact_tokens of 0 or more, found {exact_tokens}")
-        if mode == "w8a8" and self.format != "nvfp4":
-            mode = "fp8"  # No other format needs rounding for that.
+        mode = _ops.checked_mode(mode, exact_tokens, {self.format})
         self.activations, self._rounding = mode, () if mode == "auto" else (mode, scale, exact_tokens)
 
     def _projection(self, dtype: torch.dtype) -> "_core._Projection":
@@ -239,7 +235,7 @@ class Linear(nn.Module):
             _ops.unpack(self._packed.cpu(), self._shape),
             _extras.described(self._portable_extras or {}),
         )
-        return name, self._shape, weight.arrays, weight.divide, self._stored_activations, extras
+        return name, self._shape, weight.arrays, weight.divide, self._stored_activations, extras, None
 
     def _set_packed(self, packed: Tensor, spread: int) -> None:
         """In place if the layer has memory already, so that captured graphs see the new weight."""
@@ -254,17 +250,11 @@ class Linear(nn.Module):
             with suppress(Error):  # A call would raise the same.
                 self.kernel_for(like.new_empty(128 + self._full_rounding[2], self.in_features))
 
-    # The packed layout may change between releases, so whatever can reach a disk holds the portable form.
-
-    def _state_keys(self, prefix: str, divide: bool) -> list[str]:
-        row_scales = "weight_row_divisors" if divide else "weight_row_scales"
-        return [prefix + name for name in ("weight_codes", "weight_block_scales", row_scales)]
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self._packed.is_meta:
+        if not self._packed.is_meta and self._packed.numel():
             weight = _ops.unpack(self._packed, self._shape)
-            destination.update(zip(self._state_keys(prefix, weight.divide), weight.arrays, strict=True))
+            destination.update(zip(_ops.state_keys(prefix, weight.divide), weight.arrays, strict=True))
             extras = self._portable_extras or {}
             destination.update({f"{prefix}weight_{name}": tensor.clone() for name, tensor in extras.items()})
 
@@ -277,23 +267,16 @@ class Linear(nn.Module):
         missing: list[str],
         *rest: Any,
     ) -> None:
-        divide = prefix + "weight_row_divisors" in state_dict
-        keys = self._state_keys(prefix, divide)
+        keys, weight = _ops.weight_in_state(state_dict, prefix, self._shape)
         extras = {key: name for name in _extras.NAMES if (key := f"{prefix}weight_{name}") in state_dict}
         others = {key: value for key, value in state_dict.items() if key not in keys and key not in extras}
         super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
-        if absent := [key for key in keys if key not in state_dict]:
-            missing.extend(absent)
+        if weight is None:
+            missing.extend(key for key in keys if key not in state_dict)
             return
-        for key, like in zip(keys, _ops.empty_weight(self._shape, "meta").arrays, strict=True):
-            found = state_dict[key]
-            if (found.dtype, found.shape) != (like.dtype, like.shape):
-                expected = f"{like.dtype} {list(like.shape)} for {self.format}"
-                raise Error(f"{key}: expected {expected}, found {found.dtype} {list(found.shape)}")
-        device = state_dict[keys[0]].device if self._packed.is_meta else self._packed.device
-        codes, block_scales, row_scales = (state_dict[key].to(device).contiguous() for key in keys)
+        device = weight.codes.device if self._packed.is_meta else self._packed.device
         with naming(prefix + "weight"):
-            packed = _ops.pack(_ops.Weight(codes, block_scales, row_scales, divide), self._shape)
+            packed = _ops.pack(weight.to(device), self._shape)
             if self._packed.is_meta:
                 self._set_packed(*packed)
             # Extras can still be refused, and then an old weight must stay.

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from . import _core
 from ._checkpoint import Source
 from ._core import Error
+from ._experts import Experts
 from ._linear import Linear
 from ._quantize import _is_transformers_model
 
@@ -24,6 +25,7 @@ def load_into(
     path: str | os.PathLike[str],
     *,
     device: torch.device | str | None = None,
+    experts_device: torch.device | str | None = None,
     activations: str = "auto",
     dialect: str | None = None,
     nibbles: str | None = None,
@@ -33,21 +35,29 @@ def load_into(
 
     It is strict: a tensor that nothing takes and a weight that nothing fills are errors, and after an error
     the model is unchanged. Weights on the meta device go to `device`, or else the CPU; others do not move.
+    Packed experts go to `experts_device`, if that is given.
     """
     source = Source(path, activations, dialect, nibbles, download_options)
     if download_options:
         raise TypeError(f"load_into() got an unexpected keyword argument '{next(iter(download_options))}'")
     modules = dict(model.named_modules(remove_duplicate=False))
-    layers = _match_layers(source, modules)
-    slots = _slots(modules, layers)
-    stored = _match_tensors(source, slots, layers)
+    linear, experts = source.sort_layers(lambda name: modules.get(_name_among(modules, name) or name))
+    layers = _match_layers(source, linear, modules)
+    replaced = {module for old in experts for module in old.modules()}
+    slots = _slots({name: module for name, module in modules.items() if module not in replaced}, layers)
+    stored = _match_tensors(
+        source, slots, layers, {name for one in experts.values() for name in one.plain_names}
+    )
 
     def place_of(tensor: Tensor) -> torch.device:
         return torch.device(device or "cpu") if tensor.is_meta else tensor.device
 
     # Packing can still fail on a value, so it comes before any change to the model.
-    for old, (layer, new) in layers.items():
-        source.fill(new, layer, place_of(old.weight))  # type: ignore[arg-type]
+    source.fill([(new, layer, place_of(old.weight)) for old, (layer, new) in layers.items()])  # type: ignore[arg-type]
+    swaps: dict[nn.Module, nn.Module] = {old: new for old, (_, new) in layers.items()}
+    for old, one in experts.items():
+        home = place_of([*old.parameters(), *old.buffers()][0])
+        swaps[old] = one.fill(home if experts_device is None else torch.device(experts_device))
     filled: dict[int, Tensor] = {}
     for name, tensor in slots.items():
         if id(tensor) not in filled:
@@ -59,15 +69,15 @@ def load_into(
             filled[id(tensor)],
         )
     for name, module in modules.items():
-        if module in layers:
-            model.set_submodule(name, layers[module][1])
+        if module in swaps:
+            model.set_submodule(name, swaps[module])
 
     if unset := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
         message = (
             f"no checkpoint holds these buffers, so they are still on the meta device: {_core.some_of(unset)}"
         )
         warnings.warn(message, stacklevel=2)
-    if layers and _is_transformers_model(model):
+    if swaps and _is_transformers_model(model):
         from ._transformers import mark_as_packed
 
         mark_as_packed(model, source.checkpoint)
@@ -83,9 +93,9 @@ def _name_among(names: Container[str], name: str) -> str | None:
 _Layers = dict[nn.Module, tuple[_core.Layer, Linear]]  # By the module that each replaces.
 
 
-def _match_layers(source: Source, modules: dict[str, nn.Module]) -> _Layers:
+def _match_layers(source: Source, stored: list[_core.Layer], modules: dict[str, nn.Module]) -> _Layers:
     layers: _Layers = {}
-    for layer in source.layers:
+    for layer in stored:
         name = _name_among(modules, layer.module)
         if not name:
             raise Error(f"{layer.module}: expected a Linear of this name in the model, found none")
@@ -99,7 +109,7 @@ def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
     """The parameters and buffers that plain tensors must fill. A tied one is there under each name."""
     slots: dict[str, Tensor] = {}
     for name, module in modules.items():
-        if isinstance(module, Linear) and module not in layers:
+        if isinstance(module, Linear | Experts) and module not in layers:
             raise Error(f"{name}: expected a packed weight for it in the checkpoint, found none")
         skipped = {"weight"} if module in layers else set()
         for leaf, tensor in (module._parameters | module._buffers).items():
@@ -109,10 +119,10 @@ def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
 
 
 def _match_tensors(
-    source: Source, slots: dict[str, Tensor], layers: _Layers
+    source: Source, slots: dict[str, Tensor], layers: _Layers, taken: set[str]
 ) -> dict[int, _core.StoredTensor]:
     """The stored tensor for each slot, by the identity of the slot's tensor."""
-    named = [(tensor.name, tensor) for tensor in source.checkpoint.plain]
+    named = [(name, tensor) for name, tensor in source.plain.items() if name not in taken]
     named += [(f"{layer.module}.bias", layer.bias) for layer, _ in layers.values() if layer.bias is not None]
     stored: dict[int, _core.StoredTensor] = {}
     unused = []

@@ -25,6 +25,11 @@ class Weight(NamedTuple):
     def arrays(self) -> tuple[Tensor, Tensor, Tensor]:
         return self.codes, self.block_scales, self.row_scales
 
+    def to(self, device: torch.device) -> "Weight":
+        """Contiguous, too."""
+        codes, block_scales, row_scales = (array.to(device).contiguous() for array in self.arrays)
+        return Weight(codes, block_scales, row_scales, self.divide)
+
 
 def empty_weight(shape: Shape, device: torch.device | str) -> Weight:
     codes, scales = _core.array_shapes(shape)
@@ -35,9 +40,9 @@ def empty_weight(shape: Shape, device: torch.device | str) -> Weight:
     )
 
 
-def quantize(source: Tensor, shape: Shape) -> Weight:
-    weight = empty_weight(shape, source.device)
-    return weight._replace(divide=_core.quantize(source.detach().contiguous(), shape, weight.arrays))
+def quantize(source: Tensor, shape: Shape, tensor_max: float = 0, search: bool = False) -> Weight:
+    weight, source = empty_weight(shape, source.device), source.detach().contiguous()
+    return weight._replace(divide=_core.quantize(source, shape, weight.arrays, tensor_max, search))
 
 
 def pack(weight: Weight, shape: Shape) -> tuple[Tensor, int]:
@@ -49,6 +54,49 @@ def pack(weight: Weight, shape: Shape) -> tuple[Tensor, int]:
 def unpack(packed: Tensor, shape: Shape) -> Weight:
     weight = empty_weight(shape, packed.device)
     return weight._replace(divide=_core.unpack(packed, shape, weight.arrays))
+
+
+def half(rows: Tensor, index: int, interleaved: bool) -> Tensor:
+    """Gate's rows, or with an index of 1 up's, of a matrix that has both."""
+    return rows[index::2] if interleaved else rows[index * len(rows) // 2 :][: len(rows) // 2]
+
+
+def halves(weight: Weight, interleaved: bool) -> list[Weight]:
+    codes, scales, row_scales = ([half(array, i, interleaved) for i in (0, 1)] for array in weight.arrays)
+    return [Weight(codes[i], scales[i], row_scales[i], weight.divide) for i in (0, 1)]
+
+
+# The packed layout may change between releases, so whatever can reach a disk holds the portable form.
+
+
+def state_keys(prefix: str, divide: bool) -> list[str]:
+    row_scales = "weight_row_divisors" if divide else "weight_row_scales"
+    return [prefix + name for name in ("weight_codes", "weight_block_scales", row_scales)]
+
+
+def weight_in_state(
+    state: dict[str, Any], prefix: str, shape: Shape, *leading: int
+) -> tuple[list[str], Weight | None]:
+    """The keys of a module's weight, and the weight unless one of them is missing."""
+    divide = prefix + "weight_row_divisors" in state
+    keys = state_keys(prefix, divide)
+    if any(key not in state for key in keys):
+        return keys, None
+    for key, like in zip(keys, empty_weight(shape, "meta").arrays, strict=True):
+        found, sizes = state[key], [*leading, *like.shape]
+        if (found.dtype, list(found.shape)) != (like.dtype, sizes):
+            expected = f"{like.dtype} {sizes} for {shape[0]}"
+            raise _core.Error(f"{key}: expected {expected}, found {found.dtype} {list(found.shape)}")
+    return keys, Weight(state[keys[0]], state[keys[1]], state[keys[2]], divide)
+
+
+def checked_mode(mode: str, exact_tokens: int, formats: set[str]) -> str:
+    _core.check_activations(mode)
+    if exact_tokens < 0:
+        raise _core.Error(f"expected exact_tokens of 0 or more, found {exact_tokens}")
+    return (
+        "fp8" if mode == "w8a8" and "nvfp4" not in formats else mode
+    )  # No other format needs rounding for that.
 
 
 def linear(

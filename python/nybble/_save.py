@@ -8,17 +8,19 @@ import os
 import re
 import tempfile
 import warnings
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from transformers.conversion_mapping import get_model_conversion_mapping
-from transformers.core_model_loading import PrefixChange, WeightRenaming, rename_source_key
+from transformers.core_model_loading import PrefixChange, WeightConverter, WeightRenaming, rename_source_key
 
 from . import _core
 from ._core import Error
+from ._experts import Experts
 from ._linear import Linear
+from ._stack import Stack
+from ._stored_experts import SPELLINGS, saved_form
 
 _WEIGHT_FILE = re.compile(r"model(-\d{5}-of-\d{5})?\.safetensors(\.index\.json)?")
 
@@ -42,17 +44,23 @@ def save_pretrained(
     target.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".nybble-", dir=target if in_use else target.parent) as scratch:
         rest, whole = Path(scratch, "rest"), Path(scratch, "whole")
-        packed = {name: m for name, m in model.named_modules(remove_duplicate=False) if isinstance(m, Linear)}
-        state = _without_packed(kwargs.pop("state_dict", None) or _plain_state(model, packed), packed)
+        modules = dict(model.named_modules(remove_duplicate=False))
+        packed = {name: module for name, module in modules.items() if isinstance(module, Linear)}
+        experts = {name: module for name, module in modules.items() if isinstance(module, Experts)}
+        state = _without_packed(kwargs.pop("state_dict", None) or _plain_state(model), packed, experts)
+        rules = _conversions(model, kwargs.get("save_original_format", True))
+        layers = [layer._portable(_name_in_file(rules, name)) for name, layer in packed.items()]
+        for name, module in experts.items():
+            stacks, biases = saved_form(module, name, _names_of_one_expert(model))
+            layers += [(_name_in_file(rules, layer[0]), *layer[1:]) for layer in stacks]
+            state |= biases
         quantizer, model.hf_quantizer = model.hf_quantizer, None  # It would refuse, and drop `state`.
         try:
             save(model, rest, state_dict=state, **kwargs)
         finally:
             model.hf_quantizer = quantizer
 
-        name_in_file = _name_mapping(model, kwargs.get("save_original_format", True))
         shard_bytes = _bytes_in(kwargs.get("max_shard_size") or "5GB")
-        layers = [layer._portable(name_in_file(name)) for name, layer in packed.items()]
         write = partial(_core.save, str(rest), layers, quantizer.settings, str(whole), shard_bytes)
         try:
             notes = write(dialect or quantizer.dialect)
@@ -74,9 +82,9 @@ def _bytes_in(size: int | str) -> int:
     return int(float(text[:-2]) * 1000 ** " KMGT".index(text[-2]))
 
 
-def _plain_state(model: Any, packed: dict[str, Linear]) -> dict[str, Any]:
+def _plain_state(model: Any) -> dict[str, Any]:
     """state_dict(), without unpacking every layer on its device."""
-    buffers = {layer: layer._packed for layer in packed.values()}
+    buffers = {module: module._packed for module in model.modules() if isinstance(module, Linear | Stack)}
     try:
         for layer, buffer in buffers.items():
             layer._packed = buffer.to("meta")
@@ -86,12 +94,26 @@ def _plain_state(model: Any, packed: dict[str, Linear]) -> dict[str, Any]:
             layer._packed = buffer
 
 
-def _without_packed(state: dict[str, Any], packed: dict[str, Linear]) -> dict[str, Any]:
-    return {k: v for k, v in state.items() if k.endswith(".bias") or k.rpartition(".")[0] not in packed}
+def _without_packed(
+    state: dict[str, Any], packed: dict[str, Linear], experts: dict[str, Experts]
+) -> dict[str, Any]:
+    return {
+        key: value
+        for key, value in state.items()
+        if (key.endswith(".bias") or key.rpartition(".")[0] not in packed)
+        and key.rsplit(".", 2)[0] not in experts
+    }
 
 
-def _name_mapping(model: Any, original_format: bool) -> Callable[[str], str]:
-    """From a module's name in the model to the one that Transformers saves its tensors under."""
+def _names_of_one_expert(model: Any) -> tuple[str, ...] | None:
+    """What the family's own checkpoints call an expert's projections. None if they have stacks."""
+    converters = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightConverter)]
+    patterns = [pattern for rule in converters for pattern in rule.source_patterns]
+    return next((names for names in SPELLINGS if any(f"experts.*.{names[0]}" in p for p in patterns)), None)
+
+
+def _conversions(model: Any, original_format: bool) -> list[Any]:
+    """Transformers' renamings, from the model to its files."""
     rules = getattr(model, "_weight_conversions", None)
     if rules is None:
         rules = [
@@ -99,12 +121,15 @@ def _name_mapping(model: Any, original_format: bool) -> Callable[[str], str]:
             for r in get_model_conversion_mapping(model, add_legacy=False)
             if not isinstance(r, PrefixChange)
         ]
-    back = [
+    return [
         rule.reverse_transform()
         for rule in rules[::-1]
         if original_format and isinstance(rule, WeightRenaming)
     ]
-    return lambda name: rename_source_key(f"{name}.weight", back, [], reverse=True)[0].removesuffix(".weight")  # type: ignore[arg-type]
+
+
+def _name_in_file(rules: list[Any], module: str) -> str:
+    return rename_source_key(f"{module}.weight", rules, [], reverse=True)[0].removesuffix(".weight")
 
 
 def _merge(new: Path, folder: Path) -> None:

@@ -24,11 +24,12 @@ from . import _core
 from ._checkpoint import Source
 from ._core import Error
 from ._dtypes import torch_dtype
+from ._placement import Placement
 from ._save import save_pretrained
 
 _METHOD = "nybble"
 # Transformers copies the config, so that cannot carry the open checkpoint.
-_loading: ContextVar[Source] = ContextVar("loading")
+_loading: ContextVar[tuple[Source, Placement]] = ContextVar("loading")
 
 
 @register_quantization_config(_METHOD)
@@ -43,40 +44,70 @@ class _Config(QuantizationConfigMixin):
 class _Quantizer(HfQuantizer):
     dialect, settings = "compressed-tensors", "{}"  # For saving.
 
-    def _process_model_before_weight_loading(self, model: Any, **kwargs: Any) -> None:
-        if (source := _loading.get(None)) is None:
+    def validate_environment(self, *args: Any, device_map: Any = None, **kwargs: Any) -> None:
+        """Transformers calls this again once it has worked out a device map."""
+        if (loading := _loading.get(None)) is not None:
+            loading[1].settle(device_map)
+
+    def _process_model_before_weight_loading(self, model: Any, device_map: Any = None, **kwargs: Any) -> None:
+        if (loading := _loading.get(None)) is None:
             raise Error("expected packed layers to be loaded by nybble.from_pretrained")
+        source, placement = loading
+        self.pre_quantized = (
+            False  # Or Transformers would leave each tensor that it renames in the file's type.
+        )
         name_in_model = _name_mapping(model)
-        self._names = [name_in_model(layer.module) for layer in source.layers]
-        if len(set(self._names)) < len(self._names):
-            twice = max(self._names, key=self._names.count)
-            raise Error(f"{twice}: expected one packed weight, found two under different prefixes")
+        modules = dict(model.named_modules())
+        layers, experts = source.sort_layers(
+            lambda owner: modules.get(name_in_model(owner, "down_proj") or "")
+        )
+        self._layers: dict[str, _core.Layer] = {}
         unexpected: set[str] = set()
         missing: set[str] = set()
-        for name, layer in zip(self._names, source.layers, strict=True):
-            model.set_submodule(name, source.replacement(layer, model.get_submodule(name)))
+        for layer in layers:
+            if (name := name_in_model(layer.module, "weight")) is None:
+                raise Error(
+                    f"{layer.module}: expected a Linear of this name in {type(model).__name__}, found none"
+                )
+            if self._layers.setdefault(name, layer) is not layer:
+                raise Error(f"{name}: expected one packed weight, found two under different prefixes")
+            model.set_submodule(name, placement.of_linear(source.replacement(layer, modules[name])))
             unexpected.update(
                 layer.tensor_names, (name + key.removeprefix(layer.module) for key in layer.tensor_names)
             )
             if _renamed_bias(layer) is not None:
                 missing.add(f"{name}.bias")
-        _ignore(model, "_keys_to_ignore_on_load_unexpected", unexpected - {""})
-        _ignore(model, "_keys_to_ignore_on_load_missing", missing)
+        self._experts = {name: experts[module] for name, module in modules.items() if module in experts}
+        for name, stored in self._experts.items():
+            model.set_submodule(name, placement.of_experts(stored.new))
+        owners = {owner for name, stored in self._experts.items() for owner in (name, stored.owner)}
+        _ignore(model, "_keys_to_ignore_on_load_unexpected", unexpected - {""}, owners)
+        _ignore(model, "_keys_to_ignore_on_load_missing", missing, set())
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+        placement.settle(device_map)
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:
         # Transformers skips this check once a quantiser is involved.
         for name, parameter in model.named_parameters():
             if (expected := self._shapes.get(name, parameter.shape)) != parameter.shape:
                 raise Error(f"{name}: expected shape {list(expected)}, found {list(parameter.shape)}")
-        source = _loading.get()
-        for name, layer in zip(self._names, source.layers, strict=True):
-            target = model.get_submodule(name)
-            device = target._packed.device
-            source.fill(target, layer, torch.device("cpu") if device.type == "meta" else device)
+        (source, placement), self.pre_quantized = _loading.get(), True
+        targets = [
+            (model.get_submodule(name), layer, placement.claim(model, name))
+            for name, layer in self._layers.items()
+        ]
+        source.fill(targets)
+        for target, layer, _ in targets:
             if (bias := _renamed_bias(layer)) is not None:
                 target.bias.data.copy_(source.read(bias))
-        del self._names, self._shapes
+        for name, stored in self._experts.items():
+            model.set_submodule(name, stored.fill(placement.claim(model, name)))
+        if placement.on_disk:
+            source.warn(
+                f"packed weights are not left on the disk, so these are on the CPU: "
+                f"{_core.some_of(placement.on_disk)}"
+            )
+        del self._layers, self._experts, self._shapes
 
     def is_serializable(self) -> bool:
         """What Transformers wrote by itself would load with random weights; see `mark_as_packed`."""
@@ -96,26 +127,23 @@ def _renamed_bias(layer: _core.Layer) -> _core.StoredTensor | None:
     return layer.bias if layer.bias is not None and not layer.bias.name.endswith(".bias") else None
 
 
-def _ignore(model: Any, attribute: str, keys: set[str]) -> None:
-    setattr(model, attribute, {f"^{re.escape(key)}$" for key in keys}.union(getattr(model, attribute) or ()))
+def _ignore(model: Any, attribute: str, keys: set[str], modules: set[str]) -> None:
+    patterns = {f"^{re.escape(key)}$" for key in keys} | {rf"^{re.escape(name)}\." for name in modules}
+    setattr(model, attribute, patterns.union(getattr(model, attribute) or ()))
 
 
-def _name_mapping(model: Any) -> Callable[[str], str]:
-    """From a module's name in the file to its name in the model, by Transformers' own renaming rules."""
+def _name_mapping(model: Any) -> Callable[[str, str], str | None]:
+    """From a module's name in the file, and that of a parameter of it, to its name in the model, by
+    Transformers' own renaming rules."""
     rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]
     keys = model.state_dict()
 
-    def name_in_model(module: str) -> str:
+    def name_in_model(module: str, leaf: str) -> str | None:
         for renamings in (rules, []):
-            key, _ = rename_source_key(f"{module}.weight", renamings, [], model.base_model_prefix, keys)
+            key, _ = rename_source_key(f"{module}.{leaf}", renamings, [], model.base_model_prefix, keys)
             if key in keys:
-                return key.removesuffix(".weight")
-        if ".experts." in module:
-            raise Error(
-                f"{module}: it is a packed expert, which nybble reads and converts but does not run; "
-                "`nybble convert --to bf16` gives plain weights"
-            )
-        raise Error(f"{module}: expected a Linear of this name in {type(model).__name__}, found none")
+                return key.removesuffix(f".{leaf}")
+        return None
 
     return name_in_model
 
@@ -135,12 +163,14 @@ def from_pretrained(
     activations: str = "auto",
     dialect: str | None = None,
     nibbles: str | None = None,
+    experts_device: torch.device | str | None = None,
     **kwargs: Any,
 ) -> Any:
     """Loads a folder or a hub model, in the class that its config names, with its quantised layers packed.
 
     `activations="checkpoint"` quantises them as the checkpoint's own runtime does. `dialect` and `nibbles`
-    are for files that do not state them. Other arguments, such as `device_map`, go to Transformers.
+    are for files that do not state them. Packed experts go to `experts_device`, if that is given. Other
+    arguments, such as `device_map`, go to Transformers.
     """
     source = Source(path, activations, dialect, nibbles, kwargs)
     folder, layers = source.checkpoint.folder, source.layers
@@ -171,7 +201,7 @@ def from_pretrained(
     architecture = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, architecture):
         raise Error(f"{folder}: expected an architecture that Transformers knows, found {architecture}")
-    token = _loading.set(source)
+    token = _loading.set((source, Placement(experts_device)))
     try:
         model, info = getattr(transformers, architecture).from_pretrained(
             folder, config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs

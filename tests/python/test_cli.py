@@ -37,13 +37,13 @@ def test_inspect_gives_the_memory_and_what_is_suspicious(tiny_llama, tmp_path, c
     assert report()["warnings"] == [f"an input scale that is zero, subnormal or not finite: {up}"]
     scaled = nybble.from_pretrained(folder).get_memory_footprint() - footprint
     assert report()["memory_bytes"] - before == scaled > 0
-    stack = "model.layers.0.mlp.experts.down_proj"
+    stack = "block.0.mlp.mlp2_weight"
     codes, scales = torch.zeros(2, 8, 1, 16, dtype=torch.uint8), torch.ones(2, 8, 1, dtype=torch.uint8)
     config = {"quantization_config": {"quant_method": "mxfp4"}}
     folder = write_checkpoint(
         tmp_path / "experts", {f"{stack}_blocks": codes, f"{stack}_scales": scales}, config
     )
-    assert report()["cannot_run"] == ["a stack of experts"]
+    assert report()["cannot_run"] == ["a stack of experts that is neither gate_up_proj nor down_proj"]
 
 
 def test_work_on_files_does_not_import_torch(tiny_llama):

@@ -12,7 +12,7 @@ import torch
 import transformers
 from torch.nn import functional
 
-from support import converted, quantized, run, tensors_of, write_checkpoint
+from support import converted, model_of, quantized, run, tensors_of, write_checkpoint
 
 LETTERS = string.printable[:95]  # With the first token of a text, tiny_llama's 96.
 
@@ -97,6 +97,33 @@ def test_a_layers_estimate_is_near_the_cost_of_rounding_it_alone(original, packe
         assert layer["kl"] == pytest.approx(divergence(predictions(model, ids), expected), rel=0.35), layer
         assert 0.07 < layer["relative_error"] < 0.12
         weight.data = kept
+
+
+def test_experts_count_as_one_layer(original, text, tmp_path, capfd):
+    shutil.copytree(original, source := tmp_path / "mixture")
+    model_of("Mixtral", hidden_size=64, intermediate_size=64, num_local_experts=4).save_pretrained(source)
+    assert run("quantize", source, tmp_path / "fp4", "--format", "nvfp4", "--ignore", "*self_attn*") == 0
+    capfd.readouterr()
+    assert (
+        run(
+            "eval",
+            tmp_path / "fp4",
+            "--against",
+            source,
+            "--json",
+            "--context",
+            32,
+            "--tokens",
+            2000,
+            "--text",
+            text[0],
+        )
+        == 0
+    )
+    report = json.loads(capfd.readouterr().out)
+    (layer,) = report["layers"]
+    assert layer["name"] == "model.layers.0.mlp.experts"
+    assert layer["kl"] == pytest.approx(report["kl"], rel=0.35)
 
 
 def test_smoothing_is_no_error(original, text, evaluate, tmp_path):

@@ -156,6 +156,19 @@ def test_smoothing_and_svd_fold_as_its_layers_compute(tmp_path, rank):
     assert relative_error(layer(x.float()), found) < 1e-5
 
 
+def assert_runs_packed(folder):
+    packed, dense = (
+        nybble.from_pretrained(f, dtype=torch.float32) for f in (folder, converted(folder, "f32"))
+    )
+    assert isinstance(packed.model.layers[0].mlp.experts, nybble.Experts)
+    assert relative_error(logits(packed), logits(dense)) < 1e-5
+    rounding = nybble.from_pretrained(folder, dtype=torch.float32, activations="checkpoint")
+    assert 1e-3 < relative_error(logits(rounding), logits(dense)) < 0.5
+    rounding.save_pretrained(folder.with_name("saved"))
+    again = nybble.from_pretrained(folder.with_name("saved"), activations="checkpoint")
+    assert torch.equal(logits(again), logits(rounding))
+
+
 def test_separate_experts(tmp_path):
     model = model_of(
         "Qwen3Moe", hidden_size=128, moe_intermediate_size=64, num_experts=3, num_experts_per_tok=2
@@ -163,10 +176,7 @@ def test_separate_experts(tmp_path):
     folder = export(model, "NVFP4_DEFAULT", tmp_path / "theirs")
     assert_same_weights(folder, 4 + 9)
     assert relative_error(logits(nybble.from_pretrained(converted(folder, "bf16"))), logits(model)) < 0.4
-    with pytest.raises(
-        nybble.Error, match="it is a packed expert, which nybble reads and converts but does not run"
-    ):
-        nybble.from_pretrained(folder)
+    assert_runs_packed(folder)
 
 
 @pytest.mark.parametrize("recipe", ["NVFP4_DEFAULT", "FP8_DEFAULT"])
@@ -189,6 +199,7 @@ def test_stacked_experts(tmp_path, recipe):
         assert relative_error(ours[key], model.get_parameter(key)) < 0.11
         assert torch.equal(again[key].view(torch.uint8), stored[key].view(torch.uint8))
     assert again.keys() == stored.keys()
+    assert_runs_packed(folder)
 
 
 def test_its_mx_stacks_with_blocks_along_the_outputs_are_refused(tmp_path, capfd):

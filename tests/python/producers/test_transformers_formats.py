@@ -62,10 +62,8 @@ def test_gpt_oss(tmp_path):
     assert torch.equal(
         logits(theirs), logits(nybble.from_pretrained(converted(folder, "bf16"), dtype=torch.bfloat16))
     )
-    with pytest.raises(
-        nybble.Error, match="it has a stack of experts, which nybble reads and converts but does not run"
-    ):
-        nybble.from_pretrained(folder)
+    packed = nybble.from_pretrained(folder, dtype=torch.float32)
+    assert relative_error(logits(packed), logits(theirs.float())) < 1e-5
 
 
 def test_the_original_gpt_oss_release(tmp_path):
