@@ -53,9 +53,8 @@ class _Quantizer(HfQuantizer):
         if (loading := _loading.get(None)) is None:
             raise Error("expected packed layers to be loaded by nybble.from_pretrained")
         source, placement = loading
-        self.pre_quantized = (
-            False  # Or Transformers would leave each tensor that it renames in the file's type.
-        )
+        # Or Transformers would leave each tensor that it renames in the file's type.
+        self.pre_quantized = False
         name_in_model = _name_mapping(model)
         modules = dict(model.named_modules())
         layers, experts = source.sort_layers(

@@ -83,6 +83,10 @@ void expand_linear(const Product& args, const ExpandPlan& plan, std::byte* works
 void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool follows_decode,
                     const Device& device);
 
+/// The same for one token, on Hopper. Down takes the routing's weights, and its y is the weighted sum.
+void token_experts(const GroupedProduct& product, const Matrix& weights, const DecodePlan& plan,
+                   const Device& device);
+
 /// The other two take their pairs from these tables. mma_experts() takes one part.
 void sort_pairs(const PairIds& ids, const GroupTables& tables, const Device& device);
 void prefill_experts(const GroupedProduct& product, const GroupTables& tables, Loop loop,

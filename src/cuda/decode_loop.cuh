@@ -141,6 +141,17 @@ class DecodeLoop {
                   plan_.step_columns);
   }
 
+  /// The same for one token.
+  NYBBLE_DEVICE float total_of(uint32_t stage, uint32_t strip, int token) const {
+    const uint32_t first = stage + strip * plan_.step_columns * kAtomBytes + threadIdx.x % kAtomRows * 16 +
+                           token / 4 * 256 + token % 4 * 4;
+    float sum = 0;
+#pragma unroll
+    for (int column = 0; column < kDecodeWarps; ++column)
+      sum += column < plan_.step_columns ? ptx::shared<float>(first + column * kAtomBytes) : 0;
+    return sum;
+  }
+
  private:
   using Operand = Atom<kFormat, kType>;
 

@@ -40,6 +40,20 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
          &params, device);
 }
 
+void token_experts(const GroupedProduct& product, const Matrix& weights, const DecodePlan& plan,
+                   const Device& device) {
+  const TokenExpertsParams params{params_of(product), plan, product.gated ? 2 : product.ids.pairs, weights};
+  const void* kernel = with_format(product.parts[0].weight.shape.format, [&](auto format) {
+    return token_experts_kernel<format()>(product.y.dtype);
+  });
+  launch(kernel,
+         {.blocks = plan.clusters,
+          .threads = kDecodeExpertsThreads,
+          .shared_bytes = plan.shared_bytes,
+          .overlap = true},
+         &params, device);
+}
+
 void prefill_experts(const GroupedProduct& product, const GroupTables& tables, Loop loop,
                      const Device& device) {
   const DeviceScope scope(device);

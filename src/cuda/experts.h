@@ -19,6 +19,12 @@ struct DecodeExpertsParams : ExpertsParams {
   bool follows_decode;
 };
 
+struct TokenExpertsParams : ExpertsParams {
+  DecodePlan plan;
+  int ways;
+  Matrix weights;  // The routing's.
+};
+
 struct PrefillExpertsParams : ExpertsParams {
   CUtensorMap weight_maps[3][2];  // For steps of 1, 2 and 4 columns, and for each part.
   GroupTables tables;
@@ -31,6 +37,9 @@ constexpr int kPrefillExpertsThreads = 3 * 128;
 
 template <Format kFormat>
 const void* decode_experts_kernel(DType dtype, bool hopper);
+
+template <Format kFormat>
+const void* token_experts_kernel(DType dtype);
 
 template <Format kFormat>
 const void* prefill_experts_kernel(DType dtype, Loop loop);

@@ -32,7 +32,7 @@ class DecodeExpertsCta {
     __syncthreads();
     if constexpr (kHopper) {
       if (!p_.follows_decode) ptx::wait_for_previous_kernel();
-      ptx::launch_dependents();
+      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
     }
     take_share(ptx::uniform(find_groups()));
     if (warp == kDecodeWarps) return load_weights();
@@ -145,7 +145,9 @@ class DecodeExpertsCta {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
     const int pitch = plan_.step_columns * kAtomBytes;
     LaneLoader lanes(ring_, plan_.stages);
+    int strips_left = share_.size();
     for_each_tile([&](const Tile& tile) {
+      strips_left -= tile.strips.size();
       const int64_t first = tile.expert * p_.expert_bytes + tile.strips.begin * strip_bytes;
 #pragma unroll 1
       for (int at = 0; at < strip_bytes; at += pitch) {
@@ -165,6 +167,8 @@ class DecodeExpertsCta {
             copy_rows_in_bulk(copy_of(0), ring_.full());
             if (gated()) copy_rows_in_bulk(copy_of(1), ring_.full());
           }
+          if (strips_left == 0 && strip_bytes - at <= (plan_.trigger_lead + 1) * pitch)
+            ptx::launch_dependents();
         } else {
           if (gated()) load_by_lanes(copy_of(1));
           lanes.load(copy_of(0));

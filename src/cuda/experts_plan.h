@@ -32,6 +32,9 @@ struct SortLayout {
         bytes(members + 4 * kDecodeGroupPairs * (pairs / ctas + 3)) {}
 };
 
+/// For a single token, the ring follows an output and its weight for each thread.
+constexpr int kMixingBytes = kDecodeWarps * 32 * 8;
+
 // ---- Prefill: a launch of its own writes these tables. ----
 
 struct alignas(8) Group {

@@ -59,7 +59,8 @@ class PrefillExpertsCta {
   using Widest = MainLoop<kWidestExpertTile>;
   using TileResults = Results[kWidestExpertTile / 16];
 
-  static constexpr int kWarps = 8, kGatherThreads = 64, kAtomBytes = atom_bytes(kFormat);
+  static constexpr int kWarps = 8, kHalfStrips = kWarps / 2, kGatherThreads = 64,
+                       kAtomBytes = atom_bytes(kFormat);
   static constexpr int kBoxTokens = 32, kBoxBytes = kBoxTokens * 128;
 
   // Shared memory: fold table | for each warpgroup, a tile's pairs and their scales | two outboxes for each |
@@ -97,6 +98,11 @@ class PrefillExpertsCta {
     });
   }
 
+  /// Among a stage's atoms. Each half of them is a box of the copy engine, which starts on 128 bytes.
+  NYBBLE_DEVICE static int strip_offset(int strip, int columns) {
+    return strip * columns * kAtomBytes + strip / kHalfStrips * (-kHalfStrips * columns * kAtomBytes & 127);
+  }
+
   NYBBLE_DEVICE static int cta() { return static_cast<int>(blockIdx.x); }
   NYBBLE_DEVICE static int ctas() { return static_cast<int>(gridDim.x); }
   NYBBLE_DEVICE int first_row(int tile) const {
@@ -119,15 +125,14 @@ class PrefillExpertsCta {
       const int expert = ptx::uniform(group.expert), strip = first_row(tile) / kAtomRows;
       const Layout layout = layout_for(ptx::uniform(group.pairs));
       const CUtensorMap* maps = p_.weight_maps[layout.columns / 2];
-      const int half_bytes = 4 * layout.columns * kAtomBytes;
       for (int column = 0; column < p_.columns; column += layout.columns) {
         const uint32_t to = ring_.stage() + layout.panels * layout.width * 128;
         ring_.wait_until_empty();
         if (ptx::elect_one()) {
-          ptx::barrier_expect(ring_.full(), 2 * half_bytes);
+          ptx::barrier_expect(ring_.full(), 2 * kHalfStrips * layout.columns * kAtomBytes);
           ptx::copy_box(to, maps, 0, column, strip, expert, ring_.full());
-          ptx::copy_box(to + half_bytes, maps + 1, 0, column, strip + (job_.gated ? 0 : 4), expert,
-                        ring_.full());
+          ptx::copy_box(to + strip_offset(kHalfStrips, layout.columns), maps + 1, 0, column,
+                        strip + (job_.gated ? 0 : kHalfStrips), expert, ring_.full());
         }
         ring_.advance();
       }
@@ -201,7 +206,8 @@ class PrefillExpertsCta {
 
       TileResults results = {};
       with_width(count, [&](auto width) {
-        multiply_tile<decltype(width)::value>(warp / 4, 4 * part + strip, terms, stack.bias.dtype, results);
+        multiply_tile<decltype(width)::value>(warp / 4, kHalfStrips * part + strip, terms, stack.bias.dtype,
+                                              results);
       });
       store(warp, first_row(tile), count, results);
     }
@@ -214,7 +220,7 @@ class PrefillExpertsCta {
     using Main = MainLoop<kWidth>;
     const bool has_block_scales = false;
     const int lane = ptx::lane_index(), atoms = ExpertTiling<kFormat, kLoop, kWidth>::kAtomsOffset +
-                                                strip * Main::kColumns * kAtomBytes;
+                                                strip_offset(strip, Main::kColumns);
     const Main loop{has_block_scales, shared_, ptx::pinned(atoms + AtomWords<kFormat>::codes_offset(lane)),
                     ptx::pinned(atoms + AtomWords<kFormat>::scales_offset(lane))};
     float sums[Main::kSums] = {};

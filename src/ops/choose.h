@@ -86,6 +86,8 @@ struct ExpertsProblem {
 
 Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu);
 cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu);
+bool takes_token_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu);
+cuda::DecodePlan plan_token_experts(const ExpertsProblem& problem, const cuda::Gpu& gpu);
 int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel);
 
 cuda::GroupPlan plan_groups(const Production& job, const cuda::Gpu& gpu);

@@ -24,6 +24,33 @@ std::string obstacle_for_experts(Kernel kernel, const LinearArgs& call, const cu
   return obstacle(kernel, call, gpu);
 }
 
+int tuned(const std::string& name, const ExpertsProblem& problem, int value) {  // TUNE
+  const char* text = std::getenv(("NYBBLE_" + name + (problem.gated ? "1" : "2")).c_str());
+  return text ? std::atoi(text) : value;
+}
+
+/// A CTA has `share` strips of each of `ways` matrices, and a stage `x_rows` tokens.
+cuda::DecodePlan plan_ring(const ExpertsProblem& problem, cuda::DecodePlan plan, const cuda::Gpu& gpu,
+                           int64_t share, int ways, int x_rows, int table_bytes) {
+  using namespace cuda;
+  const PackedLayout layout(problem.call.weight.shape);
+  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
+  plan.ring_offset = round_up(table_bytes + 16, 128);
+  const bool is_short = ways * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
+  plan.step_columns = tuned("STEP", problem, is_short ? 8 : 4);
+  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;
+  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, tuned("TALL", problem, 16)) / ways;
+  for (; tallest > 0 && plan.stages < tuned("STAGES", problem, 4); --tallest) {
+    plan.tile_strips = ways * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
+    plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
+    plan.stage_bytes = round_up(plan.x_offset + plan.x_pitch * x_rows + 16, 128);
+    plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
+  }
+  if (plan.stages < 2) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
+  plan.trigger_lead = tuned("LEAD", problem, kTriggerAtOnce);
+  return plan;
+}
+
 }  // namespace
 
 Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
@@ -51,37 +78,32 @@ Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu
   return decode;
 }
 
-cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu) {
-  using namespace cuda;
-  const PackedLayout layout(problem.call.weight.shape);
-  const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
-  const int parts = problem.gated ? 2 : 1;
-  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
-  while (1 << plan.group_shift < std::min(tokens, kDecodeGroupPairs)) ++plan.group_shift;
-  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
-  plan.ring_offset = round_up(SortLayout(experts, tokens * problem.top_k, plan.clusters).bytes + 16, 128);
+bool takes_token_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+  const LinearArgs& call = problem.call;
+  return call.x.rows == 1 && problem.top_k <= cuda::kDecodeGroupPairs &&
+         call.weight.shape.cols % kAtomCols == 0 && !quantizes(call) &&
+         choose_experts_kernel(problem, gpu) == Kernel::decode_sm90 && tuned("TOKEN", problem, 1);
+}
 
-  // A CTA's strips of one part, if tokens choose evenly and at random.
+cuda::DecodePlan plan_token_experts(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+  const int64_t strips = PackedLayout(problem.call.weight.shape).strips;
+  const int ways = problem.gated ? 2 : problem.top_k;
+  const int ctas = problem.gated ? std::max(gpu.sms / problem.top_k, 1) : gpu.sms;
+  return plan_ring(problem, {true, gpu.sms, 1}, gpu, ceil_div(strips, ctas), ways, problem.gated ? 1 : ways,
+                   cuda::kMixingBytes);
+}
+
+cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu) {
+  const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
+  cuda::DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
+  while (1 << plan.group_shift < std::min(tokens, cuda::kDecodeGroupPairs)) ++plan.group_shift;
+
+  // If tokens choose evenly and at random.
   const double missed = std::pow(1 - std::min(1.0, static_cast<double>(problem.top_k) / experts), tokens);
-  const auto share =
-      std::max<int64_t>(ceil_div(std::llround(experts * (1 - missed)) * layout.strips, plan.clusters), 1);
-  const bool is_short =
-      parts * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
-  plan.step_columns = is_short ? 8 : 4;
-  if (const char* text = std::getenv(problem.gated ? "NYBBLE_STEP1" : "NYBBLE_STEP2"))
-    plan.step_columns = std::atoi(text);  // TUNE
-  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;
-  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, 16) / parts;
-  if (const char* text = std::getenv(problem.gated ? "NYBBLE_TALL1" : "NYBBLE_TALL2"))
-    tallest = std::min(tallest, std::atoi(text) / parts);  // TUNE
-  for (; tallest > 0 && plan.stages < 4; --tallest) {
-    plan.tile_strips = parts * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
-    plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
-    plan.stage_bytes = round_up(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, 128);
-    plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
-  }
-  if (plan.stages < 2) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
-  return plan;
+  const int64_t strips =
+      std::llround(experts * (1 - missed)) * PackedLayout(problem.call.weight.shape).strips;
+  return plan_ring(problem, plan, gpu, std::max<int64_t>(ceil_div(strips, gpu.sms), 1), problem.gated ? 2 : 1,
+                   1 << plan.group_shift, cuda::SortLayout(experts, tokens * problem.top_k, gpu.sms).bytes);
 }
 
 int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel) {

@@ -101,22 +101,30 @@ BasicMatrix<Void> rows_from(BasicMatrix<Void> matrix, int64_t first) {
   return matrix;
 }
 
-/// The launches of one call, from x to every pair's output.
+/// The launches of one call on a GPU.
 class GpuExperts {
  public:
   GpuExperts(const ExpertsArgs& args, const PairIds& ids, Arena& arena)
       : args_(args), ids_(ids), arena_(arena), gpu_(cuda::gpu(args.device.cuda_index)) {}
 
-  void run(const MutableMatrix& outputs) {
+  void run() {
     const MutableMatrix inner = arena_.matrix(args_.x.dtype, ids_.pairs, args_.gate.weight.shape.rows);
-    project({{args_.gate, args_.up}, true, args_.gating, ids_, top_k(), args_.x, nullptr, inner});
-    project({{args_.down}, false, {}, ids_, 1, inner, nullptr, outputs});
+    const GroupedProduct first{
+        {args_.gate, args_.up}, true, args_.gating, ids_, top_k(), args_.x, nullptr, inner};
+    GroupedProduct second{{args_.down}, false, {}, ids_, 1, inner, nullptr, args_.y};
+    if (cuda::suits_copy_engine(args_.x) && takes_token_kernel(problem_of(first), gpu_) &&
+        takes_token_kernel(problem_of(second), gpu_))
+      return project_token(first), project_token(second);
+    second.y = arena_.matrix(args_.x.dtype, ids_.pairs, args_.x.cols);
+    project(first), project(second);
+    if (arena_.is_live() && ids_.pairs > 0)
+      cuda::mix_experts({ids_, args_.routing.weights, second.y, args_.y}, args_.device);
   }
 
  private:
   int top_k() const { return static_cast<int>(args_.routing.weights.cols); }
 
-  void project(GroupedProduct product) {
+  ExpertsProblem problem_of(const GroupedProduct& product) const {
     ExpertsProblem problem{{.weight = product.parts[0].weight,
                             .x = args_.x,
                             .device = args_.device,
@@ -128,6 +136,18 @@ class GpuExperts {
                            product.gated};
     int& spread = problem.call.weight.scale_spread;
     spread = std::max(spread, product.parts[1].weight.scale_spread);
+    return problem;
+  }
+
+  void project_token(const GroupedProduct& product) const {
+    if (!arena_.is_live()) return;
+    trace_experts(problem_of(product), Kernel::decode_sm90);
+    cuda::token_experts(product, args_.routing.weights, plan_token_experts(problem_of(product), gpu_),
+                        args_.device);
+  }
+
+  void project(GroupedProduct product) {
+    const ExpertsProblem problem = problem_of(product);
     const Kernel kernel = choose_experts_kernel(problem, gpu_);
     if (ids_.pairs == 0) return;
     if (quantizes(problem.call)) {
@@ -218,16 +238,14 @@ void run(const ExpertsArgs& args, Arena arena) {
   const Routing& routing = args.routing;
   const PairIds ids{routing.ids, routing.first_expert, static_cast<int>(args.experts),
                     static_cast<int>(args.x.rows * routing.weights.cols), routing.id_bytes == 8};
-  const MutableMatrix outputs = arena.matrix(args.x.dtype, ids.pairs, args.x.cols);
-  const Mixture mixture{ids, routing.weights, outputs, args.y};
   if (!args.device.is_cuda()) {
+    const MutableMatrix outputs = arena.matrix(args.x.dtype, ids.pairs, args.x.cols);
     choose_cpu_kernel({.kernel = args.kernel}, cpu::features());
-    if (arena.is_live()) cpu::experts(args, mixture, outputs);
+    if (arena.is_live()) cpu::experts(args, {ids, routing.weights, outputs, args.y}, outputs);
     return;
   }
 #if NYBBLE_CUDA
-  GpuExperts(args, ids, arena).run(outputs);
-  if (arena.is_live() && ids.pairs > 0) cuda::mix_experts(mixture, args.device);
+  GpuExperts(args, ids, arena).run();
 #endif
 }
 

@@ -296,6 +296,23 @@ TEST_P(ExactExperts, LargeExperts) {
     EXPECT_TRUE(is_right(layer, {rng, DType::bf16, 2880, 4, random_ids(rng, 4 * tokens, 0, 5)}));
 }
 
+/// Hopper has a kernel for it, if the widths are multiples of 64.
+TEST_P(ExactExperts, ASingleToken) {
+  Rng rng(11);
+  for (const Format format : kFormats) {
+    const Layer layer(rng, format, 5, 320, 192);
+    for (const int top_k : {1, 3, 8}) {
+      const DType dtype = top_k == 3 ? DType::f16 : DType::bf16;
+      EXPECT_TRUE(is_right(layer, {rng, dtype, 320, top_k, random_ids(rng, top_k, top_k == 1 ? 0 : -2, 4)}));
+    }
+    EXPECT_TRUE(is_right(layer, {rng, DType::bf16, 320, 2, {-1, 5}}));
+  }
+  if (!device().is_cuda()) return;
+  const Layer wide(rng, Format::mxfp4, 3, 4416, 1472);
+  for (const int top_k : {2, 8})
+    EXPECT_TRUE(is_right(wide, {rng, DType::bf16, 4416, top_k, random_ids(rng, top_k, 0, 2)}));
+}
+
 TEST_P(ExactExperts, SkippedIdsAddNothingWhateverTheirWeight) {
   Rng rng(6);
   Layer layer(rng, Format::mxfp8, 4, 64, 32);
