@@ -80,7 +80,7 @@ class Dense(NamedTuple):
 
 
 @triton.jit  # type: ignore[untyped-decorator]
-def _mix(outputs: Any, places: Any, weights: Any, y: Any, hidden: tl.constexpr, top_k: tl.constexpr) -> None:
+def _mix(outputs, places, weights, y, hidden: tl.constexpr, top_k: tl.constexpr):  # type: ignore[no-untyped-def]  # noqa: ANN001, ANN202
     token, cols = tl.program_id(0), tl.program_id(1) * 1024 + tl.arange(0, 1024)
     total = tl.zeros([1024], tl.float32)
     for choice in tl.static_range(top_k):
@@ -229,6 +229,7 @@ def measure(name: str, sizes: list[int], with_peers: bool) -> None:
     def fastest(tokens: int, variants: list[Call]) -> float:
         return min(map(partial(microseconds, calls=len(given[tokens])), variants))
 
+    fastest(sizes[0], calls["nybble"][sizes[0]])  # The GPU has been idle.
     times: dict[str, Any] = {subject: {} for subject in calls}
     for tokens in sizes:
         for subject, of_size in calls.items():

@@ -93,7 +93,7 @@ void prefill_experts(const GroupedProduct& product, const GroupTables& tables, L
                      const Device& device);
 void mma_experts(const GroupedProduct& product, const GroupTables& tables, const Device& device);
 
-void mix_experts(const Mixture& mixture, const Device& device);
+void mix_experts(const Mixture& mixture, bool follows_decode, const Device& device);
 
 /// y = addend + x W^T through cuBLASLt. The addend is y itself, one row for all tokens, or empty.
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,

@@ -149,7 +149,7 @@ class DecodeCta {
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
-  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader<>& lanes) const {
+  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader& lanes) const {
     const uint32_t to = ring_.stage() + plan_.x_offset;
     const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
     copy_by_elements(part, to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});

@@ -39,11 +39,21 @@ struct RowTerms {
   uint32_t bias;
 
   NYBBLE_DEVICE static RowTerms of(const ExpertsParams& p, const ExpertStack& stack, int expert, int row) {
-    const char* factors =
-        static_cast<const char*>(stack.weight.data) + expert * p.expert_bytes + p.factors_offset;
     row = min(row, static_cast<int>(p.product.y.cols) - 1);
-    return {reinterpret_cast<const float*>(factors)[row],
-            load_bias(stack.bias, expert * stack.bias.stride + row)};
+    return {factors(p, stack, expert)[row], load_bias(stack.bias, expert * stack.bias.stride + row)};
+  }
+
+  NYBBLE_DEVICE static void prefetch(const ExpertsParams& p, const ExpertStack& stack, int expert, int row) {
+    const Matrix& bias = stack.bias;
+    ptx::prefetch(factors(p, stack, expert) + row);
+    if (bias.data == nullptr) return;
+    ptx::prefetch(static_cast<const char*>(bias.data) +
+                  (expert * bias.stride + row) * (bias.dtype == DType::f32 ? 4 : 2));
+  }
+
+  NYBBLE_DEVICE static const float* factors(const ExpertsParams& p, const ExpertStack& stack, int expert) {
+    return reinterpret_cast<const float*>(static_cast<const char*>(stack.weight.data) +
+                                          expert * p.expert_bytes + p.factors_offset);
   }
 };
 

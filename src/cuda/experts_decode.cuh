@@ -29,10 +29,12 @@ class DecodeExpertsCta {
     }
     for (int i = thread(); i < job_.ids.experts; i += kDecodeExpertsThreads)
       table<int>(layout_.counts)[i] = 0;
+    if (const int at = 128 * thread(); at < job_.ids.pairs * (job_.ids.wide ? 8 : 4))
+      ptx::prefetch(static_cast<const char*>(job_.ids.data) + at);
     __syncthreads();
     if constexpr (kHopper) {
       if (!p_.follows_decode) ptx::wait_for_previous_kernel();
-      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+      ptx::launch_dependents();
     }
     take_share(ptx::uniform(find_groups()));
     if (warp == kDecodeWarps) return load_weights();
@@ -141,13 +143,19 @@ class DecodeExpertsCta {
     }
   }
 
+  /// A short tile would end before they came from DRAM. A lane asks for one strip's.
+  NYBBLE_DEVICE void prefetch_terms(const Tile& tile) const {
+    const int lane = ptx::lane_index(), strip = tile.strips.begin + (lane >> gated());
+    if (strip < tile.strips.end)
+      RowTerms::prefetch(p_, job_.parts[lane & gated()], tile.expert, strip * kAtomRows);
+  }
+
   NYBBLE_DEVICE void load_weights() {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
     const int pitch = plan_.step_columns * kAtomBytes;
     LaneLoader lanes(ring_, plan_.stages);
-    int strips_left = share_.size();
     for_each_tile([&](const Tile& tile) {
-      strips_left -= tile.strips.size();
+      prefetch_terms(tile);
       const int64_t first = tile.expert * p_.expert_bytes + tile.strips.begin * strip_bytes;
 #pragma unroll 1
       for (int at = 0; at < strip_bytes; at += pitch) {
@@ -167,8 +175,6 @@ class DecodeExpertsCta {
             copy_rows_in_bulk(copy_of(0), ring_.full());
             if (gated()) copy_rows_in_bulk(copy_of(1), ring_.full());
           }
-          if (strips_left == 0 && strip_bytes - at <= (plan_.trigger_lead + 1) * pitch)
-            ptx::launch_dependents();
         } else {
           if (gated()) load_by_lanes(copy_of(1));
           lanes.load(copy_of(0));
@@ -179,27 +185,29 @@ class DecodeExpertsCta {
     lanes.finish();
   }
 
-  /// Zeros follow a row's end: the weights there are zero, but stale bytes could be NaN.
+  /// Four lanes take a token. Zeros follow a row's end: the weights there are zero, but stale bytes could be
+  /// NaN.
   NYBBLE_DEVICE void load_activations() {
-    const int lane = ptx::lane_index(), row_bytes = 2 * static_cast<int>(job_.x.cols),
-              step_bytes = plan_.step_columns * kColumnBytes;
+    const int token = ptx::lane_index() / 4, piece = ptx::lane_index() % 4 * 16;
+    const int row_bytes = 2 * static_cast<int>(job_.x.cols), step_bytes = plan_.step_columns * kColumnBytes;
     LaneLoader lanes(ring_, plan_.stages);
     for_each_tile([&](const Tile& tile) {
-      const int pair = tile.members[lane % kDecodeGroupPairs], row = pair / job_.repeats;
-      const int count = __popc(__ballot_sync(~0U, pair >= 0 && lane < kDecodeGroupPairs));
+      const int pair = tile.members[token];
+      const char* row = static_cast<const char*>(job_.x.data) + 2 * job_.x.stride * (pair / job_.repeats);
 #pragma unroll 1
       for (int first = 0; first < row_bytes; first += step_bytes) {
         lanes.wait_until_empty(ring_);
+        const uint32_t to = ring_.stage() + plan_.x_offset + token * plan_.x_pitch - first;
+        if (pair >= 0 && first + step_bytes <= row_bytes) {
 #pragma unroll 1
-        for (int token = 0; token < count; ++token) {
-          const char* from =
-              static_cast<const char*>(job_.x.data) + 2 * job_.x.stride * __shfl_sync(~0U, row, token);
-          const uint32_t to = ring_.stage() + plan_.x_offset + token * plan_.x_pitch;
+          for (int at = first + piece; at < first + step_bytes; at += 256) {
 #pragma unroll
-          for (int i = 0; i < 2; ++i) {
-            const int at = 16 * lane + 512 * i, bytes = max(min(row_bytes - first - at, 16), 0);
-            if (at < step_bytes) ptx::copy_16_async(to + at, from + (bytes > 0 ? first + at : 0), bytes);
+            for (int i = 0; i < 256; i += 64) ptx::copy_16_async(to + at + i, row + at + i);
           }
+        } else if (pair >= 0) {
+#pragma unroll 4
+          for (int at = first + piece; at < first + step_bytes; at += 64)
+            ptx::copy_16_async(to + at, row + (at < row_bytes ? at : 0), max(min(row_bytes - at, 16), 0));
         }
         lanes.end_stage();
         ring_.advance();

@@ -1,8 +1,8 @@
 // Experts with many tokens each, on Hopper. The main loops are prefill's.
 //
 // A tile is one group by 128 rows, and persistent CTAs take tiles in turn. It runs the loop of the least
-// width that holds its group, which only the device knows. Hopper's copy engine cannot gather, so two warps
-// fetch the group's rows of x with 16-byte copies; x is never copied into sorted order.
+// width that holds its group, which only the device knows. Hopper's copy engine cannot gather, so the loading
+// warps fetch the group's rows of x with 16-byte copies; x is never copied into sorted order.
 //
 // With two parts, a warpgroup has 32 rows of gate and the same 32 of up. They meet in its outbox.
 #pragma once
@@ -33,7 +33,7 @@ class PrefillExpertsCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
     if (warp == 0) {
-      ring_.init(1 + kGatherThreads, 32 * kWarps);
+      ring_.init(1 + kTeamThreads, 32 * kWarps);
       ptx::fence_barrier_init();
     }
     Widest::prepare(shared_);
@@ -46,8 +46,7 @@ class PrefillExpertsCta {
       multiply(warp);
     } else {
       ptx::keep_only_registers<kLoop == Loop::wide ? 88 : 56>();
-      if (warp < kWarps + 2) gather();
-      if (warp == kWarps + 2) load_weights();
+      load((warp - kWarps) / 2);
     }
   }
 
@@ -59,7 +58,7 @@ class PrefillExpertsCta {
   using Widest = MainLoop<kWidestExpertTile>;
   using TileResults = Results[kWidestExpertTile / 16];
 
-  static constexpr int kWarps = 8, kHalfStrips = kWarps / 2, kGatherThreads = 64,
+  static constexpr int kWarps = 8, kHalfStrips = kWarps / 2, kTeamThreads = 64,
                        kAtomBytes = atom_bytes(kFormat);
   static constexpr int kBoxTokens = 32, kBoxBytes = kBoxTokens * 128;
 
@@ -69,10 +68,19 @@ class PrefillExpertsCta {
   static constexpr int kOutboxOffset = kPairsOffset + 4 * kPairsBytes;
   static constexpr int kRingOffset = round_up(kOutboxOffset + 4 * kBoxBytes + 16, 1024);
   static_assert(kRingOffset + kExpertStages * kExpertStageBytes <= kHopperSharedBytes);
+  static_assert(kExpertStages % 2 == 0, "a team must come back to the same stages");
 
   /// What a tile's width means for a stage.
   struct Layout {
     int width, columns, panels;
+  };
+
+  /// Eight loading threads copy a token's 128 bytes. A thread's tokens are 8 apart, so they all swizzle
+  /// alike.
+  static constexpr int kTurns = kWidestExpertTile / 8;
+  struct Rows {
+    uint32_t offsets[kTurns];  // In x, in units of 16 bytes.
+    int count;
   };
 
   /// What a multiplying thread fetches one tile ahead.
@@ -119,70 +127,85 @@ class PrefillExpertsCta {
     return p_.tables.pairs + tile / p_.row_tiles * kWidestExpertTile;
   }
 
-  NYBBLE_DEVICE void load_weights() {
+  /// Two teams fill the stages in turn. wgmma sees the rows of x only after a fence, and that waits for all
+  /// of a thread's copies: so with one team, one stage would be in flight.
+  NYBBLE_DEVICE void load(int team) {
+    bool is_mine = team == 0;
     for (int tile = cta(); tile < tiles_; tile += ctas()) {
-      const Group group = group_of(tile);
-      const int expert = ptx::uniform(group.expert), strip = first_row(tile) / kAtomRows;
-      const Layout layout = layout_for(ptx::uniform(group.pairs));
-      const CUtensorMap* maps = p_.weight_maps[layout.columns / 2];
-      for (int column = 0; column < p_.columns; column += layout.columns) {
-        const uint32_t to = ring_.stage() + layout.panels * layout.width * 128;
-        ring_.wait_until_empty();
-        if (ptx::elect_one()) {
-          ptx::barrier_expect(ring_.full(), 2 * kHalfStrips * layout.columns * kAtomBytes);
-          ptx::copy_box(to, maps, 0, column, strip, expert, ring_.full());
-          ptx::copy_box(to + strip_offset(kHalfStrips, layout.columns), maps + 1, 0, column,
-                        strip + (job_.gated ? 0 : kHalfStrips), expert, ring_.full());
+      const Rows rows = rows_of(tile);
+      const int expert = ptx::uniform(group_of(tile).expert), strip = first_row(tile) / kAtomRows;
+      const Layout layout = layout_for(rows.count);
+#pragma unroll 1
+      for (int column = 0, at = 0; column < p_.columns; column += layout.columns, at += 128 * layout.panels) {
+        if (is_mine) {
+          ring_.wait_until_empty();
+          if (ptx::warp_index() % 2 == 0) load_weights(layout, expert, strip, column);
+          gather(rows, layout, at);
+          ptx::commit_copies();
+          ptx::wait_for_copies<0>(0);
+          ptx::fence_bulk_copies();
+          ptx::barrier_arrive_if(true, ring_.full());
         }
         ring_.advance();
+        is_mine = !is_mine;
       }
     }
   }
 
-  /// Eight threads copy a token's 128 bytes. A thread's tokens are 8 apart, so they all swizzle alike. Those
-  /// past the group's end repeat its first, or are left stale: nobody stores their sums.
-  NYBBLE_DEVICE void gather() {
-    constexpr int kTurns = kWidestExpertTile / 8;
-    const int token = static_cast<int>(threadIdx.x % kGatherThreads / 8),
-              piece = static_cast<int>(threadIdx.x % 8);
-    LaneLoader<true> lanes(ring_, kExpertStages);
-    for (int tile = cta(); tile < tiles_; tile += ctas()) {
-      uint32_t rows[kTurns];  // Offsets, in units of 16 bytes.
-#pragma unroll
-      for (int i = 0; i < kTurns; ++i) rows[i] = __ldcg(pairs_of(tile) + 8 * i + token);
-      const int count = ptx::uniform(group_of(tile).pairs);
-      const uint32_t first = __shfl_sync(~0U, __ldcg(pairs_of(tile)), 0);
-#pragma unroll
-      for (int i = 0; i < kTurns; ++i)
-        rows[i] = (8 * i + token < count ? rows[i] : first) / job_.repeats * p_.x_pitch_16;
+  NYBBLE_DEVICE void load_weights(const Layout& layout, int expert, int strip, int column) const {
+    const CUtensorMap* maps = p_.weight_maps[layout.columns / 2];
+    const uint32_t to = ring_.stage() + layout.panels * layout.width * 128;
+    if (!ptx::elect_one()) return;
+    ptx::barrier_expect(ring_.full(), 2 * kHalfStrips * layout.columns * kAtomBytes);
+    ptx::copy_box(to, maps, 0, column, strip, expert, ring_.full());
+    ptx::copy_box(to + strip_offset(kHalfStrips, layout.columns), maps + 1, 0, column,
+                  strip + (job_.gated ? 0 : kHalfStrips), expert, ring_.full());
+  }
 
-      const Layout layout = layout_for(count);
-      int at = 0;
-      for (int column = 0; column < p_.columns; column += layout.columns) {
-        lanes.wait_until_empty(ring_);
-#pragma unroll 1
-        for (int panel = 0; panel < layout.panels; ++panel, at += 128) {
-          const uint32_t to = ring_.stage() + panel * layout.width * 128 + in_box(token, piece);
-          const auto copy_all = [&](int offset, auto... bytes) {
-            const auto* from = reinterpret_cast<const uint4*>(static_cast<const char*>(job_.x.data) + offset);
+  NYBBLE_DEVICE static int gathered_token() { return static_cast<int>(threadIdx.x % kTeamThreads / 8); }
+
+  /// Tokens past the group's end repeat its first, or are left stale: nobody stores their sums.
+  NYBBLE_DEVICE Rows rows_of(int tile) const {
+    Rows rows;
 #pragma unroll
-            for (int i = 0; i < kTurns; ++i) {
-              if (i % 2 == 0 && 8 * i >= count) break;
-              ptx::copy_16_async(to + 1024 * i, from + rows[i], bytes...);
-            }
-          };
-          if (at + 128 <= p_.x_bytes) {
-            copy_all(at + 16 * piece);
-          } else {  // The weights past a row's end are zero, but stale bytes could be NaN.
-            const int bytes = max(min(p_.x_bytes - at - 16 * piece, 16), 0);
-            copy_all(bytes > 0 ? at + 16 * piece : 0, bytes);
-          }
-        }
-        lanes.end_stage();
-        ring_.advance();
+    for (int i = 0; i < kTurns; ++i) rows.offsets[i] = __ldcg(pairs_of(tile) + 8 * i + gathered_token());
+    rows.count = ptx::uniform(group_of(tile).pairs);
+    const uint32_t first = __ldcg(pairs_of(tile));
+#pragma unroll
+    for (int i = 0; i < kTurns; ++i)
+      rows.offsets[i] =
+          (8 * i + gathered_token() < rows.count ? rows.offsets[i] : first) / job_.repeats * p_.x_pitch_16;
+    return rows;
+  }
+
+  /// A stage's panels, from byte `at` of the rows on. These warps get few cycles, so two panels share an
+  /// address.
+  NYBBLE_DEVICE void gather(const Rows& rows, const Layout& layout, int at) const {
+    const int piece = static_cast<int>(threadIdx.x % 8), panel_bytes = layout.width * 128;
+    const auto for_each_token = [&](int offset, auto copy) {
+      const auto* x = reinterpret_cast<const uint4*>(static_cast<const char*>(job_.x.data) + offset);
+#pragma unroll
+      for (int i = 0; i < kTurns; ++i) {
+        if (i % 2 == 0 && 8 * i >= rows.count) break;
+        copy(1024 * i, x + rows.offsets[i]);
       }
+    };
+    uint32_t to = ring_.stage() + in_box(gathered_token(), piece);
+    const int end = at + 128 * layout.panels;
+#pragma unroll 1
+    for (; at + 256 <= min(end, p_.x_bytes); at += 256, to += 2 * panel_bytes) {
+      for_each_token(at + 16 * piece, [&](int offset, const uint4* from) {
+        ptx::copy_16_async(to + offset, from);
+        ptx::copy_16_async(to + panel_bytes + offset, from + 8);
+      });
     }
-    lanes.finish();
+#pragma unroll 1
+    for (; at < end; at += 128, to += panel_bytes) {
+      // The weights past a row's end are zero, but stale bytes could be NaN.
+      const int bytes = max(min(p_.x_bytes - at - 16 * piece, 16), 0);
+      for_each_token(bytes > 0 ? at + 16 * piece : 0,
+                     [&](int offset, const uint4* from) { ptx::copy_16_async(to + offset, from, bytes); });
+    }
   }
 
   NYBBLE_DEVICE Ahead fetch(int tile) const {

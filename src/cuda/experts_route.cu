@@ -6,7 +6,7 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kSortThreads = 1024, kMixThreads = 128;
+constexpr int kSortThreads = 1024, kMixThreads = 256, kMixSlice = 32 * 8;
 
 struct SortParams {
   PairIds ids;
@@ -65,18 +65,11 @@ __global__ void __launch_bounds__(kSortThreads) sort(const __grid_constant__ Sor
   });
 }
 
-/// A thread has 8 channels of a token. It loads outputs before it knows whether they count, which spares a
-/// trip to memory.
+/// It loads outputs before it knows whether they count, which spares a trip to memory.
 template <DType kType>
-__global__ void __launch_bounds__(kMixThreads) mix(const __grid_constant__ Mixture m) {
+NYBBLE_DEVICE void mix_8_channels(const Mixture& m, int token, int col) {
   constexpr int kLoads = 8;
-  const auto top_k = static_cast<int>(m.weights.cols),
-             slices = static_cast<int>(ceil_div(m.y.cols, 8 * kMixThreads));
-  const int token = static_cast<int>(blockIdx.x) / slices,
-            col = (static_cast<int>(blockIdx.x) % slices * kMixThreads + static_cast<int>(threadIdx.x)) * 8;
-  release_next_kernel();
-  wait_for_input();
-  if (token >= m.y.rows) return;
+  const auto top_k = static_cast<int>(m.weights.cols);
   float sums[8] = {};
 #pragma unroll 1
   for (int first = 0; first < top_k; first += kLoads) {
@@ -98,6 +91,18 @@ __global__ void __launch_bounds__(kMixThreads) mix(const __grid_constant__ Mixtu
   aligned ? y.store(m.y, {token, col}) : y.template store<false>(m.y, {token, col});
 }
 
+/// Warps take slices of 256 channels in turn.
+template <DType kType>
+__global__ void __launch_bounds__(kMixThreads, 4) mix(const __grid_constant__ Mixture m) {
+  const auto slices = static_cast<int>(ceil_div(m.y.cols, kMixSlice)),
+             all = static_cast<int>(m.y.rows) * slices;
+  const auto ctas = static_cast<int>(gridDim.x), warps = ctas * kMixThreads / 32;
+  release_next_kernel();
+  wait_for_input();
+  for (int slice = static_cast<int>(blockIdx.x) + ptx::warp_index() * ctas; slice < all; slice += warps)
+    mix_8_channels<kType>(m, slice / slices, slice % slices * kMixSlice + 8 * ptx::lane_index());
+}
+
 }  // namespace
 
 void sort_pairs(const PairIds& ids, const GroupTables& tables, const Device& device) {
@@ -111,15 +116,13 @@ void sort_pairs(const PairIds& ids, const GroupTables& tables, const Device& dev
          &params, device);
 }
 
-void mix_experts(const Mixture& mixture, const Device& device) {
+void mix_experts(const Mixture& mixture, bool follows_decode, const Device& device) {
   void (*const kernels[])(Mixture) = {mix<DType::bf16>, mix<DType::f16>};
   const Gpu& card = gpu(device.cuda_index);
-  const Launch shape{static_cast<int>(mixture.y.rows * ceil_div(mixture.y.cols, 8 * kMixThreads)),
-                     kMixThreads};
-  // Its CTAs are small, so any that fit in one wave take decode's places.
+  // After decode it must take decode's places, or some SMs would get two CTAs of the next such launch.
+  const Launch shape{follows_decode ? card.sms : 4 * card.sms, kMixThreads};
   launch(reinterpret_cast<const void*>(kernels[mixture.y.dtype == DType::f16]),
-         in_decode_slots(shape, shape.blocks <= card.sms ? 1 : mixture.y.rows + kDecodeTokens, card),
-         &mixture, device);
+         in_decode_slots(shape, follows_decode ? 1 : kDecodeTokens + 1, card), &mixture, device);
 }
 
 }  // namespace nybble::cuda

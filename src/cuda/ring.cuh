@@ -82,9 +82,7 @@ NYBBLE_DEVICE void load_by_lanes(const RowCopy& c) {
 }
 
 /// Fills stages by 16-byte copies. A stage is announced a few stages after it was requested, so that several
-/// are in flight. cp.async.mbarrier.arrive would do that for us, but racecheck cannot verify it. kForWgmma
-/// adds the fence that wgmma needs to see them.
-template <bool kForWgmma = false>
+/// are in flight. cp.async.mbarrier.arrive would do that for us, but racecheck cannot verify it.
 class LaneLoader {
  public:
   NYBBLE_DEVICE LaneLoader(const Ring& ring, int stages)
@@ -112,7 +110,6 @@ class LaneLoader {
 
   NYBBLE_DEVICE void announce_oldest() {
     ptx::wait_for_copies<kMostLag>(--in_flight_);
-    if constexpr (kForWgmma) ptx::fence_bulk_copies();
     ptx::barrier_arrive_if(true, landing_.full());
     landing_.advance();
   }

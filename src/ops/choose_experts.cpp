@@ -24,11 +24,6 @@ std::string obstacle_for_experts(Kernel kernel, const LinearArgs& call, const cu
   return obstacle(kernel, call, gpu);
 }
 
-int tuned(const std::string& name, const ExpertsProblem& problem, int value) {  // TUNE
-  const char* text = std::getenv(("NYBBLE_" + name + (problem.gated ? "1" : "2")).c_str());
-  return text ? std::atoi(text) : value;
-}
-
 /// A CTA has `share` strips of each of `ways` matrices, and a stage `x_rows` tokens.
 cuda::DecodePlan plan_ring(const ExpertsProblem& problem, cuda::DecodePlan plan, const cuda::Gpu& gpu,
                            int64_t share, int ways, int x_rows, int table_bytes) {
@@ -37,17 +32,16 @@ cuda::DecodePlan plan_ring(const ExpertsProblem& problem, cuda::DecodePlan plan,
   plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
   plan.ring_offset = round_up(table_bytes + 16, 128);
   const bool is_short = ways * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
-  plan.step_columns = tuned("STEP", problem, is_short ? 8 : 4);
+  plan.step_columns = is_short ? 8 : 4;
   plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;
-  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, tuned("TALL", problem, 16)) / ways;
-  for (; tallest > 0 && plan.stages < tuned("STAGES", problem, 4); --tallest) {
+  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, 16) / ways;
+  for (; tallest > 0 && plan.stages < 4; --tallest) {
     plan.tile_strips = ways * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
     plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
     plan.stage_bytes = round_up(plan.x_offset + plan.x_pitch * x_rows + 16, 128);
     plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
   }
   if (plan.stages < 2) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
-  plan.trigger_lead = tuned("LEAD", problem, kTriggerAtOnce);
   return plan;
 }
 
@@ -82,15 +76,22 @@ bool takes_token_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
   const LinearArgs& call = problem.call;
   return call.x.rows == 1 && problem.top_k <= cuda::kDecodeGroupPairs &&
          call.weight.shape.cols % kAtomCols == 0 && !quantizes(call) &&
-         choose_experts_kernel(problem, gpu) == Kernel::decode_sm90 && tuned("TOKEN", problem, 1);
+         choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
 }
 
 cuda::DecodePlan plan_token_experts(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
-  const int64_t strips = PackedLayout(problem.call.weight.shape).strips;
+  const PackedLayout layout(problem.call.weight.shape);
   const int ways = problem.gated ? 2 : problem.top_k;
   const int ctas = problem.gated ? std::max(gpu.sms / problem.top_k, 1) : gpu.sms;
-  return plan_ring(problem, {true, gpu.sms, 1}, gpu, ceil_div(strips, ctas), ways, problem.gated ? 1 : ways,
-                   cuda::kMixingBytes);
+  const int64_t share = ceil_div(layout.strips, ctas);
+  cuda::DecodePlan plan =
+      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.gated ? 1 : ways, cuda::kMixingBytes);
+  // If down filled its ring at once, gate and up would wait 3 us longer for their first weights. But no CTA
+  // may end before the last has released it, or its SM takes two of down's; and long ones drift apart.
+  constexpr int64_t kLeadSteps = 7, kLongBytes = 700'000;
+  const bool is_late = problem.gated && ways * share * layout.atom(1, 0) < kLongBytes;
+  plan.trigger_lead = is_late ? kLeadSteps : cuda::kTriggerAtOnce;
+  return plan;
 }
 
 cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu) {

@@ -118,7 +118,7 @@ class GpuExperts {
     second.y = arena_.matrix(args_.x.dtype, ids_.pairs, args_.x.cols);
     project(first), project(second);
     if (arena_.is_live() && ids_.pairs > 0)
-      cuda::mix_experts({ids_, args_.routing.weights, second.y, args_.y}, args_.device);
+      cuda::mix_experts({ids_, args_.routing.weights, second.y, args_.y}, has_decoded_, args_.device);
   }
 
  private:
@@ -152,7 +152,8 @@ class GpuExperts {
     if (ids_.pairs == 0) return;
     if (quantizes(problem.call)) {
       quantize(product, form_for(kernel));
-    } else if (!cuda::suits_copy_engine(product.x)) {
+    } else if (!cuda::suits_copy_engine(product.x) || (product.gated && product.x.cols % 8 != 0)) {
+      // A row's last copy of 16 bytes reads only what is there, but compute-sanitizer wants room for all.
       const MutableMatrix copy = arena_.matrix(product.x.dtype, product.x.rows, product.x.cols);
       if (arena_.is_live()) cuda::copy_rows(copy, product.x, args_.device);
       product.x = copy;
