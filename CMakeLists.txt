@@ -76,10 +76,12 @@ add_library(nybble STATIC
   src/ops/products.cpp
   src/ops/staged_operands.cpp
   src/ops/weight.cpp
+  src/quant/comfy_rule.cpp
   src/quant/pack_transform.cpp
   src/quant/recast.cpp
   src/quant/reference.cpp
-  src/quant/transforms.cpp)
+  src/quant/transforms.cpp
+  src/support/text.cpp)
 add_library(nybble::nybble ALIAS nybble)
 target_include_directories(nybble PUBLIC include)
 target_compile_features(nybble PUBLIC cxx_std_20)
@@ -153,8 +155,7 @@ target_link_libraries(nybble_tools PUBLIC nybble nybble_checkpoint nybble_intern
 if(NYBBLE_PYTHON)
   find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module OPTIONAL_COMPONENTS Development.SABIModule)
   find_package(nanobind CONFIG REQUIRED)
-  nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS 
-    python/binding/checkpoint.cpp python/binding/fused.cpp python/binding/module.cpp python/binding/tensor.cpp)
+  nanobind_add_module(_core STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS python/binding/all.cpp)
   target_link_libraries(_core PRIVATE nybble_tools)
   target_link_options(_core PRIVATE LINKER:--exclude-libs,ALL) # PyTorch brings a CUDA runtime and an fmt of its own.
   install(TARGETS _core DESTINATION nybble)

@@ -1,7 +1,4 @@
 // Checkpoints for Python: reading them into tensors, and writing a model's packed layers.
-#include <nanobind/stl/optional.h>
-#include <nanobind/stl/vector.h>
-
 #include <algorithm>
 
 #include "checkpoint/dense.h"
@@ -11,63 +8,16 @@
 #include "checkpoint/storage.h"
 #include "checkpoint/verify.h"
 #include "formats/format.h"
-#include "module.h"
+#include "layers.h"
 #include "quant/pack_transform.h"
 
 namespace nybble::python {
 namespace {
 
-/// Mode, stored scale, whether that divides, and the small-M threshold.
-using StoredActivations = std::tuple<std::string, std::optional<float>, bool, int64_t>;
-using BlocksTuple = std::tuple<int64_t, bool, bool>;
-/// Each part's name, type, shape and data; then the block transforms of the input and the output.
-using Extras = std::tuple<std::vector<std::tuple<std::string, std::string, Shape, nb::handle>>, BlocksTuple,
-                          BlocksTuple>;
-/// The number of experts, whether the plain stack is transposed, and their input scales if they have any.
-using Stacking = std::optional<std::tuple<int64_t, bool, std::vector<float>>>;
-using LayerTuple = std::tuple<std::string, ShapeTuple, Arrays, bool, StoredActivations, Extras, Stacking>;
-
-std::vector<Part> extra_parts() {
-  std::vector<Part> parts;
-  for (int i = static_cast<int>(Part::channel_scales); i <= static_cast<int>(Part::output_permutation); ++i) {
-    parts.push_back(static_cast<Part>(i));
-  }
-  return parts;
-}
-
 StoredActivations activations_of(const Layer& layer) {
   const auto scale =
       layer.has(Part::input_scale) ? std::optional(layer[Part::input_scale].floats()[0]) : std::nullopt;
   return {std::string(name(layer.activations)), scale, layer.input_scale_divides, layer.exact_tokens};
-}
-
-void* host_bytes(nb::handle tensor, const char* role, size_t bytes) {
-  const TensorView view(tensor, role);
-  if (view.device().is_cuda()) fail("expected {} in host memory", role);
-  return view.bytes(bytes);
-}
-
-/// Points into Python's tensors.
-Layer with_extras(Layer layer, const Extras& extras) {
-  const auto& [parts, input, output] = extras;
-  layer.input_blocks = std::make_from_tuple<BlockTransform>(input);
-  layer.output_blocks = std::make_from_tuple<BlockTransform>(output);
-  for (const Part part : extra_parts()) {
-    for (const auto& [role, dtype, shape, tensor] : parts) {
-      if (role != name(part)) continue;
-      const TensorSpec spec{fmt::format("{}{}weight_{}", layer.module, layer.module.empty() ? "" : ".", role),
-                            dtype, shape};
-      layer.parts[part] = {
-          spec, static_cast<const char*>(host_bytes(tensor, "a transform or correction", spec.bytes()))};
-    }
-  }
-  check_extras(layer);
-  return layer;
-}
-
-template <class T>
-nb::bytearray bytes_of(const std::vector<T>& values) {
-  return nb::bytearray(values.data(), values.size() * sizeof(T));
 }
 
 std::optional<std::tuple<nb::bytearray, TransformTuple>> packed_transform(const ShapeTuple& shape,
@@ -79,58 +29,6 @@ std::optional<std::tuple<nb::bytearray, TransformTuple>> packed_transform(const 
   const Transform t = describe(owned.spec());
   return std::tuple(bytes_of(packed_bytes(owned.spec())),
                     TransformTuple(t.cols, t.block, t.has_matrix, t.rotation_layers));
-}
-
-/// Points into Python's tensors. Row scales that say nothing, or all say the same, shrink as dialects expect.
-Layer layer_of(const LayerTuple& tuple) {
-  const auto& [module, shape_tuple, arrays, divide, activations, extras, stacking] = tuple;
-  const auto& [mode, input_scale, input_scale_divides, exact_tokens] = activations;
-  Layer layer{.module = module,
-              .shape = shape_of(shape_tuple),
-              .row_scales_divide = divide,
-              .input_scale_divides = input_scale_divides,
-              .activations = parse_activations(mode),
-              .exact_tokens = exact_tokens};
-  if (stacking) {
-    const auto& [experts, transposed, scales] = *stacking;
-    layer.experts = experts, layer.dense_form = transposed ? DenseForm::bare_transposed : DenseForm::bare;
-    if (!scales.empty())
-      layer.parts[Part::input_scale] =
-          Tensor::of({module + ".input_scale", "F32", {std::ssize(scales)}}, scales);
-  }
-  Format& format = layer.shape.format;
-  const WeightSizes sizes = weight_sizes(layer.shape);
-  const auto part = [&](Part which, const char* dtype, size_t count, nb::handle tensor) -> Tensor& {
-    const TensorSpec spec{fmt::format("{}.weight_{}", std::get<0>(tuple), name(which)),
-                          dtype,
-                          {layer.matrices() * static_cast<int64_t>(count)}};
-    return layer.parts[which] = {spec,
-                                 static_cast<const char*>(host_bytes(tensor, "a weight", spec.bytes()))};
-  };
-  part(Part::codes, "U8", sizes.codes, std::get<0>(arrays));
-  if (has_byte_scales(format)) part(Part::block_scales, "U8", sizes.block_scales, std::get<1>(arrays));
-  if (format == Format::fp8_block)
-    part(Part::block_scales, "F32", sizes.block_scales / 4, std::get<1>(arrays));
-  Tensor& row_scales = part(Part::row_scales, "F32", layer.shape.rows, std::get<2>(arrays));
-  const std::vector<float> scales = row_scales.floats();
-  const auto [least, most] = std::ranges::minmax(scales);
-  std::vector<float> of_experts;
-  bool varies = false;  // Within a matrix.
-  for (int64_t i = 0; i < std::ssize(scales); ++i) {
-    if (i % layer.shape.rows == 0) of_experts.push_back(scales[i]);
-    varies |= scales[i] != of_experts.back();
-  }
-  if (varies && format == Format::fp8_tensor) format = Format::fp8;
-  if (!varies && format != Format::fp8) {
-    row_scales = Tensor::of({row_scales.name, "F32", {layer.matrices()}}, of_experts);
-    if (least == most) row_scales.shape = {};
-  }
-  if (least == 1 && most == 1 && format != Format::fp8 && !has_tensor_scale(format))
-    layer.parts.erase(Part::row_scales), layer.row_scales_divide = false;
-  if (input_scale)
-    layer.parts[Part::input_scale] =
-        Tensor::of({module + ".input_scale", "F32", {}}, std::vector{*input_scale});
-  return with_extras(std::move(layer), extras);
 }
 
 /// Writes the plain checkpoint at `rest`, together with `layers`. Returns the notes and warnings.

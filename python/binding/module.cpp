@@ -5,10 +5,11 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "cli/cli.h"
+#include "checkpoint/quantize.h"
 #include "formats/format.h"
 #include "nybble/nybble.h"
 #include "ops/buffer.h"
+#include "quant/comfy_rule.h"
 #include "quant/search.h"
 #include "support/fail.h"
 
@@ -135,6 +136,12 @@ void bind_weights(nb::module_& m) {
             return quantize(view.matrix(), out, device, {tensor_max, search}).row_scales_divide;
           });
         });
+  m.def("quantize_as_comfy", [](nb::handle source, const Arrays& arrays, float tensor_scale) {
+    const TensorView view(source, "the weight");
+    const Matrix values = view.matrix();
+    if (view.device().is_cuda()) fail("expected the weight in host memory");
+    quantize_as_comfy(values, weight_beside(view, {"nvfp4", values.rows, values.cols}, arrays), tensor_scale);
+  });
   m.def("round_with_feedback", [](nb::handle values, nb::handle factor, nb::handle order,
                                   const ShapeTuple& shape, const Arrays& arrays) {
     const TensorView view(values, "the values");
@@ -168,24 +175,19 @@ void bind_weights(nb::module_& m) {
 
 int run_cli(std::vector<std::string> arguments, const nb::callable& resolve_source,
             const nb::callable& generate, const nb::callable& evaluate) {
-  // Errors about the input print as one line; anything else keeps its traceback.
-  const auto call = [](const nb::callable& function, const auto&... values) {
-    try {
-      return function(values...);
-    } catch (const nb::python_error& error) {
-      if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_OSError)) throw;
-      throw Error(nb::str(error.value()).c_str());
-    }
-  };
   return cli::run(
       std::move(arguments),
-      {[&](const std::string& source) { return nb::cast<std::string>(call(resolve_source, source)); },
+      {[&](const std::string& source) { return nb::cast<std::string>(call_for_cli(resolve_source, source)); },
+       [](const cli::QuantizeRequest& request, Plan& plan) {
+         return prepare(nb::cast<nb::callable>(nb::module_::import_("nybble._cli").attr("prepare")), request,
+                        plan);
+       },
        [&](const cli::GenerateRequest& r) {
-         call(generate, r.model, r.prompt, r.device, r.max_new_tokens, r.raw);
+         call_for_cli(generate, r.model, r.prompt, r.device, r.max_new_tokens, r.raw);
        },
        [&](const cli::EvalRequest& r) {
-         call(evaluate, r.model, r.original, r.text, r.device, r.activations, r.plot, r.tokens, r.context,
-              r.by_layer, r.json);
+         call_for_cli(evaluate, r.model, r.original, r.text, r.device, r.activations, r.plot, r.tokens,
+                      r.context, r.by_layer, r.json);
        }});
 }
 
@@ -212,4 +214,5 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   bind_weights(m);
   bind_checkpoints(m);
   bind_fused(m);
+  bind_quantize(m);
 }

@@ -6,7 +6,9 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 
+#include "cli/cli.h"
 #include "nybble/linear.h"
+#include "support/fail.h"
 #include "tensor.h"
 
 namespace nybble::python {
@@ -31,11 +33,37 @@ inline void* bytes_beside(const TensorView& other, nb::handle tensor, const char
   return view.bytes(bytes);
 }
 
+inline void* host_bytes(nb::handle tensor, const char* role, size_t bytes) {
+  const TensorView view(tensor, role);
+  if (view.device().is_cuda()) fail("expected {} in host memory", role);
+  return view.bytes(bytes);
+}
+
+template <class T>
+nb::bytearray bytes_of(const std::vector<T>& values) {
+  return nb::bytearray(values.data(), values.size() * sizeof(T));
+}
+
+/// Errors about the input print as one line; anything else keeps its traceback.
+template <class... Values>
+nb::object call_for_cli(const nb::callable& function, const Values&... values) {
+  try {
+    return function(values...);
+  } catch (const nb::python_error& error) {
+    if (!error.matches(PyExc_ValueError) && !error.matches(PyExc_OSError)) throw;
+    throw Error(nb::str(error.value()).c_str());
+  }
+}
+
 inline WeightShape shape_of(const ShapeTuple& shape) {
   return {parse_format(std::get<0>(shape)), std::get<1>(shape), std::get<2>(shape)};
 }
 
 void bind_checkpoints(nb::module_& m);
 void bind_fused(nb::module_& m);
+void bind_quantize(nb::module_& m);
+
+/// Has Python carry out its part of a plan.
+Prepared prepare(const nb::callable& function, const cli::QuantizeRequest& request, Plan& plan);
 
 }  // namespace nybble::python

@@ -115,7 +115,7 @@ int64_t TensorView::elements() const {
 }
 
 std::string TensorView::device_name() const {
-  return dl_.device_id < 0 ? "cpu" : fmt::format("cuda:{}", dl_.device_id);
+  return dl_.device_id < 0 ? "cpu" : formatted("cuda:{}", dl_.device_id);
 }
 
 }  // namespace nybble::python

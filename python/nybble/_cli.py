@@ -1,4 +1,4 @@
-"""The `nybble` command: the native one, plus hub names, `generate` and `eval`."""
+"""The `nybble` command: the native one, plus hub names, calibration, `generate` and `eval`."""
 
 import signal
 import sys
@@ -9,20 +9,20 @@ from typing import Any
 from . import _core, _hub
 
 
-def _command(name: str, module: str, function: str) -> Callable[..., None]:
+def _command(name: str, module: str, function: str) -> Callable[..., Any]:
     """It imports PyTorch only when it runs."""
 
-    def run(*arguments: Any) -> None:
+    def run(*arguments: Any) -> Any:
         try:
-            loaded = import_module(module, __package__)
+            return getattr(import_module(module, __package__), function)(*arguments)
         except ModuleNotFoundError as error:
             raise _core.Error(f"{name} needs {error.name}: `pip install nybble[transformers]`") from None
-        getattr(loaded, function)(*arguments)
 
     return run
 
 
 generate, evaluate = _command("generate", "._answer", "answer"), _command("eval", "._evaluate", "evaluate")
+prepare = _command("this way to quantise", "._prepare", "prepare")  # The binding looks it up.
 
 
 def main() -> int:

@@ -31,8 +31,7 @@ class DenseExperts:
         if others := [name for name in module.state_dict() if name not in names]:
             raise Error(f"expected only the experts' weights and biases in a {kind}, found {others[0]} too")
 
-        gate_up, down = (w.mT if self.transposed else w for w in (module.gate_up_proj, module.down_proj))
-        self.weights = (*self.halves(gate_up), down)
+        self.weights = self.views(module.gate_up_proj, module.down_proj)
         self.biases = (
             (*self.halves(module.gate_up_proj_bias), module.down_proj_bias) if module.has_bias else None
         )
@@ -48,6 +47,10 @@ class DenseExperts:
         if gating is None:
             raise Error(f"expected SwiGLU or GeGLU, plain or clamped, in a {kind}; found another function")
         self.gating = gating
+
+    def views(self, gate_up: Tensor, down: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Gate, up and down as [experts, outputs, inputs], of two tensors like the module's."""
+        return (*self.halves(gate_up.mT), down.mT) if self.transposed else (*self.halves(gate_up), down)
 
     def halves(self, both: Tensor) -> tuple[Tensor, Tensor]:
         """Gate's and up's part of [experts, both's outputs, ...]."""

@@ -13,6 +13,8 @@ _NAMES = {f"torch.{theirs}": ours for ours, theirs in _DTYPES.items()}
 
 
 def torch_dtype(stored: _core.StoredTensor) -> torch.dtype:
+    if stored.dtype not in _DTYPES:
+        raise _core.Error(f"{stored.name}: expected plain floats or integers, found {stored.dtype}")
     dtype: torch.dtype = getattr(torch, _DTYPES[stored.dtype])
     return dtype
 

@@ -2,13 +2,11 @@
 
 import json
 import sys
-from collections.abc import Iterator
 from dataclasses import asdict
 from typing import Any
 
 import torch
 import transformers
-from torch import Tensor
 
 from . import _hub, _texts
 from ._blame import Blame, LayerBlame
@@ -16,6 +14,7 @@ from ._blame_report import check_can_plot, plot, print_layers
 from ._command import choose_device
 from ._core import Error
 from ._divergence import Divergence, measure
+from ._progress import counted
 from ._transformers import from_pretrained
 
 _SEED = 1
@@ -29,13 +28,6 @@ def _load(source: str, device: str, activations: str) -> Any:
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise Error(f"{source}: expected a causal language model, found {type(model).__name__}")
     return model.requires_grad_(False)
-
-
-def _counted(windows: list[Tensor]) -> Iterator[Tensor]:
-    for done, window in enumerate(windows, 1):
-        yield window
-        if sys.stderr.isatty():
-            print(f"\rwindow {done} of {len(windows)}", end="\n" * (done == len(windows)), file=sys.stderr)
 
 
 def _print_totals(totals: Divergence, text: str) -> None:
@@ -81,11 +73,10 @@ def evaluate(
     if text:
         windows = _texts.from_file(text, tokenizer, tokens, context)
     else:
-        print(f"sampling {tokens} tokens from the original", file=sys.stderr)
         windows = _texts.sampled(original, tokenizer, tokens, context, _SEED)
 
     blame = Blame(model, original, len(windows)) if by_layer else None
-    totals = measure(model, original, _counted(windows), blame)
+    totals = measure(model, original, counted(windows, "measuring"), blame)
     layers = blame.layers() if blame else []
     _warn_if_unlike(layers)
     if as_json:

@@ -89,21 +89,12 @@ class Experts(nn.Module):
             raise Error("expected weights with values, found them on the meta device")
         count, inner, hidden = gate.shape
         experts = cls(count, hidden, inner, format=format, device="meta", **options)
-        for stack, bias in zip(experts._stacks, biases or [None] * 3, strict=True):
-            if bias is not None and bias.shape != (count, stack.shape[1]):
-                raise Error(f"expected a bias of {[count, stack.shape[1]]}, found {list(bias.shape)}")
-            stack.allocate(gate.device)
-            stack.bias = None if bias is None else bias.detach().clone(memory_format=torch.contiguous_format)
+        experts._allocate(gate.device, biases)
         for expert in range(count):
             with naming(f"expert {expert}"):
-                if format == "fp8_block":
-                    parts = [_ops.quantize(part[expert], (format, inner, hidden)) for part in (gate, up)]
-                else:  # Other engines want one tensor scale for both.
-                    both = _ops.quantize(torch.cat([gate[expert], up[expert]]), (format, 2 * inner, hidden))
-                    parts = _ops.halves(both, interleaved=False)
-                parts.append(_ops.quantize(down[expert], (format, hidden, inner)))
-            for stack, part in zip(experts._stacks, parts, strict=True):
-                stack.put(expert, part)
+                parts = _ops.quantize_together([gate[expert], up[expert]], format)
+                parts += _ops.quantize_together([down[expert]], format)
+            experts._put(expert, parts)
         return experts
 
     @classmethod
@@ -181,6 +172,17 @@ class Experts(nn.Module):
     @property
     def _stacks(self) -> list[Stack]:
         return [self.gate_proj, self.up_proj, self.down_proj]
+
+    def _allocate(self, device: torch.device, biases: Sequence[Tensor] | None) -> None:
+        for stack, bias in zip(self._stacks, biases or (None, None, None), strict=True):
+            if bias is not None and bias.shape != (sizes := (self.num_experts, stack.shape[1])):
+                raise Error(f"expected a bias of {list(sizes)}, found {list(bias.shape)}")
+            stack.allocate(device)
+            stack.bias = None if bias is None else bias.detach().clone(memory_format=torch.contiguous_format)
+
+    def _put(self, expert: int, weights: Sequence[_ops.Weight]) -> None:
+        for stack, weight in zip(self._stacks, weights, strict=True):
+            stack.put(expert, weight)
 
     def _set_activations(self, mode: str, exact_tokens: int) -> None:
         self.activations = _ops.checked_mode(mode, exact_tokens, {stack.shape[0] for stack in self._stacks})

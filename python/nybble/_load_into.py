@@ -13,7 +13,7 @@ from ._checkpoint import Source
 from ._core import Error
 from ._experts import Experts
 from ._linear import Linear
-from ._quantize import _is_transformers_model
+from ._policy import is_transformers_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -77,7 +77,7 @@ def load_into(
             f"no checkpoint holds these buffers, so they are still on the meta device: {_core.some_of(unset)}"
         )
         warnings.warn(message, stacklevel=2)
-    if swaps and _is_transformers_model(model):
+    if swaps and is_transformers_model(model):
         from ._transformers import mark_as_packed
 
         mark_as_packed(model, source.checkpoint)

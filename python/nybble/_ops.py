@@ -1,6 +1,6 @@
 """The library's operations on tensors, and their registration with PyTorch's dispatcher."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +43,26 @@ def empty_weight(shape: Shape, device: torch.device | str) -> Weight:
 def quantize(source: Tensor, shape: Shape, tensor_max: float = 0, search: bool = False) -> Weight:
     weight, source = empty_weight(shape, source.device), source.detach().contiguous()
     return weight._replace(divide=_core.quantize(source, shape, weight.arrays, tensor_max, search))
+
+
+def shared_maximum(sources: Sequence[Tensor], format: str) -> float:
+    """Other engines fuse layers of one input, and then want one tensor scale. Zero if there is none."""
+    if format not in ("nvfp4", "fp8_tensor"):
+        return 0
+    return max(_core.max_abs(source.detach().contiguous()) for source in sources)
+
+
+def quantize_together(sources: Sequence[Tensor], format: str, search: bool = False) -> list[Weight]:
+    largest = shared_maximum(sources, format)
+    return [quantize(source, (format, len(source), source.shape[1]), largest, search) for source in sources]
+
+
+def dense(weight: Weight, format: str) -> Tensor:
+    """In float32."""
+    rows, cols = len(weight.codes), weight.codes.shape[1] * (2 if format.endswith("fp4") else 1)
+    values = weight.row_scales.new_empty(rows, cols)
+    _core.dequantize((format, rows, cols), weight.arrays, weight.divide, values)
+    return values
 
 
 def pack(weight: Weight, shape: Shape) -> tuple[Tensor, int]:

@@ -1,137 +1,153 @@
 """Quantising a model in memory."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from functools import partial
 
-from torch import nn
+import torch
+from torch import Tensor, nn
 
-from . import _core
+from . import _core, _s2_pro, _samples
+from ._budget import PASSES, spend
+from ._calibration import Calibration
 from ._core import Error
-from ._dense_experts import DenseExperts, holds_experts
+from ._dense_experts import holds_experts
 from ._errors import naming
-from ._experts import Experts
 from ._linear import Linear
+from ._packing import ExpertsPacker, Outcome, Packed, packed_without_data
+from ._policy import Policy, Recipe, fused_groups, is_transformers_model, names_of_layers, select, weights_of
+from ._report import LayerReport, Report
 from ._slabs import slabs
 
+__all__ = ["LayerReport", "Report", "quantize_"]
 
-@dataclass(frozen=True)
-class LayerReport:
-    name: str
-    format: str
-    bytes_before: int
-    bytes_after: int
+_METHODS = ("rtn", "search", "calibrated")
 
 
-@dataclass(frozen=True)
-class Report:
-    layers: list[LayerReport] = field(default_factory=list)
-    skipped: dict[str, str] = field(default_factory=dict)
-    """The reason for each linear layer or module of experts that was left as it was."""
-
-    def __str__(self) -> str:
-        before = sum(layer.bytes_before for layer in self.layers) / 1e6
-        after = sum(layer.bytes_after for layer in self.layers) / 1e6
-        lines = [f"{len(self.layers)} layers quantised, {before:.1f} MB -> {after:.1f} MB"]
-        return "\n".join(
-            lines + [f"not quantised: {name} ({reason})" for name, reason in self.skipped.items()]
-        )
-
-
-def quantize_(model: nn.Module, format: str = "nvfp4", *, ignore: Iterable[str] = ()) -> Report:
+@torch.no_grad()
+def quantize_(
+    model: nn.Module,
+    format: str = "nvfp4",
+    *,
+    ignore: Iterable[str] = (),
+    method: str = "search",
+    policy: Policy = None,
+    activations: str | None = None,
+    calibration: _samples.Samples = None,
+    device: torch.device | str | None = None,
+    scaling_report: _s2_pro.File = None,
+    learned_rounding: _s2_pro.File = None,
+) -> Report:
     """Replaces `model`'s `torch.nn.Linear` layers and stacked experts with packed ones, one at a time.
 
-    `ignore` holds shell patterns of module names. If a weight cannot be quantised, nothing is changed.
+    `ignore` holds shell patterns of module names. `policy` is a preset, a file or a list of rules; `format`
+    and `activations` serve the rules that give none. `calibration` is a text or a list of the model's
+    inputs, and by default a text that it samples. The work is done on `device`, or where each weight is. If
+    a weight cannot be quantised, nothing is changed.
     """
     if isinstance(model, nn.Linear):
         raise Error("expected a module that contains linear layers, found one alone: use Linear.from_float")
     if holds_experts(model):
         raise Error("expected a module that contains experts, found them alone: use Experts.from_float")
-    chosen, skipped = _select(model, format, [ignore] if isinstance(ignore, str) else list(ignore))
-    if not chosen:
-        raise Error(
-            f"expected torch.nn.Linear layers that {format} can hold, found none\n{Report([], skipped)}"
-        )
-    for names in chosen:
-        _check_values(names[0], model.get_submodule(names[0]))
+    if method not in _METHODS:
+        raise Error(f"expected a method out of {', '.join(_METHODS)}; found {method!r}")
+    _core.block_size(format)  # An empty name would mean "keep".
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    recipes, skipped, budget = select(model, policy, Recipe(format, activations or ""), patterns)
+    if not recipes:
+        raise Error(f"expected torch.nn.Linear layers to quantise, found none\n{Report([], skipped)}")
+    for name in recipes:
+        check_values(name, model.get_submodule(name))
 
-    report = Report([], skipped)
-    weights = [model.get_submodule(names[0])._parameters.get("weight") for names in chosen]
-    memory = slabs([(_core.packed_bytes((format, *w.shape)), w.device) for w in weights if w is not None])  # type: ignore[arg-type]
-    del weights
-    for names in chosen:
-        old = model.get_submodule(names[0])
-        new: nn.Module
-        if isinstance(old, nn.Linear):
-            with naming(f"{names[0]}.weight"):
-                new = Linear.from_float(old, format)
-            new._packed = next(memory).copy_(new._packed)
-            sizes = old.weight.nbytes, new._packed.nbytes
-        else:
-            with naming(names[0]):
-                new = Experts.from_float(old, format)
-            sizes = (
-                sum(w.nbytes for w in _weights_of(old).values()),
-                sum(s._packed.nbytes for s in new._stacks),
-            )
-        for name in names:
-            model.set_submodule(name, new)
-        report.layers.append(LayerReport(names[0], format, *sizes))
-    if _is_transformers_model(model):
+    place, outcome = None if device is None else str(device), Outcome()
+    if method == "calibrated" or budget:
+        if scaling_report or learned_rounding:
+            raise Error("expected S2-Pro's files in place of calibration and a budget, found both")
+        recipes, outcome = measure(model, recipes, method, budget, calibration, 0, place)
+        skipped |= {name: "the budget leaves room for it" for name in recipes if not recipes[name].format}
+        recipes = {name: recipe for name, recipe in recipes.items() if recipe.format}
+    elif calibration is not None:
+        raise Error(f'expected method="calibrated" or a budget to go with `calibration`, found {method!r}')
+    elif scaling_report or learned_rounding:
+        outcome = _s2_pro.apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
+
+    layers = _install(model, recipes, outcome, method != "rtn", place)
+    if layers and is_transformers_model(model):
         from ._transformers import mark_as_packed
 
         mark_as_packed(model)
-    return report
+    return Report(layers, skipped, outcome.notes, outcome.uncalibrated)
 
 
-def _is_transformers_model(model: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+def measure(
+    model: nn.Module,
+    recipes: dict[str, Recipe],
+    method: str,
+    budget: float,
+    samples: _samples.Samples,
+    tokens: int,
+    device: str | None,
+    foldable: set[str] | None = None,
+) -> tuple[dict[str, Recipe], Outcome]:
+    """All that runs the model: spends the budget, and calibrates. The model stays as it is."""
+    with _samples.evaluating(model):
+        wanted = _samples.enough_tokens(model, recipes) if method == "calibrated" else PASSES * 512
+        inputs = _samples.inputs_for(model, samples, tokens or wanted, recipes)
+        if budget:
+            recipes = spend(model, recipes, budget, _samples.as_calls(model, inputs, batch_tokens=1))
+        if method != "calibrated":
+            return recipes, Outcome()
+        chosen = {name: recipe for name, recipe in recipes.items() if recipe.format}
+        return recipes, Calibration(model, chosen, device, foldable).run(_samples.as_calls(model, inputs))
 
 
-def _select(model: nn.Module, format: str, ignore: list[str]) -> tuple[list[list[str]], dict[str, str]]:
-    """The names of each layer to quantise (a shared one has several), and the reasons for the rest."""
-    block = _core.block_size(format)
-    names: dict[nn.Module, list[str]] = {}
-    used_elsewhere: set[nn.Parameter] = set()
-    for name, module in model.named_modules(remove_duplicate=False):
-        if isinstance(module, nn.Linear) or holds_experts(module):
-            names.setdefault(module, []).append(name)
-        else:
-            used_elsewhere.update(module.parameters(recurse=False))
-    for pattern in ignore:
-        if not any(_core.matches(pattern, name) for aliases in names.values() for name in aliases):
-            raise Error(f"no linear layer matches the pattern {pattern!r}")
-
-    def reason_to_keep(module: nn.Module, aliases: list[str]) -> str:
-        if any(_core.matches(pattern, name) for pattern in ignore for name in aliases):
-            return "ignored by request"
-        if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
-            return f"a {type(module).__name__}, which may do more than a Linear"
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            return "it has hooks, which a replacement would lose"
-        if _is_transformers_model(model) and (reason := _core.reason_to_keep(aliases[0])):
-            return reason
-        if not used_elsewhere.isdisjoint(_weights_of(module).values()):
-            return "its weight is tied to another module's"
-        try:
-            weights = [module.weight] if isinstance(module, nn.Linear) else DenseExperts(module).weights
-        except Error as error:
-            return str(error)
-        return f"its width is not a multiple of {block}" if any(w.shape[-1] % block for w in weights) else ""
-
-    reasons = {aliases[0]: reason_to_keep(module, aliases) for module, aliases in names.items()}
-    chosen = [aliases for aliases in names.values() if not reasons[aliases[0]]]
-    return chosen, {name: reason for name, reason in reasons.items() if reason}
+def _parameter(model: nn.Module, name: str) -> Tensor:
+    try:
+        return model.get_parameter(name)
+    except AttributeError:
+        raise Error(f"{name}: expected this parameter in the model, found none") from None
 
 
-def _weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
-    return {
-        name: weight for name, weight in module.named_parameters(recurse=False) if not name.endswith("bias")
-    }
-
-
-def _check_values(name: str, module: nn.Module) -> None:
-    for leaf, weight in _weights_of(module).items():
+def check_values(name: str, module: nn.Module) -> None:
+    for leaf, weight in weights_of(module).items():
         with naming(f"{name}.{leaf}"):
             if weight.is_meta:
                 raise Error("expected a weight with values, found one on the meta device")
             _core.max_abs(weight.detach().contiguous())
+
+
+def _install(
+    model: nn.Module, recipes: dict[str, Recipe], outcome: Outcome, search: bool, device: str | None
+) -> list[LayerReport]:
+    """Rounds what the outcome lacks as it goes, so that old weights are freed on the way."""
+    ready = outcome.layers
+    aliases = {names[0]: names for names in names_of_layers(model).values()}
+    linears = {n: r for n, r in recipes.items() if isinstance(model.get_submodule(n), nn.Linear)}
+    groups = fused_groups({name: recipe for name, recipe in linears.items() if name not in ready})
+    partners = {name: group if search else [name] for group in groups for name in group}
+
+    def request(name: str) -> tuple[int, torch.device]:
+        weight = model.get_parameter(f"{name}.weight")
+        return _core.packed_bytes((linears[name].format, len(weight), weight.shape[1])), weight.device
+
+    def packed(name: str) -> Packed:
+        if name not in ready and name not in linears:
+            return ExpertsPacker(name, model.get_submodule(name), recipes[name], search, device).pack()
+        if name not in ready:
+            ready.update(
+                packed_without_data(partners[name], model.get_parameter, recipes[name], search, device)
+            )
+        return ready.pop(name)
+
+    memory, reports = slabs([request(name) for name in linears]), []
+    for name, value in outcome.changed.items():
+        model.get_parameter(name).data = value
+    for name in recipes:
+        (new, report), old = packed(name), model.get_submodule(name)
+        if isinstance(new, Linear) and isinstance(old, nn.Linear):
+            new._packed = next(memory).copy_(new._packed)
+            if old.bias is not None:
+                new.bias = nn.Parameter(old.bias.detach().clone(), requires_grad=False)
+        for alias in aliases[name]:
+            model.set_submodule(alias, new.train(old.training))
+        reports.append(report)
+    return reports

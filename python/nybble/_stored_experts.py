@@ -93,8 +93,8 @@ class StoredExperts:
             ):
                 with naming(of_role[expert].module):
                     stack.put(expert, part)
-        for role, of_role in enumerate(self._biases):
-            bias = torch.stack([self._source.read(stored) for stored in of_role])
+        for role, biases in enumerate(self._biases):
+            bias = torch.stack([self._source.read(stored) for stored in biases])
             if self._stacked:
                 bias = bias[0] if role == 2 else _ops.half(bias[0].T, role, new._stored_interleaved).T
             new._stacks[role].bias = bias.to(device, self._bias_type).contiguous()

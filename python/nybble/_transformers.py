@@ -55,7 +55,7 @@ class _Quantizer(HfQuantizer):
         source, placement = loading
         # Or Transformers would leave each tensor that it renames in the file's type.
         self.pre_quantized = False
-        name_in_model = _name_mapping(model)
+        name_in_model = name_mapping(model)
         modules = dict(model.named_modules())
         layers, experts = source.sort_layers(
             lambda owner: modules.get(name_in_model(owner, "down_proj") or "")
@@ -131,7 +131,7 @@ def _ignore(model: Any, attribute: str, keys: set[str], modules: set[str]) -> No
     setattr(model, attribute, patterns.union(getattr(model, attribute) or ()))
 
 
-def _name_mapping(model: Any) -> Callable[[str, str], str | None]:
+def name_mapping(model: Any) -> Callable[[str, str], str | None]:
     """From a module's name in the file, and that of a parameter of it, to its name in the model, by
     Transformers' own renaming rules."""
     rules = [rule for rule in get_model_conversion_mapping(model) if isinstance(rule, WeightRenaming)]

@@ -54,18 +54,18 @@ class LayerBench {
         measure_as(name(format));
         continue;
       }
-      measure_as(fmt::format("{}:{}", name(format), name(mode)));
+      measure_as(formatted("{}:{}", name(format), name(mode)));
       std::vector<Buffer> inputs;
       for (LinearArgs& call : args) {
         inputs.emplace_back(quantized_input_bytes(call.x, mode, call.device), call.device);
         call.quantized = quantize_input(call.x, {mode}, inputs.back().data(), call.device);
       }
-      measure_as(fmt::format("{}:{}:product", name(format), name(mode)));
+      measure_as(formatted("{}:{}:product", name(format), name(mode)));
     }
     if (mode != Activations::automatic) return;
     if constexpr (cuda::kBuilt) {
       if (!watch_.device().is_cuda() || !cuda::gpu(watch_.device().cuda_index).is_hopper()) return;
-      measure(fmt::format("floor_{}", name(format)), "read_only", 0, weights,
+      measure(formatted("floor_{}", name(format)), "read_only", 0, weights,
               [&](int i, const void* weight) { read_floor(weight, weights[i].bytes(), watch_.device()); });
     }
   }
@@ -145,7 +145,7 @@ std::string describe(const Device& device) {
   if constexpr (cuda::kBuilt) {
     if (device.is_cuda()) return cuda::gpu(device.cuda_index).name;
   }
-  return fmt::format("CPU, {} threads", omp_get_max_threads());
+  return formatted("CPU, {} threads", omp_get_max_threads());
 }
 
 void run(const Request& request, const Device& device, const Sink& sink) {

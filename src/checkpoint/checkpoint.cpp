@@ -211,9 +211,9 @@ const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module, 
 
 std::string some_of(const std::vector<std::string>& names) {
   constexpr size_t kShown = 3;
-  if (names.size() <= kShown + 1) return fmt::format("{}", fmt::join(names, ", "));
-  return fmt::format("{} and {} more", fmt::join(names.begin(), names.begin() + kShown, ", "),
-                     names.size() - kShown);
+  if (names.size() <= kShown + 1) return formatted("{}", fmt::join(names, ", "));
+  return formatted("{} and {} more", fmt::join(names.begin(), names.begin() + kShown, ", "),
+                   names.size() - kShown);
 }
 
 }  // namespace nybble

@@ -22,7 +22,7 @@ std::string sha256_of(const fs::path& path) {
   std::array<unsigned char, 32> digest{};
   if (!good || EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) != 1)
     fail("{}: OpenSSL gave no SHA-256", path.string());
-  return fmt::format("{:02x}", fmt::join(digest, ""));
+  return formatted("{:02x}", fmt::join(digest, ""));
 }
 
 /// Calls work(i) on OpenMP's threads, which no exception may leave. Returns the errors.

@@ -142,8 +142,8 @@ class Converter {
       }
       if (is_fp4(format) != is_fp4(layer.shape.format) || layer.e5m2) {
         if (conversion_.format)
-          refuse(fmt::format("{} has other elements than {}", name(format),
-                             layer.e5m2 ? "E5M2" : name(layer.shape.format)));
+          refuse(formatted("{} has other elements than {}", name(format),
+                           layer.e5m2 ? "E5M2" : name(layer.shape.format)));
         continue;
       }
       const auto target = try_fit([&] { return in_format(layer, format, lossy); }, lossy);
@@ -173,13 +173,13 @@ class Converter {
       add(layer, target, [=](auto& writer, const Piece& piece) {
         recast_piece(piece, [&](const Weight& weight) { write_piece(writer, target, piece, weight); });
       });
-      changes_[fmt::format("{} is now {}, with the same codes and values", name(layer.shape.format),
-                           name(format))]
+      changes_[formatted("{} is now {}, with the same codes and values", name(layer.shape.format),
+                         name(format))]
           .push_back(layer.module);
       return true;
     }
-    refuse(fmt::format("its scales, from {:g} to {:g}, are not exact in {}", steps.least, steps.most,
-                       name(format)));
+    refuse(formatted("its scales, from {:g} to {:g}, are not exact in {}", steps.least, steps.most,
+                     name(format)));
     return false;
   }
 
@@ -232,7 +232,7 @@ class Converter {
 
   Difference& loss_of(const Layer& layer, std::string_view format, bool folded) {
     const std::string change =
-        fmt::format("{}{} -> {}", name(layer.shape.format), folded ? ", folded," : "", format);
+        formatted("{}{} -> {}", name(layer.shape.format), folded ? ", folded," : "", format);
     return losses_.emplace_back(Loss{layer.module, change, {}}).difference;
   }
 
@@ -270,14 +270,13 @@ class Converter {
       note(from.has(Part::bias) && dense_bias(from).floats() != dense_bias(to).floats(),
            "biases are rounded");
       note(from.activations != to.activations,
-           fmt::format("the checkpoint's activations were {} and are now {}", name(from.activations),
-                       name(to.activations)));
+           formatted("the checkpoint's activations were {} and are now {}", name(from.activations),
+                     name(to.activations)));
       note(from.exact_tokens != to.exact_tokens,
-           fmt::format("the small-M threshold was {} and is now {}", from.exact_tokens, to.exact_tokens));
+           formatted("the small-M threshold was {} and is now {}", from.exact_tokens, to.exact_tokens));
     }
     std::vector<std::string> lines;
-    for (const auto& [text, modules] : changes_)
-      lines.push_back(fmt::format("{}: {}", text, some_of(modules)));
+    for (const auto& [text, modules] : changes_) lines.push_back(formatted("{}: {}", text, some_of(modules)));
     return lines;
   }
 

@@ -185,19 +185,4 @@ void check_values(const Layer& layer, const Weight& piece) {
                      piece.shape.cols});  // It names the fault and its place.
 }
 
-void Difference::add(std::span<const float> found, std::span<const float> expected) {
-  for (size_t i = 0; i < found.size(); ++i) {
-    const double a = found[i], b = expected[i];
-    found_squares += a * a, expected_squares += b * b, products += a * b, error_squares += (a - b) * (a - b);
-  }
-}
-
-double Difference::relative_error() const {
-  return error_squares == 0 ? 0 : expected_squares == 0 ? 1 : std::sqrt(error_squares / expected_squares);
-}
-
-double Difference::cosine() const {
-  return error_squares == 0 ? 1 : products == 0 ? 0 : products / std::sqrt(found_squares * expected_squares);
-}
-
 }  // namespace nybble

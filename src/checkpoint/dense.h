@@ -1,6 +1,7 @@
 // The plain weight that a layer stands for.
 #pragma once
 
+#include "checkpoint/fidelity.h"
 #include "checkpoint/storage.h"
 #include "support/fail.h"
 
@@ -24,14 +25,5 @@ void naming_piece(const std::string& name, const Layer& layer, const Piece& piec
   if (piece.first > 0) place += ", counting from row " + std::to_string(piece.first);
   naming(place, std::forward<Work>(work));
 }
-
-/// How far one matrix is from another.
-struct Difference {
-  double found_squares = 0, expected_squares = 0, products = 0, error_squares = 0;
-
-  void add(std::span<const float> found, std::span<const float> expected);
-  double relative_error() const;
-  double cosine() const;
-};
 
 }  // namespace nybble

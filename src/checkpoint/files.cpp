@@ -137,11 +137,11 @@ StagedFolder::StagedFolder(const fs::path& destination, bool replace)
          destination.string());
   }
   const fs::path parent = destination_.parent_path();
-  const std::string prefix = fmt::format(".{}.partial-", destination_.filename().string());
+  const std::string prefix = formatted(".{}.partial-", destination_.filename().string());
   fs::create_directories(parent);
   remove_abandoned(parent, prefix);
   do {
-    path_ = parent / fmt::format("{}{:08x}", prefix, std::random_device()());
+    path_ = parent / formatted("{}{:08x}", prefix, std::random_device()());
   } while (!fs::create_directory(path_));
   lock_ = open_folder(path_);
   if (lock_ >= 0) flock(lock_, LOCK_EX);

@@ -67,7 +67,7 @@ std::string quote_non_finite(std::string_view text) {
     const auto* word =
         std::ranges::find_if(kNonFinite, [&](auto w) { return !in_string && text.substr(i).starts_with(w); });
     if (word != std::end(kNonFinite)) {
-      out += fmt::format("\"{}{}\"", kNonFiniteMark, *word);
+      out += formatted("\"{}{}\"", kNonFiniteMark, *word);
       i += word->size() - 1;
       continue;
     }
@@ -101,7 +101,7 @@ Json read_json_object(const fs::path& path) {
 void write_json(const fs::path& path, const Json& value) {
   std::string text = value.dump(2) + "\n";
   for (const std::string_view word : kNonFinite) {
-    const std::string quoted = fmt::format("\"{}{}\"", kNonFiniteMark, word);
+    const std::string quoted = formatted("\"{}{}\"", kNonFiniteMark, word);
     for (size_t at = 0; (at = text.find(quoted, at)) != std::string::npos;) {
       text.replace(at, quoted.size(), word);
     }

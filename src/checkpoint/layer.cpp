@@ -6,12 +6,11 @@
 #include <set>
 
 #include "checkpoint/storage.h"
+#include "formats/transform.h"
 #include "ops/validate.h"
 
 namespace nybble {
 namespace {
-
-constexpr int64_t kMaxRotationLayers = 8;
 
 bool is_extra(Part part) { return part >= Part::channel_scales; }
 
@@ -23,12 +22,12 @@ void expect_floats(const Layer& layer, Part part, std::initializer_list<int64_t>
   if (!layer.has(part)) return;
   const Tensor& tensor = layer[part];
   if (tensor.float_type() && std::ranges::count(counts, tensor.elements()) > 0) return;
-  fail_part(tensor, fmt::format("{} floats", fmt::join(std::set(counts), " or ")));
+  fail_part(tensor, formatted("{} floats", fmt::join(std::set(counts), " or ")));
 }
 
 void expect_float_matrix(const Tensor& tensor, const Shape& shape) {
   if (!tensor.float_type() || tensor.shape != shape)
-    fail_part(tensor, fmt::format("floats of shape {}", shape));
+    fail_part(tensor, formatted("floats of shape {}", shape));
 }
 
 /// The leading dimension of the first of two parts that only come together. Empty if neither is there.
@@ -44,7 +43,7 @@ std::optional<int64_t> length_of_pair(const Layer& layer, Part first, Part secon
 }
 
 void expect_permutations(const Tensor& tensor, const Shape& shape, int64_t group) {
-  if (tensor.shape != shape) fail_part(tensor, fmt::format("integers of shape {}", shape));
+  if (tensor.shape != shape) fail_part(tensor, formatted("integers of shape {}", shape));
   const std::vector<int64_t> values = tensor.integers();
   std::vector<int64_t> last_seen(group, -1);
   for (int64_t i = 0; i < std::ssize(values); ++i) {
@@ -74,8 +73,8 @@ void check_weight(const Layer& layer) {
     } else if (tensor.bytes() % matrices == 0 && tensor.bytes() / matrices >= stored_bytes(layer, part)) {
       continue;
     }
-    fail_part(tensor, fmt::format("the {} of {} {} x {}", name(part), name(format), layer.shape.rows,
-                                  layer.shape.cols));
+    fail_part(tensor, formatted("the {} of {} {} x {}", name(part), name(format), layer.shape.rows,
+                                layer.shape.cols));
   }
   expect_floats(layer, Part::row_scales,
                 {1, matrices, format == Format::fp8_tensor ? 1 : matrices * layer.shape.rows});
@@ -162,9 +161,9 @@ void check_extras(const Layer& layer) {
   check_blocks(layer, layer.input_blocks.size, cols, Part::input_matrix, Part::input_permutation);
   check_blocks(layer, layer.output_blocks.size, rows, Part::output_matrix, Part::output_permutation);
   if (const auto count = length_of_pair(layer, Part::rotation_pairs, Part::rotation_angles)) {
-    if (*count < 1 || *count > kMaxRotationLayers || cols % kRotationGroup != 0) {
+    if (*count < 1 || *count > kMostRotationLayers || cols % kRotationGroup != 0) {
       fail("expected 1 to {} layers of rotations on a multiple of {} columns, found {} on {}",
-           kMaxRotationLayers, kRotationGroup, *count, cols);
+           kMostRotationLayers, kRotationGroup, *count, cols);
     }
     expect_permutations(layer[Part::rotation_pairs], {*count, cols}, kRotationGroup);
     expect_float_matrix(layer[Part::rotation_angles], {*count, cols / 2});

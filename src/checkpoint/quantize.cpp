@@ -1,58 +1,16 @@
 // From plain weights to a quantised checkpoint.
-#include <set>
+#include "checkpoint/quantize.h"
+
+#include <list>
 
 #include "checkpoint/dense.h"
 #include "checkpoint/fit.h"
 #include "checkpoint/output.h"
-#include "checkpoint/selection.h"
 #include "formats/format.h"
+#include "quant/activations.h"
 
 namespace nybble {
 namespace {
-
-/// Transformers keeps a block's experts in two bare tensors, and their shapes together tell which way round.
-std::optional<Layer> as_stack(const TensorMap& tensors, const std::string& name, Format format) {
-  const std::string parent = name.substr(0, name.rfind('.') + 1);
-  const auto first = tensors.find(parent + "gate_up_proj"), second = tensors.find(parent + "down_proj");
-  if (!parent.ends_with("experts.") || first == tensors.end() || second == tensors.end()) return {};
-  if (name != first->first && name != second->first) return {};
-  const Shape &gate_up = first->second.shape, &down = second->second.shape, &own = tensors.at(name).shape;
-  if (down.size() != 3 || down[0] == 0) return {};
-  if (gate_up == Shape{down[0], 2 * down[2], down[1]})
-    return Layer{
-        .module = name, .shape = {format, own[1], own[2]}, .experts = own[0], .dense_form = DenseForm::bare};
-  if (gate_up != Shape{down[0], down[2], 2 * down[1]}) return {};
-  return Layer{.module = name,
-               .shape = {format, own[2], own[1]},
-               .experts = own[0],
-               .dense_form = DenseForm::bare_transposed};
-}
-
-/// A block's two stacks run as one operation, so they are quantised or left together.
-std::string why_not_as_stack(const Layer& stack, const TensorMap& tensors, const Dialect& dialect,
-                             const std::vector<std::string>& ignore) {
-  const std::string parent = stack.module.substr(0, stack.module.rfind('.'));
-  const Format format = stack.shape.format;
-  for (const std::string& module : {parent + ".gate_up_proj", parent + ".down_proj"}) {
-    if (std::ranges::any_of(ignore,
-                            [&](const std::string& p) { return matches(p, module) || matches(p, parent); }))
-      return "ignored by request";
-    const Tensor& tensor = tensors.at(module);
-    if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
-  }
-  const Layer down = as_stack(tensors, parent + ".down_proj", format).value();
-  if (down.shape.rows % block_size(format) != 0 || down.shape.cols % block_size(format) != 0)
-    return fmt::format("its width is not a multiple of {}", block_size(format));
-  if (format == Format::fp8_block &&
-      (down.shape.cols % kScaleTile != 0 || down.dense_form != DenseForm::bare))
-    return "gate and up would share tiles of scales";
-  try {
-    dialect.lay_out(stack);
-  } catch (const Error&) {
-    return fmt::format("{} has no such stacks of experts; --dialect nybble has", dialect.name);
-  }
-  return "";
-}
 
 /// The last that was measured. An expert's pieces come one after another.
 class ExpertMaximum {
@@ -73,131 +31,178 @@ class ExpertMaximum {
   float maximum_ = 0;
 };
 
-std::string why_not_quantised(const std::string& module, const Tensor& tensor, Format format,
-                              const std::vector<std::string>& ignore) {
-  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight")) {
-    return "not the weight of a linear layer";
-  }
-  if (std::string reason = reason_to_keep(module, ignore); !reason.empty()) return reason;
-  if (is_embedding(module)) return "an embedding";
-  if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
-  if (tensor.shape[1] % block_size(format) == 0) return "";
-  return fmt::format("its width is not a multiple of {}", block_size(format));
-}
-
-bool is_just_linear(const TensorMap& tensors, const std::string& module) {
-  TensorMap own(tensors.lower_bound(module + "."), tensors.lower_bound(module + "/"));  // "/" follows ".".
-  const Shape outputs{own.extract(module + ".weight").mapped().shape[0]};
-  const auto bias = own.extract(module + ".bias");
-  return stray_tensor(own, module) == nullptr &&
-         (!bias || (bias.mapped().float_type() && bias.mapped().shape == outputs));
-}
-
-void check_can_quantize(const Checkpoint& source) {
-  if (!source.layers.empty()) {
-    fail("{}: expected plain weights, found {} quantised layers; `convert --to bf16` undoes them",
-         source.path.string(), source.layers.size());
-  }
-  const Json type = source.config.value("model_type", Json());
-  for (const char* transposed : {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}) {
-    if (type != transposed) continue;
-    fail("{}: expected Linear layers, found model type {}, whose Conv1D weights are transposed",
-         source.path.string(), type.dump());
-  }
-}
-
-/// In a dialect that has no place for `fp8_tensor`, the same weight is `fp8` with equal scales.
-Layer fit_new(Layer layer, const Dialect& dialect) {
+/// What the dialect would change or refuse, or empty.
+std::string loss_in(const Dialect& dialect, const Layer& layer, bool activations_matter) {
   try {
-    return fit(layer, dialect);
-  } catch (const Error& error) {
-    if (layer.shape.format == Format::fp8_tensor && std::ranges::count(dialect.formats, Format::fp8) > 0) {
-      layer.shape.format = Format::fp8;
-      return fit(layer, dialect);
+    const Layer target = fit(layer, dialect);
+    if (activations_matter && target.activations != layer.activations) {
+      return formatted("has no {} activations{}", name(layer.activations),
+                       has_tensor_scale(layer.activations) ? " without a calibrated scale" : " there");
     }
-    fail("{}: {} cannot hold it: {}", layer.module, dialect.name, error.what());
+    if (target.exact_tokens != layer.exact_tokens) return "has no threshold for small batches";
+  } catch (const Error& error) {
+    return layer.experts > 0 ? "has no stacks of experts" : formatted("cannot hold it: {}", error.what());
   }
+  return "";
 }
+
+class Quantizer {
+ public:
+  Quantizer(const Checkpoint& source, const Plan& plan, const Prepared& prepared,
+            const RewriteOptions& options)
+      : source_(source), prepared_(prepared), options_(options), plain_(source.plain) {
+    summary_ = {.kept = plan.kept, .notes = prepared.notes, .reports = prepared.reports};
+    for (const Tensor& tensor : prepared.changed) replace(tensor);
+    for (const PlannedLayer& planned : plan.layers) take(planned);
+  }
+
+  RewriteSummary write(const fs::path& destination) {
+    const Dialect& dialect = options_.dialect.empty() ? default_dialect() : find_dialect(options_.dialect);
+    Output output(source_, destination, &dialect, options_);
+    std::map<std::string, std::vector<std::string>> losses;
+    for (Job& job : jobs_) {
+      Layer layer = job.layer;
+      layer.module = output.renamed(layer.module);
+      job.target = fit_new(layer, dialect);
+      layer.shape = job.target.shape;
+      if (const std::string loss = loss_in(dialect, layer, job.names_activations); !loss.empty())
+        losses[loss].push_back(layer.module);
+      output.add(job.target, maker_for(job));
+      summary_.formats.insert(job.layer.shape.format);
+    }
+    for (const auto& [loss, modules] : losses)
+      summary_.notes.push_back(formatted("{} {}: {}", dialect.name, loss, some_of(modules)));
+    if (std::ranges::any_of(jobs_, [](const Job& job) {
+          return !job.names_activations && job.target.has(Part::input_scale);
+        })) {
+      summary_.notes.emplace_back(
+          "input scales are stored, so other engines may quantise activations too; "
+          "--activations auto leaves them out");
+    }
+    for (const auto& [name, tensor] : plain_) output.add(tensor);
+    output.describe(true);
+    summary_.layers = jobs_.size();
+    RewriteSummary summary = output.write(summary_);
+    for (const Job& job : jobs_) {
+      if (job.weight != nullptr && options_.reports) summary.reports.push_back(report_on(job));
+    }
+    return summary;
+  }
+
+ private:
+  struct Job {
+    Layer layer, target;
+    const Tensor* weight;  // Null if the layer has been rounded already.
+    bool names_activations;
+    Fidelity fidelity;
+  };
+
+  void replace(const Tensor& tensor) {
+    Tensor& old = plain_.at(tensor.name);
+    old = Tensor::of(old, tensor.floats());
+  }
+
+  void take(const PlannedLayer& planned) {
+    const std::string& module = planned.form.module;
+    if (!planned.recipe.format) return summary_.kept["the budget leaves room for it"].push_back(module);
+    const auto ready = prepared_.layers.find(module);
+    const bool is_ready = ready != prepared_.layers.end();
+    if (!is_ready && planned.recipe.has_options())
+      fail("{}: expected a layer that the Python package can apply its rule's options to", module);
+    const Tensor& weight = source_.plain.at(planned.form.dense_spec(DType::f32).name);
+    Job& job = jobs_.emplace_back(is_ready ? ready->second : planned.outline(), Layer{},
+                                  is_ready ? nullptr : &weight, planned.recipe.activations.has_value());
+    job.layer.dense_form = planned.form.dense_form;
+    if (job.layer.dense_spec(DType::f32).shape != weight.shape)
+      fail("{}: expected the model's weight in the file's shape, {}", module, weight.type_and_shape());
+    plain_.erase(weight.name);
+    if (auto bias = plain_.extract(module + ".bias")) job.layer.parts[Part::bias] = std::move(bias.mapped());
+    if (is_ready || job.layer.experts > 0 || !has_tensor_scale(job.layer.shape.format)) return;
+    maxima_.add(module, [&weight] {
+      const Matrix whole{weight.data, weight.float_type().value(), weight.shape[0], weight.shape[1]};
+      return naming(weight.name, [&] { return max_abs(whole); });
+    });
+  }
+
+  /// The most widely read that loses nothing.
+  const Dialect& default_dialect() {
+    const auto first_loss = [&](const Dialect& dialect) -> std::string {
+      for (const Job& job : jobs_) {
+        const std::string loss = loss_in(dialect, job.layer, job.names_activations);
+        if (!loss.empty()) return formatted("{} {} ({})", dialect.name, loss, job.layer.module);
+      }
+      return "";
+    };
+    const std::string loss = first_loss(dialect::kCompressedTensors);
+    if (loss.empty()) return dialect::kCompressedTensors;
+    const auto is_rotated = [](const Job& job) { return job.layer.has(Part::rotation_pairs); };
+    if (std::ranges::any_of(jobs_, is_rotated) && first_loss(dialect::kParoQuant).empty()) {
+      summary_.notes.emplace_back("written as ParoQuant-MXFP4");
+      return dialect::kParoQuant;
+    }
+    summary_.notes.push_back("written in nybble's own dialect, because " + loss);
+    return dialect::kNybble;
+  }
+
+  Maker maker_for(Job& job) {
+    const auto make = [this, &job](const Piece& piece) {
+      const auto owned = std::make_shared<OwnedWeight>(job.weight == nullptr ? read_piece(job.layer, piece)
+                                                                             : rounded(job, piece));
+      return [&job, piece, owned](SafetensorsWriter& writer) {
+        write_piece(writer, job.target, piece, owned->view);
+      };
+    };
+    return {.pieces = pieces_of(job.layer, options_.piece_elements),
+            .source_bytes = source_.plain.at(job.layer.dense_spec(DType::f32).name).bytes(),
+            .make = make};
+  }
+
+  OwnedWeight rounded(Job& job, const Piece& piece) {
+    const Layer& layer = job.layer;
+    const Tensor& weight = *job.weight;
+    QuantizeOptions settings{.search = options_.search};
+    if (has_tensor_scale(layer.shape.format)) {
+      settings.tensor_max =
+          layer.experts > 0 ? expert_maximum_.of(weight, layer, piece.expert) : maxima_.of(layer.module);
+    }
+    OwnedWeight owned;
+    const MutableWeight out = owned.allocate({layer.shape.format, piece.rows, layer.shape.cols});
+    naming_piece(weight.name, layer, piece, [&] {
+      std::vector<uint8_t> turned;
+      const Matrix values = read_dense_piece(weight, layer, piece, turned);
+      owned.view = quantize(values, out, {}, settings);
+      if (options_.reports) job.fidelity.add(owned.view, values);
+    });
+    return owned;
+  }
+
+  static LayerReport report_on(const Job& job) {
+    return {job.target.module,  std::string(name(job.target.shape.format)), job.layer.elements(),
+            job.target.bytes(), job.fidelity.weights.relative_error(),      job.fidelity.probed.cosine()};
+  }
+
+  const Checkpoint& source_;
+  const Prepared& prepared_;
+  const RewriteOptions& options_;
+  TensorMap plain_;
+  std::list<Job> jobs_;
+  SharedMaxima maxima_;
+  ExpertMaximum expert_maximum_;
+  RewriteSummary summary_;
+};
 
 }  // namespace
 
-RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, Format format,
-                                   const std::vector<std::string>& ignore, const RewriteOptions& options) {
-  check_can_quantize(source);
-  RewriteSummary summary;
-  const bool needs_ours =
-      options.dialect.empty() && std::ranges::any_of(source.plain, [&](const auto& entry) {
-        const std::optional<Layer> stack = as_stack(source.plain, entry.first, format);
-        return stack && why_not_as_stack(*stack, source.plain, dialect::kNybble, ignore).empty();
-      });
-  if (needs_ours)
-    summary.notes.emplace_back(
-        "written in nybble's own dialect, because compressed-tensors has no stacks of experts");
-  const Dialect& dialect = needs_ours                ? dialect::kNybble
-                           : options.dialect.empty() ? dialect::kCompressedTensors
-                                                     : find_dialect(options.dialect);
-  Output output(source, destination, &dialect, options);
-  SharedMaxima maxima;
-  ExpertMaximum expert_maximum;
-  TensorMap plain = source.plain;
-  std::set<std::string> unmatched(ignore.begin(), ignore.end());
-  for (const auto& entry : source.plain) {
-    const auto& [name, tensor] = entry;
-    const std::string module = name.ends_with(".weight") ? name.substr(0, name.rfind('.')) : name;
-    const std::optional<Layer> stack = as_stack(source.plain, name, format);
-    std::erase_if(unmatched, [&](const std::string& pattern) {
-      return matches(pattern, module) || (stack && matches(pattern, name.substr(0, name.rfind('.'))));
-    });
-    std::string reason = stack ? why_not_as_stack(*stack, source.plain, dialect, ignore)
-                               : why_not_quantised(module, tensor, format, ignore);
-    if (reason.empty() && !stack && &dialect == &dialect::kGptOss) reason = "gpt-oss quantises only experts";
-    if (reason.empty() && !stack && !is_just_linear(source.plain, module))
-      reason = "its module has more than a weight and a bias";
-    if (!reason.empty()) {
-      if (tensor.shape.size() >= 2 && tensor.float_type()) summary.kept[reason].push_back(module);
-      continue;
-    }
-    Layer layer = stack ? *stack : Layer{.shape = {format, tensor.shape[0], tensor.shape[1]}};
-    layer.module = output.renamed(module), layer.row_scales_divide = format == Format::nvfp4;
-    if (stack && has_tensor_scale(format)) {  // Only their number matters: each expert has its own.
-      layer.parts[Part::row_scales] =
-          Tensor::of({name, "F32", {layer.experts}}, std::vector<float>(layer.experts, 1));
-    }
-    plain.erase(name);
-    if (auto bias = plain.extract(module + ".bias")) layer.parts[Part::bias] = std::move(bias.mapped());
-    const Layer target = fit_new(layer, dialect);
+RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, const Plan& plan,
+                                   const Prepared& prepared, const RewriteOptions& options) {
+  return Quantizer(source, plan, prepared, options).write(destination);
+}
 
-    const Tensor& weight = entry.second;
-    if (!stack) {
-      maxima.add(module, [&weight] {
-        const Matrix whole{weight.data, weight.float_type().value(), weight.shape[0], weight.shape[1]};
-        return naming(weight.name, [&] { return max_abs(whole); });
-      });
-    }
-    const auto make = [=, &weight, &maxima, &expert_maximum](const Piece& piece) {
-      QuantizeOptions settings;
-      if (has_tensor_scale(format))
-        settings.tensor_max = stack ? expert_maximum.of(weight, layer, piece.expert) : maxima.of(module);
-      const auto owned = std::make_shared<OwnedWeight>();
-      const MutableWeight out = owned->allocate({format, piece.rows, target.shape.cols});
-      naming_piece(weight.name, target, piece, [&] {
-        std::vector<uint8_t> turned;
-        owned->view = quantize(read_dense_piece(weight, layer, piece, turned), out, {}, settings);
-      });
-      return [=](SafetensorsWriter& writer) { write_piece(writer, target, piece, owned->view); };
-    };
-    output.add(
-        target,
-        {.pieces = pieces_of(layer, options.piece_elements), .source_bytes = weight.bytes(), .make = make});
-    ++summary.layers;
-  }
-  if (!unmatched.empty())
-    fail("{}: no module matches the pattern '{}'", source.path.string(), *unmatched.begin());
-  if (summary.layers == 0)
-    fail("{}: expected linear layers that {} can hold, found none", source.path.string(), name(format));
-  for (const auto& [name, tensor] : plain) output.add(tensor);
-  output.describe(true);
-  return output.write(summary);
+RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination,
+                                   const Policy& policy, const std::vector<std::string>& ignore,
+                                   const RewriteOptions& options) {
+  return quantize_checkpoint(source, destination, plan_quantization(source, policy, ignore, options.dialect),
+                             {}, options);
 }
 
 }  // namespace nybble

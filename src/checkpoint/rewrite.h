@@ -2,8 +2,10 @@
 #pragma once
 
 #include <functional>
+#include <set>
 
 #include "checkpoint/checkpoint.h"
+#include "checkpoint/fidelity.h"
 
 namespace nybble {
 
@@ -14,6 +16,7 @@ using Progress = std::function<void(std::string_view phase, size_t done, size_t 
 struct RewriteOptions {
   std::string dialect = "compressed-tensors";
   bool overwrite = false;
+  bool search = false, reports = false;  // For quantising: see QuantizeOptions and RewriteSummary.
   size_t shard_bytes = 5'000'000'000;
   int64_t piece_elements = 1 << 24;
   Progress progress = [](std::string_view, size_t, size_t) {};
@@ -32,13 +35,9 @@ struct RewriteSummary {
   std::vector<std::string> files_left_out;
   std::vector<std::string> notes;
   std::vector<LayerError> requantised;  // Worst first.
+  std::vector<LayerReport> reports;
+  std::set<Format> formats;  // That layers were quantised to.
 };
-
-/// By rounding to nearest. `ignore` holds shell patterns of modules to leave. An empty dialect means
-/// compressed-tensors, or ours if there are stacks of experts.
-RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, Format format,
-                                   const std::vector<std::string>& ignore,
-                                   const RewriteOptions& options = {});
 
 struct Conversion {
   std::optional<Format> format;  // For every layer. By default each keeps its own if the dialect has it.

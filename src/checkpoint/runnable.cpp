@@ -90,7 +90,7 @@ size_t running_bytes(const Layer& layer, std::set<std::string>& counted) {
   const auto bytes_of = [&](int64_t cols, const BlockTransform& blocks, Part matrix, Part permutation,
                             int64_t rotations, bool is_own) {
     const std::string key =
-        fmt::format("{} {} {}", cols, blocks.size, layer.has(matrix) ? layer[matrix].name : "");
+        formatted("{} {} {}", cols, blocks.size, layer.has(matrix) ? layer[matrix].name : "");
     if (!is_own && (blocks.size == 0 || !counted.insert(key).second)) return int64_t{0};
     return TransformLayout({nullptr, cols, blocks.size, needs_matrix(layer, blocks, matrix, permutation),
                             static_cast<int>(rotations)})

@@ -75,7 +75,7 @@ std::optional<DType> TensorSpec::float_type() const {
   return {};
 }
 
-std::string TensorSpec::type_and_shape() const { return fmt::format("{} {}", dtype, shape); }
+std::string TensorSpec::type_and_shape() const { return formatted("{} {}", dtype, shape); }
 
 std::string safetensors_name(DType dtype) {
   return dtype == DType::f32 ? "F32" : dtype == DType::f16 ? "F16" : "BF16";
@@ -190,7 +190,7 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
   }
   Json index{{"metadata", {{"total_size", total}}}};
   for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string file = fmt::format("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    const std::string file = formatted("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
     for (const TensorSpec& tensor : shards[i]) index["weight_map"][tensor.name] = file;
     start_shard(folder / file, shards[i]);
   }

@@ -42,6 +42,18 @@ std::string reason_to_keep(const std::string& module, const std::vector<std::str
   return router ? "a router" : "";
 }
 
+std::string name_for_policy(const std::string& module) {
+  constexpr std::string_view kExperts = ".experts";
+  const size_t at = ("." + module).find(".experts.");
+  return at == std::string::npos ? module : module.substr(0, at + kExperts.size() - 1);
+}
+
+std::optional<int64_t> whole_number(std::string_view text) {
+  if (text.empty() || text.size() > 9 || text.find_first_not_of("0123456789") != std::string_view::npos)
+    return {};
+  return std::stoll(std::string(text));
+}
+
 std::string fusion_key(const std::string& module) {
   const std::string_view name = last_part(module);
   const std::string parent = module.substr(0, module.size() - name.size());

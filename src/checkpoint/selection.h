@@ -2,6 +2,8 @@
 // use.
 #pragma once
 
+#include <cstdint>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -16,6 +18,12 @@ bool is_embedding(std::string_view module);
 
 /// Why a linear layer should stay as it is, or empty. `ignore` holds the user's shell patterns.
 std::string reason_to_keep(const std::string& module, const std::vector<std::string>& ignore);
+
+/// A block's experts run as one operation, so to a policy they are one module, which ends in `experts`.
+std::string name_for_policy(const std::string& module);
+
+/// Of one to nine digits and nothing else.
+std::optional<int64_t> whole_number(std::string_view text);
 
 /// Engines fuse q/k/v and gate/up into one product, and most allow it one tensor scale. The members of such a
 /// group get the same key; any other layer's key is its own name.

@@ -119,7 +119,7 @@ std::vector<std::string> suspicions(const Checkpoint& checkpoint) {
          "vLLM (not in nybble)");
   }
   std::vector<std::string> lines = checkpoint.warnings;
-  for (const auto& [text, modules] : found) lines.push_back(fmt::format("{}: {}", text, some_of(modules)));
+  for (const auto& [text, modules] : found) lines.push_back(formatted("{}: {}", text, some_of(modules)));
   return lines;
 }
 

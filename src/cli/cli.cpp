@@ -5,7 +5,8 @@
 #include <algorithm>
 #include <csignal>
 
-#include "checkpoint/dialect.h"
+#include "checkpoint/output.h"
+#include "checkpoint/quantize.h"
 #include "cli/report.h"
 #include "support/fail.h"
 
@@ -83,21 +84,82 @@ class Program {
     command
         ->add_option("--format", format_,
                      "nvfp4, mxfp4, mxfp8, fp8 (a scale per row), fp8_tensor or fp8_block")
-        ->required()
         ->check(accepted_by(parse_format));
+    command->add_option("--policy", policy_, "A preset, budget:BITS, or a JSON file of rules");
+    command->add_option("--activations", activations_, "The mode that the checkpoint asks its runtime for")
+        ->check(accepted_by(parse_activations));
     command
         ->add_option("--dialect", rewrite_.dialect,
-                     "The layout to write: compressed-tensors, or nybble for stacked experts")
+                     "The layout to write; by default compressed-tensors, unless that would lose something")
         ->check(CLI::IsMember(dialect_names()));
-    command->add_option("--method", "How to round")->check(CLI::IsMember({"rtn"}));
+    command->add_option("--method", quantize_.method, "How to round")
+        ->check(CLI::IsMember({"rtn", "search", "calibrated"}))
+        ->capture_default_str();
     command->add_option("--ignore", ignore_, "Leave modules that match this shell pattern; repeatable")
         ->allow_extra_args(false);
+    command->add_option("--report", report_, "Write each layer's size and error to this JSON file");
+    command->add_option("--text", quantize_.text,
+                        "A UTF-8 file to calibrate on; by default the model samples a text");
+    command->add_option("--tokens", quantize_.tokens, "How much of the text")->check(CLI::Range(2, 1 << 30));
+    add_device(command, quantize_.device);
+    command->add_option("--scaling-report", quantize_.scaling_report,
+                        "Apply one of S2-Pro's activation-scaling reports");
+    command->add_option("--learned-rounding", quantize_.learned_rounding,
+                        "Apply one of S2-Pro's learned-rounding files");
     command->callback([this, command] {
       if (command->count("--dialect") == 0) rewrite_.dialect.clear();
-      print_summary(
-          quantize_checkpoint(open_source(), destination_, parse_format(format_), ignore_, rewrite_), format_,
-          destination_);
+      quantize();
     });
+  }
+
+  void quantize() {
+    if (format_.empty() && policy_.empty()) throw CLI::RequiredError("--format or --policy");
+    Recipe defaults{format_.empty() ? Format::nvfp4 : parse_format(format_)};
+    if (!activations_.empty()) defaults.activations = parse_activations(activations_);
+    const Policy policy = policy_.empty() ? Policy(defaults) : Policy::load(policy_, defaults);
+    QuantizeRequest request = quantize_;
+    request.budget = policy.budget();
+    const bool runs_model = request.method == "calibrated" || request.budget > 0;
+    if (!runs_model && (!request.text.empty() || request.tokens > 0))
+      throw CLI::ValidationError("--text and --tokens", "only --method calibrated and a budget read a text");
+    const bool reads_files = !request.scaling_report.empty() || !request.learned_rounding.empty();
+    if (runs_model && reads_files)
+      throw CLI::ValidationError("--scaling-report and --learned-rounding",
+                                 "they take the place of calibration and a budget");
+
+    const Checkpoint source = open_source();
+    Plan plan = plan_quantization(source, policy, ignore_, rewrite_.dialect);
+    rewrite_.search = request.method != "rtn", rewrite_.reports = !report_.empty();
+    if (rewrite_.reports) check_report_path();
+    Prepared prepared;
+    if (runs_model || reads_files || std::ranges::any_of(plan.layers, [](const PlannedLayer& layer) {
+          return layer.recipe.has_options();
+        })) {
+      if (!extensions_.prepare) {
+        throw CLI::ValidationError("calibration, budgets, options and S2-Pro's files",
+                                   "use the `nybble` command that pip installs");
+      }
+      std::ignore = Output(source, destination_, nullptr, rewrite_);  // It refuses now, not in an hour.
+      if (request.budget > 0 && !rewrite_.dialect.empty() &&
+          std::ranges::count(find_dialect(rewrite_.dialect).formats, Format::fp8) == 0)
+        fail("expected a dialect that has fp8 for a budget, found {}", rewrite_.dialect);
+      request.source = source.path;
+      prepared = extensions_.prepare(request, plan);
+    }
+    const RewriteSummary summary = quantize_checkpoint(source, destination_, plan, prepared, rewrite_);
+    std::vector<std::string_view> formats;
+    for (const Format format : summary.formats) formats.push_back(name(format));
+    print_summary(summary, formatted("{}", fmt::join(formats, " and ")), destination_);
+    if (rewrite_.reports) write_report(summary, report_);
+  }
+
+  /// The report may go into the new checkpoint's folder.
+  void check_report_path() const {
+    const fs::path folder = fs::absolute(report_).parent_path();
+    const bool in_destination =
+        fs::weakly_canonical(folder / "") == fs::weakly_canonical(fs::absolute(destination_) / "");
+    if (fs::is_directory(report_) || !(in_destination || fs::is_directory(folder)))
+      fail("{}: expected a file in a folder that exists for the report", report_);
   }
 
   void add_convert() {
@@ -240,12 +302,14 @@ class Program {
   const Extensions& extensions_;
   CLI::App app_{"Makes, converts and runs NVFP4, MXFP4, MXFP8 and FP8 checkpoints.", "nybble"};
   std::string source_, destination_, original_, format_, device_ = "auto", kernel_ = "automatic";
+  std::string policy_, activations_, report_;
   std::vector<std::string> ignore_, layers_, formats_{"nvfp4", "mxfp4", "mxfp8", "fp8"};
   std::vector<int64_t> tokens_{1, 16};
   bool json_ = false;
   ReadOptions reading_;
   RewriteOptions rewrite_{.progress = progress_on_stderr()};
   Conversion conversion_;
+  QuantizeRequest quantize_;
   GenerateRequest generate_;
   EvalRequest eval_;
 };

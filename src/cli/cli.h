@@ -5,7 +5,19 @@
 #include <string>
 #include <vector>
 
+namespace nybble {
+struct Plan;
+struct Prepared;
+}  // namespace nybble
+
 namespace nybble::cli {
+
+struct QuantizeRequest {
+  std::string source, method = "search", text, device = "auto";
+  std::string scaling_report, learned_rounding;
+  int tokens = 0;  // Zero suits them to the model.
+  double budget = 0;
+};
 
 struct GenerateRequest {
   std::string model, prompt;
@@ -23,7 +35,8 @@ struct EvalRequest {
 
 /// What Python adds. The native program leaves these empty. They report bad input by throwing.
 struct Extensions {
-  std::function<std::string(const std::string&)> resolve_source;  // A hub name to a local path.
+  std::function<std::string(const std::string&)> resolve_source;   // A hub name to a local path.
+  std::function<Prepared(const QuantizeRequest&, Plan&)> prepare;  // A budget changes the plan's recipes.
   std::function<void(const GenerateRequest&)> generate;
   std::function<void(const EvalRequest&)> evaluate;
 };

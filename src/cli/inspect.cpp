@@ -30,20 +30,19 @@ std::string details_of(const Layer& layer) {
     if (applies) words.push_back(text);
   };
   const auto length = [&](Part part) { return layer.has(part) ? layer[part].shape[0] : 0; };
-  say(layer.experts > 0, fmt::format("{} experts", layer.experts));
+  say(layer.experts > 0, formatted("{} experts", layer.experts));
   say(layer.e5m2, "E5M2");
   say(layer.has(Part::channel_scales), "channel scales");
-  say(layer.input_blocks.size > 0, fmt::format("input transform of {}", layer.input_blocks.size));
-  say(layer.output_blocks.size > 0, fmt::format("output transform of {}", layer.output_blocks.size));
-  say(layer.has(Part::rotation_pairs), fmt::format("{} rotations", length(Part::rotation_pairs)));
+  say(layer.input_blocks.size > 0, formatted("input transform of {}", layer.input_blocks.size));
+  say(layer.output_blocks.size > 0, formatted("output transform of {}", layer.output_blocks.size));
+  say(layer.has(Part::rotation_pairs), formatted("{} rotations", length(Part::rotation_pairs)));
   const int64_t rank = length(Part::low_rank_down) + length(Part::residual_down);
-  say(rank > 0, fmt::format("correction of rank {}", rank));
-  say(layer.has(Part::sparse_indices), fmt::format("{} corrected channels", length(Part::sparse_indices)));
+  say(rank > 0, formatted("correction of rank {}", rank));
+  say(layer.has(Part::sparse_indices), formatted("{} corrected channels", length(Part::sparse_indices)));
   say(layer.activations != Activations::automatic,
-      fmt::format("{}{} activations{}", layer.has(Part::input_scale) ? "static " : "",
-                  name(layer.activations),
-                  layer.exact_tokens > 0 ? fmt::format(" above M = {}", layer.exact_tokens) : ""));
-  return fmt::format("{}", fmt::join(words, ", "));
+      formatted("{}{} activations{}", layer.has(Part::input_scale) ? "static " : "", name(layer.activations),
+                layer.exact_tokens > 0 ? formatted(" above M = {}", layer.exact_tokens) : ""));
+  return formatted("{}", fmt::join(words, ", "));
 }
 
 struct Inspection {

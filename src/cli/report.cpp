@@ -3,6 +3,7 @@
 #include <unistd.h>
 
 #include <algorithm>
+#include <fstream>
 #include <numeric>
 #include <set>
 
@@ -23,8 +24,8 @@ void print_errors(const std::vector<LayerError>& layers) {
 
 std::string size_text(size_t bytes) {
   const auto value = static_cast<double>(bytes);
-  if (value >= 1e9) return fmt::format("{:.2f} GB", value / 1e9);
-  return value >= 1e5 ? fmt::format("{:.1f} MB", value / 1e6) : fmt::format("{:.1f} kB", value / 1e3);
+  if (value >= 1e9) return formatted("{:.2f} GB", value / 1e9);
+  return value >= 1e5 ? formatted("{:.1f} MB", value / 1e6) : formatted("{:.1f} kB", value / 1e3);
 }
 
 std::string pattern_of(std::string_view name) {
@@ -35,7 +36,7 @@ std::string pattern_of(std::string_view name) {
                                                                                                     : part);
     begin += part.size() + 1;
   }
-  return fmt::format("{}", fmt::join(parts, "."));
+  return formatted("{}", fmt::join(parts, "."));
 }
 
 Progress progress_on_stderr() {
@@ -63,7 +64,8 @@ void print_summary(const RewriteSummary& summary, std::string_view format, std::
     for (const std::string& module : modules) {
       patterns.insert(modules.size() > 4 ? pattern_of(module) : module);
     }
-    fmt::print(stderr, "not quantised ({}): {}\n", reason, fmt::join(patterns, ", "));
+    fmt::print(stderr, "not quantised ({}): {}{}\n", reason, fmt::join(patterns, ", "),
+               patterns.size() < modules.size() ? formatted(" ({} in all)", modules.size()) : "");
   }
   if (!summary.files_left_out.empty()) {
     fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));
@@ -75,6 +77,18 @@ void print_summary(const RewriteSummary& summary, std::string_view format, std::
   }
   fmt::print("{}: {} layers in {}, {} -> {}\n", destination, summary.layers, format,
              size_text(summary.source_bytes), size_text(summary.written_bytes));
+}
+
+void write_report(const RewriteSummary& summary, const fs::path& path) {
+  Json report = describe_reports(summary.reports, summary.kept);
+  report["notes"] = summary.notes;
+  std::ofstream file(path);
+  file << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
+  if (!file.flush()) fail("{}: cannot write the report", path.string());
+  const Json& total = report["total"];
+  fmt::print("{}: {:.3f} bits a weight, relative error {:.4f}, least probe cosine {:.5f}\n", path.string(),
+             total.value("bits_per_weight", 0.0), total.value("relative_error", 0.0),
+             total.value("probe_cosine", 0.0));
 }
 
 void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool json) {

@@ -14,6 +14,7 @@ std::string pattern_of(std::string_view name);
 Progress progress_on_stderr();
 void print_warnings(const std::vector<std::string>& warnings);
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination);
+void write_report(const RewriteSummary& summary, const fs::path& path);
 void print_inspection(const Checkpoint& checkpoint, bool json);
 void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool json);
 void print_bench(const std::vector<bench::Request>& requests, const Device& device, bool json);

@@ -15,7 +15,7 @@ namespace {
 
 void* library() {
   static void* const handle = [] {
-    const std::string file = fmt::format("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
+    const std::string file = formatted("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
     for (const std::string& path : {file, NYBBLE_CUDA_LIBRARY_DIR "/" + file}) {
       if (void* opened = dlopen(path.c_str(), RTLD_NOW)) return opened;
     }

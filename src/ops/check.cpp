@@ -157,7 +157,7 @@ void check_if_asked(const LinearArgs& args) {
   if (!kWanted) return;
   const std::optional<LinearError> error = check_linear(args);
   const auto [format, rows, cols] = args.weight.shape;
-  const std::string layer = fmt::format("{} {} x {} at {}", name(format), rows, cols, args.weight.data);
+  const std::string layer = formatted("{} {} x {} at {}", name(format), rows, cols, args.weight.data);
   if (!error) return say_once(layer + ": a call is unchecked");
   static std::mutex mutex;
   static std::map<std::string, LinearError> worst;
@@ -166,8 +166,8 @@ void check_if_asked(const LinearArgs& args) {
   LinearError& said = entry->second;
   if (!first && error->kernel <= 2 * said.kernel && error->total <= 2 * said.total) return;
   said = {std::max(said.kernel, error->kernel), std::max(said.total, error->total)};
-  say_once(fmt::format("{}, {} tokens: kernel error {:.2e}, total error {:.2e}", layer, args.x.rows,
-                       error->kernel, error->total));
+  say_once(formatted("{}, {} tokens: kernel error {:.2e}, total error {:.2e}", layer, args.x.rows,
+                     error->kernel, error->total));
 }
 
 }  // namespace nybble

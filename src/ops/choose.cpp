@@ -48,12 +48,12 @@ InputForm narrowest_form(Activations mode, const cuda::Gpu& gpu) {
 
 std::string obstacle(Kernel kernel, const LinearArgs& args, const cuda::Gpu& gpu) {
   const auto wrong_gpu = [&](const char* wanted) {
-    return fmt::format("expects {}, found {} (sm_{})", wanted, gpu.name, gpu.compute);
+    return formatted("expects {}, found {} (sm_{})", wanted, gpu.name, gpu.compute);
   };
   const auto wrong_pair = [&](const char* wanted) {
-    return fmt::format("expects {}, found a weight in {} and activations {}", wanted,
-                       name(args.weight.shape.format),
-                       name(quantizes(args) ? args.activations.mode : Activations::automatic));
+    return formatted("expects {}, found a weight in {} and activations {}", wanted,
+                     name(args.weight.shape.format),
+                     name(quantizes(args) ? args.activations.mode : Activations::automatic));
   };
   const bool native = kernel == Kernel::native_cublaslt, fp8 = kernel == Kernel::prefill_fp8;
   if (name(kernel).starts_with("cpu")) return "expects the CPU, found a GPU";
@@ -67,9 +67,9 @@ std::string obstacle(Kernel kernel, const LinearArgs& args, const cuda::Gpu& gpu
     return "cannot be batch-invariant: cuBLASLt orders its own sums";
   }
   if (args.weight.scale_spread > widest_spread(kernel, args)) {
-    return fmt::format("expects a row's block scales within 2^{} of each other for {}, found 2^{}",
-                       widest_spread(kernel, args), fp8 ? "E4M3" : name(args.x.dtype),
-                       args.weight.scale_spread);
+    return formatted("expects a row's block scales within 2^{} of each other for {}, found 2^{}",
+                     widest_spread(kernel, args), fp8 ? "E4M3" : name(args.x.dtype),
+                     args.weight.scale_spread);
   }
   return {};
 }

@@ -67,8 +67,7 @@ class Chain {
   }
 
   void run() {
-    for (size_t i = 0; i < args_.blocks.size(); ++i)
-      naming(fmt::format("block {}", i), [&] { run_block(i); });
+    for (size_t i = 0; i < args_.blocks.size(); ++i) naming(formatted("block {}", i), [&] { run_block(i); });
     const bool normalises = is_given(args_.final_norm.weight);
     Production last{stream_, take_update(normalises ? ProducerKind::rms_norm : ProducerKind::none), args_.y};
     if (normalises) last.producer.norm = args_.final_norm, last.producer.sum = {};

@@ -49,8 +49,8 @@ std::string disagreement(const std::vector<float>& found, const std::vector<floa
   for (int64_t i = 0; i < std::ssize(found); ++i) {
     // Both multiply the same values, so they differ by the order of their sums and by one rounding.
     if (std::abs(found[i] - expected[i]) <= std::abs(expected[i]) / 128 + largest / 1024) continue;
-    return fmt::format("expected {} for token {} and row {}, found {}", expected[i], i / rows, i % rows,
-                       found[i]);
+    return formatted("expected {} for token {} and row {}, found {}", expected[i], i / rows, i % rows,
+                     found[i]);
   }
   return {};
 }

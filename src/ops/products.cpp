@@ -24,16 +24,16 @@ bool is_traced() {
 }
 
 void trace(const LinearArgs& args, std::string_view rows, Kernel kernel) {
-  say_once(fmt::format("{} {} x {}, {} tokens of {}, activations {}: {}", name(args.weight.shape.format),
-                       rows, args.weight.shape.cols, args.x.rows, name(args.x.dtype),
-                       name(args.activations.mode), name(kernel)));
+  say_once(formatted("{} {} x {}, {} tokens of {}, activations {}: {}", name(args.weight.shape.format), rows,
+                     args.weight.shape.cols, args.x.rows, name(args.x.dtype), name(args.activations.mode),
+                     name(kernel)));
 }
 
 void trace(Parts parts, Kernel kernel) {
   if (!is_traced()) return;
   std::vector<int64_t> rows;
   for (const Product& part : parts) rows.push_back(part.weight.shape.rows);
-  trace(parts[0], fmt::format("{}", fmt::join(rows, " + ")), kernel);
+  trace(parts[0], formatted("{}", fmt::join(rows, " + ")), kernel);
 }
 
 #if NYBBLE_CUDA
@@ -141,8 +141,7 @@ Kernel choose_kernel(const LinearArgs& args) {
 
 void trace_experts(const ExpertsProblem& problem, Kernel kernel) {
   if (!is_traced()) return;
-  trace(problem.call, fmt::format("{} experts of {}", problem.experts, problem.call.weight.shape.rows),
-        kernel);
+  trace(problem.call, formatted("{} experts of {}", problem.experts, problem.call.weight.shape.rows), kernel);
 }
 
 bool has_epilogue(const LinearArgs& args, Kernel kernel) {

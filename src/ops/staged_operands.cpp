@@ -14,7 +14,8 @@ InputForm form_for(Kernel kernel) {
 }
 
 bool can_read_input(const Matrix& x, Kernel kernel) {
-  return (kernel != Kernel::prefill_sm90 && kernel != Kernel::prefill_sm80) || cuda::suits_copy_engine(x);
+  if (kernel == Kernel::prefill_sm80) return cuda::suits_copy_engine(x) && x.cols % 8 == 0;
+  return kernel != Kernel::prefill_sm90 || cuda::suits_copy_engine(x);
 }
 
 StagedOperands::StagedOperands(const LinearArgs& args, Kernel kernel, bool in_form)
@@ -60,7 +61,10 @@ Product StagedOperands::prepare(const LinearArgs& args, std::byte* workspace) co
     if (layout_.block_scale_bytes() > 0) product.block_scales = input + layout_.block_scales();
   } else if (input_bytes_ > 0) {
     const MutableMatrix copy{workspace, layout_.dtype, layout_.tokens, layout_.cols, stride};
-    if constexpr (cuda::kBuilt) cuda::copy_rows(copy, args.x, args.device);
+    if constexpr (cuda::kBuilt) {
+      if (layout_.cols % 8 != 0) cuda::fill(workspace, 0, input_bytes_, args.device);
+      cuda::copy_rows(copy, args.x, args.device);
+    }
     product.x = copy;
   }
   return product;

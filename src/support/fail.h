@@ -1,18 +1,16 @@
-// Formatted errors. Not for .cu files: nvcc cannot compile fmt 9.
+// Formatted errors.
 #pragma once
-
-#include <fmt/format.h>
-#include <fmt/ranges.h>
 
 #include <utility>
 
 #include "nybble/types.h"
+#include "support/text.h"
 
 namespace nybble {
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(fmt::format(format, std::forward<Args>(args)...));
+  throw Error(formatted(format, std::forward<Args>(args)...));
 }
 
 /// Runs `work`, and puts `subject` (a tensor or a file) in front of any error that it throws.

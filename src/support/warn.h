@@ -1,10 +1,10 @@
 // For a fallback that still gives the right result.
 #pragma once
 
-#include <fmt/format.h>
-
 #include <mutex>
 #include <set>
+
+#include "support/text.h"
 
 namespace nybble {
 
@@ -13,12 +13,12 @@ inline void say_once(const std::string& line) {
   static std::mutex mutex;
   static std::set<std::string> said;
   const std::lock_guard lock(mutex);
-  if (said.insert(line).second) std::fputs(fmt::format("nybble: {}\n", line).c_str(), stderr);
+  if (said.insert(line).second) std::fputs(formatted("nybble: {}\n", line).c_str(), stderr);
 }
 
 template <class... Values>
 void warn(fmt::format_string<Values...> message, Values&&... values) {
-  say_once("warning: " + fmt::format(message, std::forward<Values>(values)...));
+  say_once("warning: " + formatted(message, std::forward<Values>(values)...));
 }
 
 }  // namespace nybble

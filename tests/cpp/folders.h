@@ -1,7 +1,7 @@
 // A fixture for tests that work on files.
 #pragma once
 
-#include "checkpoint/rewrite.h"
+#include "checkpoint/quantize.h"
 #include "support.h"
 
 namespace nybble::test {

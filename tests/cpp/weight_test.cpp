@@ -63,6 +63,40 @@ TEST_P(Weights, EveryElementIsTheNearestUnderItsScale) {
   }
 }
 
+TEST_P(Weights, TheSearchFindsEachBlocksBestScale) {
+  Rng rng(9);
+  for (const Format format : {Format::nvfp4, Format::mxfp4}) {
+    const int block = block_size(format);
+    const Dense source = rough_source(rng, {format, 37, 320}, DType::bf16);
+    const HostWeight plain = quantize_on(device(), source, format),
+                     searched = quantize_on(device(), source, format, {.search = true});
+    EXPECT_TRUE(searched == quantize_on(Device::cpu(), source, format, {.search = true}));
+    double found_total = 0, best_total = 0;
+    for (int64_t at = 0; at < source.rows * source.cols; at += block) {
+      const int64_t row = at / source.cols, first = at % source.cols;
+      const auto cost = [&](auto rounded) {
+        double squares = 0;
+        for (int64_t col = first; col < first + block; ++col)
+          squares += std::pow(rounded(col) - source.at(row, col), 2);
+        return squares;
+      };
+      const double found = cost([&](int64_t col) { return reference_weight(searched.view(), row, col); }),
+                   nearest = cost([&](int64_t col) { return reference_weight(plain.view(), row, col); });
+      ASSERT_LE(found, nearest * (1 + 1e-5));
+      double best = nearest;
+      for (uint32_t scale = 1; scale < (format == Format::nvfp4 ? 0x7F : 0xF0); ++scale) {
+        const float step =
+            format == Format::nvfp4 ? decode_e4m3(scale) / plain.row_scales[row] : decode_e8m0(scale);
+        best = std::min(best, cost([&](int64_t col) {
+                          return double{round_to_e2m1(source.at(row, col) / step)} * step;
+                        }));
+      }
+      if (nearest > 0) found_total += found / nearest, best_total += best / nearest;
+    }
+    EXPECT_LT(found_total, 1.01 * best_total) << name(format);
+  }
+}
+
 TEST_P(Weights, PackingRoundTrips) {
   Rng rng(2);
   for (const Format format : kFormats) {

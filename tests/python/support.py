@@ -74,6 +74,19 @@ def gpt_oss():
     )
 
 
+def s2_pro_like(depth, width=32):
+    """Only the names and the kinds of its modules."""
+
+    def block():
+        linears = lambda *names: torch.nn.ModuleDict({n: torch.nn.Linear(width, width, False) for n in names})  # noqa: E731
+        parts = {"attention": linears("wqkv", "wo"), "feed_forward": linears("w1", "w2", "w3")}
+        return torch.nn.ModuleDict(parts | {"ffn_norm": torch.nn.RMSNorm(width)})
+
+    stacks = {"layers": depth, "fast_layers": 2}
+    parts = {name: torch.nn.ModuleList(block() for _ in range(count)) for name, count in stacks.items()}
+    return torch.nn.ModuleDict(parts | {"fast_output": torch.nn.Linear(width, 8, False)}).bfloat16()
+
+
 def logits(model):
     with torch.no_grad():
         return model(torch.arange(24, device=model.device).view(2, 12) * 7 % 96).logits

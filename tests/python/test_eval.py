@@ -29,7 +29,11 @@ def original(tiny_llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def packed(original):
-    return quantized(original, original.parent, "nvfp4")
+    assert (
+        run("quantize", original, folder := original.parent / "nvfp4", "--format", "nvfp4", "--method", "rtn")
+        == 0
+    )
+    return folder
 
 
 @pytest.fixture
@@ -100,7 +104,7 @@ def test_a_layers_estimate_is_near_the_cost_of_rounding_it_alone(original, packe
 
 
 def test_experts_count_as_one_layer(original, text, tmp_path, capfd):
-    shutil.copytree(original, source := tmp_path / "mixture")
+    shutil.copytree(original, source := tmp_path / "mixture", ignore=shutil.ignore_patterns("model*"))
     model_of("Mixtral", hidden_size=64, intermediate_size=64, num_local_experts=4).save_pretrained(source)
     assert run("quantize", source, tmp_path / "fp4", "--format", "nvfp4", "--ignore", "*self_attn*") == 0
     capfd.readouterr()

@@ -143,7 +143,7 @@ void compare_with_exclusions(Checkpoint& checkpoint, const std::vector<std::stri
     if (linear && reason_to_keep(module, {}).empty() && !excluded.mentions(module)) plain.push_back(module);
   }
   const auto warn = [&](const char* what, const std::vector<std::string>& names) {
-    if (!names.empty()) checkpoint.warnings.push_back(fmt::format("{}: {}", what, some_of(names)));
+    if (!names.empty()) checkpoint.warnings.push_back(formatted("{}: {}", what, some_of(names)));
   };
   warn("packed, although the config excludes them", packed);
   warn("not packed, although the config does not exclude them", plain);

@@ -169,7 +169,7 @@ void describe(Draft& draft) {
                {"input_activations", input_arguments_for(layer)},
                {"output_activations", nullptr},
                {"format", has_byte_scales(format)
-                              ? fmt::format("{}-{}quantized", name(format), is_fp4(format) ? "pack-" : "")
+                              ? formatted("{}-{}quantized", name(format), is_fp4(format) ? "pack-" : "")
                               : "float-quantized"}};
     }
     group["targets"].push_back(layer.module);
@@ -184,7 +184,7 @@ void describe(Draft& draft) {
     config["format"] =
         groups.empty() || config["format"] == group["format"] ? group["format"] : Json("mixed-precision");
     if (kinds.size() == 1) group["targets"] = Json::array({"Linear"});
-    groups[fmt::format("group_{}", groups.size())] = group;
+    groups[formatted("group_{}", groups.size())] = group;
   }
   const Json kv_cache = member(draft.settings, "kv_cache");
   config["kv_cache_scheme"] = kv_cache == "FP8" ? fp8_kv_scheme() : kv_cache.is_object() ? kv_cache : Json();

@@ -40,7 +40,7 @@ class TiedTensors {
  public:
   TiedTensors(Checkpoint& checkpoint, const std::string& scheme, const char* leaf) {
     for (const Side& side : kSides) {
-      const std::string suffix = fmt::format(".{}_{}.{}", scheme, side.location, leaf);
+      const std::string suffix = formatted(".{}_{}.{}", scheme, side.location, leaf);
       for (const std::string& module : stems(checkpoint, suffix)) {
         const Tensor& tensor = tensors_[{module, &side}] = checkpoint.plain.extract(module + suffix).mapped();
         if (tensor.shape.empty()) fail("{}: expected an array, found a scalar", tensor.name);
@@ -196,10 +196,10 @@ Json describe_transforms(Draft& draft) {
       const auto [size, transposed, unnormalised] = layer.*side.transform;
       if (size == 0) continue;
       const auto data = [&](Part part) { return layer.has(part) ? layer[part].data : nullptr; };
-      const std::string next = fmt::format("t{}", known.size());
+      const std::string next = formatted("t{}", known.size());
       const auto [entry, is_new] = known.try_emplace(
           {side.location, size, transposed, unnormalised, data(side.matrix), data(side.permutation)}, next,
-          fmt::format("{}.{}_{}", layer.module, next, side.location));
+          formatted("{}.{}_{}", layer.module, next, side.location));
       const auto& [name, owner] = entry->second;
       Json& scheme = schemes[name];
       if (is_new) {

@@ -112,9 +112,9 @@ void describe(Draft& draft) {
   if (!roles.empty()) config.update({{"smallm_threshold", threshold}, {"smallm_roles", roles}});
   if (draft.layers.size() != kModulesInItsRuntime) {
     draft.notes.push_back(
-        fmt::format("Mage-VL's own runtime expects its {} language projections quantised, and no others; "
-                    "here {} layers are",
-                    kModulesInItsRuntime, draft.layers.size()));
+        formatted("Mage-VL's own runtime expects its {} language projections quantised, and no others; "
+                  "here {} layers are",
+                  kModulesInItsRuntime, draft.layers.size()));
   }
 }
 

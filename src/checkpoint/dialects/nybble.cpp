@@ -84,7 +84,7 @@ Layer lay_out(const Layer& source) {
     layer.put_scale(Part::row_scales, row_scales);
   }
   for (const auto& [part, tensor] : source.parts) {
-    if (part >= Part::input_scale) layer.keep(part, fmt::format(".{}", name(part)));
+    if (part >= Part::input_scale) layer.keep(part, formatted(".{}", name(part)));
   }
   return layer;
 }

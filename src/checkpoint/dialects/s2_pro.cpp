@@ -82,8 +82,8 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
     fail("{}: expected Hadamard sizes for NVFP4 modules only, found {}", kManifest, brief(modules));
   if (!undescribed.empty()) {
     checkpoint.warnings.push_back(
-        fmt::format("read with no Hadamard transform, since {} gives no {} for them: {}", kManifest,
-                    kHadamard, some_of(undescribed)));
+        formatted("read with no Hadamard transform, since {} gives no {} for them: {}", kManifest, kHadamard,
+                  some_of(undescribed)));
   }
 }
 
