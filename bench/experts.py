@@ -255,9 +255,7 @@ def main() -> None:
     torch.set_default_device("cuda")
     torch.set_default_dtype(torch.bfloat16)
     torch.manual_seed(0)
-    source, target = torch.empty(2, 1 << 30)
-    copied = 2 * source.nbytes / graph_microseconds(lambda: target.copy_(source)) / 1e6
-    print(f"{torch.cuda.get_device_name()}; a copy moves {copied:.2f} TB/s; microseconds\n")
+    print(f"{torch.cuda.get_device_name()}; microseconds\n")
     for name in arguments.models:
         measure(name, arguments.tokens, not arguments.alone)
 

@@ -1,4 +1,4 @@
-"""A model of gpt-oss-120b's shape with random weights, on one GPU, in Transformers' compiled loop."""
+"""A model of gpt-oss-120b's shape with random weights, on one GPU, in Transformers' loop."""
 
 import copy
 from functools import partial
@@ -39,8 +39,10 @@ def main() -> None:
     print(
         f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}; {size:.1f} GB of weights\n"
     )
-    static = partial(model.generate, cache_implementation="static", eos_token_id=None)
-    print_rows([measure("gpt-oss-120b, compiled", model, static)])
+    eager = partial(model.generate, eos_token_id=None)
+    rows = [measure("gpt-oss-120b, eager", model, eager, runs=1)]
+    rows.append(measure("gpt-oss-120b, compiled", model, partial(eager, cache_implementation="static")))
+    print_rows(rows)
 
 
 if __name__ == "__main__":
