@@ -37,6 +37,8 @@ enum class Activations : uint8_t {
   nvfp4,
   w8a8,  ///< For NVFP4 weights: as `fp8`, and the weight is rounded to E4M3 too, so that FP8 tensor cores can
          ///< take it.
+  int8,  ///< On the CPU only: bytes, with a power of two per 32 channels. FP4 weights then use integer
+         ///< products.
 };
 
 std::string_view name(Activations activations);  ///< `automatic` is spelled "auto".

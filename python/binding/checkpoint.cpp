@@ -103,7 +103,7 @@ void bind_checkpoints(nb::module_& m) {
                    })
       .def_prop_ro("obstacle", &Layer::obstacle)
       .def_prop_ro("activations", activations_of)
-      .def_prop_ro("usable_input_scale", &Layer::usable_input_scale)
+      .def_prop_ro("usable_input_scale", [](const Layer& layer) { return layer.usable_input_scale(); })
       .def_prop_ro("bias",
                    [](const Layer& layer) { return layer.has(Part::bias) ? &layer[Part::bias] : nullptr; })
       .def_prop_ro("extras",

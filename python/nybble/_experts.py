@@ -64,7 +64,7 @@ class Experts(nn.Module):
         self.register_buffer("_input_scales", None, persistent=False)
         self._set_activations(activations, exact_tokens)
         # What a saved checkpoint says, for each projection and expert.
-        stored = "fp8" if activations == "w8a8" else activations, None, False, exact_tokens
+        stored = _ops.stored_mode(activations), None, False, exact_tokens
         self._stored_activations: list[list[_core._StoredActivations]] = [[stored] * num_experts] * 3
 
     @classmethod

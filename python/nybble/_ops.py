@@ -76,6 +76,20 @@ def unpack(packed: Tensor, shape: Shape) -> Weight:
     return weight._replace(divide=_core.unpack(packed, shape, weight.arrays))
 
 
+def scale_tile(format: str) -> tuple[int, int]:
+    """The rows and columns that share a block scale; 1 and 1 if there are none."""
+    return (128, 128) if format == "fp8_block" else (1, _core.block_size(format))
+
+
+def cut(weight: Weight, format: str, rows: Tensor, cols: range) -> Weight:
+    """`rows` and `cols` hold whole tiles of scales, in order."""
+    (height, width), per_byte = scale_tile(format), 2 if format.endswith("fp4") else 1
+    codes, scales = weight.codes[rows, cols.start // per_byte : cols.stop // per_byte], weight.block_scales
+    if scales.numel():
+        scales = scales[rows[::height] // height, cols.start // width : -(-cols.stop // width)]
+    return Weight(codes, scales, weight.row_scales[rows], weight.divide)
+
+
 def half(rows: Tensor, index: int, interleaved: bool) -> Tensor:
     """Gate's rows, or with an index of 1 up's, of a matrix that has both."""
     return rows[index::2] if interleaved else rows[index * len(rows) // 2 :][: len(rows) // 2]
@@ -108,6 +122,11 @@ def weight_in_state(
             expected = f"{like.dtype} {sizes} for {shape[0]}"
             raise _core.Error(f"{key}: expected {expected}, found {found.dtype} {list(found.shape)}")
     return keys, Weight(state[keys[0]], state[keys[1]], state[keys[2]], divide)
+
+
+def stored_mode(mode: str) -> str:
+    """To a checkpoint, w8a8 is only one way to run FP8 activations, and int8 one to run those of 16 bits."""
+    return {"w8a8": "fp8", "int8": "auto"}.get(mode, mode)
 
 
 def checked_mode(mode: str, exact_tokens: int, formats: set[str]) -> str:

@@ -38,7 +38,7 @@ class Outcome:
 
 def _stored_activations(recipe: Recipe, largest_input: float) -> "_core._StoredActivations":
     """Where nobody has chosen a mode, a checkpoint gets the one that its format is published with."""
-    mode = "fp8" if recipe.activations == "w8a8" else recipe.activations
+    mode = _ops.stored_mode(recipe.activations)
     if largest_input > 2.0**-100 and (limit := _LARGEST_INPUT.get(mode or recipe.format)):
         return mode or recipe.format, largest_input / limit, False, recipe.exact_tokens
     return mode or "auto", None, False, recipe.exact_tokens

@@ -140,10 +140,12 @@ TensorSpec Layer::dense_spec(DType dtype) const {
   return spec;
 }
 
-float Layer::usable_input_scale() const {
+float Layer::usable_input_scale(std::optional<int64_t> expert) const {
   if (!has(Part::input_scale)) return 0;
+  std::vector<float> scales = (*this)[Part::input_scale].floats();
+  if (expert) scales = {scales[*expert % scales.size()]};
   float largest = 0;
-  for (const float stored : (*this)[Part::input_scale].floats()) {
+  for (const float stored : scales) {
     const float scale = input_scale_divides ? 1 / stored : stored;
     if (!std::isnormal(scale) || scale < 0) return 0;
     largest = std::max(largest, scale);

@@ -96,9 +96,16 @@ struct Layer {
   TensorSpec dense_spec(DType dtype) const;
 
   /// The input scale as a multiplier. Zero if there is none or it is of no use, as for an expert that
-  /// calibration never reached.
-  float usable_input_scale() const;
+  /// calibration never reached. By default, the largest of all experts'.
+  float usable_input_scale(std::optional<int64_t> expert = {}) const;
 };
+
+/// To a checkpoint, `w8a8` is only one way to run FP8 activations, and `int8` one to run those of 16 bits.
+inline Activations as_stored(Activations mode) {
+  return mode == Activations::w8a8   ? Activations::fp8
+         : mode == Activations::int8 ? Activations::automatic
+                                     : mode;
+}
 
 /// Throws unless the parts fit the shape and each other. After it, no reader can leave a tensor.
 void check_layer(const Layer& layer);

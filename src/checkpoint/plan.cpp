@@ -113,9 +113,8 @@ Layer PlannedLayer::outline() const {
   const auto [unused, rows, cols] = form.shape;
   layer.shape.format = recipe.format.value();
   layer.row_scales_divide = layer.shape.format == Format::nvfp4;
-  // To a checkpoint, w8a8 is only one way to run FP8 activations.
   const Activations mode = recipe.activations.value_or(Activations::automatic);
-  layer.activations = mode == Activations::w8a8 ? Activations::fp8 : mode;
+  layer.activations = as_stored(mode);
   layer.exact_tokens = recipe.exact_tokens, layer.input_blocks.size = recipe.hadamard;
   const auto add = [&](Part part, const char* dtype, const Shape& shape) {
     const TensorSpec spec{formatted("its {}", name(part)), dtype, shape};

@@ -55,6 +55,26 @@ struct Avx2 {
     }
   }
 
+  NYBBLE_HD static Words look_up(const ByteTable& table, Words words) {
+    return reinterpret_cast<Words>(_mm256_shuffle_epi8(_mm256_broadcastsi128_si256(load<__m128i>(table)),
+                                                       reinterpret_cast<__m256i>(words)));
+  }
+
+  NYBBLE_HD static Words negate(Words bytes) {
+    return reinterpret_cast<Words>(_mm256_sub_epi8(__m256i{}, reinterpret_cast<__m256i>(bytes)));
+  }
+
+  NYBBLE_HD static Words mac(Words sums, Words u, Words s) {
+    const __m256i pairs = _mm256_maddubs_epi16(reinterpret_cast<__m256i>(u), reinterpret_cast<__m256i>(s));
+    sums = reinterpret_cast<Words>(_mm256_add_epi16(reinterpret_cast<__m256i>(sums), pairs));
+    asm("" : "+x"(sums));  // Or GCC makes a tree of the additions, and spills it.
+    return sums;
+  }
+
+  NYBBLE_HD static Floats total(Words sums) {
+    return _mm256_cvtepi32_ps(_mm256_madd_epi16(reinterpret_cast<__m256i>(sums), _mm256_set1_epi16(1)));
+  }
+
   /// The same 16 bytes in both halves of a vector.
   NYBBLE_HD static __m256i twice(uint64_t low, uint64_t high) {
     using Quads = uint64_t __attribute__((vector_size(32)));
@@ -64,6 +84,6 @@ struct Avx2 {
 
 }  // namespace
 
-Kernels avx2_kernels(Format format) { return kernels_for<Avx2>(format); }
+Kernels avx2_kernels(Format format, bool in_integers) { return kernels_for<Avx2>(format, in_integers); }
 
 }  // namespace nybble::cpu

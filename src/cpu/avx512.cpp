@@ -41,10 +41,27 @@ struct Avx512 {
       out[byte + 2] = _mm512_cvtph_ps(_mm512_extracti64x4_epi64(halves, 1));
     }
   }
+
+  NYBBLE_HD static Words look_up(const ByteTable& table, Words words) {
+    return reinterpret_cast<Words>(
+        _mm512_shuffle_epi8(_mm512_broadcast_i32x4(load<__m128i>(table)), reinterpret_cast<__m512i>(words)));
+  }
+
+  NYBBLE_HD static Words negate(Words bytes) {
+    return reinterpret_cast<Words>(_mm512_sub_epi8(__m512i{}, reinterpret_cast<__m512i>(bytes)));
+  }
+
+  /// VNNI. Spelled out, so that the compiler cannot use it in the loops that run without.
+  NYBBLE_HD static Words mac(Words sums, Words u, Words s) {
+    asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
+    return sums;
+  }
+
+  NYBBLE_HD static Floats total(Words sums) { return _mm512_cvtepi32_ps(reinterpret_cast<__m512i>(sums)); }
 };
 
 }  // namespace
 
-Kernels avx512_kernels(Format format) { return kernels_for<Avx512>(format); }
+Kernels avx512_kernels(Format format, bool in_integers) { return kernels_for<Avx512>(format, in_integers); }
 
 }  // namespace nybble::cpu

@@ -5,23 +5,30 @@
 
 namespace nybble::cpu {
 
-constexpr int kDotColumnFloats = 2 * kAtomCols;  // See Kernels::dot.
+constexpr int kDotColumnFloats = 2 * kAtomCols;  // The most that an atom column of a token takes for `dot`,
+constexpr int kBlockColumnFloats = kAtomCols;    // and for `block`.
 constexpr int kBlockStrips = 4;
 constexpr int kBlockRows = kBlockStrips * kAtomRows;
 constexpr int kBlockTokens = 264;  // A multiple of every tile_tokens. Their 256 columns of x stay in L2.
 
-struct Kernels {
-  /// The 16 sums of one strip with one token, in unit weights. Per atom column, `x` is
-  /// [plane][element][t][w]: each activation where its weight sits in a quad's words, so twice over.
-  void (*dot)(const char* strip, int64_t columns, const float* x, float* sums);
+using Column = float[kAtomCols];
 
-  /// sums[token][kBlockRows] for up to kBlockStrips strips. `x` is [tile][padded k][tile_tokens].
+/// Each product reads its input a column after another, in a layout that its `lay_out` writes.
+struct Kernels {
+  /// The 16 sums of one strip with one token, in unit weights.
+  void (*dot)(const char* strip, int64_t columns, const float* x, float* sums);
+  void (*lay_out_for_dot)(const Column& values, float* out);
+  int dot_floats;
+
+  /// sums[token][kBlockRows] for up to kBlockStrips strips. `x` is [tile][column][block_floats][tile_tokens].
   void (*block)(const char* strips, int count, int64_t columns, const float* x, int tiles, float* sums);
-  int tile_tokens;
+  void (*lay_out_for_block)(const Column& values, float* out);
+  int block_floats, tile_tokens;
 };
 
-Kernels portable_kernels(Format format);
-Kernels avx2_kernels(Format format);
-Kernels avx512_kernels(Format format);
+/// `in_integers` is for FP4 weights, and an input that `int8` has rounded.
+Kernels portable_kernels(Format format, bool in_integers);
+Kernels avx2_kernels(Format format, bool in_integers);
+Kernels avx512_kernels(Format format, bool in_integers);
 
 }  // namespace nybble::cpu

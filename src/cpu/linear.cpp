@@ -1,6 +1,5 @@
-// The CPU driver: lays the activations out as F32, deals strips to threads, and finishes their sums.
+// The CPU driver: lays the activations out, deals strips to threads, and finishes their sums.
 #include <algorithm>
-#include <array>
 
 #include "cpu/backend.h"
 #include "cpu/kernels.h"
@@ -15,29 +14,6 @@ constexpr int64_t kMostDotTokens = 4;
 constexpr int64_t kThreadedWork = 1 << 16;
 
 bool goes_by_dots(const LinearArgs& args) { return args.x.rows <= kMostDotTokens && !args.batch_invariant; }
-
-using Column = std::array<float, kAtomCols>;
-
-/// One atom column of one token, with zeros past the end of either.
-Column read_column(const Matrix& x, int64_t token, int64_t column) {
-  Column values{};
-  const int64_t col = column * kAtomCols;
-  if (token < x.rows) read_floats(x, token, col, std::min<int64_t>(kAtomCols, x.cols - col), values.data());
-  return values;
-}
-
-template <Format kFormat>
-void spread_for_dot(const Column& values, float* out) {
-  static constexpr auto kSource = [] {
-    std::array<uint8_t, kDotColumnFloats> k{};
-    for (int i = 0; i < kDotColumnFloats; ++i) {
-      const int elements = word_elements(kFormat);
-      k[i] = static_cast<uint8_t>(element_k(kFormat, i / 16 / elements, i / 4 % 4, i % 4, i / 16 % elements));
-    }
-    return k;
-  }();
-  for (int i = 0; i < kDotColumnFloats; ++i) out[i] = values[kSource[i]];
-}
 
 class Driver {
  public:
@@ -57,18 +33,26 @@ class Driver {
     return static_cast<const char*>(args_.weight.data) + layout_.atom(index, 0);
   }
 
+  /// One atom column of one token, with zeros past the end of either.
+  void lay_out(void (*write)(const Column&, float*), int64_t token, int64_t column, float* out) const {
+    const Matrix& x = args_.x;
+    const int64_t col = column * kAtomCols;
+    Column values{};
+    if (token < x.rows) read_floats(x, token, col, std::min<int64_t>(kAtomCols, x.cols - col), values);
+    write(values, out);
+  }
+
   void by_dots() const {
     const int64_t tokens = args_.x.rows, columns = layout_.columns;
-    const auto spread = is_fp4(layout_.format) ? spread_for_dot<Format::nvfp4> : spread_for_dot<Format::fp8>;
 #pragma omp for
     for (int64_t i = 0; i < tokens * columns; ++i) {
-      spread(read_column(args_.x, i / columns, i % columns), x_ + i * kDotColumnFloats);
+      lay_out(kernels_.lay_out_for_dot, i / columns, i % columns, x_ + i * kernels_.dot_floats);
     }
 #pragma omp for schedule(guided) nowait
     for (int64_t s = 0; s < layout_.strips; ++s) {
       for (int64_t token = 0; token < tokens; ++token) {
         float sums[kAtomRows];
-        kernels_.dot(strip(s), columns, x_ + token * columns * kDotColumnFloats, sums);
+        kernels_.dot(strip(s), columns, x_ + token * columns * kernels_.dot_floats, sums);
         finish(token, s * kAtomRows, kAtomRows, sums);
       }
     }
@@ -83,8 +67,8 @@ class Driver {
 #pragma omp for
       for (int64_t i = 0; i < tiles * columns; ++i) {
         for (int64_t lane = 0; lane < width; ++lane) {
-          const Column values = read_column(args_.x, first + i / columns * width + lane, i % columns);
-          for (int k = 0; k < kAtomCols; ++k) x_[(i * kAtomCols + k) * width + lane] = values[k];
+          lay_out(kernels_.lay_out_for_block, first + i / columns * width + lane, i % columns,
+                  x_ + i * kernels_.block_floats * width + lane);
         }
       }
 #pragma omp for schedule(dynamic)
@@ -115,12 +99,16 @@ class Driver {
   float* x_;
 };
 
-Kernels kernels_of([[maybe_unused]] Kernel kernel, Format format) {
+Kernels kernels_of([[maybe_unused]] Kernel kernel, const Product& args) {
+  const Format format = args.weight.shape.format;
+  const bool is_rounded = args.token_scales != nullptr;
+  const bool in_integers = is_fp4(format) && is_rounded && args.activations.mode == Activations::int8;
 #ifdef __x86_64__
-  if (kernel == Kernel::cpu_avx512) return avx512_kernels(format);
-  if (kernel == Kernel::cpu_avx2) return avx2_kernels(format);
+  if (kernel == Kernel::cpu_avx512 && (!in_integers || __builtin_cpu_supports("avx512vnni")))
+    return avx512_kernels(format, in_integers);
+  if (kernel != Kernel::cpu_portable) return avx2_kernels(format, in_integers);
 #endif
-  return portable_kernels(format);
+  return portable_kernels(format, in_integers);
 }
 
 }  // namespace
@@ -139,13 +127,14 @@ size_t workspace_bytes(const LinearArgs& args) {
   constexpr int kWidestTile = 12;
   const int64_t tokens = args.x.rows;
   const int64_t column_floats =
-      goes_by_dots(args) ? tokens * kDotColumnFloats
-                         : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kAtomCols;
+      goes_by_dots(args)
+          ? tokens * kDotColumnFloats
+          : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kBlockColumnFloats;
   return PackedLayout(args.weight.shape).columns * column_floats * sizeof(float);
 }
 
 void linear(const Product& args, Kernel kernel, float* workspace) {
-  Driver(args, kernels_of(kernel, args.weight.shape.format), workspace).run();
+  Driver(args, kernels_of(kernel, args), workspace).run();
 }
 
 }  // namespace nybble::cpu

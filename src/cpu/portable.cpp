@@ -8,6 +8,8 @@ struct Portable {
   static constexpr int kLanes = 4, kTileTokens = 2;
   using Floats = float __attribute__((vector_size(16)));
   using Words = uint32_t __attribute__((vector_size(16)));
+  using Shorts = int16_t __attribute__((vector_size(16)));
+  using Bytes = uint8_t __attribute__((vector_size(16)));
 
   static Words widen_bytes(const char* bytes) {
     return Words{load<uint8_t>(bytes, 0), load<uint8_t>(bytes, 1), load<uint8_t>(bytes, 2),
@@ -26,6 +28,30 @@ struct Portable {
     for (int e = 0; e < 4; ++e) out[e] = minifloat<8, 3, 7 + 8>(words << (24 - 8 * e));
   }
 
+  static Words look_up(const ByteTable& table, Words words) {
+    auto bytes = reinterpret_cast<Bytes>(words);
+    for (int i = 0; i < 16; ++i) bytes[i] = table[bytes[i]];
+    return reinterpret_cast<Words>(bytes);
+  }
+
+  static Words negate(Words bytes) { return reinterpret_cast<Words>(-reinterpret_cast<Bytes>(bytes)); }
+
+  static Words mac(Words sums, Words u, Words s) {
+    using Unsigned = uint16_t __attribute__((vector_size(16)));
+    const auto left = reinterpret_cast<Unsigned>(u), right = reinterpret_cast<Unsigned>(s);
+    const auto top_byte = [](Unsigned v) {
+      return reinterpret_cast<Unsigned>(reinterpret_cast<Shorts>(v) >> 8);
+    };
+    return reinterpret_cast<Words>(reinterpret_cast<Unsigned>(sums) + (left & 0xFF) * top_byte(right << 8) +
+                                   (left >> 8) * top_byte(right));
+  }
+
+  static Floats total(Words sums) {
+    using Ints = int32_t __attribute__((vector_size(16)));
+    return __builtin_convertvector(
+        (reinterpret_cast<Ints>(sums << 16) >> 16) + (reinterpret_cast<Ints>(sums) >> 16), Floats);
+  }
+
   /// minifloat_value() on the top kBits of each word, with its sign.
   template <int kBits, int kMantissa, int kBias>
   static Floats minifloat(Words top) {
@@ -39,6 +65,8 @@ struct Portable {
 
 }  // namespace
 
-Kernels portable_kernels(Format format) { return kernels_for<Portable>(format); }
+Kernels portable_kernels(Format format, bool in_integers) {
+  return kernels_for<Portable>(format, in_integers);
+}
 
 }  // namespace nybble::cpu

@@ -29,7 +29,9 @@ NYBBLE_HD constexpr bool is_fp4(Activations mode) {
   return mode == Activations::nvfp4 || mode == Activations::mxfp4;
 }
 
-NYBBLE_HD constexpr bool is_fp8(Activations mode) { return mode != Activations::automatic && !is_fp4(mode); }
+NYBBLE_HD constexpr bool is_fp8(Activations mode) {
+  return mode != Activations::automatic && mode != Activations::int8 && !is_fp4(mode);
+}
 
 /// Whether Blackwell multiplies it with a weight of the same name.
 NYBBLE_HD constexpr bool has_native_form(Activations mode) {

@@ -79,7 +79,7 @@ void check(const ExpertsArgs& args) {
         "and {}",
         static_cast<int>(function), alpha, limit, shift);
   }
-  check_activation_scale(args.activations);
+  check_activation_options(args.activations, args.device);
   if (args.input_scales != nullptr) {
     if (!has_tensor_scale(args.activations.mode))
       fail("expected input scales for nvfp4 or fp8_tensor only, found them for {}",

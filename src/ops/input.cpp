@@ -56,8 +56,10 @@ InputLayout shared_layout(const Matrix& x, Activations mode, const Device& devic
 
 }  // namespace
 
-void check_activation_scale(const ActivationOptions& options) {
+void check_activation_options(const ActivationOptions& options, const Device& device) {
   const std::string_view mode = name(options.mode);
+  if (options.mode == Activations::int8 && device.is_cuda())
+    fail("activations int8 expect the CPU, found a GPU");
   if (options.scale == 0) return;
   if (options.scale < 0 || !std::isnormal(options.scale) || !has_tensor_scale(options.mode)) {
     fail(
@@ -108,7 +110,7 @@ size_t quantized_input_bytes(const Matrix& x, Activations mode, const Device& de
 QuantizedInput quantize_input(const Matrix& x, const ActivationOptions& options, void* buffer,
                               const Device& device) {
   const InputLayout layout = shared_layout(x, options.mode, device);
-  check_activation_scale(options);
+  check_activation_options(options, device);
   check_pointer("the quantised input", buffer, device.is_cuda() ? 256 : 16);
   if (x.rows > 0) {
     check_pointer("the input", x.data, size_of(x.dtype));

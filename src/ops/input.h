@@ -5,7 +5,7 @@
 
 namespace nybble {
 
-void check_activation_scale(const ActivationOptions& options);
+void check_activation_options(const ActivationOptions& options, const Device& device);
 
 /// Throws if the options make a token depend on its batch.
 void check_batch_invariant(const ActivationOptions& options);

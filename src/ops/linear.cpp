@@ -28,7 +28,7 @@ void check_activations(const LinearArgs& args) {
   const ActivationOptions& options = args.activations;
   const std::string_view mode = name(options.mode);
   if (args.batch_invariant) check_batch_invariant(options);
-  check_activation_scale(options);
+  check_activation_options(options, args.device);
   if (options.mode == Activations::w8a8 && args.weight.shape.format != Format::nvfp4) {
     fail("activations w8a8 expect a weight in nvfp4, found {}, for which fp8 is as fast",
          name(args.weight.shape.format));

@@ -16,7 +16,7 @@ constexpr std::array kKernels{"automatic"sv,    "cpu_portable"sv, "cpu_avx2"sv, 
                               "decode_sm80"sv,  "decode_sm90"sv,  "expand_cublaslt"sv, "prefill_sm90"sv,
                               "prefill_sm80"sv, "prefill_fp8"sv,  "native_cublaslt"sv};
 constexpr std::array kActivations{"auto"sv,  "fp8"sv,   "fp8_tensor"sv, "fp8_block"sv, "fp8_block_e8m0"sv,
-                                  "mxfp8"sv, "mxfp4"sv, "nvfp4"sv,      "w8a8"sv};
+                                  "mxfp8"sv, "mxfp4"sv, "nvfp4"sv,      "w8a8"sv,      "int8"sv};
 
 template <class Enum>
 std::string_view name_in(std::span<const std::string_view> names, Enum value, const char* what) {

@@ -48,7 +48,7 @@ void run(const ProduceArgs& args, Arena arena) {
   check_input(x, args.device);
   check_producer(args.producer, x);
   check_transform("a transform", args.transform, x.cols);
-  check_activation_scale(args.activations);
+  check_activation_options(args.activations, args.device);
   if (args.batch_invariant) check_batch_invariant({mode, scale});  // A producer applies no threshold.
   if (mode == Activations::automatic || is_given(args.y))
     check_matrix("the output", args.y, x.rows, x.cols, x.dtype);

@@ -30,6 +30,14 @@ NYBBLE_HD float finite_max(const float* values, int count) {
 #endif
 }
 
+/// The least power of two that fits `max` into 127 steps. Their multiples are exact in BF16.
+NYBBLE_HD float int8_step(float max) {
+  return float_of((greater((bits_of(max) + 0x1FFFF) >> 23, 27U) - 6) << 23);
+}
+
+/// Ties to even; for magnitudes under 2^22.
+NYBBLE_HD float round_to_integer(float value) { return value + 0x1.8p23F - 0x1.8p23F; }
+
 /// `to` is aligned to 16 bytes.
 template <int kCount>
 NYBBLE_HD void store_words(std::byte* to, const uint32_t (&words)[kCount]) {
@@ -133,6 +141,9 @@ struct InputQuantizer {
       has_tensor_scale(layout.mode) ? write_e4m3<false>(to, values, step)
                                     : write_e4m3<true>(to, values, step);
     } else {
+#ifndef __CUDA_ARCH__
+      if (layout.mode == Activations::int8) return write_int8(to, values);
+#endif
       const float halves[] = {finite_max(values, 16), finite_max(values + 16, 16)};
       float scales[2];
       NYBBLE_UNROLL
@@ -233,6 +244,15 @@ struct InputQuantizer {
     const bool ordinary = false;
 #endif
     ordinary ? round_wide<kFp4, true>(values, scales, outer) : round_wide<kFp4, false>(values, scales, outer);
+    store_wide(to, x.dtype, values);
+  }
+
+  void write_int8(std::byte* to, InputRun& values) const {
+    const float step = int8_step(finite_max(values, kInputRun)), inverse = 1 / step;
+    for (float& value : values) {
+      const float rounded = wide_value(round_to_integer(value * inverse), step, x.dtype);
+      value = magnitude_bits(value) < kInfBits ? rounded : value;
+    }
     store_wide(to, x.dtype, values);
   }
 

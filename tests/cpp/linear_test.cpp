@@ -255,6 +255,38 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
   }
 }
 
+/// All sums are at their largest in the last case, where 16 bits would be too few for anything more.
+TEST_P(Linear, Int8ActivationsAreMultipliedExactlyOnTheCpu) {
+  Rng rng(19);
+  const ActivationOptions options{Activations::int8};
+  const Launcher quantising = [&](LinearArgs args) { args.activations = options, launch(args); };
+  if (device().is_cuda()) {
+    EXPECT_TRUE(refuses("int8 expect the CPU", [&] {
+      quantising({.weight = {{Format::mxfp4, 1, 32}},
+                  .x = {nullptr, DType::bf16, 1, 32},
+                  .y = {nullptr, DType::bf16, 1, 1},
+                  .device = device()});
+    }));
+    return;
+  }
+  const auto check = [&](const HostWeight& weight, const Dense& x) {
+    const Dense y = run(pack_on(device(), weight).weight, x, nullptr, quantising);
+    EXPECT_TRUE(matches(y, reference_linear(weight.view(), rounded(x, options).view(), {})))
+        << name(weight.shape.format) << ", " << x.rows << " tokens of " << name(x.dtype);
+  };
+  for (const Format format : {Format::nvfp4, Format::mxfp4, Format::mxfp8}) {
+    for (const int64_t tokens : {1, 4, 29}) {
+      HostWeight weight = HostWeight({format, 70, 608}).randomize(rng);
+      for (const DType dtype : dtypes()) check(weight, Dense(dtype, tokens, 608, 3, 1).randomize(rng, 3));
+      if (!is_fp4(format)) continue;
+      for (const uint8_t sixes : {0x77, 0xFF}) {
+        std::ranges::fill(weight.codes, sixes);
+        for (const float value : {127.F, -127.F}) check(weight, Dense(DType::f32, tokens, 608).fill(value));
+      }
+    }
+  }
+}
+
 /// The sample of rows has the last one, and that of tokens leaves out the zeros.
 TEST_P(Linear, TheLiveCheckTellsRightFromWrongFromUnchecked) {
   Rng rng(18);

@@ -35,6 +35,20 @@ def test_fp8_rules(mode, device):
     )
 
 
+@pytest.mark.parametrize("tokens", [3, 19])
+def test_int8_rules(tokens):
+    layer, x = make("int8", "cpu"), (torch.randn(tokens, 384) * torch.randn(384).exp()).bfloat16()
+    runs = x.float().view(tokens, -1, 32)
+    steps = 2 ** (runs.abs().amax(-1, keepdim=True) / 127).log2().ceil()
+    assert_is_product(layer(x), ((runs / steps).round() * steps).view(x.shape), layer)
+    clean, x[0], x[1, 7], x[2, 380] = layer(x), 0, torch.nan, torch.inf
+    assert torch.equal(layer(x)[0], layer.bias.bfloat16())
+    assert not layer(x)[1:3].isfinite().any()
+    assert torch.equal(layer(x)[3:], clean[3:])
+    x = torch.randn(128, 384)
+    assert 0.007 < relative_error(layer(x) - layer.bias, x @ layer.dequantize().T) < 0.009
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_zeros_nan_and_the_largest_values(mode, device):
     layer, x = make(mode, device), torch.randn(4, 384, device=device).half()

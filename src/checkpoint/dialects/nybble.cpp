@@ -36,8 +36,9 @@ Layer read_layer(const std::string& module, const Json& entry, const TensorMap& 
   const auto* dense_form = std::ranges::find(kDenseForms, form.empty() ? "weight" : form);
   if (dense_form == std::end(kDenseForms))
     fail("expected a dense_form out of {}, found '{}'", fmt::join(kDenseForms, ", "), form);
-  if (activations == name(Activations::w8a8))
-    fail("expected activations fp8, found w8a8, which is chosen at run time");
+  const Activations mode = activations.empty() ? Activations::automatic : parse_activations(activations);
+  if (mode != as_stored(mode))
+    fail("expected activations {}, found {}, which is chosen at run time", name(as_stored(mode)), name(mode));
   Layer layer{
       .module = module,
       .shape = {parse_format(text_in(entry, "format")), count_in(entry, "rows"), count_in(entry, "cols")},
@@ -45,7 +46,7 @@ Layer read_layer(const std::string& module, const Json& entry, const TensorMap& 
       .e5m2 = flag_in(entry, "e5m2"),
       .row_scales_divide = flag_in(entry, "row_scales_divide"),
       .input_scale_divides = flag_in(entry, "input_scale_divides"),
-      .activations = activations.empty() ? Activations::automatic : parse_activations(activations),
+      .activations = mode,
       .exact_tokens = count_in(entry, "exact_tokens"),
       .input_blocks = transform_in(entry, "input_blocks"),
       .output_blocks = transform_in(entry, "output_blocks"),
