@@ -83,7 +83,7 @@ add_library(nybble STATIC
   src/quant/transforms.cpp
   src/support/text.cpp)
 add_library(nybble::nybble ALIAS nybble)
-target_include_directories(nybble PUBLIC include)
+target_include_directories(nybble PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>)
 target_compile_features(nybble PUBLIC cxx_std_20)
 
 # What our own code needs, and the library's users do not.
@@ -92,7 +92,7 @@ target_include_directories(nybble_internal INTERFACE include src)
 target_compile_definitions(nybble_internal INTERFACE
   NYBBLE_CUDA=$<BOOL:${NYBBLE_CUDA}> NYBBLE_VERSION="${PROJECT_VERSION}")
 target_link_libraries(nybble_internal INTERFACE fmt::fmt-header-only OpenMP::OpenMP_CXX)
-target_link_libraries(nybble PRIVATE nybble_internal)
+target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::OpenMP_CXX)
 
 # Nobody traps on floating-point exceptions, and saying so lets the codecs' selects vectorise.
 target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math>)
@@ -106,7 +106,8 @@ endif()
 
 if(NYBBLE_CUDA)
   # The runtime is static and cuBLASLt is opened on first use, so a CUDA build starts on any machine.
-  target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static ${CMAKE_DL_LIBS})
+  target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static)
+  target_link_libraries(nybble PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_sources(nybble PRIVATE
     src/cuda/attention.cu src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/finish.cu src/cuda/mma.cu
     src/cuda/experts.cpp src/cuda/experts_route.cu
@@ -131,13 +132,16 @@ endif()
 # ---- Checkpoints, benchmarks and the command line: shared by the native program and the Python package ----
 
 # It sees nothing of CUDA, so a compiler cache serves every kind of build.
-add_library(nybble_checkpoint OBJECT src/checkpoint/all.cpp src/checkpoint/dialects/all.cpp)
-target_include_directories(nybble_checkpoint PRIVATE include src)
+add_library(nybble_checkpoint STATIC src/checkpoint/all.cpp src/checkpoint/dialects/all.cpp)
+add_library(nybble::checkpoint ALIAS nybble_checkpoint)
+set_target_properties(nybble_checkpoint PROPERTIES EXPORT_NAME checkpoint)
+target_include_directories(nybble_checkpoint PRIVATE src)
 target_compile_definitions(nybble_checkpoint PRIVATE NYBBLE_VERSION="${PROJECT_VERSION}")
-target_compile_options(nybble_checkpoint PRIVATE 
+target_compile_options(nybble_checkpoint PRIVATE
   $<$<CONFIG:Release>:-O2> $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)
-target_link_libraries(nybble_checkpoint PUBLIC
-  fmt::fmt-header-only nlohmann_json::nlohmann_json OpenMP::OpenMP_CXX OpenSSL::Crypto)
+target_link_libraries(nybble_checkpoint PUBLIC nybble
+  $<BUILD_INTERFACE:fmt::fmt-header-only> $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>
+  PRIVATE OpenMP::OpenMP_CXX OpenSSL::Crypto)
 
 add_library(nybble_tools STATIC
   src/bench/bench.cpp
@@ -163,6 +167,7 @@ else()
   add_executable(nybble_cli src/cli/main.cpp)
   set_target_properties(nybble_cli PROPERTIES OUTPUT_NAME nybble)
   target_link_libraries(nybble_cli PRIVATE nybble_tools)
+  include(cmake/package.cmake)
 endif()
 
 if(NYBBLE_TESTS)

@@ -1,6 +1,7 @@
 // The whole public API.
 #pragma once
 
+#include "nybble/checkpoint.h"
 #include "nybble/decoder.h"
 #include "nybble/experts.h"
 #include "nybble/fused.h"

@@ -17,6 +17,7 @@
 #include "checkpoint/policy.cpp"
 #include "checkpoint/presets.cpp"
 #include "checkpoint/quantize.cpp"
+#include "checkpoint/reader.cpp"
 #include "checkpoint/runnable.cpp"
 #include "checkpoint/safetensors.cpp"
 #include "checkpoint/selection.cpp"

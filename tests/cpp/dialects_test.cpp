@@ -61,6 +61,49 @@ Sample sample(std::string_view name) {
   return *std::ranges::find(all, name, &Sample::name);
 }
 
+TEST_F(Dialects, TheReadersLayersComputeTheirDenseWeights) {
+  Rng rng(3);
+  for (const Sample& one : samples(1)) {
+    const Checkpoint files = write_layers(at(one.name), one.layers);
+    const CheckpointReader reader(at(one.name));
+    ASSERT_EQ(reader.layers().size(), files.layers.size());
+    for (const Layer& layer : files.layers) {
+      SCOPED_TRACE(one.name + ", " + layer.module);
+      const auto load = [&](int64_t expert) { return reader.load(layer.module, DType::f32, {}, expert); };
+      if (!layer.obstacle().empty()) {
+        EXPECT_TRUE(refuses(layer.obstacle(), [&] { load(0); }));
+        continue;
+      }
+      EXPECT_TRUE(refuses("expected an expert from 0", [&] { load(layer.matrices()); }));
+      const LoadedLayer loaded = load(layer.matrices() - 1);
+      EXPECT_EQ(loaded.checkpoint_activations.mode, layer.activations);
+
+      // A token of zeros draws out the bias.
+      const auto [format, rows, cols] = layer.shape;
+      Dense x = Dense(DType::f32, 2, cols).randomize(rng), y(DType::f32, 2, rows);
+      for (int64_t k = 0; k < cols; ++k) x.set(1, k, 0);
+      const FusedArgs args{{&loaded.projection, 1}, x.view(), y.view_of(y.bytes.data())};
+      fused_linear(args, Buffer(workspace_bytes(args), {}).span());
+      const std::vector<float> dense = read_dense(layer, {layer.matrices() - 1, 0, rows});
+      std::vector<float> found(rows), expected(rows), bias(rows);
+      for (int64_t row = 0; row < rows; ++row) {
+        bias[row] = y.at(1, row), found[row] = y.at(0, row), expected[row] = bias[row];
+        for (int64_t k = 0; k < cols; ++k) expected[row] += dense[row * cols + k] * x.at(0, k);
+      }
+      Difference difference;
+      difference.add(found, expected);
+      EXPECT_LT(difference.relative_error(), 1e-5);
+      if (layer.has(Part::bias) && layer.output_blocks.size == 0) {
+        EXPECT_EQ(bias, layer[Part::bias].floats());
+      }
+    }
+    const auto& [name, tensor] = *files.plain.begin();
+    EXPECT_EQ(reader.plain(name), tensor.floats());
+    EXPECT_TRUE(refuses("found 'absent'", [&] { reader.load("absent", DType::f32); }));
+    EXPECT_TRUE(refuses("found 'absent'", [&] { reader.plain("absent"); }));
+  }
+}
+
 TEST_F(Dialects, EveryPairRoundTrips) {
   for (const uint64_t seed : {1, 2}) {
     for (const Sample& one : samples(seed)) {
