@@ -1,5 +1,6 @@
 """The packed replacement for torch.nn.Linear."""
 
+import sys
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple, Self
@@ -85,8 +86,7 @@ class Linear(nn.Module):
         super().__init__()
         self.in_features, self.out_features, self.format = in_features, out_features, format
         self._set_activations(activations, exact_tokens=exact_tokens)
-        # To a checkpoint, w8a8 is only one way to run FP8 activations.
-        self._stored_activations = "fp8" if activations == "w8a8" else activations, None, False, exact_tokens
+        self._stored_activations = _ops.stored_mode(activations), None, False, exact_tokens
         self._spread = 0
         # The packed bytes are integers, which `to(dtype)` leaves alone; the empty buffer follows it instead.
         packed = torch.zeros(_core.packed_bytes(self._shape), dtype=torch.uint8, device=device)
@@ -168,6 +168,12 @@ class Linear(nn.Module):
     def weight(self) -> Tensor:
         size, like = (self.out_features, self.in_features), self._no_elements
         return Tensor._make_wrapper_subclass(_WeightStandIn, size, dtype=like.dtype, device=like.device)
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
+        """PEFT walks a model before it adapts it, whichever of the two packages was imported first."""
+        if not is_compiling() and "peft.tuners.lora.model" in sys.modules:
+            from . import _peft  # noqa: F401
+        return super().named_modules(*args, **kwargs)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"

@@ -114,7 +114,8 @@ class _Quantizer(HfQuantizer):
 
     @property
     def is_trainable(self) -> bool:
-        return False
+        """Adapters are. Packed weights stay frozen."""
+        return True
 
     @property
     def is_compileable(self) -> bool:
