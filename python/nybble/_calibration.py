@@ -118,7 +118,9 @@ class Calibration:
             self._round_wave(wave, run_all, tensors, rounded)
         return rounded
 
-    def _junction(self, block: Block, tensors: Tensors, order: list[str], group: Group, x: Tensor) -> str | None:
+    def _junction(
+        self, block: Block, tensors: Tensors, order: list[str], group: Group, x: Tensor
+    ) -> str | None:
         """Where a lone layer's output has just been added to the residual stream, if it is.
 
         Such a layer can also make up for the errors that the stream carries.
@@ -127,7 +129,9 @@ class Calibration:
         if others or layer.out_features != x.shape[-1]:
             return None
         from ._moments import _RES  # TUNE
-        if _RES == 0 or (_RES == 1 and name != order[-1]): return None  # TUNE
+
+        if _RES == 0 or (_RES == 1 and name != order[-1]):
+            return None  # TUNE
         for junction in [*order[order.index(name) + 1 :][:1], Block.OUTPUT]:
             before = block.look(tensors, 0, x, name, junction)[1]
             if before.shape != x.shape:

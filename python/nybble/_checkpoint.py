@@ -9,12 +9,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from . import _core, _hub
+from . import _core, _hub, _ops
 from ._core import Error
 from ._dense_experts import holds_experts
 from ._dtypes import torch_dtype
 from ._errors import naming
 from ._experts import Experts
+from ._extras import Portable
 from ._linear import Linear
 from ._slabs import slabs
 from ._stored_experts import StoredExperts, owner_of
@@ -122,11 +123,14 @@ class Source:
         new = Linear(
             cols, old.out_features, old.bias is not None, format=format, device="meta", dtype=old.weight.dtype
         )
+        self.set_activations(new, layer)
+        return new.train(old.training)
+
+    def set_activations(self, new: Linear, layer: _core.Layer) -> None:
         new._stored_activations = stored_mode, _, _, exact_tokens = layer.activations
         mode = self._mode(layer)
         scale = layer.usable_input_scale if mode == stored_mode and mode in ("nvfp4", "fp8_tensor") else 0.0
         new._set_activations(mode, scale, exact_tokens if self.activations == "checkpoint" else 0)
-        return new.train(old.training)
 
     def fill(self, layers: list[tuple[Linear, _core.Layer, torch.device]]) -> None:
         memory = slabs([(_core.packed_bytes(target._shape), device) for target, _, device in layers])
@@ -138,11 +142,18 @@ class Source:
         spread = self.checkpoint.pack(layer, target.out_features, on_host)
         target._packed = packed.to("meta")  # So that the bytes are taken over, not copied.
         target._set_packed(packed.copy_(on_host), spread)
+        with naming(layer.module):
+            target._set_extras(self.extras_of(layer))
+
+    def extras_of(self, layer: _core.Layer) -> Portable:
         extras = {name: self._read_shared(stored) for name, stored in layer.extras}
         if any(size for size, _, _ in layer.blocks):
             extras["blocks"] = torch.tensor(layer.blocks, dtype=torch.int64, device="cpu")
-        with naming(layer.module):
-            target._set_extras(extras)
+        return extras
+
+    def read_matrix(self, layer: _core.Layer, expert: int = 0) -> _ops.Weight:
+        weight = _ops.empty_weight(layer.shape, "cpu")
+        return weight._replace(divide=self.checkpoint.read_matrix(layer, expert, weight.arrays))
 
     def _read_shared(self, stored: _core.StoredTensor) -> Tensor:
         """Many layers may name one matrix."""
@@ -151,7 +162,7 @@ class Source:
         return self._read[stored.name]
 
     def read(self, stored: _core.StoredTensor) -> Tensor:
-        tensor = torch.empty(stored.shape, dtype=torch_dtype(stored))
+        tensor = torch.empty(stored.shape, dtype=torch_dtype(stored), device="cpu")
         stored.read_into(tensor)
         self.checkpoint.release_pages()
         return tensor

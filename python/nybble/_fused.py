@@ -65,6 +65,16 @@ def fused_linear(
         norm.weight if norm else None,
         *(tensor for part in parts for tensor in (part[0], part[3])),
     )
+    return launch(x, parts, swiglu, residual, norm)
+
+
+def launch(
+    x: Tensor,
+    parts: list["_core._Projection"],
+    swiglu: bool,
+    residual: Tensor | None = None,
+    norm: Norm | None = None,
+) -> Tensor:
     rows = sum(len(weight) if shape is None else shape[1] for weight, shape, *_ in parts)
     y = x.new_empty((*x.shape[:-1], rows // 2 if swiglu else rows))
     _ops.with_workspace(

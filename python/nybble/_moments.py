@@ -1,13 +1,13 @@
 """What calibration knows of a layer's input."""
 
 import math
+import os  # TUNE
 
 import torch
 from torch import Tensor
 
 from ._core import Error
 
-import os  # TUNE
 _DAMPING, _DOUBT, _TRUST, _RES = eval(os.environ.get("TUNE", "0.005, 0.1, 0.75, 2"))  # TUNE
 
 
@@ -56,7 +56,10 @@ class Moments:
         pull = self._pull if self._drift is None else weight @ self._drift
         if pull is None:
             return weight
-        return weight + _TRUST * torch.cholesky_solve(pull.double().T, torch.linalg.cholesky(self._damped())).T.float()
+        return (
+            weight
+            + _TRUST * torch.cholesky_solve(pull.double().T, torch.linalg.cholesky(self._damped())).T.float()
+        )
 
     def _damped(self) -> Tensor:
         assert self._squares is not None

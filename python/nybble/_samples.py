@@ -35,7 +35,7 @@ def evaluating(model: nn.Module) -> Iterator[None]:
 
 
 def quick_copy(model: nn.Module, in_fp8: Iterable[nn.Module] = ()) -> nn.Module:
-    """For the CPU, where float32 is often several times as fast as 16 bits, and packed weights faster still."""
+    """For the CPU, where float32 is often much faster than 16 bits, and packed weights faster still."""
     if not all(parameter.is_cpu for parameter in model.parameters()):
         return model
     packed = [layer for layer in in_fp8 if type(layer) is nn.Linear]

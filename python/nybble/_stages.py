@@ -59,7 +59,9 @@ class Block:
         result: Tensor = hidden_of(output)
         return result
 
-    def look(self, tensors: Tensors, batch: int, hidden: Tensor, layer: str, later: str | None) -> tuple[Tensor, Tensor]:
+    def look(
+        self, tensors: Tensors, batch: int, hidden: Tensor, layer: str, later: str | None
+    ) -> tuple[Tensor, Tensor]:
         """Runs only as far as it must for a layer's input, and for that of a later module or the OUTPUT.
 
         What does not come to pass is empty.

@@ -73,34 +73,60 @@ class StoredExperts:
         """The plain tensors that it takes."""
         return {bias.name for of_role in self._biases for bias in of_role} if self._stacked else set()
 
-    def fill(self, device: torch.device) -> Experts:
-        """An expert at a time, so that nothing else of any size exists beside the packed bytes."""
-        new, checkpoint = self.new, self._source.checkpoint
-        for stack in new._stacks:
+    def fill(
+        self, device: torch.device, experts: range | None = None, rank: int = 0, ranks: int = 1
+    ) -> Experts:
+        """An expert at a time, so that nothing else of any size exists beside the packed bytes.
+
+        It may be only some of the experts, and one rank's share of their intermediate channels.
+        """
+        new, source = self.new, self._source
+        experts = range(new.num_experts) if experts is None else experts
+        hidden, inner = range(new.hidden_size), self._share(rank, ranks)
+        cuts = [(inner, hidden), (inner, hidden), (hidden, inner)]
+        new.num_experts, new.intermediate_size = len(experts), len(inner)
+        new.first_expert += experts.start
+        for stack, (rows, cols) in zip(new._stacks, cuts, strict=True):
+            stack.shape = stack.shape[0], len(rows), len(cols)
+            stack._packed = stack._packed.new_empty((len(experts), _core.packed_bytes(stack.shape)))
             stack.allocate(device)
 
         def read(role: int, expert: int) -> _ops.Weight:
-            layer = self._layers[role][expert]
-            weight = _ops.empty_weight(layer.shape, "cpu")
-            divide = checkpoint.read_matrix(layer, expert if self._stacked else 0, weight.arrays)
-            return weight._replace(divide=divide).to(device)
+            return source.read_matrix(self._layers[role][expert], expert if self._stacked else 0).to(device)
 
-        for expert in range(new.num_experts):
+        for place, expert in enumerate(experts):
             first = read(0, expert)
             parts = _ops.halves(first, new._stored_interleaved) if self._stacked else [first, read(1, expert)]
-            for stack, of_role, part in zip(
-                new._stacks, self._layers, [*parts, read(2, expert)], strict=True
+            for stack, of_role, part, (rows, cols) in zip(
+                new._stacks, self._layers, [*parts, read(2, expert)], cuts, strict=True
             ):
+                if ranks > 1:
+                    part = _ops.cut(
+                        part, stack.shape[0], torch.arange(rows.start, rows.stop, device=device), cols
+                    )
                 with naming(of_role[expert].module):
-                    stack.put(expert, part)
+                    stack.put(place, part)
         for role, biases in enumerate(self._biases):
-            bias = torch.stack([self._source.read(stored) for stored in biases])
+            bias = torch.stack([source.read(stored) for stored in biases])
             if self._stacked:
                 bias = bias[0] if role == 2 else _ops.half(bias[0].T, role, new._stored_interleaved).T
+            bias = bias[experts.start : experts.stop, cuts[role][0].start : cuts[role][0].stop]
+            if role == 2 and rank > 0:
+                bias = torch.zeros_like(bias)
             new._stacks[role].bias = bias.to(device, self._bias_type).contiguous()
         if new._input_scales is not None:
-            new._input_scales = new._input_scales.to(device)
+            new._input_scales = new._input_scales[:, experts.start : experts.stop].to(device).contiguous()
         return new
+
+    def _share(self, rank: int, ranks: int) -> range:
+        """Whole blocks of scales, so the shares may differ by one."""
+        gate, _, down = (_ops.scale_tile(stack.shape[0]) for stack in self.new._stacks)
+        step, inner = math.lcm(gate[0], down[1]), self.new.intermediate_size
+        if (blocks := -(-inner // step)) < ranks:
+            raise Error(
+                f"{self.owner}: expected a block of {step} channels for each of {ranks} ranks, found {inner}"
+            )
+        return range(rank * blocks // ranks * step, min((rank + 1) * blocks // ranks * step, inner))
 
     def _by_role(self, layers: list[_core.Layer]) -> list[list[_core.Layer]]:
         count, left = (

@@ -108,7 +108,7 @@ def with_extras(layer, rotations=2, rank=0):
     """Gives a packed layer random rotations and channel scales, and perhaps a correction."""
     cols = layer.in_features
     extras = {
-        "channel_scales": torch.rand(cols) + 0.5,
+        "channel_scales": (torch.rand(cols) + 0.5).half(),
         "rotation_pairs": torch.rand(rotations, cols // 128, 128).argsort().flatten(1).short(),
         "rotation_angles": torch.randn(rotations, cols // 2).half(),
     }

@@ -29,10 +29,8 @@ def original(tiny_llama, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def packed(original):
-    assert (
-        run("quantize", original, folder := original.parent / "nvfp4", "--format", "nvfp4", "--method", "rtn")
-        == 0
-    )
+    folder = original.parent / "nvfp4"
+    assert run("quantize", original, folder, "--format", "nvfp4", "--method", "rtn") == 0
     return folder
 
 
