@@ -87,6 +87,7 @@ def main() -> None:
     for size in sizes:
         root = Path(sys.argv[1]) / f"nybble-{size}"
         generate(root / "bf16", size)
+        jobs: list[tuple[str, ...]]
         jobs = [("quantize", "bf16", format, "--format", format, "--method", "rtn") for format in PRESETS]
         jobs += [("convert", "nvfp4", "out", "--to", to) for to in ("modelopt", "comfyui", "nybble", "bf16")]
         jobs += [("convert", "mxfp4", "out", "--to", "comfyui")]

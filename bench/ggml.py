@@ -21,7 +21,7 @@ class Ggml:
 
     def __init__(self, folder: Path) -> None:
         self._library = [
-            ctypes.CDLL(folder / f"libggml-{n}.so", ctypes.RTLD_GLOBAL) for n in ("base", "cpu")
+            ctypes.CDLL(f"{folder}/libggml-{n}.so", ctypes.RTLD_GLOBAL) for n in ("base", "cpu")
         ][-1]
         self._backend = self._call("backend_cpu_init")
         self._call("backend_cpu_set_n_threads", self._backend, torch.get_num_threads())
@@ -31,7 +31,7 @@ class Ggml:
         # llama.cpp loads weights into the first of these that takes them, which reorders them.
         registry = self._call("backend_cpu_reg")
         address = self._call("backend_reg_get_proc_address", registry, b"ggml_backend_dev_get_extra_bufts")
-        extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value)
+        extras = ctypes.CFUNCTYPE(ctypes.POINTER(c_void_p), c_void_p)(address.value or 0)
         kinds = extras(self._call("backend_reg_dev_get", registry, 0))
         self.kinds = {"plain": self._call("backend_cpu_buffer_type")}
         for index in range(8 if self.features else 0):  # A build without AVX2 has no such order.

@@ -56,10 +56,8 @@ class Moments:
         pull = self._pull if self._drift is None else weight @ self._drift
         if pull is None:
             return weight
-        return (
-            weight
-            + _TRUST * torch.cholesky_solve(pull.double().T, torch.linalg.cholesky(self._damped())).T.float()
-        )
+        change = torch.cholesky_solve(pull.double().T, torch.linalg.cholesky(self._damped()))
+        return weight.add(change.T.float(), alpha=_TRUST)
 
     def _damped(self) -> Tensor:
         assert self._squares is not None

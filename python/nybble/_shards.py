@@ -60,10 +60,7 @@ class Shard(nn.Module):
 
     def end_in_swiglu(self) -> bool:
         """From now on gives silu(first) * second, if it has two such parts."""
-        if (
-            self._pick is None
-            and [layer.out_features * 2 for layer in self.layers] == [self.out_features] * 2
-        ):
+        if self._pick is None and len(self.layers) == 2 and len({m.out_features for m in self.layers}) == 1:
             self.out_features, self.swiglu = self.out_features // 2, True
         return self.swiglu
 
@@ -71,7 +68,9 @@ class Shard(nn.Module):
         """Of the ranks whose sums are added, one takes the bias."""
         if any(self._padding):
             x = functional.pad(x, self._padding)
-        parts = self._parts if with_bias else [(*part[:3], None, *part[4:]) for part in self._parts]
+        parts = self._parts
+        if not with_bias:
+            parts = [(*part[:3], None, *part[4:]) for part in parts]
         first, *others = (_fused.launch(x, parts[i : i + 3], self.swiglu) for i in range(0, len(parts), 3))
         y = torch.cat([first, *others], -1) if others else first
         pick = self._buffers["_pick"]

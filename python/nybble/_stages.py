@@ -73,7 +73,7 @@ class Block:
             if name == (later or layer):
                 raise Enough
 
-        with watching({name: self.modules[name] for name in (layer, later) if name in self.modules}, see):
+        with watching({name: self.modules[name] for name in self.modules if name in (layer, later)}, see):
             seen[self.OUTPUT] = self.run(tensors, batch, hidden)
         return seen.get(layer, hidden.new_empty(0)), seen.get(later, hidden.new_empty(0))
 

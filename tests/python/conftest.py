@@ -3,7 +3,10 @@ import os
 import pytest
 import torch
 import transformers
-from nybble import _core
+from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
+from nybble import _core, _hub
+
+import gpt2_as_opt
 
 HAS_GPU = torch.cuda.is_available() and _core.cuda_device_count() > 0
 
@@ -60,5 +63,22 @@ def encoder():
 
 @pytest.fixture(scope="session")
 def language_model():
-    """Likewise, with NYBBLE_TEST_LANGUAGE_MODEL."""
-    return os.environ.get("NYBBLE_TEST_LANGUAGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    """The demo's model; likewise with NYBBLE_TEST_LANGUAGE_MODEL. Not every mirror of the hub has it."""
+    name = os.environ.get("NYBBLE_TEST_LANGUAGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+    try:
+        _hub.resolve(name)
+    except _core.Error as error:
+        if not isinstance(error.__cause__, LocalEntryNotFoundError | HfHubHTTPError):
+            raise
+        pytest.skip(str(error))
+    return name
+
+
+@pytest.fixture(scope="session")
+def distilgpt2(tmp_path_factory):
+    return gpt2_as_opt.convert("distilbert/distilgpt2", tmp_path_factory.mktemp("distilgpt2"))
+
+
+@pytest.fixture(params=["language_model", "distilgpt2"])
+def real_model(request):
+    return request.getfixturevalue(request.param)

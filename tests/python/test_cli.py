@@ -86,8 +86,8 @@ def test_generate_names_its_kernels(encoder, tmp_path, device, capfd):
 
 
 @pytest.mark.network
-def test_a_real_model_answers(tmp_path, capfd):
-    folder = quantized("HuggingFaceTB/SmolLM2-135M-Instruct", tmp_path, "nvfp4")
+def test_a_real_model_answers(language_model, tmp_path, capfd):
+    folder = quantized(language_model, tmp_path, "nvfp4")
     assert run("generate", folder, "What is the capital of France?", "--max-new-tokens", "16") == 0
     out, err = capfd.readouterr()
     assert "Paris" in out

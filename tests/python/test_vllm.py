@@ -63,6 +63,15 @@ def test_the_demo_model(ranks, language_model, tmp_path):
     assert "Paris" in answer["text"]
 
 
+@pytest.mark.network
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_a_real_model_with_biases(ranks, distilgpt2, tmp_path):
+    folder = quantized(distilgpt2, tmp_path, "nvfp4")
+    prompt = transformers.AutoTokenizer.from_pretrained(folder)("Monday, Tuesday, Wednesday,").input_ids
+    answer, _ = check(folder, prompt, allowed=0.1, tensor_parallel_size=ranks, skip_tokenizer_init=False)
+    assert "Thursday" in answer["text"]
+
+
 def test_paroquant_needs_no_flag_and_splits_its_rotations(tmp_path):
     model = llama()
     nybble.quantize_(model, format="mxfp4", policy=[{"modules": "*.v_proj", "format": "keep"}, {}])
@@ -75,7 +84,8 @@ def test_paroquant_needs_no_flag_and_splits_its_rotations(tmp_path):
 
 def test_a_packed_head_biases_and_shared_key_heads_under_compilation(tmp_path):
     plain = saved(llama(attention_bias=True, num_key_value_heads=1), tmp_path)
-    assert run("quantize", plain, tmp_path / "packed", "--dialect", "modelopt", "--include", "*") == 0
+    (policy := tmp_path / "policy.json").write_text('{"rules": [{"modules": "lm_head"}, {}]}')
+    assert run("quantize", plain, tmp_path / "packed", "--dialect", "modelopt", "--policy", policy) == 0
     check(tmp_path / "packed", tensor_parallel_size=2, enforce_eager=False)
 
 
