@@ -89,8 +89,10 @@ def test_a_packed_head_biases_and_shared_key_heads_under_compilation(tmp_path):
     check(tmp_path / "packed", tensor_parallel_size=2, enforce_eager=False)
 
 
-def test_rows_that_the_model_reorders_as_it_loads(tmp_path):
-    plain = saved(model_of("GPTNeoX", hidden_size=256, intermediate_size=384), tmp_path)
+@pytest.mark.parametrize("family", ["Bloom", "GPTNeoX"])
+def test_rows_reordered_on_loading_and_transformers_own_classes(family, tmp_path):
+    """vLLM reorders Bloom's q, k and v, and has no class of its own for NeoX."""
+    plain = saved(model_of(family, hidden_size=256, intermediate_size=384, num_key_value_heads=4), tmp_path)
     check(quantized(plain, tmp_path, "fp8"), activations="fp8", allowed=0.06)
 
 

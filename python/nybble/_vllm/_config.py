@@ -82,6 +82,8 @@ class Config(QuantizationConfig):
     def _open(self) -> Contents:
         """In the worker, as it builds the model."""
         if self._contents is None:
+            # vLLM's attention on a CPU counts on a dense layer having asked Linux for the use of AMX.
+            torch.cpu._init_amx()
             config = get_current_vllm_config()
             options = dict(config.additional_config.get(_NAME, {}))
             activations = options.pop("activations", "auto")
