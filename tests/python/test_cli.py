@@ -72,6 +72,7 @@ def test_bench(capfd):
     assert result["bytes"] == pytest.approx(100_925_440 * 4.25 / 8, rel=0.01)
 
 
+@pytest.mark.network
 def test_generate_names_its_kernels(encoder, tmp_path, device, capfd):
     tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
     sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}

@@ -116,6 +116,7 @@ def test_a_real_model_keeps_its_meaning(encoder, tmp_path):
 
 
 @pytest.mark.gpu
+@pytest.mark.network
 def test_a_real_model_agrees_between_the_gpu_and_the_cpu(encoder, tmp_path, format):
     folder = quantized(encoder, tmp_path, format)
     on_cpu = nybble.from_pretrained(folder, dtype=torch.float32)
