@@ -97,15 +97,16 @@ class Calibration:
         self._smooth(block, tensors, order, aligned, states)
         rounded = dict(tensors)
         for group in aligned:
-            moments, junction = Moments(), self._junction(block, tensors, order, group, states[0])
+            moments = Moments()
+            closes = group == (order[-1],) and self._adds_to_output(block, tensors, group[0], states[0])
             for batch, (original, state) in enumerate(zip(originals, states, strict=True)):
-                x, total = block.look(rounded, batch, state, group[0], junction)
-                x0, total0 = block.look(tensors, batch, original, group[0], junction)
+                x, y = block.look(rounded, batch, state, group[0], closes)
+                x0, y0 = block.look(tensors, batch, original, group[0], closes)
                 with naming(group[0]):
                     if x.shape != x0.shape:
                         moments.add(x)
-                    elif junction:
-                        moments.add(x, shortfall=total0 - total)
+                    elif closes:
+                        moments.add(x, shortfall=y0 - y)
                     else:
                         moments.add(x, x0)
             self._round_linears(group, moments, tensors, rounded)
@@ -118,30 +119,19 @@ class Calibration:
             self._round_wave(wave, run_all, tensors, rounded)
         return rounded
 
-    def _junction(
-        self, block: Block, tensors: Tensors, order: list[str], group: Group, x: Tensor
-    ) -> str | None:
-        """Where a lone layer's output has just been added to the residual stream, if it is.
+    def _adds_to_output(self, block: Block, tensors: Tensors, name: str, x: Tensor) -> bool:
+        """Whether a layer's result reaches the block's output as it is, as through a residual stream.
 
         Such a layer can also make up for the errors that the stream carries.
         """
-        (name, *others), layer = group, self._layers[group[0]]
-        if others or layer.out_features != x.shape[-1]:
-            return None
-        from ._moments import _RES  # TUNE
-
-        if _RES == 0 or (_RES == 1 and name != order[-1]):
-            return None  # TUNE
-        for junction in [*order[order.index(name) + 1 :][:1], Block.OUTPUT]:
-            before = block.look(tensors, 0, x, name, junction)[1]
-            if before.shape != x.shape:
-                continue
-            nudge = before.abs().amax(-1, keepdim=True) * torch.linspace(-1, 1, x.shape[-1]).to(before)
-            with layer.register_forward_hook(lambda _, __, y, nudge=nudge: y + nudge.reshape(y.shape)):
-                after = block.look(tensors, 0, x, name, junction)[1]
-            if (after - before - nudge).norm() < 1e-4 * nudge.norm():
-                return junction
-        return None
+        layer = self._layers[name]
+        before = block.run(tensors, 0, x)
+        if layer.out_features != x.shape[-1] or before.shape != x.shape:
+            return False
+        nudge = before.abs().amax(-1, keepdim=True) * torch.linspace(-1, 1, x.shape[-1]).to(before)
+        with layer.register_forward_hook(lambda _, __, y: y + nudge.reshape(y.shape)):
+            after = block.run(tensors, 0, x)
+        return bool((after - before - nudge).norm() < 1e-4 * nudge.norm())
 
     def _trace(
         self, block: Block, tensors: Tensors, names: list[str], x: Tensor

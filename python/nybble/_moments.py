@@ -1,14 +1,14 @@
 """What calibration knows of a layer's input."""
 
 import math
-import os  # TUNE
 
 import torch
 from torch import Tensor
 
 from ._core import Error
 
-_DAMPING, _DOUBT, _TRUST, _RES = eval(os.environ.get("TUNE", "0.005, 0.1, 0.75, 2"))  # TUNE
+_DAMPING, _DOUBT = 0.005, 0.1
+_TRUST = 0.75  # The share of earlier layers' errors that a layer makes up for.
 
 
 def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:

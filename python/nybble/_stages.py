@@ -42,8 +42,6 @@ def watching(modules: Mapping[str, nn.Module], see: Callable[[str, Call], None])
 class Block:
     """It runs in float32 on `device`. Its tensors and modules go by their names in the model."""
 
-    OUTPUT = "<output>"
-
     def __init__(self, name: str, module: nn.Module, calls: list[Call], device: torch.device) -> None:
         self._prefix, self._module, self._calls, self._device = f"{name}.", module, calls, device
         self.modules = dict(module.named_modules(prefix=name))
@@ -60,22 +58,20 @@ class Block:
         return result
 
     def look(
-        self, tensors: Tensors, batch: int, hidden: Tensor, layer: str, later: str | None
+        self, tensors: Tensors, batch: int, hidden: Tensor, layer: str, to_the_end: bool
     ) -> tuple[Tensor, Tensor]:
-        """Runs only as far as it must for a layer's input, and for that of a later module or the OUTPUT.
-
-        What does not come to pass is empty.
-        """
-        seen: dict[str | None, Tensor] = {}
+        """A layer's input and, if the block runs on past it, the block's output. What is not seen is empty."""
+        x = y = hidden.new_empty(0)
 
         def see(name: str, call: Call) -> None:
-            seen[name] = call.on(self.modules[name])[0].clone()
-            if name == (later or layer):
+            nonlocal x
+            x = call.on(self.modules[name])[0].clone()
+            if not to_the_end:
                 raise Enough
 
-        with watching({name: self.modules[name] for name in self.modules if name in (layer, later)}, see):
-            seen[self.OUTPUT] = self.run(tensors, batch, hidden)
-        return seen.get(layer, hidden.new_empty(0)), seen.get(later, hidden.new_empty(0))
+        with watching({layer: self.modules[layer]}, see):
+            y = self.run(tensors, batch, hidden)
+        return x, y
 
     def _widened(self, tensor: Tensor, copy: bool = False) -> Tensor:
         return tensor.detach().to(
