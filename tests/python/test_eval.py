@@ -185,7 +185,7 @@ def test_bad_input(original, packed, text, tmp_path, capfd):
     says(1, "of at most 2048, found 4096", packed, "--context", 4096)
     says(1, "ends in .svg", packed, "--plot", tmp_path / "plot.txt")
     says(2, "excludes", packed, "--plot", tmp_path / "plot.svg", "--no-layers")
-    says(2, "--activations", packed, "--activations", "int8")
+    says(2, "--activations", packed, "--activations", "int4")
 
     tensors, config = tensors_of(original), json.loads((original / "config.json").read_text())
     tensors["model.layers.0.mlp.up_proj.weight"].neg_()

@@ -124,8 +124,8 @@ def test_mistakes_are_named():
         make(format="mxfp4", cols=48)
     with pytest.raises(nybble.Error, match="found 'int4'"):
         make(format="int4")
-    with pytest.raises(nybble.Error, match=r"activations out of auto, .*; found 'int8'"):
-        nybble.Linear(16, 16, activations="int8")
+    with pytest.raises(nybble.Error, match=r"activations out of auto, .*; found 'int4'"):
+        nybble.Linear(16, 16, activations="int4")
     with pytest.raises(nybble.Error, match="found a packed one"):
         random_input(2, 160) @ layer.weight.T
 
