@@ -40,9 +40,8 @@ def main() -> None:
         f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}; {size:.1f} GB of weights\n"
     )
     eager = partial(model.generate, eos_token_id=None)
-    rows = [measure("gpt-oss-120b, eager", model, eager, runs=1)]
-    rows.append(measure("gpt-oss-120b, compiled", model, partial(eager, cache_implementation="static")))
-    print_rows(rows)
+    print_rows([measure("gpt-oss-120b, eager", model, eager, runs=1)])  # Compiling takes minutes.
+    print_rows([measure("gpt-oss-120b, compiled", model, partial(eager, cache_implementation="static"))])
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ class Block:
     def look(
         self, tensors: Tensors, batch: int, hidden: Tensor, layer: str, to_the_end: bool
     ) -> tuple[Tensor, Tensor]:
-        """A layer's input and, if the block runs on past it, the block's output. What is not seen is empty."""
+        """A layer's input and, if the block runs on past it, the block's output. Either may be empty."""
         x = y = hidden.new_empty(0)
 
         def see(name: str, call: Call) -> None:
