@@ -259,7 +259,7 @@ class GroupCta {
     if (q.out == nullptr) return;
     InputRun run;
     to_run(read_tile(32, 8), kType, run);
-    const float piece_max = lane_max<4>(finite_max(run, kInputRun));
+    const float piece_max = lane_max<4>(run_max(run));
     const float outer = q.token_scale(q.measures_tokens() ? token_max(piece_max) : 0);
     if (wanted) q.write_any(token, col + lane() % 4 * kInputRun, run, outer, piece_max);
   }

@@ -48,15 +48,19 @@ __global__ void __launch_bounds__(kMostThreads) by_token(const __grid_constant__
 
   const Share result = produce<kType>(job, walk, slots);
   result.store(job.plain, walk);
+  if (!kQuantizes && job.maximum == nullptr) return;
+
+  InputRun values;
+  to_run(result, kType, values);
+  const float piece_max = lane_max<4>(run_max(values));
+  const auto token_max = [&] { return lane_max<32>(of_every_warp(slots + 32, lane_max<32>(piece_max))); };
   if constexpr (kQuantizes) {
     const InputQuantizer& q = job.targets[0].quantizer;
-    InputRun values;
-    to_run(result, kType, values);
-    const float piece_max = lane_max<4>(finite_max(values, kInputRun));
-    const float top =
-        q.measures_tokens() ? lane_max<32>(of_every_warp(slots + 32, lane_max<32>(piece_max))) : 0;
-    if (walk.col < padded_channels(job.x.cols))
-      q.write_any(walk.row, walk.col, values, q.token_scale(top), piece_max);
+    const float outer = q.token_scale(q.measures_tokens() ? token_max() : 0);
+    if (walk.col < padded_channels(job.x.cols)) q.write_any(walk.row, walk.col, values, outer, piece_max);
+  } else {
+    const float top = token_max();
+    if (thread == 0) atomicMax(reinterpret_cast<unsigned long long*>(job.maximum), bits_of(top));
   }
 }
 

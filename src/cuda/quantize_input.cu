@@ -1,5 +1,6 @@
 // Quantises activations: a CTA for each token, and a thread for each 32 channels. The input is read from DRAM
-// once, unless one scale spans all of it.
+// once, unless one scale spans all of it. The last token goes first, as it is the likeliest to be in L2
+// still.
 #include <algorithm>
 
 #include "cuda/atom.cuh"
@@ -78,11 +79,11 @@ __global__ void __launch_bounds__(kMostThreads) measure(const __grid_constant__ 
 template <InputForm kForm>
 __global__ void __launch_bounds__(kMostThreads, 2) quantize(const __grid_constant__ Params params) {
   const auto& [q, experts] = params;
-  const int64_t token = blockIdx.x, source = blockIdx.x / experts.repeats;
+  const int token = static_cast<int>(q.layout.tokens - 1 - blockIdx.x), source = token / experts.repeats;
   const auto cols = static_cast<int>(padded_channels(q.x.cols));
   release_next_kernel();
   wait_for_input();
-  if (token >= q.layout.tokens) return;
+  if (token < 0) return;
   InputRun values;
   if (!q.measures_tokens()) read_run(q.x, source, first_col(), values);
   float outer;
@@ -99,7 +100,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize(const __grid_constan
     float piece_max = 0;
     if (!q.measures_tokens()) {
       const uint32_t quad = 15U << (ptx::lane_index() & 28);
-      piece_max = finite_max(values, kInputRun);
+      piece_max = run_max(values);
       piece_max = fmaxf(piece_max, __shfl_xor_sync(quad, piece_max, 1));
       piece_max = fmaxf(piece_max, __shfl_xor_sync(quad, piece_max, 2));
     }
@@ -116,7 +117,8 @@ void quantize_input(const InputQuantizer& quantizer, const Device& device, const
   const int64_t tokens = quantizer.layout.tokens, runs = padded_channels(quantizer.x.cols) / kInputRun;
   const int64_t passes = ceil_div(runs, tokens <= kDecodeTokens ? kMostThreadsInStep : kMostThreads);
   const Launch shape{static_cast<int>(tokens), static_cast<int>(round_up(ceil_div(runs, passes), 32))};
-  if (quantizer.measures_input()) launch(reinterpret_cast<const void*>(measure), shape, &params, device);
+  if (quantizer.measures_input() && !quantizer.is_measured)
+    launch(reinterpret_cast<const void*>(measure), shape, &params, device);
   launch(reinterpret_cast<const void*>(kernels[static_cast<int>(quantizer.layout.form)]),
          in_decode_slots(shape, tokens, gpu(device.cuda_index)), &params, device);
 }

@@ -53,10 +53,16 @@ NYBBLE_HD uint32_t encode_e2m1(float value) {
 /// Decoding what was encoded, in fewer steps: a sum with `magic` has the element's step as its last bit.
 template <int kMantissa, int kBias>
 NYBBLE_HD float round_to_minifloat(float value, float largest) {
+#ifdef __CUDA_ARCH__  // Comparisons and bit operations run at half the rate of an FMA.
+  const float magnitude = fminf(fabsf(value), largest), lift = pow2(23 - kMantissa);
+  const float binade = float_of(bits_of(fmaxf(magnitude, pow2(1 - kBias))) & kInfBits);
+  return copysignf(fmaf(binade, -lift, fmaf(binade, lift, magnitude)), value);
+#else
   const uint32_t magnitude = lesser(magnitude_bits(value), bits_of(largest));
   const float magic =
       float_of((greater(magnitude, bits_of(pow2(1 - kBias))) & kInfBits) + ((23 - kMantissa) << 23));
   return float_of(bits_of(float_of(magnitude) + magic - magic) | (bits_of(value) & kSignBit));
+#endif
 }
 
 NYBBLE_HD float round_to_e2m1(float value) { return round_to_minifloat<1, 1>(value, kE2m1Max); }

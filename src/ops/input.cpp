@@ -93,14 +93,18 @@ void clear_for(const InputQuantizer& quantizer, const Device& device) {
   }
 }
 
-void quantize_into(const Matrix& x, const InputLayout& layout, float stored_scale, std::byte* out,
-                   const Device& device) {
-  const InputQuantizer quantizer{x, layout, stored_scale, out};
-  clear_for(quantizer, device);
+void run_quantizer(const InputQuantizer& quantizer, const Device& device) {
   if constexpr (cuda::kBuilt) {
     if (device.is_cuda()) return cuda::quantize_input(quantizer, device);
   }
   quantize_on_cpu(quantizer);
+}
+
+void quantize_into(const Matrix& x, const InputLayout& layout, float stored_scale, std::byte* out,
+                   const Device& device) {
+  const InputQuantizer quantizer{x, layout, stored_scale, out};
+  clear_for(quantizer, device);
+  run_quantizer(quantizer, device);
 }
 
 size_t quantized_input_bytes(const Matrix& x, Activations mode, const Device& device) {

@@ -17,6 +17,7 @@ struct InputQuantizer;
 
 /// Zeros what the quantiser's kernels take to be zero.
 void clear_for(const InputQuantizer& quantizer, const Device& device);
+void run_quantizer(const InputQuantizer& quantizer, const Device& device);
 
 /// On a GPU it only enqueues the work.
 void quantize_into(const Matrix& x, const InputLayout& layout, float stored_scale, std::byte* out,

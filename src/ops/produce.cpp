@@ -41,6 +41,13 @@ void launch(Production job, const std::optional<cuda::GroupPlan>& plan, const De
   cpu::produce(job);
 }
 
+/// The wide form can be rounded where it lies, which halves what passes through L2. Empty for the others.
+MutableMatrix in_place(const InputQuantizer& quantizer) {
+  const auto& [form, mode, dtype, tokens, cols] = quantizer.layout;
+  if (form != InputForm::wide) return {};
+  return {quantizer.out, dtype, tokens, cols, padded_channels(cols)};
+}
+
 void run(const ProduceArgs& args, Arena arena) {
   const Matrix& x = args.x;
   const auto [mode, scale, exact_tokens] = args.activations;
@@ -126,19 +133,23 @@ void run_production(Production job, Arena arena, const Device& device) {
   for (Target& target : std::span(job.targets, job.count)) {
     InputQuantizer& quantizer = target.quantizer;
     if (!target.is_quantized()) continue;
+    if (arena.is_live()) clear_for(quantizer, device);
     if (device.is_cuda() && !quantizer.measures_input() &&
         (!plan || plan->spans_token || !quantizer.measures_tokens())) {
-      if (arena.is_live()) clear_for(quantizer, device);
       continue;
     }
     MutableMatrix& values = target.transform.data != nullptr ? target.values : job.plain;
+    if (device.is_cuda() && !plan) {  // The only target, which waits for the maximum of all tokens.
+      job.maximum = quantizer.input_max(), quantizer.is_measured = true;
+      if (values.data == nullptr) values = in_place(quantizer);
+    }
     if (values.data == nullptr) values = arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
     quantizer.x = values;
     later.push_back(std::exchange(quantizer, {}));
   }
   if (!arena.is_live()) return;
   launch(job, plan, device);
-  for (const auto& [x, layout, scale, out] : later) quantize_into(x, layout, scale, out, device);
+  for (const InputQuantizer& quantizer : later) run_quantizer(quantizer, device);
 }
 
 size_t workspace_bytes(const ProduceArgs& args) {

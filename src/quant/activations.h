@@ -30,6 +30,11 @@ NYBBLE_HD float finite_max(const float* values, int count) {
 #endif
 }
 
+/// By halves, whose maxima the compiler then has at hand for blocks of 16.
+NYBBLE_HD float run_max(const InputRun& values) {
+  return fmaxf(finite_max(values, 16), finite_max(values + 16, 16));
+}
+
 /// The least power of two that fits `max` into 127 steps. Their multiples are exact in BF16.
 NYBBLE_HD float int8_step(float max) {
   return float_of((greater((bits_of(max) + 0x1FFFF) >> 23, 27U) - 6) << 23);
@@ -57,6 +62,14 @@ NYBBLE_HD float wide_value(float element, float scale, DType dtype) {
   return greater(lesser(element * scale, limit), -limit);
 }
 
+template <DType kType>
+NYBBLE_HD void store_pairs(std::byte* to, const InputRun& values) {
+  uint32_t words[kInputRun / 2];
+  NYBBLE_UNROLL
+  for (int i = 0; i < kInputRun; i += 2) words[i / 2] = encode_pair(kType, values[i], values[i + 1]);
+  store_words(to, words);
+}
+
 NYBBLE_HD void store_wide(std::byte* to, DType dtype, const InputRun& values) {
 #ifndef __CUDA_ARCH__
   if (dtype == DType::f32) {
@@ -64,12 +77,7 @@ NYBBLE_HD void store_wide(std::byte* to, DType dtype, const InputRun& values) {
     return;
   }
 #endif
-  uint32_t words[kInputRun / 2];
-  NYBBLE_UNROLL
-  for (int i = 0; i < kInputRun; i += 2) {
-    words[i / 2] = encode_pair(dtype, values[i], values[i + 1]);
-  }
-  store_words(to, words);
+  dtype == DType::f16 ? store_pairs<DType::f16>(to, values) : store_pairs<DType::bf16>(to, values);
 }
 
 /// Gives NaN for NaN and Inf. On a GPU, one correction of the product with the rounded reciprocal gives the
@@ -103,6 +111,7 @@ struct InputQuantizer {
   InputLayout layout;
   float stored_scale;  // Zero if there is none.
   std::byte* out;
+  bool is_measured = false;  // Whether the kernel that makes x also raises *input_max().
 
   /// If so, a first pass must raise *input_max(), from zero, to the bits of the input's finite_max().
   NYBBLE_HD bool measures_input() const { return has_tensor_scale(layout.mode) && stored_scale == 0; }

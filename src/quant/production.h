@@ -23,6 +23,7 @@ struct Production {
   Target targets[kMostParts];
   int count;
   bool batch_invariant;
+  uint64_t* maximum;  // If given, produce_by_token() raises it to the bits of the result's finite_max().
 
   /// Whether every row of every matrix is whole chunks of 16 bytes.
   bool is_aligned() const {

@@ -169,6 +169,7 @@ TEST_P(Produce, EveryTransformIsOneRoundingFromItsDefinition) {
 TEST_P(Produce, QuantisesAsASeparateCallWould) {
   using enum Activations;
   for (const auto& [tokens, cols, layers] : {std::array{3, 416, 0},
+                                             {70, 2560, 0},
                                              {2, 333, 0},
                                              {5, 384, 2},
                                              {19, 384, 2},
