@@ -51,7 +51,20 @@ struct Avx512 {
     return reinterpret_cast<Words>(_mm512_sub_epi8(__m512i{}, reinterpret_cast<__m512i>(bytes)));
   }
 
-  /// VNNI. Spelled out, so that the compiler cannot use it in the loops that run without.
+  NYBBLE_HD static Words mac(Words sums, Words u, Words s) {
+    const __m512i pairs = _mm512_maddubs_epi16(reinterpret_cast<__m512i>(u), reinterpret_cast<__m512i>(s));
+    sums = reinterpret_cast<Words>(_mm512_add_epi16(reinterpret_cast<__m512i>(sums), pairs));
+    asm("" : "+v"(sums));  // Or GCC makes a tree of the additions, and spills it.
+    return sums;
+  }
+
+  NYBBLE_HD static Floats total(Words sums) {
+    return _mm512_cvtepi32_ps(_mm512_madd_epi16(reinterpret_cast<__m512i>(sums), _mm512_set1_epi16(1)));
+  }
+};
+
+struct Avx512Vnni : Avx512 {
+  /// Spelled out, so that the compiler cannot use VNNI in the loops that run without.
   NYBBLE_HD static Words mac(Words sums, Words u, Words s) {
     asm("vpdpbusd %2, %1, %0" : "+v"(sums) : "v"(u), "v"(s));
     return sums;
@@ -62,6 +75,9 @@ struct Avx512 {
 
 }  // namespace
 
-Kernels avx512_kernels(Format format, bool in_integers) { return kernels_for<Avx512>(format, in_integers); }
+Kernels avx512_kernels(Format format, bool in_integers) {
+  return __builtin_cpu_supports("avx512vnni") ? kernels_for<Avx512, Avx512Vnni>(format, in_integers)
+                                              : kernels_for<Avx512>(format, in_integers);
+}
 
 }  // namespace nybble::cpu

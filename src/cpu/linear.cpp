@@ -104,9 +104,8 @@ Kernels kernels_of([[maybe_unused]] Kernel kernel, const Product& args) {
   const bool is_rounded = args.token_scales != nullptr;
   const bool in_integers = is_fp4(format) && is_rounded && args.activations.mode == Activations::int8;
 #ifdef __x86_64__
-  if (kernel == Kernel::cpu_avx512 && (!in_integers || __builtin_cpu_supports("avx512vnni")))
-    return avx512_kernels(format, in_integers);
-  if (kernel != Kernel::cpu_portable) return avx2_kernels(format, in_integers);
+  if (kernel == Kernel::cpu_avx512) return avx512_kernels(format, in_integers);
+  if (kernel == Kernel::cpu_avx2) return avx2_kernels(format, in_integers);
 #endif
   return portable_kernels(format, in_integers);
 }

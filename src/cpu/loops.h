@@ -70,12 +70,12 @@ class Loops {
   }
 };
 
-template <class Simd>
+template <class Simd, class IntegerSimd = Simd>
 Kernels kernels_for(Format format, bool in_integers) {
   return with_format(format, [&](auto tag) {
     constexpr Format kFormat = decltype(tag)::value;
     if constexpr (is_fp4(kFormat)) {
-      if (in_integers) return Loops<Simd, kFormat, IntegerProducts>::kernels();
+      if (in_integers) return Loops<IntegerSimd, kFormat, IntegerProducts>::kernels();
     }
     return Loops<Simd, kFormat, FloatProducts>::kernels();
   });
