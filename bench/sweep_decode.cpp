@@ -1,5 +1,5 @@
 // Times every candidate decode plan, with early and late triggers, on the shapes of several models.
-// The constants in src/ops/choose.cpp come from its output: CSV on stdout, the chosen plan marked.
+// The constants in src/ops/choose_decode.cpp come from its output: CSV, with the chosen plan marked.
 #include <fmt/format.h>
 
 #include <algorithm>

@@ -8,6 +8,7 @@
 #include "bench/random.h"
 #if NYBBLE_CUDA
 #include "cuda/runtime.h"
+#include "ops/weight.h"
 #endif
 
 namespace nybble::bench {
@@ -80,13 +81,9 @@ ColdCopies::ColdCopies(const Buffer& original, const Device& device) {
 }
 
 ColdCopies random_weight(const WeightShape& shape, const Device& device, PackedWeight& packed) {
-  const WeightSizes sizes = weight_sizes(shape);
   const Buffer dense = random_bf16(shape.rows * shape.cols, device);
-  const Buffer codes(sizes.codes, device), block_scales(sizes.block_scales, device);
-  const Buffer row_scales(sizes.row_scales, device), buffer(sizes.packed, device);
-  const Weight weight = quantize({dense.data(), DType::bf16, shape.rows, shape.cols},
-                                 {shape, codes.data(), block_scales.data(), row_scales.data()}, device);
-  packed = pack(weight, buffer.data(), device);
+  const Buffer buffer =
+      quantize_and_pack({dense.data(), DType::bf16, shape.rows, shape.cols}, shape.format, device, packed);
   packed.data = nullptr;
   return {buffer, device};
 }

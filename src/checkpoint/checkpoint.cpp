@@ -186,6 +186,10 @@ const Json& Checkpoint::quantization() const {
   return top.is_null() ? member(member(config, "text_config"), "quantization_config") : top;
 }
 
+void Checkpoint::warn(std::string_view what, const std::vector<std::string>& modules) {
+  if (!modules.empty()) warnings.push_back(formatted("{}: {}", what, some_of(modules)));
+}
+
 void Checkpoint::check_shard_sums() const {
   if (const auto failures = failed_checksums(shard_sums(*this)); !failures.empty()) throw Error(failures[0]);
 }
@@ -207,13 +211,6 @@ const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module, 
     return &at->second;
   }
   return nullptr;
-}
-
-std::string some_of(const std::vector<std::string>& names) {
-  constexpr size_t kShown = 3;
-  if (names.size() <= kShown + 1) return formatted("{}", fmt::join(names, ", "));
-  return formatted("{} and {} more", fmt::join(names.begin(), names.begin() + kShown, ", "),
-                   names.size() - kShown);
 }
 
 }  // namespace nybble

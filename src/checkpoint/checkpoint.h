@@ -36,6 +36,9 @@ struct Checkpoint {
   std::vector<Checksum> checksums;
   std::vector<std::string> warnings;
 
+  /// Adds a warning about these modules, if there are any.
+  void warn(std::string_view what, const std::vector<std::string>& modules);
+
   bool has_file(const char* name) const { return is_present(folder / name); }
 
   /// quantization_config, or null.
@@ -51,8 +54,5 @@ struct Checkpoint {
 /// of the KV cache and of submodules could not.
 const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module,
                            std::string_view allowed = "");
-
-/// "a, b, c and 7 more"
-std::string some_of(const std::vector<std::string>& names);
 
 }  // namespace nybble

@@ -11,16 +11,12 @@ namespace {
 
 bool is_e5m2_finite(uint8_t code) { return (code & 0x7C) != 0x7C; }
 
-Matrix matrix_of(const Tensor& tensor) {
-  return {tensor.data, tensor.float_type().value(), tensor.shape[0], tensor.shape[1]};
-}
-
 /// One of the layer's two block transforms.
 class Blocks {
  public:
   Blocks(const Layer& layer, const BlockTransform& transform, Part matrix, Part permutation)
       : transform_(transform),
-        matrix_(layer.has(matrix) ? matrix_of(layer[matrix]) : Matrix{}),
+        matrix_(layer.has(matrix) ? layer[matrix].matrix() : Matrix{}),
         permutation_(layer.has(permutation) ? layer[permutation].integers() : std::vector<int64_t>()) {}
 
   void apply(std::span<double> values, bool transposed = false) const {

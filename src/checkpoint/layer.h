@@ -1,8 +1,8 @@
 // A quantised layer, whatever the dialect: which tensor plays which part, and how its bytes are ordered.
 //
 //   s = x * channel_scales
-//   y = output_blocks( Q(rotations(input_blocks(s))) W^T + s residual^T + x low_rank^T + x[indices] sparse^T
-//   + bias )
+//   y = output_blocks( Q(rotations(input_blocks(s))) W^T + s residual^T + corrections + bias )
+//   corrections = x low_rank^T + x[indices] sparse^T
 #pragma once
 
 #include "checkpoint/safetensors.h"

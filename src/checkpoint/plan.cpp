@@ -69,9 +69,7 @@ std::string why_not_as_stack(const Layer& stack, const TensorMap& tensors, const
                              const std::vector<std::string>& ignore) {
   const std::string parent = parent_of(stack.module);
   for (const std::string& module : {parent + ".gate_up_proj", parent + ".down_proj"}) {
-    if (std::ranges::any_of(ignore,
-                            [&](const std::string& p) { return matches(p, module) || matches(p, parent); }))
-      return "ignored by request";
+    if (matches_any(ignore, module) || matches_any(ignore, parent)) return "ignored by request";
     const Tensor& tensor = tensors.at(module);
     if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
   }
@@ -100,8 +98,7 @@ std::string why_kept(const Layer& form, const std::optional<Recipe>& recipe, con
   Layer layer = form;
   layer.shape.format = *recipe->format;
   if (form.experts > 0) return why_not_as_stack(layer, tensors, dialect, ignore);
-  if (std::ranges::any_of(ignore, [&](const std::string& p) { return matches(p, form.module); }))
-    return "ignored by request";
+  if (matches_any(ignore, form.module)) return "ignored by request";
   if (&dialect == &dialect::kGptOss) return "gpt-oss quantises only experts";
   return why_not_in(*recipe->format, form.shape.cols);
 }

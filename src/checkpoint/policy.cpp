@@ -103,10 +103,9 @@ std::pair<int64_t, int64_t> Policy::Span::in(int64_t depth) const {
 }
 
 bool Policy::Rule::names(const Candidate& candidate) const {
-  const auto fits = [&](const std::string& pattern) { return matches(pattern, candidate.module); };
-  if (std::ranges::any_of(except, fits)) return false;
+  if (matches_any(except, candidate.module)) return false;
   if (candidate.reserved) return std::ranges::count(modules, candidate.module) > 0;
-  return modules.empty() || std::ranges::any_of(modules, fits);
+  return modules.empty() || matches_any(modules, candidate.module);
 }
 
 Policy::Policy(const Recipe& recipe) : rules_{{.recipe = recipe}} {}

@@ -118,10 +118,7 @@ class Quantizer {
     plain_.erase(weight.name);
     if (auto bias = plain_.extract(module + ".bias")) job.layer.parts[Part::bias] = std::move(bias.mapped());
     if (is_ready || job.layer.experts > 0 || !has_tensor_scale(job.layer.shape.format)) return;
-    maxima_.add(module, [&weight] {
-      const Matrix whole{weight.data, weight.float_type().value(), weight.shape[0], weight.shape[1]};
-      return naming(weight.name, [&] { return max_abs(whole); });
-    });
+    maxima_.add(module, [&weight] { return naming(weight.name, [&] { return max_abs(weight.matrix()); }); });
   }
 
   /// The most widely read that loses nothing.

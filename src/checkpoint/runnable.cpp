@@ -5,6 +5,7 @@
 #include <cmath>
 
 #include "formats/transform.h"
+#include "quant/transforms.h"
 #include "support/fail.h"
 
 namespace nybble {
@@ -34,9 +35,9 @@ OwnedTransform block_transform(const Layer& layer, int64_t cols, const BlockTran
     int64_t i = order.empty() ? at / size : order[at / size],
             j = order.empty() ? at % size : order[at % size];
     if (blocks.transposed) std::swap(i, j);
-    const float sylvester = std::popcount(static_cast<uint64_t>(i & j)) % 2 == 0 ? 1 : -1;
+
     transform.matrix.push_back(
-        static_cast<float>((stored.empty() ? sylvester : stored[i * size + j]) * norm));
+        static_cast<float>((stored.empty() ? sylvester(i, j) : stored[i * size + j]) * norm));
   }
   return transform;
 }

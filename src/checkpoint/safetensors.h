@@ -42,6 +42,9 @@ struct Tensor : TensorSpec {
   /// I16, I32 and I64. Throws for other types.
   std::vector<int64_t> integers() const;
 
+  /// For one of two dimensions that has a float_type().
+  Matrix matrix() const { return {data, float_type().value(), shape[0], shape[1]}; }
+
   /// In a float type or an integer type, by rounding or wrapping.
   static Tensor of(const TensorSpec& spec, const std::vector<float>& values);
   static Tensor of(const TensorSpec& spec, const std::vector<int64_t>& values);

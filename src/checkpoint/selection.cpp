@@ -20,6 +20,10 @@ bool matches(const std::string& pattern, const std::string& module) {
   return fnmatch(pattern.c_str(), module.c_str(), 0) == 0;
 }
 
+bool matches_any(const std::vector<std::string>& patterns, const std::string& module) {
+  return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, module); });
+}
+
 bool is_embedding(std::string_view module) {
   // Members of a list of embeddings end in an index.
   const std::string_view name = last_part(module.substr(0, module.find_last_not_of(".0123456789") + 1));
@@ -29,9 +33,7 @@ bool is_embedding(std::string_view module) {
 }
 
 std::string reason_to_keep(const std::string& module, const std::vector<std::string>& ignore) {
-  for (const std::string& pattern : ignore) {
-    if (matches(pattern, module)) return "ignored by request";
-  }
+  if (matches_any(ignore, module)) return "ignored by request";
   const std::string_view name = last_part(module);
   if (is_one_of(name, {"lm_head", "embed_out", "proj_out", "classifier", "score", "qa_outputs"}) ||
       is_one_of(module, {"output", "head", "fast_output"}) || module.ends_with("predictions.decoder")) {
@@ -46,12 +48,6 @@ std::string name_for_policy(const std::string& module) {
   constexpr std::string_view kExperts = ".experts";
   const size_t at = ("." + module).find(".experts.");
   return at == std::string::npos ? module : module.substr(0, at + kExperts.size() - 1);
-}
-
-std::optional<int64_t> whole_number(std::string_view text) {
-  if (text.empty() || text.size() > 9 || text.find_first_not_of("0123456789") != std::string_view::npos)
-    return {};
-  return std::stoll(std::string(text));
 }
 
 std::string fusion_key(const std::string& module) {

@@ -12,6 +12,7 @@ namespace nybble {
 
 /// `pattern` is a shell pattern, whose * matches dots too.
 bool matches(const std::string& pattern, const std::string& module);
+bool matches_any(const std::vector<std::string>& patterns, const std::string& module);
 
 /// A matrix that is looked up, not multiplied.
 bool is_embedding(std::string_view module);
@@ -21,9 +22,6 @@ std::string reason_to_keep(const std::string& module, const std::vector<std::str
 
 /// A block's experts run as one operation, so to a policy they are one module, which ends in `experts`.
 std::string name_for_policy(const std::string& module);
-
-/// Of one to nine digits and nothing else.
-std::optional<int64_t> whole_number(std::string_view text);
 
 /// Engines fuse q/k/v and gate/up into one product, and most allow it one tensor scale. The members of such a
 /// group get the same key; any other layer's key is its own name.

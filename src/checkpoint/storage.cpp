@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "formats/format.h"
+#include "formats/input.h"
 #include "support/fail.h"
 
 namespace nybble {
@@ -28,7 +29,7 @@ struct ByteMatrix {
   }
 
   int64_t swizzled_at(int64_t row, int64_t col) const {
-    return (row / 128 * ceil_div(cols, 4) + col / 4) * 512 + row % 32 * 16 + row % 128 / 32 * 4 + col % 4;
+    return native_scale_index(row, col, round_up(cols, 4));
   }
 };
 

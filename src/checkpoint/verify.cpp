@@ -65,17 +65,9 @@ class Original {
     if (tensor->shape != spec.shape || !tensor->float_type())
       fail("expected floats of shape {} in the original, found {}", spec.shape, tensor->type_and_shape());
 
-    const Matrix all{tensor->data, *tensor->float_type(), 1, tensor->elements()};
-    const int64_t base = piece.expert * rows * cols;
-    std::vector<float> values(piece.rows * cols), column(piece.rows);
-    if (layer.dense_form != DenseForm::bare_transposed) {
-      read_floats(all, 0, base + piece.first * cols, piece.rows * cols, values.data());
-    } else {
-      for (int64_t col = 0; col < cols; ++col) {
-        read_floats(all, 0, base + col * rows + piece.first, piece.rows, column.data());
-        for (int64_t row = 0; row < piece.rows; ++row) values[row * cols + col] = column[row];
-      }
-    }
+    std::vector<uint8_t> turned;
+    std::vector<float> values(piece.rows * cols);
+    read_floats(read_dense_piece(*tensor, layer, piece, turned), 0, 0, std::ssize(values), values.data());
     naming("in the original", [&] { max_abs({values.data(), DType::f32, piece.rows, cols}); });
     return values;
   }

@@ -3,18 +3,13 @@
 #include <vector>
 
 #include "cpu/backend.h"
+#include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/passes.h"
 #include "quant/grouped.h"
 
 namespace nybble::cpu {
 namespace {
-
-template <class Void>
-auto* row_of(const BasicMatrix<Void>& matrix, int64_t row) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-  return static_cast<Byte*>(matrix.data) + row * matrix.stride * size_of(matrix.dtype);
-}
 
 struct Scratch {
   Buffer buffer;
@@ -33,8 +28,7 @@ Scratch project(const ExpertsArgs& args, const ExpertStack& stack, int expert, i
                   .y = y.matrix,
                   .kernel = args.kernel,
                   .batch_invariant = args.batch_invariant};
-  if (stack.bias.data != nullptr)
-    call.bias = {row_of(stack.bias, expert), stack.bias.dtype, 1, stack.bias.cols};
+  if (stack.bias.data != nullptr) call.bias = row_slice(stack.bias, expert, 1);
   if (args.x.rows > args.activations.exact_tokens) {
     const float* stored =
         args.input_scales != nullptr ? args.input_scales + projection * args.experts : nullptr;
@@ -78,14 +72,15 @@ void experts(const ExpertsArgs& args, const Mixture& mixture, const MutableMatri
     if (pairs.empty()) continue;
     const Scratch x(args.x.dtype, std::ssize(pairs), args.x.cols);
     for (int64_t i = 0; i < x.matrix.rows; ++i) {
-      memcpy(row_of(x.matrix, i), row_of(args.x, pairs[i] / mixture.weights.cols), row_bytes);
+      memcpy(element_address(x.matrix, i, 0), element_address(args.x, pairs[i] / mixture.weights.cols, 0),
+             row_bytes);
     }
     const Scratch gate = project(args, args.gate, expert, 0, x.matrix),
                   up = project(args, args.up, expert, 0, x.matrix);
     run_pass(GatingPass{args.gating, gate.matrix, up.matrix}, x.matrix.rows, up.matrix.cols, Device::cpu());
     const Scratch y = project(args, args.down, expert, 1, gate.matrix);
     for (int64_t i = 0; i < x.matrix.rows; ++i)
-      memcpy(row_of(outputs, pairs[i]), row_of(y.matrix, i), row_bytes);
+      memcpy(element_address(outputs, pairs[i], 0), element_address(y.matrix, i, 0), row_bytes);
   }
   mix(mixture);
 }

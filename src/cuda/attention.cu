@@ -4,8 +4,7 @@
 // products run on mma.sync straight from global memory, since a sum over channels may take them in any order:
 //
 //   scores [head][key]    = q K^T     lane (g, t) loads 16 bytes of key g, at channel 32 c + 8 t
-//   out [channel][head]   = V^T p     it loads keys 2 t and 2 t + 1, at channel 64 c + 8 g, and interleaves
-//   them
+//   out [channel][head]   = V^T p     it loads and interleaves keys 2 t and 2 t + 1, at channel 64 c + 8 g
 //
 // The scores come out as the second product wants its B operand. A short context is all latency, so the cache
 // is read while the previous kernel still runs. The CTA with the newest keys collects the others' results

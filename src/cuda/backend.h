@@ -6,6 +6,7 @@
 #include "cuda/decode_plan.h"
 #include "cuda/expand_plan.h"
 #include "cuda/experts_plan.h"
+#include "cuda/gpu.h"
 #include "cuda/group_plan.h"
 #include "cuda/mma_plan.h"
 #include "cuda/prefill_plan.h"

@@ -1,8 +1,6 @@
 // How a decode launch divides its work and its shared memory. Plain data: ops/choose_decode.cpp fills it in.
 #pragma once
 
-#include <string>
-
 #include "formats/portable.h"
 #include "nybble/fused.h"
 
@@ -33,16 +31,6 @@ struct DecodeFusion {
   void* weighted = nullptr;
   Matrix unnormalised{};  // If given, the input is this times a norm's weight.
   float epsilon = 0;
-};
-
-struct Gpu {
-  std::string name;
-  int compute = 0;  // 90 for sm_90.
-  int sms = 0;
-  int shared_limit = 0;  // Bytes that one CTA may have.
-
-  bool is_hopper() const { return compute == 90; }
-  bool is_blackwell() const { return compute >= 100; }
 };
 
 /// 16 bytes for each octet of tokens, and as many for the norm's weight.

@@ -2,8 +2,8 @@
 // into selects, so loops over them vectorise.
 //
 //   E2M1  sign, then an index into 0 0.5 1 1.5 2 3 4 6. No NaN or Inf; code 8 is -0.
-//   E4M3  sign, 4 exponent bits (bias 7), 3 mantissa bits. Largest 448, step 2^-9 below 2^-6; 7F and FF are
-//   NaN. E8M0  2^(byte - 127). No sign and no zero; FF is NaN.
+//   E4M3  sign, 4 exponent bits (bias 7), 3 mantissa bits. Largest 448, least step 2^-9; 7F and FF are NaN.
+//   E8M0  2^(byte - 127). No sign and no zero; FF is NaN.
 #pragma once
 
 #include "formats/portable.h"

@@ -53,11 +53,4 @@ class Arena {
   uintptr_t* peak_;
 };
 
-template <class Void>
-BasicMatrix<Void> columns(const BasicMatrix<Void>& matrix, int64_t first, int64_t count) {
-  using Byte = std::conditional_t<std::is_const_v<Void>, const std::byte, std::byte>;
-  return {static_cast<Byte*>(matrix.data) + first * size_of(matrix.dtype), matrix.dtype, matrix.rows, count,
-          matrix.stride};
-}
-
 }  // namespace nybble

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <map>
 
+#include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/choose.h"
 #include "ops/input.h"
@@ -133,9 +134,7 @@ std::optional<LinearError> check_linear(const LinearArgs& args) {
     const int64_t first = strip * kAtomRows, rows = std::min<int64_t>(kAtomRows, y.cols - first);
     const WeightShape shape{args.weight.shape.format, rows, x.cols}, in_fp8{Format::fp8, rows, x.cols};
     const Bytes stored = fetch_strip(args.weight, strip, shape, args.device);
-    Matrix its_bias = bias;
-    if (bias.data != nullptr)
-      its_bias.data = static_cast<const std::byte*>(bias.data) + first * size_of(bias.dtype);
+    const Matrix its_bias = bias.data != nullptr ? column_slice(bias, first, rows) : Matrix{};
     std::vector<float> found(tokens.size() * rows);
     for (size_t i = 0; i < tokens.size(); ++i) read_floats(y, tokens[i], first, rows, &found[i * rows]);
 

@@ -7,6 +7,7 @@
 
 #include "cpu/backend.h"
 #include "cuda/backend.h"
+#include "cuda/gpu.h"
 #include "formats/input.h"
 #include "nybble/decoder.h"
 

@@ -7,6 +7,7 @@
 
 #include <cmath>
 
+#include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/choose.h"
 #include "ops/fused.h"
@@ -188,10 +189,10 @@ class Chain {
     const bool gated =
         naming("gate and up", [&] { return read_stream(block.gate_up, block.mlp_norm, both, true); });
     const Producer swiglu =
-        gated ? Producer{} : Producer{ProducerKind::silu_product, columns(both, width, width)};
+        gated ? Producer{} : Producer{ProducerKind::silu_product, column_slice(both, width, width)};
     const DecoderBlock& next = args_.blocks[std::min(index + 1, args_.blocks.size() - 1)];
     naming("down", [&] {
-      add_to_stream(block.down, columns(both, 0, width), swiglu,
+      add_to_stream(block.down, column_slice(both, 0, width), swiglu,
                     &next == &block ? std::span<const Projection>() : next.qkv, next.attention_norm, qkv_);
     });
     arena_ = before;

@@ -4,6 +4,7 @@
 #include <cmath>
 #include <optional>
 
+#include "formats/slices.h"
 #include "ops/arena.h"
 #include "ops/buffer.h"
 #include "ops/choose.h"
@@ -94,12 +95,6 @@ void check(const ExpertsArgs& args) {
 }
 
 #if NYBBLE_CUDA
-template <class Void>
-BasicMatrix<Void> rows_from(BasicMatrix<Void> matrix, int64_t first) {
-  using Half = std::conditional_t<std::is_const_v<Void>, const uint16_t, uint16_t>;
-  matrix.data = static_cast<Half*>(matrix.data) + first * matrix.stride;
-  return matrix;
-}
 
 /// The launches of one call on a GPU.
 class GpuExperts {
@@ -195,7 +190,8 @@ class GpuExperts {
       GroupedProduct slice = product;
       slice.ids.data = static_cast<const std::byte*>(ids_.data) + pair * args_.routing.id_bytes;
       slice.ids.pairs = static_cast<int>(problem.call.x.rows * top_k());
-      slice.x = rows_from(product.x, pair / product.repeats), slice.y = rows_from(product.y, pair);
+      slice.x.data = element_address(product.x, pair / product.repeats, 0);
+      slice.y.data = element_address(product.y, pair, 0);
       if (slice.token_scales != nullptr) slice.token_scales += pair / product.repeats;
       const bool hopper = kernel == Kernel::decode_sm90;
       cuda::decode_experts(slice, plan_decode_experts(problem, hopper, gpu_),

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/check.h"
 #include "ops/choose.h"
@@ -202,7 +203,7 @@ void FusedLayer::run(Arena arena) const {
       finishes_later ? arena.matrix(dtype, tokens, args_.swiglu ? 2 * rows : rows) : args_.y;
   int64_t first = 0;
   for (Part& part : parts) {
-    part.call.y = columns(out, first, part.call.y.cols);
+    part.call.y = column_slice(out, first, part.call.y.cols);
     if (finishes_later || !args_.swiglu) first += part.call.y.cols;
   }
   if (joined_) multiply_packed(parts, arena);
@@ -229,9 +230,9 @@ void FusedLayer::run(Arena arena) const {
     }
   }
   if (!finishes_later) return;
-  const Producer epilogue = args_.swiglu ? Producer{ProducerKind::silu_product, columns(out, rows, rows)}
+  const Producer epilogue = args_.swiglu ? Producer{ProducerKind::silu_product, column_slice(out, rows, rows)}
                                          : Producer{ProducerKind::add, args_.residual};
-  run_production({columns(out, 0, rows), epilogue, args_.y}, arena, args_.device);
+  run_production({column_slice(out, 0, rows), epilogue, args_.y}, arena, args_.device);
 }
 
 size_t workspace_bytes(const FusedArgs& args) {

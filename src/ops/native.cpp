@@ -9,6 +9,7 @@
 #include "ops/choose.h"
 #include "ops/passes.h"
 #include "ops/staged_operands.h"
+#include "ops/weight.h"
 #include "quant/repack.h"
 #include "support/warn.h"
 
@@ -33,15 +34,8 @@ Buffer random_matrix(int64_t count, DType dtype, const Device& device) {
 }
 
 Buffer random_weight(const WeightShape& shape, const Device& device, PackedWeight& packed) {
-  const WeightSizes sizes = weight_sizes(shape);
-  const Buffer dense = random_matrix(shape.rows * shape.cols, DType::bf16, device),
-               codes(sizes.codes, device);
-  const Buffer block_scales(sizes.block_scales, device), row_scales(sizes.row_scales, device);
-  Buffer buffer(sizes.packed, device);
-  packed = pack(quantize({dense.data(), DType::bf16, shape.rows, shape.cols},
-                         {shape, codes.data(), block_scales.data(), row_scales.data()}, device),
-                buffer.data(), device);
-  return buffer;
+  const Buffer dense = random_matrix(shape.rows * shape.cols, DType::bf16, device);
+  return quantize_and_pack({dense.data(), DType::bf16, shape.rows, shape.cols}, shape.format, device, packed);
 }
 
 std::string disagreement(const std::vector<float>& found, const std::vector<float>& expected, int64_t rows) {

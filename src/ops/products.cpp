@@ -4,6 +4,7 @@
 #include <map>
 #include <tuple>
 
+#include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/choose.h"
 #include "ops/native.h"
@@ -101,9 +102,8 @@ void decode_in_slices(const Product& args, Kernel kernel) {
   for (int64_t token = 0; token < args.x.rows; token += cuda::kDecodeTokens) {
     Product slice = args;
     slice.token_scales = args.scales_from(token);
-    slice.x.rows = slice.y.rows = std::min<int64_t>(cuda::kDecodeTokens, args.x.rows - token);
-    slice.x.data = static_cast<const uint16_t*>(args.x.data) + token * args.x.stride;
-    slice.y.data = static_cast<uint16_t*>(args.y.data) + token * args.y.stride;
+    const int64_t count = std::min<int64_t>(cuda::kDecodeTokens, args.x.rows - token);
+    slice.x = row_slice(args.x, token, count), slice.y = row_slice(args.y, token, count);
     cuda::decode_linear({&slice, 1}, decode_plan({&slice, 1}, kernel, cuda::Epilogue::none));
   }
 }

@@ -4,6 +4,7 @@
 #include "ops/buffer.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
+#include "ops/weight.h"
 #include "quant/pack.h"
 #include "quant/search.h"
 
@@ -147,6 +148,18 @@ PackedWeight pack(const Weight& weight, void* buffer, const Device& device) {
     job.run(PackAtomsPass<format()>{weight, bytes, job.report()}, layout.rows(), layout.columns);
   });
   return {weight.shape, buffer, static_cast<int>(job.finish())};
+}
+
+Buffer quantize_and_pack(const Matrix& source, Format format, const Device& device, PackedWeight& packed) {
+  const WeightShape shape{format, source.rows, source.cols};
+  const WeightSizes sizes = weight_sizes(shape);
+  const Buffer codes(sizes.codes, device), block_scales(sizes.block_scales, device);
+  const Buffer row_scales(sizes.row_scales, device);
+  Buffer buffer(sizes.packed, device);
+  const Weight weight =
+      quantize(source, {shape, codes.data(), block_scales.data(), row_scales.data()}, device);
+  packed = pack(weight, buffer.data(), device);
+  return buffer;
 }
 
 Weight unpack(const PackedWeight& packed, const MutableWeight& out, const Device& device) {

@@ -1,12 +1,16 @@
 // The orthogonal transforms of a layer's input, on one vector in FP64.
 #pragma once
 
+#include <bit>
 #include <cstdint>
 #include <span>
 
 #include "nybble/types.h"
 
 namespace nybble {
+
+/// An element of Sylvester's Hadamard matrix.
+inline float sylvester(uint64_t row, uint64_t col) { return std::popcount(row & col) % 2 == 0 ? 1 : -1; }
 
 /// H for a block transform: `matrix`, or Sylvester's if that has no data.
 struct BlockMatrix {

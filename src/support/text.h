@@ -1,8 +1,12 @@
-// Formatting, compiled once. Not for .cu files: nvcc cannot compile fmt 9.
+// Making and reading text. Not for .cu files: nvcc cannot compile fmt 9.
 #pragma once
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+
+#include <optional>
+#include <string>
+#include <vector>
 
 namespace nybble {
 
@@ -13,5 +17,11 @@ template <class... Values>
 std::string formatted(fmt::format_string<Values...> format, Values&&... values) {
   return format_list(format, fmt::make_format_args(values...));
 }
+
+/// "a, b, c and 7 more"
+std::string some_of(const std::vector<std::string>& names);
+
+/// Of one to nine digits and nothing else.
+std::optional<int64_t> whole_number(std::string_view text);
 
 }  // namespace nybble

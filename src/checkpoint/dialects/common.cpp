@@ -51,6 +51,14 @@ std::vector<std::string> packed_weight_modules(const Checkpoint& checkpoint) {
   return modules;
 }
 
+std::vector<std::string> plain_linear_modules(const Checkpoint& checkpoint) {
+  std::vector<std::string> modules = stems(checkpoint, ".weight");
+  std::erase_if(modules, [&](const std::string& module) {
+    return checkpoint.plain.at(module + ".weight").shape.size() != 2 || is_embedding(module);
+  });
+  return modules;
+}
+
 std::string quant_method(const Checkpoint& checkpoint) {
   return text_in(checkpoint.quantization(), "quant_method");
 }
@@ -137,17 +145,14 @@ void compare_with_exclusions(Checkpoint& checkpoint, const std::vector<std::stri
   for (const Layer& layer : checkpoint.layers) {
     if (excluded.mentions(layer.module)) packed.push_back(layer.module);
   }
-  for (const std::string& module :
-       covers_the_rest ? stems(checkpoint, ".weight") : std::vector<std::string>()) {
-    const bool linear = checkpoint.plain.at(module + ".weight").shape.size() == 2 && !is_embedding(module);
-    if (linear && reason_to_keep(module, {}).empty() && !excluded.mentions(module)) plain.push_back(module);
+  for (const std::string& module : plain_linear_modules(checkpoint)) {
+    if (covers_the_rest && reason_to_keep(module, {}).empty() && !excluded.mentions(module))
+      plain.push_back(module);
   }
-  const auto warn = [&](const char* what, const std::vector<std::string>& names) {
-    if (!names.empty()) checkpoint.warnings.push_back(formatted("{}: {}", what, some_of(names)));
-  };
-  warn("packed, although the config excludes them", packed);
-  warn("not packed, although the config does not exclude them", plain);
-  warn("patterns in the config that nybble cannot evaluate", excluded.unreadable());
+
+  checkpoint.warn("packed, although the config excludes them", packed);
+  checkpoint.warn("not packed, although the config does not exclude them", plain);
+  checkpoint.warn("patterns in the config that nybble cannot evaluate", excluded.unreadable());
 }
 
 void take_kv_scales(Checkpoint& checkpoint, const std::string& k_suffix, const std::string& v_suffix) {

@@ -13,6 +13,9 @@ std::vector<std::string> stems(const Checkpoint& checkpoint, std::string_view en
 /// Those whose `.weight` is U8 or F8.
 std::vector<std::string> packed_weight_modules(const Checkpoint& checkpoint);
 
+/// Those whose `.weight` is a matrix that is multiplied.
+std::vector<std::string> plain_linear_modules(const Checkpoint& checkpoint);
+
 std::string quant_method(const Checkpoint& checkpoint);
 
 /// Runs `work` on a JSON file of the checkpoint, and names that file in any error.

@@ -125,11 +125,8 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   });
   read_transforms(checkpoint, member(config, "transform_config"));
 
-  if (!contradicted.empty())
-    checkpoint.warnings.push_back("in a format that no config group gives them: " + some_of(contradicted));
-  if (!unknown_inputs.empty())
-    checkpoint.warnings.push_back("made for activations that nybble lacks, so taken as weight-only: " +
-                                  some_of(unknown_inputs));
+  checkpoint.warn("in a format that no config group gives them", contradicted);
+  checkpoint.warn("made for activations that nybble lacks, so taken as weight-only", unknown_inputs);
   compare_with_exclusions(checkpoint, texts_in(config, "ignore"),
                           std::ranges::any_of(groups, [](const Group& group) {
                             return group.targets.match("") == Patterns::Match::by_class;

@@ -3,6 +3,7 @@
 #include <bit>
 
 #include "checkpoint/selection.h"
+#include "quant/transforms.h"
 
 namespace nybble::dialect::compressed_tensors {
 namespace {
@@ -18,8 +19,6 @@ struct Side {
 constexpr Side kSides[] = {
     {"input", "weight_input", &Layer::input_blocks, Part::input_matrix, Part::input_permutation},
     {"output", "weight_output", &Layer::output_blocks, Part::output_matrix, Part::output_permutation}};
-
-float sylvester(uint64_t row, uint64_t col) { return std::popcount(row & col) % 2 == 0 ? 1 : -1; }
 
 bool is_sylvester(const Tensor& matrix) {
   const int64_t size = matrix.shape[0];
@@ -110,11 +109,8 @@ class Scheme {
 
   void attach(Checkpoint& checkpoint) {
     for (const Use& use : uses_) {
-      for (const std::string& module : stems(checkpoint, ".weight")) {
-        const bool linear =
-            checkpoint.plain.at(module + ".weight").shape.size() == 2 && !is_embedding(module);
-        if (linear && use.covers(module))
-          fail("expected it on quantised layers only, found it on {}", module);
+      for (const std::string& module : plain_linear_modules(checkpoint)) {
+        if (use.covers(module)) fail("expected it on quantised layers only, found it on {}", module);
       }
       bool used = false;
       for (Layer& layer : checkpoint.layers) {

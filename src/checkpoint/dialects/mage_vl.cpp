@@ -43,7 +43,7 @@ void read_thresholds(Checkpoint& checkpoint, const Json& config) {
     }
     if (!known) unknown.push_back(role);
   }
-  if (!unknown.empty()) checkpoint.warnings.push_back("smallm_roles that name no layer: " + some_of(unknown));
+  checkpoint.warn("smallm_roles that name no layer", unknown);
 }
 
 bool claims(const Checkpoint& checkpoint) { return !member(checkpoint.config, kKey).is_null(); }
@@ -65,8 +65,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
     layer.take(Part::bias, ".bias_bf16");
     if (format == (layer.shape.format == Format::nvfp4 ? kFp8 : kNvfp4)) contradicted.push_back(layer.module);
   });
-  if (!contradicted.empty())
-    checkpoint.warnings.push_back("not in the format that the config gives: " + some_of(contradicted));
+  checkpoint.warn("not in the format that the config gives", contradicted);
   read_thresholds(checkpoint, config);
   for (const auto& item : config.items()) {
     if (item.key() != "format" && !item.key().starts_with("smallm_"))

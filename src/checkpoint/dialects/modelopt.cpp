@@ -134,8 +134,7 @@ void read_with(Checkpoint& checkpoint, const Json& config) {
     if (layer.has(Part::input_scale))
       layer.activations = layer.shape.format == Format::nvfp4 ? A::nvfp4 : A::fp8_tensor;
   }
-  if (!contradicted.empty())
-    checkpoint.warnings.push_back("not in the format that quant_algo gives: " + some_of(contradicted));
+  checkpoint.warn("not in the format that quant_algo gives", contradicted);
   compare_with_exclusions(checkpoint,
                           texts_in(config, config.contains("exclude_modules") ? "exclude_modules" : "ignore"),
                           !common.empty() && common != "MIXED_PRECISION");

@@ -36,8 +36,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
       layer.parts.erase(Part::rotation_pairs), layer.parts.erase(Part::rotation_angles);
     if (is_all(layer[Part::channel_scales], 1)) layer.parts.erase(Part::channel_scales);
   });
-  if (!contradicted.empty())
-    checkpoint.warnings.push_back("not with as many rotations as krot gives: " + some_of(contradicted));
+  checkpoint.warn("not with as many rotations as krot gives", contradicted);
 }
 
 Layer lay_out(const Layer& source) {

@@ -81,8 +81,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
     if (inputs) layer.activations = parse_activations(name(*inputs));
     if (!declared.is_null() && format != layer.shape.format) contradicted.push_back(layer.module);
   });
-  if (!contradicted.empty())
-    checkpoint.warnings.push_back("not in the format that the config gives: " + some_of(contradicted));
+  checkpoint.warn("not in the format that the config gives", contradicted);
   compare_with_exclusions(checkpoint, texts_in(config, "exclude"), !config.is_null());
 }
 

@@ -80,11 +80,9 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   });
   if (mentions_hadamard(modules))
     fail("{}: expected Hadamard sizes for NVFP4 modules only, found {}", kManifest, brief(modules));
-  if (!undescribed.empty()) {
-    checkpoint.warnings.push_back(
-        formatted("read with no Hadamard transform, since {} gives no {} for them: {}", kManifest, kHadamard,
-                  some_of(undescribed)));
-  }
+  checkpoint.warn(
+      formatted("read with no Hadamard transform, since {} gives no {} for them", kManifest, kHadamard),
+      undescribed);
 }
 
 Layer lay_out(const Layer& source) {
