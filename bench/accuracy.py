@@ -51,6 +51,7 @@ def rows(model: Any) -> dict[str, dict[str, Any]]:
     table |= {f"{format} rtn": {"format": format, "method": "rtn"} for format in ("fp8", "mxfp8")}
     for preset in (
         "w4a4_all",
+        "w4a4_mlp_mxfp8_attention",
         "w4a16_mlp_mxfp8_attention",
         "w4a16_down_mxfp8_rest",
         "w4a16_gate_up_mxfp8_rest",
@@ -96,7 +97,7 @@ def in_float32(model: Any, like: Any) -> Any:
             else:
                 layer.register_forward_pre_hook(lambda _, inputs: inputs[0].bfloat16())
                 layer.register_forward_hook(lambda _, __, y: y.float())
-    return model.float()
+    return torch.nn.Module.float(model)  # Transformers refuses its own on a quantised model.
 
 
 @torch.no_grad()

@@ -30,6 +30,13 @@ class LayerBlame:
     kl: float  # An estimate, for a token.
 
 
+def drawn_log_probability(logs: Tensor, generator: torch.Generator) -> Tensor:
+    """Of a token drawn from each row's own distribution, with the same numbers on every device."""
+    shares = logs.detach().exp().cumsum(-1)
+    levels = torch.rand(len(logs), 1, generator=generator, device="cpu").to(shares) * shares[:, -1:]
+    return logs.gather(1, torch.searchsorted(shares, levels).clamp(max=logs.shape[1] - 1)).sum()
+
+
 def _weight(layer: Any) -> Tensor:
     weight: Tensor = layer.dequantize() if isinstance(layer, Linear) else layer.weight.float()
     return weight
@@ -118,12 +125,9 @@ class Blame:
             yield
 
     def add(self, log_probabilities: Tensor) -> None:
-        shares = log_probabilities.detach().exp().cumsum(-1)
         for left in reversed(range(self._draws)):
-            levels = torch.rand(len(shares), 1, generator=self._generator).to(shares.device) * shares[:, -1:]
-            drawn = log_probabilities.gather(1, torch.searchsorted(shares, levels))
-            drawn.sum().backward(retain_graph=left > 0)
-            self._tokens += len(shares)
+            drawn_log_probability(log_probabilities, self._generator).backward(retain_graph=left > 0)
+        self._tokens += len(log_probabilities)
 
     def layers(self) -> list[LayerBlame]:
         """In the model's order, without those that never saw anything but zeros."""

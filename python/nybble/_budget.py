@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from . import _core, _ops
+from ._blame import drawn_log_probability
 from ._core import Error
 from ._policy import Recipe, weights_of
 from ._progress import counted
@@ -44,10 +45,7 @@ def _drawn_loss(output: Any, generator: torch.Generator) -> Tensor:
     if (logits := getattr(output, "logits", None)) is None:
         y: Tensor = next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
         return (y * torch.randn(y.shape, generator=generator, device="cpu").to(y.device)).sum()
-    logs: Tensor = logits.flatten(0, -2).float().log_softmax(-1)
-    shares = logs.detach().exp().cumsum(-1)
-    levels = torch.rand(len(logs), 1, generator=generator, device="cpu").to(shares) * shares[:, -1:]
-    return logs.gather(1, torch.searchsorted(shares, levels).clamp(max=logs.shape[1] - 1)).sum()
+    return drawn_log_probability(logits.flatten(0, -2).float().log_softmax(-1), generator)
 
 
 @torch.enable_grad()

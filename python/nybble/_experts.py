@@ -9,9 +9,9 @@ from torch import Tensor, nn
 from . import _core, _experts_op, _ops
 from ._core import Error
 from ._dense_experts import DenseExperts
+from ._dispatcher import autocast, is_observed
 from ._errors import naming
 from ._gating import Gating
-from ._linear import _autocast, _is_observed
 from ._stack import Stack
 
 ROLES = ("gate_proj", "up_proj", "down_proj")
@@ -119,7 +119,7 @@ class Experts(nn.Module):
 
         It runs where its weights are, and returns the result to where the input was.
         """
-        x, ids, weights = _autocast(hidden_states), top_k_index, top_k_weights
+        x, ids, weights = autocast(hidden_states), top_k_index, top_k_weights
         if x.dim() == 0 or x.shape[-1] != self.hidden_size:
             raise Error(f"expected an input of {self.hidden_size} channels, found {list(x.shape)}")
         if ids.dtype not in (torch.int32, torch.int64):
@@ -132,7 +132,7 @@ class Experts(nn.Module):
         stacks = self._stacks
         packed = [stack._buffers["_packed"] for stack in stacks]
         wants_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-        call: Any = torch.ops.nybble._experts if wants_grad or _is_observed(x) else _experts_op.experts
+        call: Any = torch.ops.nybble._experts if wants_grad or is_observed(x) else _experts_op.experts
         device = stacks[0]._packed.device
         if device.type == "meta" and not x.is_meta:
             raise Error("expected experts with values, found them on the meta device")

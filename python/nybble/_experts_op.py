@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from . import _core, _ops
+from ._dispatcher import register, register_gradient
 from ._gating import Gating, gated
 
 
@@ -78,13 +79,6 @@ _ARGUMENTS = (
 )
 _TENSORS = 10
 
-_ops.library.define(f"_experts({_ARGUMENTS}) -> Tensor")
-_ops.library.define(
-    f"_experts_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor)", tags=(torch.Tag.cudagraph_unsafe,)
-)
-_ops.library.impl("_experts", experts, "CompositeExplicitAutograd")
-_ops.library.impl("_experts_backward", _gradients, "CompositeExplicitAutograd")
-
 
 def _fake_experts(x: Tensor, *rest: Any) -> Tensor:
     return x.new_empty(x.shape)
@@ -106,8 +100,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_weights, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-torch.library.register_fake("nybble::_experts", _fake_experts, lib=_ops.library)
-torch.library.register_fake("nybble::_experts_backward", _fake_gradients, lib=_ops.library)
-torch.library.register_autograd(
-    "nybble::_experts", _backward, setup_context=_save_for_backward, lib=_ops.library
+register(f"_experts({_ARGUMENTS}) -> Tensor", experts, _fake_experts)
+register(
+    f"_experts_backward(Tensor grad, {_ARGUMENTS}) -> (Tensor, Tensor)",
+    _gradients,
+    _fake_gradients,
+    waits=True,
 )
+register_gradient("_experts", _save_for_backward, _backward)

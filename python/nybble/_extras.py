@@ -13,6 +13,7 @@ from torch import Tensor
 
 from . import _core, _ops
 from ._core import Error
+from ._dispatcher import register, register_gradient
 from ._dtypes import stored_name
 
 if TYPE_CHECKING:
@@ -155,13 +156,11 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, grad_bias, *[None] * (len(ctx.needs_input_grad) - 2)
 
 
-_ops.library.define(
+register(
     "_projection(Tensor x, Tensor? bias, Tensor packed, Tensor? before, Tensor? down, Tensor? up, "
     "Tensor? after, str format, int rows, int cols, int spread, int[] before_shape, int[] after_shape, "
-    "str activations, float scale, int exact_tokens) -> Tensor"
+    "str activations, float scale, int exact_tokens) -> Tensor",
+    _projection,
+    _fake_projection,
 )
-_ops.library.impl("_projection", _projection, "CompositeExplicitAutograd")
-torch.library.register_fake("nybble::_projection", _fake_projection, lib=_ops.library)
-torch.library.register_autograd(
-    "nybble::_projection", _backward, setup_context=_save_for_backward, lib=_ops.library
-)
+register_gradient("_projection", _save_for_backward, _backward)

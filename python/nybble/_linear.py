@@ -11,6 +11,7 @@ from torch.compiler import is_compiling
 
 from . import _core, _extras, _ops
 from ._core import Error
+from ._dispatcher import autocast, is_observed
 from ._errors import naming
 
 
@@ -128,13 +129,13 @@ class Linear(nn.Module):
                 return self._forward_prepared(x)
             x, rounding = x.original, (*self._rounding, x.data)
         else:
-            x, rounding = _autocast(x), self._rounding
+            x, rounding = autocast(x), self._rounding
         wants_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
         if self._portable_extras:
-            return _extras.forward(x, self._projection(x.dtype), wants_grad or _is_observed(x))
-        call: Any = torch.ops.nybble._linear if wants_grad or _is_observed(x) else _ops.linear
+            return _extras.forward(x, self._projection(x.dtype), wants_grad or is_observed(x))
+        call: Any = torch.ops.nybble._linear if wants_grad or is_observed(x) else _ops.linear
         y: Tensor = call(
             x, packed, bias, self.format, self.out_features, self.in_features, self._spread, *rounding
         )
@@ -147,9 +148,9 @@ class Linear(nn.Module):
         PyTorch traces or compiles.
         """
         mode, scale, exact_tokens = self._full_rounding
-        if mode == "auto" or self._portable_extras or _is_observed(x) or x.shape[:-1].numel() <= exact_tokens:
+        if mode == "auto" or self._portable_extras or is_observed(x) or x.shape[:-1].numel() <= exact_tokens:
             return x
-        x = _autocast(x).contiguous()
+        x = autocast(x).contiguous()
         return QuantizedInput(x, _ops.quantize_input(x.detach(), self._full_rounding), mode, scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -306,19 +307,6 @@ class Linear(nn.Module):
         if state["_weight"] is not None:
             self._set_packed(*_ops.pack(_ops.Weight(*state["_weight"]), self._shape))
         self._set_extras(self._portable_extras)
-
-
-def _autocast(x: Tensor) -> Tensor:
-    if torch._C._is_any_autocast_enabled() and torch.is_autocast_enabled(x.device.type):
-        return x.to(torch.get_autocast_dtype(x.device.type))
-    return x
-
-
-def _is_observed(x: Tensor) -> bool:
-    """make_fx and jit.trace pass real tensors, and would record the output of a direct call as a constant."""
-    if is_compiling() or type(x) is not Tensor or x.is_meta:
-        return True
-    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
 Linear.__module__ = "nybble"  # Pickles name the public path.

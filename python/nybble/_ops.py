@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 
 from . import _core
+from ._dispatcher import register, register_gradient
 
 _core.attach_torch(torch, True)
 
@@ -197,19 +198,6 @@ def dequantize(packed: Tensor, format: str, rows: int, cols: int, dtype: torch.d
     return dense
 
 
-library = torch.library.Library("nybble", "DEF")
-library.define(
-    "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread, "
-    "str activations='auto', float scale=0., int exact_tokens=0, Tensor? quantized=None) -> Tensor"
-)
-library.define(
-    "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",
-    tags=(torch.Tag.cudagraph_unsafe,),  # It waits for the stream.
-)
-library.impl("_linear", linear, "CompositeExplicitAutograd")
-library.impl("_dequantize", dequantize, "CompositeExplicitAutograd")
-
-
 def _fake_linear(
     x: Tensor, packed: Tensor, bias: Tensor | None, format: str, rows: int, *rest: Any
 ) -> Tensor:
@@ -236,6 +224,16 @@ def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
     return grad_x, None, grad_bias, *[None] * (len(ctx.needs_input_grad) - 3)
 
 
-torch.library.register_fake("nybble::_linear", _fake_linear, lib=library)
-torch.library.register_fake("nybble::_dequantize", _fake_dequantize, lib=library)
-torch.library.register_autograd("nybble::_linear", _backward, setup_context=_save_for_backward, lib=library)
+register(
+    "_linear(Tensor x, Tensor packed, Tensor? bias, str format, int rows, int cols, int spread, "
+    "str activations='auto', float scale=0., int exact_tokens=0, Tensor? quantized=None) -> Tensor",
+    linear,
+    _fake_linear,
+)
+register(
+    "_dequantize(Tensor packed, str format, int rows, int cols, ScalarType dtype) -> Tensor",
+    dequantize,
+    _fake_dequantize,
+    waits=True,
+)
+register_gradient("_linear", _save_for_backward, _backward)

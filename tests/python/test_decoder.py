@@ -87,6 +87,7 @@ def test_a_batch_invariant_step(device):
         nybble.set_batch_invariant(previous)
 
 
+@pytest.mark.network
 @torch.no_grad()
 def test_real_weights(device, language_model):
     """Fused in bfloat16 is as close to unfused in float32 as unfused in bfloat16 is."""

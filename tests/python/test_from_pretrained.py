@@ -107,6 +107,7 @@ def embed(model, folder, sentences):
     return torch.nn.functional.normalize((states * inputs["attention_mask"][..., None]).sum(1)).cpu()
 
 
+@pytest.mark.network
 def test_a_real_model_keeps_its_meaning(encoder, tmp_path):
     folder = quantized(encoder, tmp_path, "nvfp4")
     found = embed(nybble.from_pretrained(folder, dtype=torch.float32), folder, SENTENCES)
@@ -122,7 +123,7 @@ def test_a_real_model_agrees_between_the_gpu_and_the_cpu(encoder, tmp_path, form
     on_cpu = nybble.from_pretrained(folder, dtype=torch.float32)
     for dtype, allowed in ((torch.float16, 0.003), (torch.bfloat16, 0.02)):
         on_gpu = nybble.from_pretrained(folder, dtype=dtype, device_map="cuda")
-        for sentences in (SENTENCES[:1], SENTENCES * 8):  # The decode kernel, then the expansion.
+        for sentences in (SENTENCES[:1], SENTENCES * 8):  # Decode, then prefill.
             assert (
                 relative_error(embed(on_gpu, folder, sentences), embed(on_cpu, folder, sentences)) < allowed
             )

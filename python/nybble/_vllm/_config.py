@@ -13,6 +13,7 @@ from vllm.model_executor.layers.quantization.base_config import QuantizationConf
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+from vllm.platforms import current_platform
 
 from .._core import Error
 from ._contents import Contents
@@ -82,8 +83,8 @@ class Config(QuantizationConfig):
     def _open(self) -> Contents:
         """In the worker, as it builds the model."""
         if self._contents is None:
-            # vLLM's attention on a CPU counts on a dense layer having asked Linux for the use of AMX.
-            torch.cpu._init_amx()
+            if current_platform.is_cpu():
+                torch.cpu._init_amx()  # vLLM's attention counts on a dense layer having asked Linux for AMX.
             config = get_current_vllm_config()
             options = dict(config.additional_config.get(_NAME, {}))
             activations = options.pop("activations", "auto")

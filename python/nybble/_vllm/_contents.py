@@ -37,14 +37,13 @@ class Contents:
             raise Error(f"{model}: expected a quantised checkpoint, found a plain one; see `nybble quantize`")
         self._mapper = mapper
         self.cache_scales: dict[str, float] = json.loads(source.checkpoint.settings).get("kv_scales", {})
-        self.experts: dict[
-            str, tuple[str, list[_core.Layer]]
-        ] = {}  # By vLLM's name: the owner and its layers.
+        # By vLLM's name for a block's experts: the checkpoint's name, and their layers.
+        self.experts: dict[str, tuple[str, list[_core.Layer]]] = {}
         for layer in source.layers:
             if owner := owner_of(layer):
-                self.experts.setdefault(self._renamed(owner + ".0").rpartition(".")[0], (owner, []))[
-                    1
-                ].append(layer)
+                theirs = self._renamed(f"{owner}.0").rpartition(".")[0]
+                _, layers = self.experts.setdefault(theirs, (owner, []))
+                layers.append(layer)
 
         plain = [
             tensor

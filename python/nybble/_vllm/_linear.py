@@ -10,8 +10,9 @@ from vllm.model_executor.layers.activation import SiluAndMul
 from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
-from .. import _core, _ops
+from .. import _core
 from .._core import Error
+from .._dispatcher import register
 from .._errors import naming
 from .._shards import Shard, Stored, sizes_of
 from ._contents import Contents
@@ -29,9 +30,7 @@ def _fake_run(x: Tensor, handle: Tensor, with_bias: bool, outputs: int) -> Tenso
     return x.new_empty((*x.shape[:-1], outputs))
 
 
-_ops.library.define("_shard(Tensor x, Tensor handle, bool with_bias, int outputs) -> Tensor")
-_ops.library.impl("_shard", _run, "CompositeExplicitAutograd")
-torch.library.register_fake("nybble::_shard", _fake_run, lib=_ops.library)
+register("_shard(Tensor x, Tensor handle, bool with_bias, int outputs) -> Tensor", _run, _fake_run)
 
 
 class LinearMethod(LinearMethodBase):
