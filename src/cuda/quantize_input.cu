@@ -98,7 +98,7 @@ __global__ void __launch_bounds__(kMostThreads, 2) quantize(const __grid_constan
   for (int col = first_col(); col < cols; col += pass_cols()) {
     if (col >= pass_cols()) read_run(q.x, source, col, values);
     float piece_max = 0;
-    if (!q.measures_tokens()) {
+    if (q.layout.mode == Activations::fp8_block || q.layout.mode == Activations::fp8_block_e8m0) {
       const uint32_t quad = 15U << (ptx::lane_index() & 28);
       piece_max = run_max(values);
       piece_max = fmaxf(piece_max, __shfl_xor_sync(quad, piece_max, 1));
