@@ -6,9 +6,9 @@
 #include <thread>
 
 #include "bench/random.h"
+#include "ops/weight.h"
 #if NYBBLE_CUDA
 #include "cuda/runtime.h"
-#include "ops/weight.h"
 #endif
 
 namespace nybble::bench {
