@@ -240,7 +240,7 @@ TEST_P(Produce, RefusesWithTheReason) {
     a.activations = {Activations::nvfp4}, a.batch_invariant = true;
   }));
   EXPECT_TRUE(refuses_change("expected a workspace", [](auto& a) {
-    a.activations = {Activations::nvfp4}, a.quantized = std::exchange(a.y, {}).data;
+    a.activations = {Activations::fp8_tensor}, a.quantized = std::exchange(a.y, {}).data;
   }));
 
   HostTransform transform = HostTransform::random(rng_, 256, true, 0, false, 2);

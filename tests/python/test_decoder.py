@@ -1,5 +1,7 @@
 """The fused decoder, beside the models that it stands for."""
 
+from pathlib import Path
+
 import nybble
 import pytest
 import torch
@@ -90,15 +92,25 @@ def test_a_batch_invariant_step(device):
 @pytest.mark.network
 @torch.no_grad()
 def test_real_weights(device, language_model):
-    """Fused in bfloat16 is as close to unfused in float32 as unfused in bfloat16 is."""
+    """Fused in bfloat16 is as close to unfused in float32 as unfused in bfloat16 is.
+
+    The measure is the KL divergence, since the logits' own error is mostly an offset that a few tokens get.
+    """
     model = transformers.AutoModelForCausalLM.from_pretrained(language_model, dtype=torch.float32)
     nybble.quantize_(model)
-    text = "The library keeps its weights packed, and multiplies them as fast as the memory can deliver."
-    ids = transformers.AutoTokenizer.from_pretrained(language_model)(text, return_tensors="pt").input_ids
+    text = (Path(__file__).parents[2] / "LICENSE").read_text().split()
+    ids = transformers.AutoTokenizer.from_pretrained(language_model)(
+        " ".join(text[30:80]), return_tensors="pt"
+    ).input_ids
     exact = model(ids).logits
     assert relative_error(fused_logits(model, ids), exact) < 1e-4
+
+    def divergence(found):
+        found, expected = (side[0].cpu().float().log_softmax(-1) for side in (found, exact))
+        return functional.kl_div(found, expected, reduction="batchmean", log_target=True)
+
     model, ids = model.to(device, torch.bfloat16), ids.to(device)
-    assert relative_error(fused_logits(model, ids), exact) < 1.5 * relative_error(model(ids).logits, exact)
+    assert divergence(fused_logits(model, ids)) < 1.5 * divergence(model(ids).logits) < 0.01
 
 
 class S2Block(nn.Module):
