@@ -7,12 +7,8 @@
 namespace nybble::test {
 namespace {
 
-class Input : public testing::TestWithParam<bool> {
+class Input : public OnEitherDevice {
  protected:
-  void SetUp() override {
-    if (GetParam() && cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
-  }
-
   /// Quantises into `form`, widens that if need be, and applies the token scales.
   static std::vector<float> values_by(InputForm form, const Dense& x, const ActivationOptions& options,
                                       const Device& device) {
@@ -40,12 +36,9 @@ class Input : public testing::TestWithParam<bool> {
     if (has_native_form(mode)) forms.push_back(InputForm::native);
     return forms;
   }
-
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
 };
 
-INSTANTIATE_TEST_SUITE_P(Device, Input, testing::Bool(),
-                         [](const auto& info) { return info.param ? "gpu" : "cpu"; });
+INSTANTIATE_TEST_SUITE_P(Device, Input, testing::Bool(), device_name);
 
 /// The longest token takes a CTA three passes. Only where one scale replaces those of the blocks may the
 /// smallest values move.

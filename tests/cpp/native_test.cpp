@@ -74,14 +74,8 @@ int simulate(const LinearArgs& args, Dense& y) {
   return pieces;
 }
 
-class Native : public testing::TestWithParam<bool> {
+class Native : public OnEitherDevice {
  protected:
-  void SetUp() override {
-    if (GetParam() && cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
-  }
-
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
-
   static LinearArgs like(Format format) {
     return {.weight = {{format, 40, 160}},
             .x = {nullptr, DType::bf16},
@@ -90,8 +84,7 @@ class Native : public testing::TestWithParam<bool> {
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Device, Native, testing::Bool(),
-                         [](const auto& info) { return info.param ? "gpu" : "cpu"; });
+INSTANTIATE_TEST_SUITE_P(Device, Native, testing::Bool(), device_name);
 
 TEST_P(Native, TheOperandsHoldTheExactProduct) {
   Rng rng(1);

@@ -123,14 +123,8 @@ struct KnownProjection {
   Row operator()(const Row& x) const { return finish(x, transform(x)); }
 };
 
-class Steps : public testing::TestWithParam<bool> {
+class Steps : public OnEitherDevice {
  protected:
-  void SetUp() override {
-    if (GetParam() && cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
-  }
-
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
-
   static std::vector<DType> dtypes() {
     if (GetParam()) return {DType::bf16, DType::f16};
     return {DType::bf16, DType::f16, DType::f32};
@@ -216,9 +210,5 @@ class Steps : public testing::TestWithParam<bool> {
  private:
   std::deque<Buffer> held_;
 };
-
-inline std::string device_name(const testing::TestParamInfo<bool>& info) {
-  return info.param ? "gpu" : "cpu";
-}
 
 }  // namespace nybble::test

@@ -73,6 +73,20 @@ Dense dequantize_on(const Device& device, const HostWeight& weight, DType dtype)
 OwnedPacked pack_on(const Device& device, const HostWeight& weight);
 HostWeight unpack_on(const Device& device, const PackedWeight& packed);
 
+/// The parameter says whether it is the GPU.
+class OnEitherDevice : public testing::TestWithParam<bool> {
+ protected:
+  void SetUp() override {
+    if (GetParam() && cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
+  }
+
+  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
+};
+
+inline std::string device_name(const testing::TestParamInfo<bool>& info) {
+  return info.param ? "gpu" : "cpu";
+}
+
 /// Succeeds if `work` throws an Error whose message contains `text`.
 template <class Work>
 testing::AssertionResult refuses(std::string_view text, const Work& work) {

@@ -7,17 +7,9 @@
 namespace nybble::test {
 namespace {
 
-class Weights : public testing::TestWithParam<bool> {
- protected:
-  void SetUp() override {
-    if (GetParam() && cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
-  }
+class Weights : public OnEitherDevice {};
 
-  static Device device() { return GetParam() ? Device::cuda() : Device::cpu(); }
-};
-
-INSTANTIATE_TEST_SUITE_P(On, Weights, testing::Bool(),
-                         [](const auto& info) { return info.param ? "gpu" : "cpu"; });
+INSTANTIATE_TEST_SUITE_P(On, Weights, testing::Bool(), device_name);
 
 WeightShape random_shape(Rng& rng, Format format) {
   return {format, uniform(rng, 1, 270), uniform(rng, 1, 400 / block_size(format)) * block_size(format)};
