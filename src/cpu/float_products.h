@@ -14,7 +14,7 @@ class FloatProducts {
   using Floats = typename Simd::Floats;
   using Words = typename Simd::Words;
 
-  static constexpr int kLanes = Simd::kLanes, kTokens = Simd::kTileTokens, kVectors = Reader::kPanelVectors;
+  static constexpr int kLanes = Simd::kLanes, kVectors = Reader::kPanelVectors;
   static constexpr int kElements = word_elements(kFormat), kPlanes = planes(kFormat);
 
   NYBBLE_HD static void widen(Words words, Floats (&values)[kElements]) {
@@ -26,7 +26,9 @@ class FloatProducts {
   }
 
  public:
-  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4;
+  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4,
+                       kMostDotTokens = 4;
+  static constexpr int kTokens = Simd::kTileTokens;
 
   /// [plane][element][t][w]: each activation where its weight sits in a quad's words, so twice over.
   static void lay_out_for_dot(const Column& values, float* out) {
@@ -75,20 +77,23 @@ class FloatProducts {
 
   using PanelColumn = Floats[kAtomCols][kVectors];
 
-  static void expand(const char* atom, int first_row, PanelColumn& out, int v) {
-    Floats by_16[4];
-    Reader::scales_by_row(atom, first_row, by_16);
+  static void expand(const char* atom, PanelColumn& out, int first_vector) {
+    const typename Reader::ScalesByRow scales(atom);
+    NYBBLE_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const typename Reader::WordsByRow words(atom, plane);
 #pragma GCC unroll 1
-    for (int t = 0; t < 4; ++t) {
-      NYBBLE_UNROLL
-      for (int i = 0; i < 2 * kPlanes; ++i) {
-        const int plane = i / 2, w = i % 2 * 2;
-        Floats values[kElements];
-        widen(Reader::words_by_row(atom, first_row, plane, t, w), values);
+      for (int i = 0; i < 4 * Reader::kAtomVectors; ++i) {
+        const int t = i % 4, v = i / 4;
         NYBBLE_UNROLL
-        for (int e = 0; e < kElements; ++e) {
-          out[element_k(kFormat, plane, t, w, e)][v] =
-              values[e] * by_16[element_k(kFormat, plane, 0, w, e) / 16];
+        for (int w = 0; w < 4; w += 2) {
+          Floats values[kElements];
+          widen(words.at(t, w, v), values);
+          NYBBLE_UNROLL
+          for (int e = 0; e < kElements; ++e) {
+            const int k = element_k(kFormat, plane, 0, w, e);
+            out[k + 2 * t][first_vector + v] = values[e] * scales.at(k, v);
+          }
         }
       }
     }
@@ -106,11 +111,7 @@ class FloatProducts {
         }
       }
     }
-    NYBBLE_UNROLL
-    for (int token = 0; token < kTokens; ++token, sums += kBlockRows) {
-      NYBBLE_UNROLL
-      for (int v = 0; v < kVectors; ++v) store(sums, v, load<Floats>(sums, v) + totals[token][v]);
-    }
+    add_tile(totals, sums);
   }
 };
 

@@ -23,7 +23,7 @@ class IntegerProducts {
   using Floats = typename Simd::Floats;
   using Words = typename Simd::Words;
 
-  static constexpr int kLanes = Simd::kLanes, kTokens = Simd::kTileTokens, kVectors = Reader::kPanelVectors;
+  static constexpr int kLanes = Simd::kLanes, kVectors = Reader::kPanelVectors;
   static constexpr int kBlocks = kAtomCols / block_size(kFormat), kSteps = block_size(kFormat) / 4;
   static constexpr uint32_t kOnes = 0x01010101;
 
@@ -67,7 +67,8 @@ class IntegerProducts {
   };
 
  public:
-  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8;
+  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8, kMostDotTokens = 2;
+  static constexpr int kTokens = Simd::kTileTokens / 2;  // Each has its integers and its totals in registers.
 
   /// Words [part][t][w], then the scale of each w.
   static void lay_out_for_dot(const Column& values, float* out) {
@@ -126,43 +127,42 @@ class IntegerProducts {
     Floats scales[kBlocks][kVectors];
   };
 
-  static void expand(const char* atom, int first_row, PanelColumn& out, int v) {
-    Floats by_16[4];
-    Reader::scales_by_row(atom, first_row, by_16);
-#pragma GCC unroll 1
-    for (int t = 0; t < 4; ++t) {
-      NYBBLE_UNROLL
-      for (int run = 0; run < 2; ++run) {
-        const Words words = Reader::words_by_row(atom, first_row, 0, t, 2 * run);
-        NYBBLE_UNROLL
-        for (int part = 0; part < 2; ++part)
-          out.steps[8 * run + 4 * part + t][v] = Simd::look_up(kDoubled, part_of(words, part));
-      }
-    }
+  static void expand(const char* atom, PanelColumn& out, int first_vector) {
+    const typename Reader::ScalesByRow scales(atom);
+    const typename Reader::WordsByRow words(atom, 0);
     NYBBLE_UNROLL
-    for (int block = 0; block < kBlocks; ++block) {
-      Words start = {};
+    for (int v = 0; v < Reader::kAtomVectors; ++v) {
       NYBBLE_UNROLL
-      for (int step = block * kSteps; step < (block + 1) * kSteps; ++step)
-        start = Simd::mac(start, Words{} + 128 * kOnes, Simd::negate(out.steps[step][v]));
-      out.starts[block][v] = start, out.scales[block][v] = by_16[block * 4 / kBlocks];
+      for (int block = 0; block < kBlocks; ++block) {
+        Words start = {};
+        NYBBLE_UNROLL
+        for (int step = block * kSteps; step < (block + 1) * kSteps; ++step) {
+          const Words bytes =
+              Simd::look_up(kDoubled, part_of(words.at(step % 4, step / 8 * 2, v), step / 4 % 2));
+          out.steps[step][first_vector + v] = bytes;
+          start = Simd::mac(start, Words{} + 128 * kOnes, Simd::negate(bytes));
+        }
+        out.starts[block][first_vector + v] = start;
+        out.scales[block][first_vector + v] = scales.at(block * block_size(kFormat), v);
+      }
     }
   }
 
   NYBBLE_HD static void multiply(const PanelColumn* panel, int width, const float* x, float* sums) {
+    Totals totals = {};
     for (const PanelColumn* end = panel + width; panel < end; ++panel, x += kBlockFloats * kTokens) {
 #pragma GCC unroll 1
-      for (int block = 0; block < kBlocks; ++block) multiply_block(*panel, block, x, sums);
+      for (int block = 0; block < kBlocks; ++block) multiply_block(*panel, block, x, totals);
     }
+    add_tile(totals, sums);
   }
 
  private:
-  /// The integers fill the registers, so the totals stay in L1.
-  NYBBLE_HD static void multiply_block(const PanelColumn& weights, int block, const float* x, float* totals) {
+  using Totals = Floats[kTokens][kVectors];
+
+  NYBBLE_HD static void multiply_block(const PanelColumn& weights, int block, const float* x,
+                                       Totals& totals) {
     Words sums[kTokens][kVectors];
-    NYBBLE_UNROLL
-    for (int i = 0; i < kTokens * kVectors; ++i)
-      sums[i / kVectors][i % kVectors] = weights.starts[block][i % kVectors];
     NYBBLE_UNROLL
     for (int i = 0; i < kSteps; ++i) {
       const int step = block * kSteps + i;
@@ -170,17 +170,18 @@ class IntegerProducts {
       for (int token = 0; token < kTokens; ++token) {
         const Words bytes = Words{} + load<uint32_t>(x + step * kTokens, token);
         NYBBLE_UNROLL
-        for (int v = 0; v < kVectors; ++v)
-          sums[token][v] = Simd::mac(sums[token][v], bytes, weights.steps[step][v]);
+        for (int v = 0; v < kVectors; ++v) {
+          const Words before = i == 0 ? weights.starts[block][v] : sums[token][v];
+          sums[token][v] = Simd::mac(before, bytes, weights.steps[step][v]);
+        }
       }
     }
     const float* scales = x + (16 + block * 2 / kBlocks) * kTokens;
     NYBBLE_UNROLL
-    for (int token = 0; token < kTokens; ++token, totals += kBlockRows) {
+    for (int token = 0; token < kTokens; ++token) {
       NYBBLE_UNROLL
       for (int v = 0; v < kVectors; ++v) {
-        const Floats scaled = Simd::total(sums[token][v]) * weights.scales[block][v];
-        store(totals, v, scaled * scales[token] + load<Floats>(totals, v));
+        totals[token][v] += Simd::total(sums[token][v]) * weights.scales[block][v] * scales[token];
       }
     }
   }

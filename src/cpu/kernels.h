@@ -5,8 +5,7 @@
 
 namespace nybble::cpu {
 
-constexpr int kDotColumnFloats = 2 * kAtomCols;  // The most that an atom column of a token takes for `dot`,
-constexpr int kBlockColumnFloats = kAtomCols;    // and for `block`.
+constexpr int kWidestTile = 12;  // The laid-out input never takes more than whole such tiles in F32.
 constexpr int kBlockStrips = 4;
 constexpr int kBlockRows = kBlockStrips * kAtomRows;
 constexpr int kBlockTokens = 264;  // A multiple of every tile_tokens. Their 256 columns of x stay in L2.
@@ -18,7 +17,7 @@ struct Kernels {
   /// The 16 sums of one strip with one token, in unit weights.
   void (*dot)(const char* strip, int64_t columns, const float* x, float* sums);
   void (*lay_out_for_dot)(const Column& values, float* out);
-  int dot_floats;
+  int dot_floats, most_dot_tokens;  // With more tokens, expanding panels for `block` pays.
 
   /// sums[token][kBlockRows] for up to kBlockStrips strips. `x` is [tile][column][block_floats][tile_tokens].
   void (*block)(const char* strips, int count, int64_t columns, const float* x, int tiles, float* sums);

@@ -7,13 +7,8 @@
 namespace nybble::cpu {
 namespace {
 
-// Expanding a panel costs about as much as four passes of the one-token loop.
-constexpr int64_t kMostDotTokens = 4;
-
 // Below this many multiply-adds, waking other threads costs more than they save.
 constexpr int64_t kThreadedWork = 1 << 16;
-
-bool goes_by_dots(const LinearArgs& args) { return args.x.rows <= kMostDotTokens && !args.batch_invariant; }
 
 class Driver {
  public:
@@ -21,7 +16,8 @@ class Driver {
       : args_(args), kernels_(kernels), layout_(args.weight.shape), x_(workspace) {}
 
   void run() const {
-    const auto work = [this] { goes_by_dots(args_) ? by_dots() : by_blocks(); };
+    const bool few = args_.x.rows <= kernels_.most_dot_tokens && !args_.batch_invariant;
+    const auto work = [&] { few ? by_dots() : by_blocks(); };
     const WeightShape& shape = args_.weight.shape;
     if (shape.rows * shape.cols < kThreadedWork / args_.x.rows) return work();
 #pragma omp parallel
@@ -123,13 +119,8 @@ Features features() {
 }
 
 size_t workspace_bytes(const LinearArgs& args) {
-  constexpr int kWidestTile = 12;
-  const int64_t tokens = args.x.rows;
-  const int64_t column_floats =
-      goes_by_dots(args)
-          ? tokens * kDotColumnFloats
-          : std::min<int64_t>(round_up(tokens, kWidestTile), kBlockTokens) * kBlockColumnFloats;
-  return PackedLayout(args.weight.shape).columns * column_floats * sizeof(float);
+  const int64_t tokens = std::min<int64_t>(round_up(args.x.rows, kWidestTile), kBlockTokens);
+  return PackedLayout(args.weight.shape).columns * tokens * kAtomCols * sizeof(float);
 }
 
 void linear(const Product& args, Kernel kernel, float* workspace) {

@@ -11,8 +11,9 @@ class Loops {
   using Products = Kind<Simd, kFormat>;
   using Reader = Atoms<Simd, kFormat>;
 
-  static constexpr int kLanes = Simd::kLanes, kTokens = Simd::kTileTokens, kAtomBytes = atom_bytes(kFormat);
-  static_assert(Products::kDotFloats <= kDotColumnFloats && Products::kBlockFloats <= kBlockColumnFloats);
+  static constexpr int kLanes = Simd::kLanes, kTokens = Products::kTokens, kAtomBytes = atom_bytes(kFormat);
+  static_assert(Products::kMostDotTokens * Products::kDotFloats <= kWidestTile * kAtomCols);
+  static_assert(kWidestTile % kTokens == 0 && Products::kBlockFloats <= kAtomCols);
 
   // One token. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g + 8,
   // and the scales that they need are four consecutive floats. Nothing is shuffled until the strip ends.
@@ -45,13 +46,14 @@ class Loops {
     for (int64_t column = 0; column < columns; column += Products::kPanelColumns) {
       const auto width = static_cast<int>(lesser<int64_t>(Products::kPanelColumns, columns - column));
       for (int first_row = 0; first_row < count * kAtomRows; first_row += Reader::kPanelRows) {
-        for (int v = 0; v < Reader::kPanelVectors; ++v) {
-          const int row = first_row + v * kLanes;
-          const int strip =
-              lesser(row / kAtomRows, count - 1);  // Rows past the end repeat; nobody reads them.
-          for (int c = 0; c < width; ++c) {
-            Products::expand(strips + (strip * columns + column + c) * kAtomBytes, row % kAtomRows, panel[c],
-                             v);
+        for (int row = 0; row < Reader::kPanelRows; row += kAtomRows) {
+          // Rows past the end repeat; nobody reads them.
+          const int strip = lesser((first_row + row) / kAtomRows, count - 1);
+          const char* atoms = strips + (strip * columns + column) * kAtomBytes;
+          for (int c = 0; c < width; ++c, atoms += kAtomBytes) {
+            for (int at = 0; at < kAtomBytes; at += 64)
+              __builtin_prefetch(atoms + width * kAtomBytes + at, 0, 2);
+            Products::expand(atoms, panel[c], row / kLanes);
           }
         }
         for (int64_t tile = 0; tile < tiles; ++tile) {
@@ -64,9 +66,8 @@ class Loops {
 
  public:
   static constexpr Kernels kernels() {
-    return {dot,    Products::lay_out_for_dot,   Products::kDotFloats,
-            block,  Products::lay_out_for_block, Products::kBlockFloats,
-            kTokens};
+    return {dot,   Products::lay_out_for_dot,   Products::kDotFloats,   Products::kMostDotTokens,
+            block, Products::lay_out_for_block, Products::kBlockFloats, kTokens};
   }
 };
 
