@@ -4,8 +4,8 @@
 
 #include <algorithm>
 #include <fstream>
+#include <map>
 #include <numeric>
-#include <set>
 
 #include "support/fail.h"
 
@@ -60,12 +60,16 @@ void print_warnings(const std::vector<std::string>& warnings) {
 
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination) {
   for (const auto& [reason, modules] : summary.kept) {
-    std::set<std::string> patterns;
+    std::map<std::string, std::vector<std::string>> alike;
     for (const std::string& module : modules) {
-      patterns.insert(modules.size() > 4 ? pattern_of(module) : module);
+      alike[modules.size() > 4 ? pattern_of(module) : module].push_back(module);
     }
-    fmt::print(stderr, "not quantised ({}): {}{}\n", reason, fmt::join(patterns, ", "),
-               patterns.size() < modules.size() ? formatted(" ({} in all)", modules.size()) : "");
+    std::vector<std::string> names;
+    names.reserve(alike.size());
+    for (const auto& [pattern, members] : alike) {
+      names.push_back(members.size() == 1 ? members[0] : formatted("{} of {}", members.size(), pattern));
+    }
+    fmt::print(stderr, "not quantised ({}): {}\n", reason, fmt::join(names, ", "));
   }
   if (!summary.files_left_out.empty()) {
     fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));

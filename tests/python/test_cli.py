@@ -20,6 +20,18 @@ def test_inspect(tiny_llama, tmp_path, capfd):
     assert (group["format"], group["count"], group["parameters"]) == ("mxfp4", 2, 2 * 384 * 256)
 
 
+@pytest.mark.parametrize(
+    ("pattern", "listed"),
+    [
+        ("*.layers.0.*", ": model.layers.0.mlp.down_proj, "),
+        ("*.mlp.*", ": 2 of model.layers.*.mlp.down_proj, "),
+    ],
+)
+def test_a_pattern_is_not_listed_for_a_single_layer(pattern, listed, tiny_llama, tmp_path, capfd):
+    assert run("quantize", tiny_llama, tmp_path / "out", "--format", "fp8", "--ignore", pattern) == 0
+    assert listed in capfd.readouterr().err
+
+
 def test_inspect_gives_the_memory_and_what_is_suspicious(tiny_llama, tmp_path, capfd):
     folder, up = quantized(tiny_llama, tmp_path, "nvfp4", "modelopt"), "model.layers.0.mlp.up_proj"
 
