@@ -53,24 +53,24 @@ find_package(CLI11 2.1 CONFIG REQUIRED)
 add_library(nybble STATIC
   src/cpu/attention.cpp
   src/cpu/dense.cpp
-  src/cpu/experts.cpp
+  src/ops/experts_in_turn.cpp
   src/cpu/linear.cpp
-  src/cpu/portable.cpp
+  src/cpu/isa/portable.cpp
   src/cpu/produce.cpp
   src/ops/buffer.cpp
   src/ops/check.cpp
-  src/ops/choose.cpp
-  src/ops/choose_decode.cpp
-  src/ops/choose_expand.cpp
-  src/ops/choose_experts.cpp
-  src/ops/choose_prefill.cpp
-  src/ops/choose_steps.cpp
-  src/ops/decoder.cpp
+  src/cuda/plan/kernels.cpp
+  src/cuda/plan/decode.cpp
+  src/cuda/plan/expand.cpp
+  src/cuda/plan/experts.cpp
+  src/cuda/plan/prefill.cpp
+  src/cuda/plan/groups.cpp
+  src/decoder/decoder.cpp
   src/ops/experts.cpp
   src/ops/fused.cpp
   src/ops/input.cpp
   src/ops/linear.cpp
-  src/ops/names.cpp
+  src/formats/names.cpp
   src/ops/native.cpp
   src/ops/produce.cpp
   src/ops/products.cpp
@@ -97,10 +97,10 @@ target_link_libraries(nybble PRIVATE $<BUILD_INTERFACE:nybble_internal> OpenMP::
 # Nobody traps on floating-point exceptions, and saying so lets the codecs' selects vectorise.
 target_compile_options(nybble PRIVATE $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math>)
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
-  target_sources(nybble PRIVATE src/cpu/avx2.cpp src/cpu/avx512.cpp)
-  set_source_files_properties(src/cpu/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-ffp-contract=fast")
+  target_sources(nybble PRIVATE src/cpu/isa/avx2.cpp src/cpu/isa/avx512.cpp)
+  set_source_files_properties(src/cpu/isa/avx2.cpp PROPERTIES COMPILE_OPTIONS "-mavx2;-mfma;-mf16c;-ffp-contract=fast")
   # GCC 12 takes the deliberately undefined operands in its own AVX-512 headers for ours.
-  set_source_files_properties(src/cpu/avx512.cpp PROPERTIES COMPILE_OPTIONS
+  set_source_files_properties(src/cpu/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx512bw;-mavx512dq;-mfma;-ffp-contract=fast;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
 endif()
 
@@ -109,16 +109,17 @@ if(NYBBLE_CUDA)
   target_link_libraries(nybble_internal INTERFACE CUDA::cudart_static)
   target_link_libraries(nybble PRIVATE CUDA::cudart_static ${CMAKE_DL_LIBS})
   target_sources(nybble PRIVATE
-    src/cuda/attention.cu src/cuda/blas.cpp src/cuda/decode.cpp src/cuda/expand.cu src/cuda/finish.cu src/cuda/mma.cu
-    src/cuda/experts.cpp src/cuda/experts_route.cu
-    src/cuda/native.cpp src/cuda/passes.cu src/cuda/prefill.cpp src/cuda/produce_by_group.cu
-    src/cuda/produce_by_token.cu src/cuda/produce_in_step.cu src/cuda/quantize_input.cu
-    src/cuda/runtime.cpp src/cuda/tensor_map.cpp)
-  set_source_files_properties(src/cuda/blas.cpp PROPERTIES
+    src/cuda/attention/attention.cu src/cuda/runtime/blas.cpp src/cuda/linear/decode/decode.cpp src/cuda/linear/generic/expand.cu src/cuda/linear/generic/finish.cu src/cuda/linear/generic/mma.cu
+    src/cuda/experts/experts.cpp src/cuda/experts/experts_route.cu
+    src/cuda/linear/generic/native.cpp src/cuda/runtime/passes.cu src/cuda/linear/prefill/prefill.cpp src/cuda/produce/produce_by_group.cu
+    src/cuda/produce/produce_by_token.cu src/cuda/produce/produce_in_step.cu src/cuda/produce/quantize_input.cu
+    src/cuda/runtime/runtime.cpp src/cuda/runtime/tensor_map.cpp)
+  set_source_files_properties(src/cuda/runtime/blas.cpp PROPERTIES
     COMPILE_DEFINITIONS NYBBLE_CUDA_LIBRARY_DIR="${CUDAToolkit_LIBRARY_DIR}")
   foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
     foreach(family decode prefill prefill_fp8 experts_decode experts_prefill)
-      add_library(nybble_${format}_${family} OBJECT src/cuda/${family}_format.cu)
+      file(GLOB_RECURSE source src/cuda/${family}_format.cu)
+      add_library(nybble_${format}_${family} OBJECT ${source})
       target_link_libraries(nybble_${format}_${family} PRIVATE nybble_internal)
       target_compile_definitions(nybble_${format}_${family} PRIVATE NYBBLE_FORMAT=${format})
       target_sources(nybble PRIVATE $<TARGET_OBJECTS:nybble_${format}_${family}>)
@@ -182,6 +183,6 @@ if(NYBBLE_TESTS)
 endif()
 
 if(NYBBLE_FUZZ)
-  add_executable(fuzz_checkpoint tests/fuzz/fuzz_checkpoint.cpp tests/cpp/samples.cpp)
+  add_executable(fuzz_checkpoint tests/fuzz/fuzz_checkpoint.cpp tests/cpp/checkpoint/samples.cpp)
   target_link_libraries(fuzz_checkpoint PRIVATE nybble nybble_checkpoint nybble_internal -fsanitize=fuzzer)
 endif()

@@ -1,5 +1,5 @@
 // Times every candidate decode plan, with early and late triggers, on the shapes of several models.
-// The constants in src/ops/choose_decode.cpp come from its output: CSV, with the chosen plan marked.
+// The constants in src/cuda/plan/decode.cpp come from its output: CSV, with the chosen plan marked.
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 
 #include "bench/bench.h"
 #include "bench/harness.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 
 namespace nybble::bench {
 namespace {

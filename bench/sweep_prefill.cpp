@@ -1,5 +1,5 @@
 // Times the candidate prefill plans, and checks each against expand-then-cuBLASLt. The constants in
-// src/ops/choose_prefill.cpp come from its output: CSV on stdout, the chosen plan marked.
+// src/cuda/plan/prefill.cpp come from its output: CSV on stdout, the chosen plan marked.
 //
 //   sweep_prefill FORMAT ACTIVATIONS TOKENS,... ROWSxCOLS...
 #include <fmt/format.h>
@@ -10,7 +10,7 @@
 #include <sstream>
 
 #include "bench/harness.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/staged_operands.h"
 
 namespace nybble::bench {

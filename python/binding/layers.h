@@ -4,7 +4,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/vector.h>
 
-#include "checkpoint/layer.h"
+#include "checkpoint/layers/layer.h"
 #include "module.h"
 
 namespace nybble::python {

@@ -5,7 +5,7 @@
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/vector.h>
 
-#include "checkpoint/quantize.h"
+#include "checkpoint/jobs/quantize.h"
 #include "formats/format.h"
 #include "nybble/nybble.h"
 #include "ops/buffer.h"

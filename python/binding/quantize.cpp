@@ -1,9 +1,9 @@
 // Policies and reports for Python, and its share of `nybble quantize`.
-#include "checkpoint/quantize.h"
+#include "checkpoint/jobs/quantize.h"
 
 #include <nanobind/stl/map.h>
 
-#include "checkpoint/selection.h"
+#include "checkpoint/layers/names.h"
 #include "cli/cli.h"
 #include "layers.h"
 

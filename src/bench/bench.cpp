@@ -8,7 +8,7 @@
 #include "cuda/backend.h"
 #include "support/fail.h"
 #if NYBBLE_CUDA
-#include "cuda/blas.h"
+#include "cuda/runtime/blas.h"
 #endif
 
 namespace nybble::bench {

@@ -8,7 +8,7 @@
 #include "bench/random.h"
 #include "ops/weight.h"
 #if NYBBLE_CUDA
-#include "cuda/runtime.h"
+#include "cuda/runtime/runtime.h"
 #endif
 
 namespace nybble::bench {

@@ -1,8 +1,8 @@
 // Kernels that only benchmarks use: random data, and the read floor.
 #include "bench/harness.h"
 #include "bench/random.h"
-#include "cuda/ptx.cuh"
-#include "cuda/runtime.h"
+#include "cuda/device/ptx.cuh"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::bench {
 namespace {

@@ -5,8 +5,8 @@
 #include <algorithm>
 #include <csignal>
 
-#include "checkpoint/output.h"
-#include "checkpoint/quantize.h"
+#include "checkpoint/jobs/output.h"
+#include "checkpoint/jobs/quantize.h"
 #include "cli/report.h"
 #include "support/fail.h"
 

@@ -2,7 +2,7 @@
 #include <algorithm>
 #include <set>
 
-#include "checkpoint/runnable.h"
+#include "checkpoint/layers/runnable.h"
 #include "cli/report.h"
 #include "support/fail.h"
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "bench/bench.h"
-#include "checkpoint/verify.h"
+#include "checkpoint/jobs/verify.h"
 
 namespace nybble::cli {
 

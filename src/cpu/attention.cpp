@@ -1,5 +1,5 @@
 // A decoder's attention on the CPU.
-#include "quant/attention.h"
+#include "backend/attention.h"
 
 #include <algorithm>
 #include <array>

@@ -1,7 +1,7 @@
 // What the rest of the library sees of the CPU kernels.
 #pragma once
 
-#include "quant/product.h"
+#include "backend/product.h"
 
 namespace nybble {
 struct Attention;

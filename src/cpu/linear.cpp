@@ -2,7 +2,7 @@
 #include <algorithm>
 
 #include "cpu/backend.h"
-#include "cpu/kernels.h"
+#include "cpu/isa/kernels.h"
 
 namespace nybble::cpu {
 namespace {

@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "cpu/backend.h"
-#include "quant/production.h"
+#include "backend/prologue.h"
 
 namespace nybble::cpu {
 namespace {

@@ -2,15 +2,15 @@
 // do not exist, so calls stand inside `if constexpr (cuda::kBuilt)`.
 #pragma once
 
-#include "cuda/attention_plan.h"
-#include "cuda/decode_plan.h"
-#include "cuda/expand_plan.h"
-#include "cuda/experts_plan.h"
-#include "cuda/gpu.h"
-#include "cuda/group_plan.h"
-#include "cuda/mma_plan.h"
-#include "cuda/prefill_plan.h"
-#include "quant/product.h"
+#include "cuda/plan/attention.h"
+#include "cuda/plan/decode.h"
+#include "cuda/plan/expand.h"
+#include "cuda/plan/experts.h"
+#include "cuda/plan/gpu.h"
+#include "cuda/plan/groups.h"
+#include "cuda/plan/mma.h"
+#include "cuda/plan/prefill.h"
+#include "backend/product.h"
 
 namespace nybble {
 struct Attention;

@@ -6,7 +6,7 @@
 
 #include "formats/slices.h"
 #include "ops/buffer.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/passes.h"
 #include "ops/validate.h"

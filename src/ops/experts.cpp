@@ -5,15 +5,15 @@
 #include <optional>
 
 #include "formats/slices.h"
-#include "ops/arena.h"
+#include "backend/arena.h"
 #include "ops/buffer.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/passes.h"
 #include "ops/products.h"
 #include "ops/staged_operands.h"
 #include "ops/validate.h"
-#include "quant/grouped.h"
+#include "backend/grouped.h"
 
 namespace nybble {
 namespace {

@@ -5,7 +5,7 @@
 #include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/check.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/products.h"
 #include "ops/staged_operands.h"

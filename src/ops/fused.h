@@ -3,9 +3,9 @@
 
 #include <vector>
 
-#include "cuda/decode_plan.h"
+#include "cuda/plan/decode.h"
 #include "ops/produce.h"
-#include "quant/product.h"
+#include "backend/product.h"
 
 namespace nybble {
 

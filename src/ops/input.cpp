@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/buffer.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/validate.h"
 #include "quant/activations.h"
 #include "quant/pass.h"

@@ -4,7 +4,7 @@
 #include <tuple>
 
 #include "ops/check.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/products.h"
 #include "ops/staged_operands.h"

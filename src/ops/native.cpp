@@ -6,7 +6,7 @@
 #include <random>
 
 #include "ops/buffer.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/passes.h"
 #include "ops/staged_operands.h"
 #include "ops/weight.h"

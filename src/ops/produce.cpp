@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "ops/buffer.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/validate.h"
 #include "quant/pack_transform.h"

@@ -1,8 +1,8 @@
 // Producers, for the operations that are made of them.
 #pragma once
 
-#include "ops/arena.h"
-#include "quant/production.h"
+#include "backend/arena.h"
+#include "backend/prologue.h"
 
 namespace nybble {
 

@@ -6,7 +6,7 @@
 
 #include "formats/slices.h"
 #include "ops/buffer.h"
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/native.h"
 #include "support/fail.h"
 #include "support/warn.h"

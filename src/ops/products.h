@@ -1,8 +1,8 @@
 // From checked calls to launches. Several parts make one launch, if they can_join().
 #pragma once
 
-#include "cuda/decode_plan.h"
-#include "quant/product.h"
+#include "cuda/plan/decode.h"
+#include "backend/product.h"
 
 namespace nybble {
 

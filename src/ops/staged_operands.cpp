@@ -1,6 +1,6 @@
 #include "ops/staged_operands.h"
 
-#include "ops/choose.h"
+#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/passes.h"
 #include "quant/activations.h"

@@ -2,8 +2,8 @@
 #pragma once
 
 #include "formats/input.h"
-#include "ops/arena.h"
-#include "quant/product.h"
+#include "backend/arena.h"
+#include "backend/product.h"
 
 namespace nybble {
 

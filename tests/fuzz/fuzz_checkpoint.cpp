@@ -10,9 +10,9 @@
 
 #include <fstream>
 
-#include "../cpp/samples.h"
-#include "checkpoint/dialect.h"
-#include "checkpoint/verify.h"
+#include "../cpp/checkpoint/samples.h"
+#include "checkpoint/dialects/dialect.h"
+#include "checkpoint/jobs/verify.h"
 
 namespace nybble::test {
 namespace {

@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "checkpoint/selection.h"
+#include "checkpoint/layers/names.h"
 
 namespace nybble::dialect {
 namespace {

@@ -1,8 +1,8 @@
 // What the dialects share: taking a layer's tensors by name, and giving them names again.
 #pragma once
 
-#include "checkpoint/dialect.h"
-#include "checkpoint/patterns.h"
+#include "checkpoint/dialects/dialect.h"
+#include "checkpoint/layers/patterns.h"
 #include "formats/format.h"
 
 namespace nybble::dialect {

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "checkpoint/selection.h"
+#include "checkpoint/layers/names.h"
 #include "quant/transforms.h"
 
 namespace nybble::dialect::compressed_tensors {

@@ -1,0 +1,57 @@
+// A dialect is a mapping between files and Layers, in both directions. Each has a file in dialects/.
+#pragma once
+
+#include <functional>
+#include <span>
+
+#include "checkpoint/read/checkpoint.h"
+#include "support/fail.h"
+
+namespace nybble {
+
+/// A checkpoint about to be written.
+struct Draft {
+  std::vector<Layer> layers;  // From the dialect's lay_out().
+  std::vector<Tensor> plain;
+  Json config;    // With nothing of the source's dialect left in it.
+  Json settings;  // See Checkpoint. The dialect erases those that it has written.
+  Metadata metadata;
+  Json manifest;  // The dialect's own file.
+  std::vector<std::string> notes;
+
+  /// The modules that a config has to list as not quantised.
+  std::vector<std::string> ignored() const;
+};
+
+struct Dialect {
+  std::string_view name;
+  std::vector<Format> formats;  // In the order of preference, for a layer whose own format will not do.
+
+  bool (*claims)(const Checkpoint&);
+
+  /// Moves the quantised layers out of the checkpoint's plain tensors. The tensors decide each layer's
+  /// format.
+  void (*read)(Checkpoint&, const ReadOptions&);
+
+  /// The layer as the dialect would store it, without the parts that have no place there. Parts come back
+  /// with no data, unless the dialect has made them up. Throws if it cannot hold the weight at all.
+  Layer (*lay_out)(const Layer&);
+
+  /// Fills in the draft's config, metadata and manifest.
+  void (*describe)(Draft&);
+
+  const char* manifest = nullptr;       // The name of its own JSON file.
+  const char* checksums_key = nullptr;  // Where in that the shards' sums go.
+  bool one_file = false;
+  std::string (*rename)(const std::string&) = nullptr;  // For every tensor and module.
+};
+
+std::span<const Dialect* const> dialects();
+const Dialect& find_dialect(std::string_view name);
+
+namespace dialect {
+extern const Dialect kBlockFp8, kComfyUi, kCompressedTensors, kGptOss, kMageVl, kModelOpt, kNybble,
+    kParoQuant, kQuark, kS2Pro;
+}
+
+}  // namespace nybble

@@ -1,0 +1,327 @@
+// From one dialect to another, or to plain weights.
+#include <algorithm>
+#include <list>
+
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/dialects/fit.h"
+#include "checkpoint/jobs/output.h"
+#include "checkpoint/layers/names.h"
+#include "checkpoint/jobs/verify.h"
+#include "formats/format.h"
+#include "quant/recast.h"
+
+namespace nybble {
+namespace {
+
+using PieceWriter = std::function<void(SafetensorsWriter&, const Piece&)>;
+
+Maker maker_for(const Layer& source, const RewriteOptions& options, PieceWriter write) {
+  size_t bytes = 0;
+  for (const auto& [part, tensor] : source.parts) bytes += part <= Part::row_scales ? tensor.bytes() : 0;
+  return {pieces_of(source, options.piece_elements), bytes,
+          [&source, write = std::move(write)](auto& writer, const Piece& piece) {
+            naming_piece(source.module, source, piece, [&] { write(writer, piece); });
+          }};
+}
+
+OwnedWeight read_checked(const Layer& layer, const Piece& piece) {
+  OwnedWeight weight = read_piece(layer, piece);
+  check_values(layer, weight.view);
+  return weight;
+}
+
+/// Adds the layer as a plain tensor. `rounding`, if not null, gathers what the type loses.
+void add_dense(Output& output, const Layer& layer, DType dtype, const RewriteOptions& options,
+               Difference* rounding = nullptr) {
+  if (layer.has(Part::bias)) output.add(dense_bias(layer));
+  output.add(layer.dense_spec(dtype),
+             maker_for(layer, options, [&layer, dtype, rounding](auto& writer, const Piece& piece) {
+               const int64_t count = piece.rows * layer.shape.cols;
+               const auto bytes = std::make_unique_for_overwrite<char[]>(count * size_of(dtype));
+               const MutableMatrix values{bytes.get(), dtype, piece.rows, layer.shape.cols};
+               read_dense(layer, piece, values);
+               write_dense_piece(writer, layer, piece, values);
+               if (rounding != nullptr)
+                 rounding->add(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
+                               read_dense(layer, piece));
+             }));
+}
+
+void expect_layers(const Checkpoint& source) {
+  if (source.layers.empty())
+    fail("{}: expected quantised layers to convert, found none", source.path.string());
+}
+
+/// Finds each layer the least lossy way into the dialect:
+///   1. as it is;  2. with its codes, under scales of another format;
+///   and if the user allows, 3. either of those without its input scale;  4. rounded again;  5. in BF16.
+class Converter {
+ public:
+  Converter(const Checkpoint& source, const fs::path& destination, const Conversion& conversion,
+            const RewriteOptions& options)
+      : source_(source),
+        conversion_(conversion),
+        options_(options),
+        dialect_(find_dialect(options.dialect)),
+        output_(source, destination, &dialect_, options),
+        layers_(source.layers) {
+    for (Layer& layer : layers_) layer.module = output_.renamed(layer.module);
+    for (const Layer& layer : layers_) {
+      total_bytes_ += layer.bytes();
+      if (layer.shape.format == Format::mxfp4)
+        largest_steps_.add(layer.module, [this, &layer] { return steps_of(layer).most; });
+    }
+  }
+
+  RewriteSummary run() {
+    for (const auto& [name, tensor] : source_.plain) output_.add(tensor);
+    for (const Layer& layer : layers_) place(layer), planned_bytes_ += layer.bytes();
+    if (!steps_.empty()) options_.progress("comparing scales", total_bytes_, total_bytes_);
+    output_.describe(conversion_.requantize);
+    RewriteSummary summary = output_.write({.layers = layers_.size(), .notes = notes()});
+    for (const Loss& loss : losses_)
+      summary.requantised.push_back(
+          {loss.module, loss.difference.relative_error(), loss.difference.cosine(), loss.change});
+    sort_worst_first(summary.requantised);
+    return summary;
+  }
+
+ private:
+  struct Loss {
+    std::string module, change;
+    Difference difference;
+  };
+
+  /// The layer's own first, then those with the same elements.
+  std::vector<Format> formats_for(const Layer& layer) const {
+    if (conversion_.format) return {*conversion_.format};
+    const Format own = layer.shape.format;
+    std::vector<Format> formats{own};
+    for (const bool fp4 : {is_fp4(own), !is_fp4(own)}) {
+      std::ranges::copy_if(dialect_.formats, std::back_inserter(formats),
+                           [&](Format f) { return f != own && is_fp4(f) == fp4; });
+    }
+    return formats;
+  }
+
+  /// Empty if the dialect has no place for the description; the reason goes to `refusals_`.
+  template <class Describe>
+  std::optional<Layer> try_fit(Describe describe, bool lossy) {
+    try {
+      return fit(describe(), dialect_, lossy);
+    } catch (const Error& error) {
+      refuse(error.what());
+      return {};
+    }
+  }
+
+  void refuse(const std::string& reason) {
+    if (std::ranges::count(refusals_, reason) == 0) refusals_.push_back(reason);
+  }
+
+  void place(const Layer& layer) {
+    refusals_.clear();
+    if (place_exactly(layer, false)) return;
+    if (!conversion_.requantize) {
+      fail("{}: {} cannot hold it without loss: {}. --requantize allows the loss, and reports it",
+           layer.module, dialect_.name, fmt::join(refusals_, "; "));
+    }
+    if (place_exactly(layer, true) || place_rounded(layer)) return;
+    add_dense(output_, layer, DType::bf16, options_, &loss_of(layer, "bf16", layer.has_extras()));
+  }
+
+  bool place_exactly(const Layer& layer, bool lossy) {
+    for (const Format format : formats_for(layer)) {
+      if (format == layer.shape.format) {
+        const auto target = try_fit([&] { return layer; }, lossy);
+        if (!target) continue;
+        add(layer, *target, [&layer, to = *target](auto& writer, const Piece& piece) {
+          write_piece(writer, to, piece, read_checked(layer, piece).view);
+        });
+        return true;
+      }
+      if (is_fp4(format) != is_fp4(layer.shape.format) || layer.e5m2) {
+        if (conversion_.format)
+          refuse(formatted("{} has other elements than {}", name(format),
+                           layer.e5m2 ? "E5M2" : name(layer.shape.format)));
+        continue;
+      }
+      const auto target = try_fit([&] { return in_format(layer, format, lossy); }, lossy);
+      if (target && place_recast(layer, *target)) return true;
+    }
+    return false;
+  }
+
+  bool place_recast(const Layer& layer, const Layer& target) {
+    const Format format = target.shape.format;
+    const StepRange steps = steps_of(layer);
+    // Engines that fuse layers take one tensor scale for all of them, so that is tried first.
+    std::vector<float> scales{tensor_scale_for(format, steps)};
+    if (format == Format::nvfp4)
+      scales.insert(scales.begin(), tensor_scale_for(format, {0, largest_steps_.of(layer.module)}));
+    for (const float scale : scales) {
+      const auto recast_piece = [&layer, format, scale](const Piece& piece, const auto& use) {
+        const OwnedWeight from = read_checked(layer, piece);
+        OwnedWeight to;
+        const bool exact =
+            recast(from.view, to.allocate({format, piece.rows, layer.shape.cols}, from.view.codes), scale);
+        if (exact) use(to.view);
+        return exact;
+      };
+      const auto is_exact = [&](const Piece& piece) { return recast_piece(piece, [](const Weight&) {}); };
+      if (!std::ranges::all_of(pieces_of(layer, options_.piece_elements), is_exact)) continue;
+      add(layer, target, [=](auto& writer, const Piece& piece) {
+        recast_piece(piece, [&](const Weight& weight) { write_piece(writer, target, piece, weight); });
+      });
+      changes_[formatted("{} is now {}, with the same codes and values", name(layer.shape.format),
+                         name(format))]
+          .push_back(layer.module);
+      return true;
+    }
+    refuse(formatted("its scales, from {:g} to {:g}, are not exact in {}", steps.least, steps.most,
+                     name(format)));
+    return false;
+  }
+
+  bool place_rounded(const Layer& layer) {
+    for (const Format format : formats_for(layer)) {
+      for (const bool fold : {false, true}) {
+        if (fold && !layer.has_extras()) continue;
+        // An input scale was measured behind the transforms, and a bias stands before the one on the output.
+        Layer wanted = fold ? layer.without_extras() : layer;
+        if (fold) wanted.parts.erase(Part::input_scale);
+        if (fold && layer.has(Part::bias)) wanted.parts[Part::bias] = dense_bias(layer);
+        const auto target = try_fit([&] { return in_format(wanted, format, true); }, true);
+        if (!target) continue;
+        add_rounded(layer, fold ? layer : stored_only_.emplace_back(layer.without_extras()), *target);
+        return true;
+      }
+    }
+    return false;
+  }
+
+  /// Rounds the dense form of `values`, which is the layer with or without its extras.
+  void add_rounded(const Layer& layer, const Layer& values, const Layer& target) {
+    const Format format = target.shape.format;
+    const bool narrows =
+        !values.has_extras() && layer.shape.format == Format::mxfp4 && format == Format::nvfp4;
+    if (!narrows) maxima_.add(layer.module, [this, &values] { return largest_value(values); });
+    Difference& difference = loss_of(layer, name(format), values.has_extras());
+    add(layer, target, [=, this, &layer, &values, &difference](auto& writer, const Piece& piece) {
+      const int64_t rows = piece.rows, cols = layer.shape.cols;
+      const std::vector<float> before = read_dense(values, piece);
+      OwnedWeight rounded;
+      const MutableWeight out = rounded.allocate({format, rows, cols});
+      if (narrows) {
+        narrow_to_nvfp4(read_piece(layer, piece).view, out, tensor_scale_for(format, steps_of(layer)));
+      } else {
+        rounded.view = quantize({before.data(), DType::f32, rows, cols}, out, {},
+                                {.tensor_max = has_tensor_scale(format) ? maxima_.of(layer.module) : 0});
+      }
+      write_piece(writer, target, piece, rounded.view);
+      std::vector<float> after(before.size());
+      dequantize(rounded.view, {after.data(), DType::f32, rows, cols});
+      difference.add(after, before);
+    });
+  }
+
+  void add(const Layer& layer, const Layer& target, PieceWriter write) {
+    output_.add(target, maker_for(layer, options_, std::move(write)));
+    placed_.push_back(&layer);
+  }
+
+  Difference& loss_of(const Layer& layer, std::string_view format, bool folded) {
+    const std::string change =
+        formatted("{}{} -> {}", name(layer.shape.format), folded ? ", folded," : "", format);
+    return losses_.emplace_back(Loss{layer.module, change, {}}).difference;
+  }
+
+  const StepRange& steps_of(const Layer& layer) {
+    if (const auto found = steps_.find(&layer); found != steps_.end()) return found->second;
+    options_.progress("comparing scales", planned_bytes_, total_bytes_);
+    StepRange steps;
+    for (const Piece& piece : pieces_of(layer, options_.piece_elements)) {
+      naming_piece(layer.module, layer, piece, [&] { steps.add(read_checked(layer, piece).view); });
+    }
+    source_.release_pages();
+    return steps_[&layer] = steps;
+  }
+
+  float largest_value(const Layer& layer) const {
+    float largest = 0;
+    for (const Piece& piece : pieces_of(layer, options_.piece_elements)) {
+      largest = std::max(
+          largest, max_abs({read_dense(layer, piece).data(), DType::f32, piece.rows, layer.shape.cols}));
+    }
+    return largest;
+  }
+
+  /// Whatever differs between a layer and its completed target, short of the weight's values.
+  std::vector<std::string> notes() {
+    for (size_t i = 0; i < placed_.size(); ++i) {
+      const Layer &from = *placed_[i], &to = output_.draft().layers[i];
+      const auto note = [&](bool applies, const std::string& text) {
+        if (applies) changes_[text].push_back(from.module);
+      };
+      note(from.shape.format == to.shape.format && from.row_scales_divide != to.row_scales_divide,
+           "tensor scales are now their reciprocals, rounded to F32");
+      note(from.has(Part::input_scale) && !from[Part::input_scale].name.empty() && !to.has(Part::input_scale),
+           "input scales are dropped");
+      note(from.has(Part::bias) && dense_bias(from).floats() != dense_bias(to).floats(),
+           "biases are rounded");
+      note(from.activations != to.activations,
+           formatted("the checkpoint's activations were {} and are now {}", name(from.activations),
+                     name(to.activations)));
+      note(from.exact_tokens != to.exact_tokens,
+           formatted("the small-M threshold was {} and is now {}", from.exact_tokens, to.exact_tokens));
+    }
+    std::vector<std::string> lines;
+    for (const auto& [text, modules] : changes_) lines.push_back(formatted("{}: {}", text, some_of(modules)));
+    return lines;
+  }
+
+  const Checkpoint& source_;
+  const Conversion& conversion_;
+  const RewriteOptions& options_;
+  const Dialect& dialect_;
+  Output output_;
+  std::vector<Layer> layers_;
+  std::list<Layer> stored_only_;
+  std::vector<const Layer*> placed_;  // The source of each of the draft's layers.
+  std::map<const Layer*, StepRange> steps_;
+  SharedMaxima largest_steps_, maxima_;
+  std::list<Loss> losses_;
+  std::vector<std::string> refusals_;
+  std::map<std::string, std::vector<std::string>> changes_;
+  size_t planned_bytes_ = 0, total_bytes_ = 0;
+};
+
+}  // namespace
+
+RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& destination,
+                                  const Conversion& conversion, const RewriteOptions& options) {
+  expect_layers(source);
+  const std::vector<Format>& formats = find_dialect(options.dialect).formats;
+  if (conversion.format && std::ranges::count(formats, *conversion.format) == 0) {
+    fail("expected a format that {} has, found {}", options.dialect, name(*conversion.format));
+  }
+  return Converter(source, destination, conversion, options).run();
+}
+
+RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
+                                     const RewriteOptions& options) {
+  expect_layers(source);
+  Output output(source, destination, nullptr, options);
+  for (const auto& [name, tensor] : source.plain) output.add(tensor);
+  for (const Layer& layer : source.layers) add_dense(output, layer, dtype, options);
+  for (const char* key : {"dtype", "torch_dtype"}) {
+    if (!source.config.contains(key)) continue;
+    output.draft().config[key] = dtype == DType::f32   ? "float32"
+                                 : dtype == DType::f16 ? "float16"
+                                                       : "bfloat16";
+  }
+  output.describe(true);
+  return output.write({.layers = source.layers.size()});
+}
+
+}  // namespace nybble

@@ -1,0 +1,27 @@
+// From plain weights to a quantised checkpoint. An empty dialect means compressed-tensors, unless that would
+// lose something.
+#pragma once
+
+#include "checkpoint/policy/plan.h"
+#include "checkpoint/jobs/rewrite.h"
+
+namespace nybble {
+
+/// The part of a plan that has been carried out elsewhere, because it needs PyTorch.
+struct Prepared {
+  std::map<std::string, Layer> layers;  // By their modules in the source, and without biases.
+  std::vector<Tensor> changed;          // Norms and biases that have taken in channel scales.
+  std::vector<LayerReport> reports;
+  std::vector<std::string> notes;
+  std::shared_ptr<const void> owner;  // Of the tensors' data.
+};
+
+/// The plan's other layers stream through in pieces.
+RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination, const Plan& plan,
+                                   const Prepared& prepared, const RewriteOptions& options);
+
+RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination,
+                                   const Policy& policy, const std::vector<std::string>& ignore,
+                                   const RewriteOptions& options = {});
+
+}  // namespace nybble

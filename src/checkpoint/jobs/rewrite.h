@@ -1,0 +1,54 @@
+// Writing a new checkpoint from an open one. Layers stream through in pieces, so memory stays small.
+#pragma once
+
+#include <functional>
+#include <set>
+
+#include "checkpoint/read/checkpoint.h"
+#include "checkpoint/layers/fidelity.h"
+
+namespace nybble {
+
+/// `done` and `total` count bytes of the source. A job may go over them in several phases; one that
+/// cannot be counted has a total of 1.
+using Progress = std::function<void(std::string_view phase, size_t done, size_t total)>;
+
+struct RewriteOptions {
+  std::string dialect = "compressed-tensors";
+  bool overwrite = false;
+  bool search = false, reports = false;  // For quantising: see QuantizeOptions and RewriteSummary.
+  size_t shard_bytes = 5'000'000'000;
+  int64_t piece_elements = 1 << 24;
+  Progress progress = [](std::string_view, size_t, size_t) {};
+};
+
+struct LayerError {
+  std::string module;
+  double relative_error, cosine;
+  std::string change;  // For a conversion, such as "nvfp4 -> mxfp4".
+};
+
+struct RewriteSummary {
+  size_t layers = 0;  // That changed form.
+  size_t source_bytes = 0, written_bytes = 0;
+  std::map<std::string, std::vector<std::string>> kept;  // Matrices left as they were, by reason.
+  std::vector<std::string> files_left_out;
+  std::vector<std::string> notes;
+  std::vector<LayerError> requantised;  // Worst first.
+  std::vector<LayerReport> reports;
+  std::set<Format> formats;  // That layers were quantised to.
+};
+
+struct Conversion {
+  std::optional<Format> format;  // For every layer. By default each keeps its own if the dialect has it.
+  bool requantize = false;       // Whether what the dialect cannot hold may be rounded again, or dropped.
+};
+
+RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& destination,
+                                  const Conversion& conversion = {}, const RewriteOptions& options = {});
+
+/// Quantised layers become plain tensors, with transforms and corrections folded in.
+RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
+                                     const RewriteOptions& options = {});
+
+}  // namespace nybble

@@ -1,0 +1,175 @@
+#include "checkpoint/jobs/verify.h"
+
+#include <algorithm>
+#include <cmath>
+
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/dialects/dialect.h"
+#include "checkpoint/layers/names.h"
+#include "formats/format.h"
+
+namespace nybble {
+namespace {
+
+// NVFP4's tensor scale is about the largest weight over 2688. No trained weight is near 2688, so a multiplier
+// above 1 has most likely been inverted.
+constexpr float kLargestLikelyMultiplier = 1;
+constexpr double kUnrelated = 0.5;  // Rounding to FP4 costs about 0.1.
+
+/// Infinities are left alone: masks hold them.
+void check_no_nan(const Tensor& tensor) {
+  const auto type = tensor.float_type();
+  const int64_t count = type ? tensor.elements() : 0;
+  std::array<float, 1024> values{};
+  for (int64_t first = 0; first < count; first += values.size()) {
+    const auto size = std::min<int64_t>(values.size(), count - first);
+    read_floats({tensor.data, *type, 1, count}, 0, first, size, values.data());
+    const auto* nan =
+        std::find_if(values.begin(), values.begin() + size, [](float value) { return std::isnan(value); });
+    if (nan != values.begin() + size)
+      fail("{}: expected numbers, found NaN at element {}", tensor.name, first + (nan - values.begin()));
+  }
+}
+
+/// The weights of an original, as layers' pieces.
+class Original {
+ public:
+  explicit Original(const Checkpoint& checkpoint) {
+    const auto short_name = dialect::kS2Pro.rename;
+    for (const auto& [name, tensor] : checkpoint.plain) plain_[short_name(name)] = &tensor;
+    for (const Layer& layer : checkpoint.layers) layers_[short_name(layer.module)] = &layer;
+  }
+
+  /// The layer that decides where pieces may be cut.
+  Layer coarser(const Layer& layer) const {
+    const Layer* other = find(layers_, layer.module);
+    const bool fits = other != nullptr && other->elements() == layer.elements() &&
+                      other->shape.rows == layer.shape.rows && other->experts == layer.experts;
+    return fits && other->output_blocks.size > layer.output_blocks.size ? *other : layer;
+  }
+
+  std::vector<float> read(const Layer& layer, const Piece& piece) const {
+    const auto [format, rows, cols] = layer.shape;
+    if (const Layer* other = find(layers_, layer.module)) {
+      if (other->shape.rows != rows || other->shape.cols != cols || other->experts != layer.experts) {
+        fail("expected {} in the original, found {}", layer.dense_spec({}).shape,
+             other->dense_spec({}).shape);
+      }
+      if (piece.rows % std::max<int64_t>(other->output_blocks.size, 1) != 0)
+        fail("expected output transforms of which one divides the other");
+      return read_dense(*other, piece);
+    }
+    const TensorSpec spec = layer.dense_spec({});
+    const Tensor* tensor = find(plain_, spec.name);
+    if (tensor == nullptr) fail("expected {} in the original, found none", spec.name);
+    if (tensor->shape != spec.shape || !tensor->float_type())
+      fail("expected floats of shape {} in the original, found {}", spec.shape, tensor->type_and_shape());
+
+    std::vector<uint8_t> turned;
+    std::vector<float> values(piece.rows * cols);
+    read_floats(read_dense_piece(*tensor, layer, piece, turned), 0, 0, std::ssize(values), values.data());
+    naming("in the original", [&] { max_abs({values.data(), DType::f32, piece.rows, cols}); });
+    return values;
+  }
+
+ private:
+  template <class T>
+  static const T* find(const std::map<std::string, const T*>& map, const std::string& name) {
+    const auto found = map.find(dialect::kS2Pro.rename(name));
+    return found != map.end() ? found->second : nullptr;
+  }
+
+  std::map<std::string, const Tensor*> plain_;
+  std::map<std::string, const Layer*> layers_;
+};
+
+}  // namespace
+
+std::vector<std::string> suspicions(const Checkpoint& checkpoint) {
+  std::map<std::string, std::vector<std::string>> found;
+  std::map<std::string, std::vector<float>> fused_scales;
+  for (const Layer& layer : checkpoint.layers) {
+    const auto note = [&](bool applies, const char* text) {
+      if (applies) found[text].push_back(layer.module);
+    };
+    note(layer.has(Part::input_scale) && layer.usable_input_scale() == 0,
+         "an input scale that is zero, subnormal or not finite");
+    if (!layer.has(Part::row_scales)) continue;
+    std::vector<float> scales = layer[Part::row_scales].floats();
+    if (layer.row_scales_divide)
+      std::ranges::transform(scales, scales.begin(), [](float scale) { return 1 / scale; });
+    const bool valid =
+        std::ranges::all_of(scales, [](float scale) { return std::isfinite(scale) && scale >= 0; });
+    note(!valid, "a tensor or row scale that is negative or not finite");
+    if (!valid || layer.shape.format != Format::nvfp4) continue;
+    note(std::ranges::max(scales) > kLargestLikelyMultiplier,
+         "a tensor scale so large that it may be inverted");
+    const bool engines_fuse = checkpoint.dialect == dialect::kCompressedTensors.name ||
+                              checkpoint.dialect == dialect::kModelOpt.name;
+    note(engines_fuse && fused_scales.try_emplace(fusion_key(layer.module), scales).first->second != scales,
+         "a tensor scale unlike that of the layers that engines fuse it with, which changes its weights in "
+         "vLLM (not in nybble)");
+  }
+  std::vector<std::string> lines = checkpoint.warnings;
+  for (const auto& [text, modules] : found) lines.push_back(formatted("{}: {}", text, some_of(modules)));
+  return lines;
+}
+
+Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const RewriteOptions& options) {
+  if (!checkpoint.checksums.empty()) options.progress("checking sums", 0, 1);
+  Verdict verdict{failed_checksums(checkpoint.checksums), suspicions(checkpoint)};
+  const std::optional<Original> reference =
+      original != nullptr ? std::optional<Original>(*original) : std::nullopt;
+  if (reference && checkpoint.layers.empty())
+    verdict.faults.emplace_back("expected quantised layers to compare, found none");
+
+  size_t total = 0, done = 0;
+  for (const Layer& layer : checkpoint.layers) total += layer.bytes();
+  for (const auto& [name, tensor] : checkpoint.plain) total += tensor.bytes();
+  const auto check = [&](size_t bytes, const auto& work) {
+    try {
+      work();
+    } catch (const Error& error) {
+      verdict.faults.emplace_back(error.what());
+    }
+    options.progress("reading", done += bytes, total);
+  };
+  for (const auto& entry : checkpoint.plain) check(entry.second.bytes(), [&] { check_no_nan(entry.second); });
+
+  std::vector<std::string> unrelated;
+  for (const Layer& layer : checkpoint.layers) {
+    check(layer.bytes(), [&] {
+      for (const auto& [part, tensor] : layer.parts) {
+        if (part == Part::bias || part > Part::input_scale) check_no_nan(tensor);
+      }
+      Difference difference;
+      for (const Piece& piece :
+           pieces_of(reference ? reference->coarser(layer) : layer, options.piece_elements)) {
+        naming_piece(layer.module, layer, piece, [&] {
+          if (piece.rows % std::max<int64_t>(layer.output_blocks.size, 1) != 0)
+            fail("expected output transforms of which one divides the other");
+          const std::vector<float> values = read_dense(layer, piece);
+          if (reference) difference.add(values, reference->read(layer, piece));
+        });
+      }
+      if (reference)
+        verdict.layers.push_back({layer.module, difference.relative_error(), difference.cosine()});
+      if (difference.relative_error() > kUnrelated) unrelated.push_back(layer.module);
+    });
+  }
+  if (!unrelated.empty()) {
+    verdict.warnings.push_back(
+        "further from the original than rounding explains, unless the model was smoothed or rotated: " +
+        some_of(unrelated));
+  }
+  sort_worst_first(verdict.layers);
+  return verdict;
+}
+
+void sort_worst_first(std::vector<LayerError>& layers) {
+  std::ranges::sort(layers, {}, [](const LayerError& layer) {
+    return std::pair(-layer.relative_error, std::string_view(layer.module));
+  });
+}
+
+}  // namespace nybble

@@ -1,0 +1,22 @@
+// What can be wrong with a checkpoint that opens.
+#pragma once
+
+#include "checkpoint/jobs/rewrite.h"
+
+namespace nybble {
+
+/// The checkpoint's own warnings, and what its tensor and input scales give away. It reads no codes.
+std::vector<std::string> suspicions(const Checkpoint& checkpoint);
+
+struct Verdict {
+  std::vector<std::string> faults, warnings;
+  std::vector<LayerError> layers;  // Against the original, worst first.
+};
+
+/// Reads every byte. `original`, if not null, may be quantised too.
+Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original = nullptr,
+               const RewriteOptions& options = {});
+
+void sort_worst_first(std::vector<LayerError>& layers);
+
+}  // namespace nybble

@@ -1,0 +1,114 @@
+// A quantised layer, whatever the dialect: which tensor plays which part, and how its bytes are ordered.
+//
+//   s = x * channel_scales
+//   y = output_blocks( Q(rotations(input_blocks(s))) W^T + s residual^T + corrections + bias )
+//   corrections = x low_rank^T + x[indices] sparse^T
+#pragma once
+
+#include "checkpoint/files/safetensors.h"
+#include "nybble/linear.h"
+
+namespace nybble {
+
+/// For a weight of [N, K]. The first three have a further, leading dimension in a stack of experts.
+enum class Part : uint8_t {
+  codes,
+  block_scales,       // Bytes, or for `fp8_block` any float type.
+  row_scales,         // One value, one an expert or one a row.
+  bias,               // [N]
+  input_scale,        // The tensor scale of quantised activations: one value, or one an expert.
+  channel_scales,     // [K]
+  rotation_pairs,     // [layers, K]: in each group of 128, a permutation that lists its 64 pairs.
+  rotation_angles,    // [layers, K / 2]
+  residual_down,      // [rank, K]
+  residual_up,        // [N, rank]
+  low_rank_down,      // [rank, K]
+  low_rank_up,        // [N, rank]
+  sparse_indices,     // [count]
+  sparse_weight,      // [N, count]
+  input_matrix,       // [size, size]; layers may share these four.
+  input_permutation,  // [size]
+  output_matrix,
+  output_permutation,
+};
+
+/// As our own dialect spells it.
+std::string_view name(Part part);
+
+constexpr int kRotationGroup = 128;
+
+/// The order in a file of a matrix of bytes, [R, C].
+enum class Layout : uint8_t {
+  linear,
+  high_nibble_first,
+  transposed,  // [C, R]
+  k_major,     // [C / 4, R] words of four bytes.
+  swizzled,    // Tiles of 128 x 4, as cuBLAS wants them on Blackwell.
+  per_32,      // [R, C / 2]: one NVFP4 scale for two blocks.
+};
+
+/// Each run v of `size` channels becomes v H / sqrt(size). H is the layer's matrix, or else Sylvester's, with
+/// rows and columns taken in the order of the layer's permutation.
+struct BlockTransform {
+  int64_t size = 0;
+  bool transposed = false;
+  bool unnormalised = false;  // Just v H.
+
+  bool operator==(const BlockTransform&) const = default;
+};
+
+/// What the unquantised model calls a stack of experts, and how it holds it.
+enum class DenseForm : uint8_t {
+  weight,           // <module>.weight, [E, N, K]
+  bare,             // <module>, [E, N, K]
+  bare_transposed,  // <module>, [E, K, N]
+};
+
+struct Layer {
+  std::string module;
+  WeightShape shape;
+  int64_t experts = 0;  // Zero if it is no stack.
+  bool e5m2 = false;    // In place of E4M3 codes. No kernel takes them.
+  bool row_scales_divide = false, input_scale_divides = false;
+  Activations activations = Activations::automatic;  // In the checkpoint's own runtime.
+  int64_t exact_tokens = 0;
+  BlockTransform input_blocks, output_blocks;
+  DenseForm dense_form = DenseForm::weight;
+  Layout code_layout = Layout::linear, scale_layout = Layout::linear;
+  std::map<Part, Tensor> parts;
+
+  bool has(Part part) const { return parts.contains(part); }
+  const Tensor& operator[](Part part) const { return parts.at(part); }
+  int64_t matrices() const { return std::max<int64_t>(experts, 1); }
+  int64_t elements() const { return matrices() * shape.rows * shape.cols; }
+
+  /// Without the bias.
+  size_t bytes() const;
+
+  /// Whether the codes and their scales are less than the whole map from input to output.
+  bool has_extras() const;
+  Layer without_extras() const;
+
+  /// Why no kernel runs it, such as "E5M2 codes". Empty if one does.
+  std::string obstacle() const;
+
+  /// The plain tensor that it stands for.
+  TensorSpec dense_spec(DType dtype) const;
+
+  /// The input scale as a multiplier. Zero if there is none or it is of no use, as for an expert that
+  /// calibration never reached. By default, the largest of all experts'.
+  float usable_input_scale(std::optional<int64_t> expert = {}) const;
+};
+
+/// To a checkpoint, `w8a8` is only one way to run FP8 activations, and `int8` one to run those of 16 bits.
+inline Activations as_stored(Activations mode) {
+  return mode == Activations::w8a8   ? Activations::fp8
+         : mode == Activations::int8 ? Activations::automatic
+                                     : mode;
+}
+
+/// Throws unless the parts fit the shape and each other. After it, no reader can leave a tensor.
+void check_layer(const Layer& layer);
+void check_extras(const Layer& layer);  ///< The part of that which needs no weight.
+
+}  // namespace nybble

@@ -1,0 +1,118 @@
+// Products in F32: weights are widened, and activations are never rounded. `Simd` also supplies:
+//
+//   e2m1(words, out[8])     the value of each nibble of each word
+//   e4m3(words, out[4])     the value of each byte, times 2^-8
+#pragma once
+
+#include "cpu/isa/atoms.h"
+
+namespace nybble::cpu {
+
+template <class Simd, Format kFormat>
+class FloatProducts {
+  using Reader = Atoms<Simd, kFormat>;
+  using Floats = typename Simd::Floats;
+  using Words = typename Simd::Words;
+
+  static constexpr int kLanes = Simd::kLanes, kVectors = Reader::kPanelVectors;
+  static constexpr int kElements = word_elements(kFormat), kPlanes = planes(kFormat);
+
+  NYBBLE_HD static void widen(Words words, Floats (&values)[kElements]) {
+    if constexpr (is_fp4(kFormat)) {
+      Simd::e2m1(words, values);
+    } else {
+      Simd::e4m3(words, values);
+    }
+  }
+
+ public:
+  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4,
+                       kMostDotTokens = 4;
+  static constexpr int kTokens = Simd::kTileTokens;
+
+  /// [plane][element][t][w]: each activation where its weight sits in a quad's words, so twice over.
+  static void lay_out_for_dot(const Column& values, float* out) {
+#pragma GCC unroll 128
+    for (int i = 0; i < kDotFloats; ++i) {
+      out[i] = values[element_k(kFormat, i / 16 / kElements, i / 4 % 4, i % 4, i / 16 % kElements)];
+    }
+  }
+
+  NYBBLE_HD static const float* dot_input(const float* x) { return x; }
+
+  NYBBLE_HD static Floats dot_quad(const char* atom, int g, const float* x, const float* scales) {
+    Floats parts[2];  // FP4: elements 0, 1, 4, 5 and 2, 3, 6, 7, which NVFP4 scales apart. FP8: the planes.
+    NYBBLE_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      NYBBLE_UNROLL
+      for (int word = 0; word < 16; word += kLanes) {
+        Floats values[kElements];
+        widen(load<Words>(atom + word_offset(plane, g, 0, word)), values);
+        NYBBLE_UNROLL
+        for (int e = 0; e < kElements; ++e) {
+          Floats& part = parts[is_fp4(kFormat) ? e / 2 % 2 : plane];
+          const auto inputs = load<Floats>(x + (plane * kElements + e) * 16 + word);
+          const bool first = word == 0 && (e == 0 || (is_fp4(kFormat) && e == 2));
+          part = first ? values[e] * inputs : values[e] * inputs + part;
+        }
+      }
+    }
+    const float* mine = scales + scale_slot(kFormat, g, 0);
+    if constexpr (kFormat == Format::nvfp4) {
+      return parts[0] * Simd::repeat4(mine) + parts[1] * Simd::repeat4(mine + 4);
+    } else if constexpr (kFormat == Format::mxfp4) {
+      return (parts[0] + parts[1]) * Simd::repeat4(mine);
+    } else if constexpr (kFormat == Format::mxfp8) {
+      const float by_plane[2][4] = {{mine[0], mine[1], mine[0], mine[1]},
+                                    {mine[2], mine[3], mine[2], mine[3]}};
+      return parts[0] * Simd::repeat4(by_plane[0]) + parts[1] * Simd::repeat4(by_plane[1]);
+    } else {
+      return (parts[0] + parts[1]) * scales[0];
+    }
+  }
+
+  static void lay_out_for_block(const Column& values, float* out) {
+    for (int k = 0; k < kAtomCols; ++k) out[k * kTokens] = values[k];
+  }
+
+  using PanelColumn = Floats[kAtomCols][kVectors];
+
+  static void expand(const char* atom, PanelColumn& out, int first_vector) {
+    const typename Reader::ScalesByRow scales(atom);
+    NYBBLE_UNROLL
+    for (int plane = 0; plane < kPlanes; ++plane) {
+      const typename Reader::WordsByRow words(atom, plane);
+#pragma GCC unroll 1
+      for (int i = 0; i < 4 * Reader::kAtomVectors; ++i) {
+        const int t = i % 4, v = i / 4;
+        NYBBLE_UNROLL
+        for (int w = 0; w < 4; w += 2) {
+          Floats values[kElements];
+          widen(words.at(t, w, v), values);
+          NYBBLE_UNROLL
+          for (int e = 0; e < kElements; ++e) {
+            const int k = element_k(kFormat, plane, 0, w, e);
+            out[k + 2 * t][first_vector + v] = values[e] * scales.at(k, v);
+          }
+        }
+      }
+    }
+  }
+
+  NYBBLE_HD static void multiply(const PanelColumn* panel, int width, const float* x, float* sums) {
+    Floats totals[kTokens][kVectors] = {};
+    for (int column = 0; column < width; ++column) {
+#pragma GCC unroll 4
+      for (int k = 0; k < kAtomCols; ++k, x += kTokens) {
+        NYBBLE_UNROLL
+        for (int token = 0; token < kTokens; ++token) {
+          NYBBLE_UNROLL
+          for (int v = 0; v < kVectors; ++v) totals[token][v] += panel[column][k][v] * x[token];
+        }
+      }
+    }
+    add_tile(totals, sums);
+  }
+};
+
+}  // namespace nybble::cpu

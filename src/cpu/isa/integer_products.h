@@ -1,0 +1,190 @@
+// Products of FP4 weights with `int8` activations. Twice an E2M1 value is an integer, so a block's sum is
+// exact, and only its scales are applied in F32. `Simd` also supplies:
+//
+//   look_up(table, words)   the table's byte for each byte, which is under 16
+//   negate(words)           of each byte
+//   mac(sums, u, s)         adds, in each word, the products of four unsigned and four signed bytes
+//   total(sums)             those sums as floats
+//
+// `mac` may keep two 16-bit sums in a word. They may wrap, for their true values stay under 16 x 12 x 127.
+// One operand is offset to make it unsigned, and the sums start from what undoes that.
+#pragma once
+
+#include "cpu/isa/atoms.h"
+#include "quant/activations.h"
+
+namespace nybble::cpu {
+
+using ByteTable = int8_t[16];
+
+template <class Simd, Format kFormat>
+class IntegerProducts {
+  using Reader = Atoms<Simd, kFormat>;
+  using Floats = typename Simd::Floats;
+  using Words = typename Simd::Words;
+
+  static constexpr int kLanes = Simd::kLanes, kVectors = Reader::kPanelVectors;
+  static constexpr int kBlocks = kAtomCols / block_size(kFormat), kSteps = block_size(kFormat) / 4;
+  static constexpr uint32_t kOnes = 0x01010101;
+
+  static constexpr ByteTable kDoubled{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+  static constexpr ByteTable kDoubledPlus12{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+
+  /// A word's eight codes make two parts of four bytes. In NVFP4, each part is of one block.
+  NYBBLE_HD static Words part_of(Words words, int part) {
+    if constexpr (kFormat == Format::mxfp4) return words >> 4 * part & 0x0F0F0F0F;
+    return (words >> 8 * part & 0x000F000F) | ((part == 0 ? words << 4 : words >> 4) & 0x0F000F00);
+  }
+
+  /// The integers of a column, and half of each run's step, which undoes the doubling.
+  struct Rounded {
+    int8_t bytes[kAtomCols];
+    float scales[2];
+
+    NYBBLE_HD explicit Rounded(const Column& values) {
+      for (int run = 0; run < 2; ++run) {
+        const float* from = values + run * kInputRun;
+        uint32_t top = 0;
+        for (int i = 0; i < kInputRun; ++i) top = greater(top, magnitude_bits(from[i]));
+        const float step = int8_step(float_of(top)), inverse = 1 / step;
+        for (int i = 0; i < kInputRun; ++i) {
+          bytes[run * kInputRun + i] = static_cast<int8_t>(bits_of(from[i] * inverse + 0x1.8p23F));
+        }
+        scales[run] = top < kInfBits ? step / 2 : float_of(kNanBits);
+      }
+    }
+
+    /// Those that meet a part of the weight's word (t, w).
+    NYBBLE_HD uint32_t word(int t, int w, int part) const {
+      uint32_t word = 0;
+      NYBBLE_UNROLL
+      for (int b = 0; b < 4; ++b) {
+        const int e = kFormat == Format::mxfp4 ? 2 * b + part : b / 2 * 4 + b % 2 + 2 * part;
+        word |= uint32_t{static_cast<uint8_t>(bytes[element_k(kFormat, 0, t, w, e)])} << 8 * b;
+      }
+      return word;
+    }
+  };
+
+ public:
+  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8, kMostDotTokens = 2;
+  static constexpr int kTokens = Simd::kTileTokens / 2;  // Each has its integers and its totals in registers.
+
+  /// Words [part][t][w], then the scale of each w.
+  static void lay_out_for_dot(const Column& values, float* out) {
+    const Rounded x(values);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 32; ++i) store(out, i, x.word(i / 4 % 4, i % 4, i / 16));
+    for (int w = 0; w < 4; ++w) out[32 + w] = x.scales[w / 2];
+  }
+
+  struct DotInput {
+    Words parts[2][16 / kLanes], starts[kBlocks / 2];
+    Floats scales;
+  };
+
+  NYBBLE_HD static DotInput dot_input(const float* x) {
+    DotInput input{.scales = Simd::repeat4(x + 32)};
+    NYBBLE_UNROLL
+    for (int part = 0; part < 2; ++part) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < 16 / kLanes; ++v) {
+        Words& start = input.starts[part % (kBlocks / 2)];
+        input.parts[part][v] = load<Words>(x + 16 * part, v);
+        start = Simd::mac(start, Words{} + 12 * kOnes, Simd::negate(input.parts[part][v]));
+      }
+    }
+    return input;
+  }
+
+  NYBBLE_HD static Floats dot_quad(const char* atom, int g, const DotInput& x, const float* scales) {
+    Words sums[2] = {x.starts[0], x.starts[kBlocks / 2 - 1]};
+    NYBBLE_UNROLL
+    for (int v = 0; v < 16 / kLanes; ++v) {
+      const auto words = load<Words>(atom + word_offset(0, g, 0, 0), v);
+      NYBBLE_UNROLL
+      for (int part = 0; part < 2; ++part) {
+        Words& sum = sums[part % (kBlocks / 2)];
+        sum = Simd::mac(sum, Simd::look_up(kDoubledPlus12, part_of(words, part)), x.parts[part][v]);
+      }
+    }
+    const float* mine = scales + scale_slot(kFormat, g, 0);
+    Floats total = Simd::total(sums[0]) * Simd::repeat4(mine);
+    if constexpr (kFormat == Format::nvfp4) total += Simd::total(sums[1]) * Simd::repeat4(mine + 4);
+    return total * x.scales;
+  }
+
+  /// A word for each step, [run][part][t], with 128 added to its bytes. Then the runs' scales.
+  static void lay_out_for_block(const Column& values, float* out) {
+    const Rounded x(values);
+    NYBBLE_UNROLL
+    for (int i = 0; i < 16; ++i) store(out, i * kTokens, x.word(i % 4, i / 8 * 2, i / 4 % 2) ^ 128 * kOnes);
+    for (int run = 0; run < 2; ++run) out[(16 + run) * kTokens] = x.scales[run];
+  }
+
+  struct PanelColumn {
+    Words steps[16][kVectors], starts[kBlocks][kVectors];
+    Floats scales[kBlocks][kVectors];
+  };
+
+  static void expand(const char* atom, PanelColumn& out, int first_vector) {
+    const typename Reader::ScalesByRow scales(atom);
+    const typename Reader::WordsByRow words(atom, 0);
+    NYBBLE_UNROLL
+    for (int v = 0; v < Reader::kAtomVectors; ++v) {
+      NYBBLE_UNROLL
+      for (int block = 0; block < kBlocks; ++block) {
+        Words start = {};
+        NYBBLE_UNROLL
+        for (int step = block * kSteps; step < (block + 1) * kSteps; ++step) {
+          const Words bytes =
+              Simd::look_up(kDoubled, part_of(words.at(step % 4, step / 8 * 2, v), step / 4 % 2));
+          out.steps[step][first_vector + v] = bytes;
+          start = Simd::mac(start, Words{} + 128 * kOnes, Simd::negate(bytes));
+        }
+        out.starts[block][first_vector + v] = start;
+        out.scales[block][first_vector + v] = scales.at(block * block_size(kFormat), v);
+      }
+    }
+  }
+
+  NYBBLE_HD static void multiply(const PanelColumn* panel, int width, const float* x, float* sums) {
+    Totals totals = {};
+    for (const PanelColumn* end = panel + width; panel < end; ++panel, x += kBlockFloats * kTokens) {
+#pragma GCC unroll 1
+      for (int block = 0; block < kBlocks; ++block) multiply_block(*panel, block, x, totals);
+    }
+    add_tile(totals, sums);
+  }
+
+ private:
+  using Totals = Floats[kTokens][kVectors];
+
+  NYBBLE_HD static void multiply_block(const PanelColumn& weights, int block, const float* x,
+                                       Totals& totals) {
+    Words sums[kTokens][kVectors];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kSteps; ++i) {
+      const int step = block * kSteps + i;
+      NYBBLE_UNROLL
+      for (int token = 0; token < kTokens; ++token) {
+        const Words bytes = Words{} + load<uint32_t>(x + step * kTokens, token);
+        NYBBLE_UNROLL
+        for (int v = 0; v < kVectors; ++v) {
+          const Words before = i == 0 ? weights.starts[block][v] : sums[token][v];
+          sums[token][v] = Simd::mac(before, bytes, weights.steps[step][v]);
+        }
+      }
+    }
+    const float* scales = x + (16 + block * 2 / kBlocks) * kTokens;
+    NYBBLE_UNROLL
+    for (int token = 0; token < kTokens; ++token) {
+      NYBBLE_UNROLL
+      for (int v = 0; v < kVectors; ++v) {
+        totals[token][v] += Simd::total(sums[token][v]) * weights.scales[block][v] * scales[token];
+      }
+    }
+  }
+};
+
+}  // namespace nybble::cpu

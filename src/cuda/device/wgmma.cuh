@@ -1,0 +1,113 @@
+// wgmma with A in registers and B in shared memory (sm_90a).
+#pragma once
+
+#include "cuda/device/ptx.cuh"
+
+namespace nybble::ptx {
+
+/// Must come between changing a register and a wgmma that uses it.
+NYBBLE_DEVICE void wgmma_fence() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+NYBBLE_DEVICE void wgmma_commit() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+/// Returns once all but the newest kPending groups are done.
+template <int kPending>
+NYBBLE_DEVICE void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(kPending) : "memory");
+}
+
+/// Keeps the compiler from moving arithmetic on these values across a fence or a wait.
+template <int kCount>
+NYBBLE_DEVICE void hold(float (&values)[kCount]) {
+#pragma unroll
+  for (float& value : values) asm volatile("" : "+f"(value));
+}
+
+template <int kSteps>
+NYBBLE_DEVICE void hold(uint32_t (&a)[kSteps][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * kSteps; ++i) asm volatile("" : "+r"(a[i / 4][i % 4]));
+}
+
+template <int kHalves>
+NYBBLE_DEVICE void hold(uint32_t (&a)[kHalves][2][4]) {
+#pragma unroll
+  for (auto& half : a) hold(half);
+}
+
+/// For a kernel with several main loops. To ptxas, A operands that are in flight over a loop's back edge are
+/// live from where they were last set, so each loop would keep its own through all the others. They must be
+/// zeroed before a loop that may not run, and seem to be read after it: here, if `never`.
+template <class Operands>
+NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
+  if (!never) return;
+#pragma unroll
+  for (int i = 0; i < sizeof a / 4; ++i) shared<uint32_t>(4 * i) = reinterpret_cast<const uint32_t*>(&a)[i];
+}
+
+// The sums are an instruction's last operands, so that one list of names serves every width.
+// clang-format off
+#define NYBBLE_NAMES_32 "%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21"
+#define NYBBLE_NAMES_64 NYBBLE_NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37"
+#define NYBBLE_NAMES_96 NYBBLE_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
+#define NYBBLE_NAMES_128 NYBBLE_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69"
+#define NYBBLE_NAMES_144 NYBBLE_NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77"
+#define NYBBLE_NAMES_160 NYBBLE_NAMES_144 ",%78,%79,%80,%81,%82,%83,%84,%85"
+#define NYBBLE_NAMES_192 NYBBLE_NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101"
+#define NYBBLE_NAMES_224 NYBBLE_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117"
+#define NYBBLE_NAMES_256 NYBBLE_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133"
+#define NYBBLE_4(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
+#define NYBBLE_16(i) NYBBLE_4(i), NYBBLE_4((i) + 4), NYBBLE_4((i) + 8), NYBBLE_4((i) + 12)
+#define NYBBLE_SUMS_32 NYBBLE_16(0)
+#define NYBBLE_SUMS_64 NYBBLE_SUMS_32, NYBBLE_16(16)
+#define NYBBLE_SUMS_96 NYBBLE_SUMS_64, NYBBLE_16(32)
+#define NYBBLE_SUMS_128 NYBBLE_SUMS_96, NYBBLE_16(48)
+#define NYBBLE_SUMS_144 NYBBLE_SUMS_128, NYBBLE_4(64), NYBBLE_4(68)
+#define NYBBLE_SUMS_160 NYBBLE_SUMS_128, NYBBLE_16(64)
+#define NYBBLE_SUMS_192 NYBBLE_SUMS_160, NYBBLE_16(80)
+#define NYBBLE_SUMS_224 NYBBLE_SUMS_192, NYBBLE_16(96)
+#define NYBBLE_SUMS_256 NYBBLE_SUMS_224, NYBBLE_16(112)
+#define NYBBLE_WGMMA_AS(n, types, options)                                          \
+  if constexpr (2 * kSums == (n))                                                   \
+    asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {%4, 0x40000040};"         \
+                 "setp.ne.u32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
+                 " {" NYBBLE_NAMES_##n "}, {%0, %1, %2, %3}, b, p, " options ";}"   \
+                 : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), NYBBLE_SUMS_##n)
+#define NYBBLE_WGMMA(...)                                                           \
+  static_assert((kSums % 16 == 0 && kSums <= 128) || kSums == 72);                  \
+  uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];                              \
+  NYBBLE_WGMMA_AS(32, __VA_ARGS__);  NYBBLE_WGMMA_AS(64, __VA_ARGS__);              \
+  NYBBLE_WGMMA_AS(96, __VA_ARGS__);  NYBBLE_WGMMA_AS(128, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(144, __VA_ARGS__);                                                \
+  NYBBLE_WGMMA_AS(160, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(224, __VA_ARGS__); NYBBLE_WGMMA_AS(256, __VA_ARGS__)
+// clang-format on
+
+/// c += a b, with a of 64 x 16 over the warpgroup and b of 16 x (2 kSums). Each warp's a and each four sums
+/// are laid out as for mma(). `b` is an address over 16, in rows of 128 bytes along k that have the copy
+/// engine's swizzle; the upper word of the descriptor says so, and that eight rows take 1024 bytes.
+template <DType kType, int kSums>
+NYBBLE_DEVICE void wgmma(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds = 1) {
+  if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone): it cannot see into asm.
+    NYBBLE_WGMMA("k16.f32.bf16.bf16", "1, 1, 0");
+  } else {
+    NYBBLE_WGMMA("k16.f32.f16.f16", "1, 1, 0");
+  }
+}
+
+/// The same on E4M3, with 32 k. Unless it `adds`, c = a b.
+template <int kSums>
+NYBBLE_DEVICE void wgmma_e4m3(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds) {
+  NYBBLE_WGMMA("k32.f32.e4m3.e4m3", "1, 1");
+}
+
+template <int kRegisters>
+NYBBLE_DEVICE void take_registers() {
+  asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+template <int kRegisters>
+NYBBLE_DEVICE void keep_only_registers() {
+  asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(kRegisters));
+}
+
+}  // namespace nybble::ptx

@@ -1,0 +1,188 @@
+// Experts for a single token, on Hopper. A call is so short that sorting and a launch for the weighted sum
+// would add a quarter to it, so here there is neither.
+//
+// A tile has the same strips of several matrices in turn, its ways, and so a CTA finishes whole outputs:
+//
+//                 ways                 a CTA's strips are of     rows of x in a stage
+//    gate/up      gate, up             one pair                  the token's
+//    down         the token's pairs    all pairs                 each pair's; a way uses its own sums only
+//
+// A share does not depend on the ids, so only their load lies between the previous kernel and the weights.
+#pragma once
+
+#include "cuda/linear/decode/decode_loop.cuh"
+#include "cuda/experts/experts.cuh"
+
+namespace nybble::cuda {
+
+template <Format kFormat, DType kType>
+class TokenExpertsCta {
+ public:
+  NYBBLE_DEVICE TokenExpertsCta(const TokenExpertsParams& params, uint32_t shared)
+      : p_(params),
+        job_(params.product),
+        plan_(params.plan),
+        shared_(shared),
+        ring_(shared + plan_.ring_offset, plan_.stages, plan_.stage_bytes) {}
+
+  NYBBLE_DEVICE void run() {
+    const int warp = ptx::warp_index(), cta = static_cast<int>(blockIdx.x), pairs = job_.ids.pairs;
+    if (warp == 0) {
+      ring_.init(2, kDecodeWarps * 32);
+      ptx::fence_barrier_init();
+      ptx::prefetch(job_.ids.data), ptx::prefetch(p_.weights.data);
+    }
+    // Spare CTAs repeat a strip. If they left early, their SMs could take two CTAs of the next launch.
+    const int rank = job_.gated ? cta / pairs : cta;
+    share_ = Range{0, p_.strips}.piece(
+        rank, job_.gated ? ceil_div(plan_.clusters - cta % pairs, pairs) : plan_.clusters);
+    is_spare_ = share_.size() == 0;
+    if (is_spare_) share_ = {rank % p_.strips, rank % p_.strips + 1};
+    tile_strips_ = ceil_div(share_.size(), ceil_div(share_.size(), plan_.tile_strips / p_.ways));
+
+    // Which of a tile's strips this thread loads, or finishes a row of.
+    const int place = warp < kDecodeWarps ? static_cast<int>(threadIdx.x) / kAtomRows : ptx::lane_index();
+    strip_ = place / p_.ways, way_ = place % p_.ways;
+    pair_ = job_.gated ? cta % pairs : way_;
+    share_.begin = ptx::pinned(share_.begin), tile_strips_ = ptx::pinned(tile_strips_),
+    pair_ = ptx::pinned(pair_);
+    __syncthreads();
+
+    if (job_.gated) ptx::wait_for_previous_kernel();  // Down starts after that, and so finds the ids ready.
+    if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+    if (warp > kDecodeWarps) return load_activations();
+    const int expert = job_.ids.expert(pair_);
+    warp < kDecodeWarps ? multiply(warp, expert) : load_weights(expert);
+  }
+
+ private:
+  using Loop = DecodeLoop<kFormat, kType, 1>;
+
+  static constexpr int kAtomBytes = atom_bytes(kFormat);
+
+  NYBBLE_DEVICE const ExpertStack& stack() const { return job_.parts[job_.gated ? way_ : 0]; }
+
+  /// Calls visit(first strip, strips of each way).
+  template <class Visit>
+  NYBBLE_DEVICE void for_each_tile(Visit visit) const {
+#pragma unroll 1
+    for (int first = share_.begin; first < share_.end; first += tile_strips_)
+      visit(first, min(tile_strips_, share_.end - first));
+  }
+
+  /// Each lane that has something to copy takes a row of the stage.
+  NYBBLE_DEVICE void fill_stage(bool wanted, int offset, const char* from, int bytes) {
+    const int rows = __popc(__ballot_sync(~0U, wanted));
+    ring_.wait_until_empty();
+    if (ptx::elect_one()) ptx::barrier_expect(ring_.full(), rows * bytes);
+    __syncwarp();
+    if (wanted) ptx::copy_bulk(ring_.stage() + offset, from, bytes, ring_.full());
+    ring_.advance();
+  }
+
+  /// A skipped pair's strips keep what the stage held. Nobody uses their sums.
+  NYBBLE_DEVICE void load_weights(int expert) {
+    const int strip_bytes = p_.columns * kAtomBytes, pitch = plan_.step_columns * kAtomBytes;
+    const char* matrix = static_cast<const char*>(stack().weight.data) + expert * p_.expert_bytes;
+    for_each_tile([&](int first, int strips) {
+      const char* from = matrix + int64_t{first + strip_} * strip_bytes;
+#pragma unroll 1
+      for (int at = 0; at < strip_bytes; at += pitch) {
+        fill_stage(expert >= 0 && strip_ < strips, ptx::lane_index() * pitch, from + at,
+                   min(pitch, strip_bytes - at));
+        if (first + strips == share_.end && strip_bytes - at <= (plan_.trigger_lead + 1) * pitch)
+          ptx::launch_dependents();
+      }
+    });
+  }
+
+  NYBBLE_DEVICE void load_activations() {
+    const int lane = ptx::lane_index(), row_bytes = p_.columns * kColumnBytes,
+              pitch = plan_.step_columns * kColumnBytes;
+    const char* from = static_cast<const char*>(job_.x.data) + 2 * job_.x.stride * lane;
+    ptx::wait_for_previous_kernel();
+    for_each_tile([&](int, int) {
+#pragma unroll 1
+      for (int at = 0; at < row_bytes; at += pitch)
+        fill_stage(lane < job_.x.rows, plan_.x_offset + lane * plan_.x_pitch, from + at,
+                   min(pitch, row_bytes - at));
+    });
+  }
+
+  /// Thread i finishes row i of the tile.
+  NYBBLE_DEVICE void multiply(int warp, int expert) {
+    const Loop loop(plan_, warp, static_cast<int>(job_.x.rows));
+    const uint32_t weight = load_bias(p_.weights, pair_);
+    for_each_tile([&](int first, int strips) {
+      const int row = (first + strip_) * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows;
+      const int slots = loop.slots_for(strips * p_.ways);
+      const RowTerms terms = RowTerms::of(p_, stack(), max(expert, 0), row);
+      typename Loop::Sums sums = {};
+      const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
+      loop.share(stage, slots, sums, 0);
+      const float total =
+          loop.total_of(stage, strip_ < strips ? threadIdx.x / kAtomRows : 0, job_.gated ? 0 : way_);
+      ptx::fence_bulk_copies();
+      Ring::release(stage);
+
+      uint32_t value =
+          Pair<kType>::from({fmaf(total, terms.factor, bias_value(terms.bias, stack().bias.dtype)), 0});
+      if (job_.gated) {
+        value = gate_pair<kType>(job_.gating, value, __shfl_xor_sync(~0U, value, kAtomRows));
+      } else {
+        value =
+            mixed(expert < 0 ? float2{}
+                             : float2{decode_half(kType, value, 0), bias_value(weight, p_.weights.dtype)});
+      }
+      ptx::store_global_if(way_ == 0 && strip_ < strips && row < job_.y.cols && !is_spare_,
+                           static_cast<uint16_t*>(job_.y.data) + pair_ * job_.y.stride + row,
+                           static_cast<uint16_t>(value));
+    });
+  }
+
+  /// Takes an output and its weight from every thread, and gives those of the first way their sum.
+  NYBBLE_DEVICE uint32_t mixed(float2 term) const {
+    const uint32_t mine = shared_ + threadIdx.x * sizeof(float2);
+    ptx::shared<float2>(mine) = term;
+    ptx::sync_group<kDecodeWarps * 32>();
+    float sum = 0;
+#pragma unroll
+    for (int way = 0; way < kDecodeGroupPairs; ++way) {
+      if (way >= p_.ways || way_ != 0 || strip_ >= tile_strips_) break;
+      const float2 other = ptx::shared<float2>(mine + way * kAtomRows * sizeof(float2));
+      sum = fmaf(other.x, other.y, sum);
+    }
+    return Pair<kType>::from({sum, 0});
+  }
+
+  const TokenExpertsParams& p_;
+  const GroupedProduct& job_;
+  const DecodePlan& plan_;
+  uint32_t shared_;
+  Ring ring_;
+  Range share_{};
+  bool is_spare_ = false;
+  int tile_strips_ = 0, strip_ = 0, way_ = 0, pair_ = 0;
+};
+
+template <Format kFormat, DType kType>
+__global__ void __launch_bounds__(kDecodeExpertsThreads, 2)
+    experts_token(const __grid_constant__ TokenExpertsParams params) {
+  extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
+#ifdef __CUDA_ARCH__
+  if constexpr (__CUDA_ARCH__ < 900) {
+    __trap();  // A build without sm_90 code, on Hopper.
+  } else {
+    TokenExpertsCta<kFormat, kType>(params, ptx::uniform(ptx::shared_address(shared))).run();
+  }
+#endif
+}
+
+template <Format kFormat>
+const void* token_experts_kernel(DType dtype) {
+  void (*const kernels[])(TokenExpertsParams) = {experts_token<kFormat, DType::bf16>,
+                                                 experts_token<kFormat, DType::f16>};
+  return reinterpret_cast<const void*>(kernels[dtype == DType::f16]);
+}
+
+}  // namespace nybble::cuda

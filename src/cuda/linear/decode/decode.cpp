@@ -1,0 +1,60 @@
+#include "cuda/linear/decode/decode.h"
+
+#include "cuda/runtime/runtime.h"
+#include "cuda/runtime/tensor_map.h"
+#include "formats/packed.h"
+
+namespace nybble::cuda {
+
+namespace {
+
+/// A step's activations as one copy. The map counts in 8-byte elements, so that a box can be as wide as a
+/// padded row in shared memory; the padding is simply the next 16 bytes of x. A copy per token, or
+/// per 16 bytes, cannot be issued fast enough: at 16 tokens it made short tiles 1.3 to 1.7 times slower.
+CUtensorMap activation_map(const Matrix& x, const DecodePlan& plan) {
+  const int64_t pitch = 2 * (x.rows == 1 ? x.cols : x.stride);
+  return tensor_map({x.data, 8, {x.cols / 4, x.rows}, {pitch}, {plan.x_pitch / 8, static_cast<int>(x.rows)}});
+}
+
+}  // namespace
+
+void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const DecodeFusion& fusion) {
+  const Product& args = parts[0];
+  const WeightShape& shape = args.weight.shape;
+  const bool aligned = std::ranges::all_of(parts, suits_copy_engine, &Product::x);
+  const DeviceScope scope(args.device);
+  DecodeParams params{.plan = plan,
+                      .y_stride = args.y.stride,
+                      .tokens = static_cast<int>(args.x.rows),
+                      .cols = static_cast<int>(shape.cols),
+                      .columns = static_cast<int>(PackedLayout(shape).columns),
+                      .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
+                      .has_x_map = plan.hopper && aligned && shape.cols % 8 == 0,
+                      .scales_tokens = args.token_scales != nullptr || fusion.unnormalised.data != nullptr,
+                      .fusion = fusion};
+  for (size_t i = 0; i < parts.size(); ++i) {
+    const Product& part = parts[i];
+    if (params.has_x_map) params.x_maps[i] = activation_map(part.x, plan);
+    params.parts[i] = {.atoms = static_cast<const char*>(part.weight.data),
+                       .factors = row_factors(part.weight),
+                       .token_scales = part.token_scales,
+                       .x = static_cast<const uint16_t*>(part.x.data),
+                       .y = static_cast<uint16_t*>(part.y.data),
+                       .bias = part.bias,
+                       .x_stride = part.x.stride,
+                       .rows = static_cast<int>(part.weight.shape.rows),
+                       .strips = static_cast<int>(PackedLayout(part.weight.shape).strips)};
+  }
+  const void* kernel = with_format(shape.format, [&](auto format) {
+    return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
+  });
+  launch(kernel,
+         {.blocks = plan.clusters * plan.split,
+          .threads = kDecodeThreads,
+          .shared_bytes = plan.shared_bytes,
+          .cluster = plan.split,
+          .overlap = plan.hopper},
+         &params, args.device);
+}
+
+}  // namespace nybble::cuda

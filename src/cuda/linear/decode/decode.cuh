@@ -1,0 +1,261 @@
+// Decode: y = x W^T for up to 16 tokens, at the speed at which W can be read.
+//
+// decode_loop.cuh has the main loop. When k is split over a pair of CTAs, a row's sums travel to its owner,
+// which adds them in a fixed order, so results repeat bit for bit.
+//
+// A layer is a few microseconds of work, about as long as a launch. So on Hopper a CTA takes half an SM, and
+// the next kernel fills its ring with weights in the other half while this one finishes.
+#pragma once
+
+#include "cuda/linear/decode/decode.h"
+#include "cuda/linear/decode/decode_epilogue.cuh"
+
+namespace nybble::cuda {
+
+template <Format kFormat, DType kType, int kOctets, bool kHopper>
+class DecodeCta {
+ public:
+  NYBBLE_DEVICE DecodeCta(const DecodeParams& params, uint32_t shared)
+      : p_(params),
+        plan_(params.plan),
+        shared_(shared),
+        ring_(shared + plan_.ring_offset, plan_.stages, plan_.stage_bytes),
+        rank_(is_split() ? static_cast<int>(blockIdx.x % 2) : 0),
+        part_((cluster() >= plan_.first_clusters[1]) + (cluster() >= plan_.first_clusters[2])),
+        strips_(Range{0, part_strips()}.piece(cluster_in_part() % part_strips(),
+                                              plan_.first_clusters[part_ + 1] - plan_.first_clusters[part_])),
+        columns_(Range{0, p_.columns}.piece(rank_, plan_.split)),
+        tiles_(ceil_div(strips_.size(), plan_.tile_strips) << gated()) {}
+
+  NYBBLE_DEVICE void run() {
+    const int warp = ptx::warp_index();
+    if (warp == 0) init_barriers();
+    __syncthreads();
+    if constexpr (kHopper) {
+      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+      if (is_split()) open_inbox(warp);
+    }
+    if (warp < kDecodeWarps) {
+      multiply(warp);
+    } else if (warp == kDecodeWarps) {
+      load_weights();
+    } else {
+      load_activations();
+    }
+  }
+
+ private:
+  using Loop = DecodeLoop<kFormat, kType, kOctets>;
+  using Row = DecodeRow<kType, kOctets>;
+
+  static constexpr int kAtomBytes = atom_bytes(kFormat);
+
+  struct Tile {
+    int part;
+    Range strips;
+  };
+
+  NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
+  NYBBLE_DEVICE int cluster() const { return static_cast<int>(is_split() ? blockIdx.x / 2 : blockIdx.x); }
+  NYBBLE_DEVICE int cluster_in_part() const { return cluster() - plan_.first_clusters[part_]; }
+  NYBBLE_DEVICE int part_strips() const { return p_.parts[part_].strips; }
+  NYBBLE_DEVICE int gated() const { return plan_.epilogue == Epilogue::swiglu; }
+
+  NYBBLE_DEVICE Tile tile_at(int index) const {
+    return {part_ + (index & gated()), strips_.piece(index >> gated(), tiles_ >> gated())};
+  }
+
+  /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds
+  /// their place on the SM for as long as the others do; ending early made the next layers up to 30% slower.
+  NYBBLE_DEVICE bool is_understudy() const { return cluster_in_part() >= part_strips(); }
+
+  NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
+
+  NYBBLE_DEVICE void init_barriers() const {
+    ring_.init(arrivals(kHopper) + arrivals(kHopper && p_.has_x_map), kDecodeWarps * 32);
+    if constexpr (kHopper) {
+      if (ptx::lane_index() == 0) ptx::barrier_init(inbox_barrier(), 1);
+      ptx::fence_barrier_init();
+    }
+  }
+
+  /// Returns once the other CTA's barriers exist. The loading warps need not wait for that, but racecheck
+  /// hangs unless they do.
+  NYBBLE_DEVICE void open_inbox(int warp) const {
+    ptx::cluster_arrive();
+    const int owned_strips = (strips_.size() + 1 - rank_) / 2;
+    if (warp == 0 && ptx::elect_one()) {
+      ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
+    }
+    ptx::cluster_wait();
+  }
+
+  /// Calls load(tile, step's columns) for each step, as soon as its stage is free.
+  template <class Load>
+  NYBBLE_DEVICE void for_each_step(Load load) {
+    for (int index = 0; index < tiles_; ++index) {
+      const Tile tile = tile_at(index);
+      for (int column = columns_.begin; column < columns_.end; column += plan_.step_columns) {
+        ring_.wait_until_empty();
+        load(tile, Range{column, min(column + plan_.step_columns, columns_.end)});
+        ring_.advance();
+      }
+    }
+  }
+
+  /// Weights do not depend on the previous kernel, so this warp never waits for it.
+  NYBBLE_DEVICE void load_weights() {
+    const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
+    LaneLoader lanes(ring_, plan_.stages);
+    for_each_step([&](Tile tile, Range columns) {
+      const RowCopy copy{
+          ring_.stage(),
+          plan_.step_columns * kAtomBytes,
+          p_.parts[tile.part].atoms + tile.strips.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes,
+          strip_bytes,
+          tile.strips.size(),
+          columns.size() * kAtomBytes};
+      if constexpr (kHopper) {
+        load_in_bulk(copy, ring_.full());
+      } else {
+        lanes.load(copy);
+      }
+    });
+    lanes.finish();
+  }
+
+  NYBBLE_DEVICE void load_activations() {
+    int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
+    LaneLoader lanes(ring_, plan_.stages);
+    if constexpr (kHopper) {
+      if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + gated()]);
+    }
+    for_each_step([&](Tile tile, Range columns) {
+      if constexpr (kHopper) {
+        ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
+        if (!p_.has_x_map) {
+          copy_activations(p_.parts[tile.part], columns, lanes);
+        } else if (ptx::elect_one()) {
+          ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch);
+          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_maps[tile.part],
+                        columns.begin * kColumnBytes / 8, 0, ring_.full());
+        }
+        if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
+      } else {
+        copy_activations(p_.parts[tile.part], columns, lanes);
+      }
+    });
+    lanes.finish();
+  }
+
+  /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
+  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader& lanes) const {
+    const uint32_t to = ring_.stage() + plan_.x_offset;
+    const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
+    copy_by_elements(part, to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
+    lanes.load({to, plan_.x_pitch, reinterpret_cast<const char*>(part.x + columns.begin * kAtomCols),
+                part.x_stride * 2, p_.tokens, copyable * kColumnBytes});
+  }
+
+  /// For a last, partial column and for misaligned input. Padding must be zero: the weights there are, but
+  /// stale bytes could be NaN.
+  NYBBLE_DEVICE void copy_by_elements(const DecodePart& part, uint32_t to, Range columns) const {
+#pragma unroll 1
+    for (int i = ptx::lane_index(); i < columns.size() * kAtomCols; i += 32) {
+      const int k = columns.begin * kAtomCols + i;
+#pragma unroll 4
+      for (int token = 0; token < p_.tokens; ++token) {
+        ptx::shared<uint16_t>(to + token * plan_.x_pitch + 2 * i) =
+            k < p_.cols ? __ldcg(part.x + token * part.x_stride + k) : 0;
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void multiply(int warp) {
+    const Loop loop(plan_, warp, p_.tokens);
+    for (int index = 0; index < tiles_; ++index) {
+      const auto [part, strips] = tile_at(index);
+      const int slots = loop.slots_for(strips.size());
+      // Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
+      const int first_row = strips.begin * kAtomRows;
+      Row row(p_, part, shared_, first_row, is_understudy() ? 0 : strips.end * kAtomRows);
+      if constexpr (kHopper)
+        ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
+      row.fetch(2 * warp < strips.size());
+      if (p_.scales_tokens && index <= gated()) find_token_scales<kType>(p_, part, shared_, warp);
+      typename Loop::Sums sums = {};
+      const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
+      finish_tile(loop, last_stage, warp, strips, slots, sums, row);
+      if (index + 1 < tiles_) {
+        if constexpr (kHopper) ptx::fence_bulk_copies();
+        Ring::release(last_stage);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, int warp, Range strips, int slots,
+                                 const typename Loop::Sums& sums, const Row& row) const {
+    const uint32_t in_strip = threadIdx.x % kAtomRows * 16;
+    // Whole warps take each branch here, or the compiler would doubt that the main loop is convergent.
+    const bool warp_has_rows = 2 * warp < strips.size(), has_row = threadIdx.x / kAtomRows < strips.size();
+    const uint32_t strip = has_row ? threadIdx.x / kAtomRows : 2 * warp;
+    // In a pair, strips are owned in turn. An inbox is [owned strip][sender][octet] of such sums.
+    const uint32_t owner = strip % 2;
+    const uint32_t inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
+
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      loop.share(stage, slots, sums, o);
+      if (!warp_has_rows) continue;
+      const RowSums total = loop.total(stage, strip);
+      if (!is_split()) {
+        row.store(true, o, total);
+      } else if constexpr (kHopper) {
+        const uint32_t to = inbox + (rank_ * kOctets + o) * kSumsBytes;
+        ptx::send_if(has_row, owner, to, total.quads[0], inbox_barrier());
+        ptx::send_if(has_row, owner, to + 256, total.quads[1], inbox_barrier());
+      }
+    }
+    if constexpr (kHopper) {
+      if (!is_split() || !__any_sync(~0U, has_row && owner == rank_)) return;
+      ptx::barrier_wait_cluster(inbox_barrier(), 0);
+#pragma unroll
+      for (int o = 0; o < kOctets; ++o) {
+        row.store(owner == rank_, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, 2));
+      }
+    }
+  }
+
+  const DecodeParams& p_;
+  const DecodePlan& plan_;
+  uint32_t shared_;
+  Ring ring_;
+  int rank_, part_;
+  Range strips_, columns_;
+  int tiles_;
+};
+
+template <Format kFormat, DType kType, int kOctets, bool kHopper>
+__global__ void __launch_bounds__(kDecodeThreads, 2) decode(const __grid_constant__ DecodeParams params) {
+  extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
+#ifdef __CUDA_ARCH__
+  if constexpr (kHopper && __CUDA_ARCH__ < 900) {
+    __trap();  // A build without sm_90 code, on Hopper: better no result than a wrong one.
+  } else {
+    DecodeCta<kFormat, kType, kOctets, kHopper>(params, ptx::uniform(ptx::shared_address(shared))).run();
+  }
+#endif
+}
+
+template <Format kFormat>
+const void* decode_kernel(DType dtype, int tokens, bool hopper) {
+  constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
+  void (*const kernels[2][2][2])(DecodeParams) = {
+      {{decode<kFormat, kBf16, 1, false>, decode<kFormat, kBf16, 1, true>},
+       {decode<kFormat, kBf16, 2, false>, decode<kFormat, kBf16, 2, true>}},
+      {{decode<kFormat, kF16, 1, false>, decode<kFormat, kF16, 1, true>},
+       {decode<kFormat, kF16, 2, false>, decode<kFormat, kF16, 2, true>}}};
+  return reinterpret_cast<const void*>(kernels[dtype == kF16][tokens > 8][hopper]);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,154 @@
+// The plan of a decode launch.
+#include <algorithm>
+#include <optional>
+
+#include "cuda/plan/kernels.h"
+#include "support/fail.h"
+
+namespace nybble {
+namespace {
+
+using cuda::DecodePlan;
+
+using PartCounts = std::array<int64_t, kMostParts>;
+
+PartCounts strips_of(const DecodeProblem& problem) {
+  PartCounts strips{problem.shape.rows, problem.more_rows[0], problem.more_rows[1]};
+  for (int64_t& count : strips) count = ceil_div(count, kAtomRows);
+  return strips;
+}
+
+/// One to each part, and then always to the part whose clusters have the most to do. False if they are too
+/// few.
+bool deal_clusters(const PartCounts& strips, DecodePlan& plan) {
+  PartCounts clusters{};
+  int left = plan.clusters;
+  for (int i = 0; i < kMostParts && strips[i] > 0; ++i) clusters[i] = 1, --left;
+  if (left < 0) return false;
+  for (; left > 0; --left) {
+    int busiest = 0;
+    for (int i = 1; i < kMostParts; ++i) {
+      if (strips[i] * clusters[busiest] > strips[busiest] * clusters[i]) busiest = i;
+    }
+    ++clusters[busiest];
+  }
+  for (int i = 0; i < kMostParts; ++i)
+    plan.first_clusters[i + 1] = plan.first_clusters[i] + static_cast<int>(clusters[i]);
+  return true;
+}
+
+/// Of one part, in the busiest cluster.
+int most_strips_in(const PartCounts& strips, const DecodePlan& plan) {
+  int64_t most = 0;
+  for (int i = 0; i < kMostParts && strips[i] > 0; ++i) {
+    most = std::max(most, ceil_div(strips[i], plan.first_clusters[i + 1] - plan.first_clusters[i]));
+  }
+  return static_cast<int>(most);
+}
+
+/// What the busiest CTA of a plan has to do.
+struct Share {
+  int64_t passes, strips, tiles, columns, steps, step_bytes;
+
+  Share(const DecodeProblem& problem, const DecodePlan& plan)
+      : passes(plan.epilogue == cuda::Epilogue::swiglu ? 2 : 1),
+        strips(passes * most_strips_in(strips_of(problem), plan)),
+        tiles(passes * ceil_div(strips / passes, plan.tile_strips)),
+        columns(ceil_div(PackedLayout(problem.shape).columns, plan.split)),
+        steps(tiles * ceil_div(columns, plan.step_columns)),
+        step_bytes(int64_t{plan.tile_strips} * plan.step_columns * atom_bytes(problem.shape.format)) {}
+};
+
+/// In SM clocks, fitted to bench/sweep_decode on an H100: over its 120 cases, the cheapest
+/// plan averages 2% behind the fastest.
+int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
+  const Share share(problem, plan);
+  const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
+  const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
+  const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
+  const bool coarse_trigger = plan.trigger_lead != cuda::kTriggerAtOnce && plan.step_columns == 8;
+  return 30 * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
+         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
+         (plan.stages < 3 ? 5000 : 0);
+}
+
+/// When to let the next kernel start filling its ring (bench/sweep_decode, H100).
+///
+/// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us.
+/// But a short kernel must trigger at once, or the launch is not done in time. So must a long one, whose CTAs
+/// drift apart: if one ends before another has triggered, its SM takes two CTAs of the next kernel.
+int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
+  constexpr int64_t kLeadBytes = 50'000, kLongBytes = 400'000;
+  const Share share(problem, plan);
+  const bool is_short = 2 * share.steps <= 3 * int64_t{plan.stages};
+  if (is_short || share.steps * share.step_bytes > kLongBytes) return cuda::kTriggerAtOnce;
+  return static_cast<int>((kLeadBytes + share.step_bytes / 2) / share.step_bytes);
+}
+
+/// Empty if these choices do not fit the problem or the GPU.
+std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split, int step_columns,
+                                         int most_strips, const cuda::Gpu& gpu) {
+  using namespace cuda;
+  const PackedLayout layout(problem.shape);
+  if (split > (problem.hopper && problem.epilogue != Epilogue::swiglu ? layout.columns : 1)) return {};
+
+  DecodePlan plan{
+      .hopper = problem.hopper, .split = split, .step_columns = step_columns, .epilogue = problem.epilogue};
+  // One CTA on every SM, so that the next kernel finds exactly one free place on each. That is why k is split
+  // two ways at most: larger clusters leave 12 of an H100's SMs empty, which then get double work.
+  plan.clusters = gpu.sms / plan.split;
+  const PartCounts parts = strips_of(problem);
+  if (!plan.hopper)
+    plan.clusters = static_cast<int>(std::min<int64_t>(plan.clusters, parts[0] + parts[1] + parts[2]));
+  if (!deal_clusters(parts, plan)) return {};
+  const int strips = most_strips_in(parts, plan);
+  // A tile is bounded by the warps' slots, and by one finishing thread a row.
+  const int tallest =
+      std::min({most_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
+  const int tiles = ceil_div(strips, tallest);
+  if (plan.split > 1 && tiles > 1) return {};
+  plan.tile_strips = ceil_div(strips, tiles);
+
+  const int octets = ceil_div(problem.tokens, 8);
+  const int stash_rows = plan.epilogue == Epilogue::none ? 0 : round_up(plan.tile_strips * kAtomRows, 32);
+  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
+  plan.stash_offset =
+      kInboxOffset + (plan.split > 1 ? round_up(plan.tile_strips, plan.split) * octets * kSumsBytes : 0);
+  plan.ring_offset = round_up(plan.stash_offset + stash_rows * stash_bytes(octets) + 16, 128);
+  plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
+  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;  // The 16 put each token's row in different banks.
+  plan.stage_bytes = round_up(plan.x_offset + problem.tokens * plan.x_pitch + 16, 128);
+  plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
+  if (plan.stages < 2) return {};
+  plan.trigger_lead = trigger_lead(problem, plan);
+  return plan;
+}
+
+}  // namespace
+
+std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const cuda::Gpu& gpu) {
+  std::vector<DecodePlan> plans;
+  for (const int split : {1, 2}) {
+    for (const int step_columns : {8, 4, 2}) {
+      int taller = 0;
+      for (const int most_strips : {16, 10, 7, 5, 3}) {
+        const auto plan = lay_out_decode(problem, split, step_columns, most_strips, gpu);
+        if (!plan || plan->tile_strips == taller) continue;
+        if (step_columns == 2 && plan->tile_strips < 6) {
+          continue;  // Steps too small to pay for their barriers.
+        }
+        taller = plan->tile_strips;
+        plans.push_back(*plan);
+      }
+    }
+  }
+  return plans;
+}
+
+DecodePlan plan_decode(const DecodeProblem& problem, const cuda::Gpu& gpu) {
+  const std::vector<DecodePlan> plans = decode_candidates(problem, gpu);
+  if (plans.empty()) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
+  return std::ranges::min(plans, {}, [&](const DecodePlan& plan) { return decode_cost(problem, plan); });
+}
+
+}  // namespace nybble

@@ -1,0 +1,66 @@
+// How a decode launch divides its work and its shared memory. Plain data: cuda/plan/decode.cpp fills it in.
+#pragma once
+
+#include "formats/portable.h"
+#include "nybble/fused.h"
+
+namespace nybble::cuda {
+
+constexpr int kDecodeTokens = 16;
+constexpr int kDecodeWarps = 8;  // Those that multiply; two more load.
+constexpr int kDecodeSlots = 5;  // Strips per warp and tile. Their sums must fit in 96 registers.
+constexpr int kMaxStages = 32;
+constexpr int kSumsBytes = 512;  // A strip's F32 sums for 8 tokens.
+constexpr int kTokenScalesOffset = 16;
+constexpr int kInboxOffset = kTokenScalesOffset + 2 * kDecodeTokens * 4;
+constexpr int kTriggerAtOnce = -1;
+
+// Two CTAs of this size, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch asks for
+// all of it, so that any layer can start beside any other.
+constexpr int kDecodeSharedBytes = 113 * 1024;
+
+/// What follows the rounding of a result.
+enum class Epilogue : uint8_t { none, residual, swiglu };
+
+/// An RMSNorm costs no launch if it is split. The layer before it also writes its output times the norm's
+/// weight. The layer after it multiplies that, and scales its sums by 1 / rms. For BF16 and aligned rows
+/// only: F16 cannot hold what is not yet normalised.
+struct DecodeFusion {
+  Matrix residual{};
+  const void* norm_weight = nullptr;  // With a residual. Then `weighted`, shaped like it, is written too.
+  void* weighted = nullptr;
+  Matrix unnormalised{};  // If given, the input is this times a norm's weight.
+  float epsilon = 0;
+};
+
+/// 16 bytes for each octet of tokens, and as many for the norm's weight.
+NYBBLE_HD constexpr int stash_bytes(int octets) { return 16 * (octets + 1); }
+
+struct DecodePlan {
+  bool hopper;       // Bulk copies and dependent launch, or the sm_80 form.
+  int clusters;      // Strips are dealt evenly to clusters,
+  int split;         // and atom columns to the 1 or 2 CTAs of a cluster. A pair has a single tile.
+  int tile_strips;   // A CTA takes its strips in tiles of at most this many,
+  int step_columns;  // and a tile in steps of 2, 4 or 8 atom columns.
+  int trigger_lead;  // The next kernel may start when this many steps are left to load, or kTriggerAtOnce.
+
+  // A cluster keeps to one part. With SwiGLU all take the first, and follow each tile by that of the second.
+  Epilogue epilogue;
+  int first_clusters[kMostParts + 1];
+
+  // Shared memory: the inbox's barrier | token scales | inbox | stash | stages. The stash has the epilogue's
+  // other operand, for each row of a tile. A stage holds one step: its atoms, then its activations.
+  int shared_bytes;
+  int stash_offset;
+  int ring_offset;
+  int stages;
+  int stage_bytes;
+  int x_offset;
+  int x_pitch;
+
+  int group_shift;  // For experts: a stage has rows for 2^this tokens.
+
+  bool operator==(const DecodePlan&) const = default;
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,116 @@
+// Kernels and plans for experts. They may depend on how many pairs there are, but not on their ids.
+#include <algorithm>
+#include <cmath>
+
+#include "cuda/plan/kernels.h"
+#include "ops/validate.h"
+#include "support/warn.h"
+
+namespace nybble {
+namespace {
+
+/// Decode reads an expert once for every 8 of its pairs, and the counts scatter about their mean.
+bool is_large(const ExpertsProblem& problem) {
+  const int64_t tokens = problem.call.x.rows, pairs = tokens * problem.top_k;
+  return problem.call.batch_invariant || pairs > cuda::kMostDecodePairs ||
+         (tokens > cuda::kDecodeGroupPairs && pairs > 6 * problem.experts);
+}
+
+std::string obstacle_for_experts(Kernel kernel, const LinearArgs& call, const cuda::Gpu& gpu) {
+  if (kernel == Kernel::expand_cublaslt || kernel == Kernel::native_cublaslt) return "runs no experts";
+  if (kernel != Kernel::prefill_fp8 && rounds_weight(call)) return "cannot round a stack of experts for w8a8";
+  if (prefill_problem(call, kernel).loop == cuda::Loop::fp8_scaled)
+    return "takes no F32 block scales for experts";
+  return obstacle(kernel, call, gpu);
+}
+
+/// A CTA has `share` strips of each of `ways` matrices, and a stage `x_rows` tokens.
+cuda::DecodePlan plan_ring(const ExpertsProblem& problem, cuda::DecodePlan plan, const cuda::Gpu& gpu,
+                           int64_t share, int ways, int x_rows, int table_bytes) {
+  using namespace cuda;
+  const PackedLayout layout(problem.call.weight.shape);
+  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
+  plan.ring_offset = round_up(table_bytes + 16, 128);
+  const bool is_short = ways * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
+  plan.step_columns = is_short ? 8 : 4;
+  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;
+  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, 16) / ways;
+  for (; tallest > 0 && plan.stages < 4; --tallest) {
+    plan.tile_strips = ways * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
+    plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
+    plan.stage_bytes = round_up(plan.x_offset + plan.x_pitch * x_rows + 16, 128);
+    plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
+  }
+  if (plan.stages < 2) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
+  return plan;
+}
+
+}  // namespace
+
+Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+  const LinearArgs& call = problem.call;
+  check_gpu_type(call.x.dtype);
+  const auto why_not = [&](Kernel kernel) { return obstacle_for_experts(kernel, call, gpu); };
+  const Kernel forced = call.kernel != Kernel::automatic ? call.kernel
+                        : rounds_weight(call)            ? Kernel::prefill_fp8
+                                                         : Kernel::automatic;
+  if (forced != Kernel::automatic) {
+    if (!why_not(forced).empty()) {
+      fail("kernel {}{} {}", name(forced), forced == call.kernel ? "" : ", which experts need for w8a8,",
+           why_not(forced));
+    }
+    return forced;
+  }
+  const Kernel decode = gpu.is_hopper() ? Kernel::decode_sm90 : Kernel::decode_sm80;
+  if (!is_large(problem)) return decode;
+  if (why_not(Kernel::prefill_fp8).empty()) return Kernel::prefill_fp8;
+  const Kernel wide = gpu.is_hopper() ? Kernel::prefill_sm90 : Kernel::prefill_sm80;
+  if (why_not(wide).empty()) return wide;
+  const auto [format, rows, cols] = call.weight.shape;
+  warn("experts of {} x {} in {} take 8 tokens at a time, which is exact but slower: kernel {} {}", rows,
+       cols, name(format), name(wide), why_not(wide));
+  return decode;
+}
+
+bool takes_token_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+  const LinearArgs& call = problem.call;
+  return call.x.rows == 1 && problem.top_k <= cuda::kDecodeGroupPairs &&
+         call.weight.shape.cols % kAtomCols == 0 && !quantizes(call) &&
+         choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
+}
+
+cuda::DecodePlan plan_token_experts(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+  const PackedLayout layout(problem.call.weight.shape);
+  const int ways = problem.gated ? 2 : problem.top_k;
+  const int ctas = problem.gated ? std::max(gpu.sms / problem.top_k, 1) : gpu.sms;
+  const int64_t share = ceil_div(layout.strips, ctas);
+  cuda::DecodePlan plan =
+      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.gated ? 1 : ways, cuda::kMixingBytes);
+  // If down filled its ring at once, gate and up would wait 3 us longer for their first weights. But no CTA
+  // may end before the last has released it, or its SM takes two of down's; and long ones drift apart.
+  constexpr int64_t kLeadSteps = 7, kLongBytes = 700'000;
+  const bool is_late = problem.gated && ways * share * layout.atom(1, 0) < kLongBytes;
+  plan.trigger_lead = is_late ? kLeadSteps : cuda::kTriggerAtOnce;
+  return plan;
+}
+
+cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu) {
+  const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
+  cuda::DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
+  while (1 << plan.group_shift < std::min(tokens, cuda::kDecodeGroupPairs)) ++plan.group_shift;
+
+  // If tokens choose evenly and at random.
+  const double missed = std::pow(1 - std::min(1.0, static_cast<double>(problem.top_k) / experts), tokens);
+  const int64_t strips =
+      std::llround(experts * (1 - missed)) * PackedLayout(problem.call.weight.shape).strips;
+  return plan_ring(problem, plan, gpu, std::max<int64_t>(ceil_div(strips, gpu.sms), 1), problem.gated ? 2 : 1,
+                   1 << plan.group_shift, cuda::SortLayout(experts, tokens * problem.top_k, gpu.sms).bytes);
+}
+
+int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel) {
+  if (kernel != Kernel::prefill_sm80) return cuda::kWidestExpertTile;
+  const int64_t mean = problem.call.x.rows * problem.top_k / problem.experts;
+  return cuda::kMmaWidths[(mean > 24) + (mean > 160)];
+}
+
+}  // namespace nybble

@@ -1,0 +1,66 @@
+// How launches on experts divide their work and their shared memory. Plain data: cuda/plan/experts.cpp fills
+// it in.
+//
+// A group is some pairs of one expert, few enough for one tile. Only the device knows how many groups there
+// are, so a launch's shape depends on their most.
+#pragma once
+
+#include "cuda/plan/decode.h"
+#include "cuda/plan/prefill.h"
+
+namespace nybble::cuda {
+
+NYBBLE_HD constexpr int most_groups(int experts, int pairs, int group_pairs) {
+  return lesser(pairs, experts + pairs / group_pairs);
+}
+
+// ---- Decode: each CTA sorts the pairs for itself, before its ring. ----
+
+constexpr int kMostDecodePairs = 1024;
+constexpr int kDecodeGroupPairs = 8;
+
+/// Shared memory: a sum for each warp | each expert's count | each pair's expert | groups | the pairs of this
+/// CTA's groups.
+struct SortLayout {
+  int counts, experts_of_pairs, groups, members, bytes;
+
+  NYBBLE_HD SortLayout(int experts, int pairs, int ctas)
+      : counts(128),
+        experts_of_pairs(counts + 4 * experts),
+        groups(experts_of_pairs + 2 * round_up(pairs, 32)),
+        members(round_up(groups + 4 * pairs, 16)),
+        bytes(members + 4 * kDecodeGroupPairs * (pairs / ctas + 3)) {}
+};
+
+/// For a single token, the ring follows an output and its weight for each thread.
+constexpr int kMixingBytes = kDecodeWarps * 32 * 8;
+
+// ---- Prefill: a launch of its own writes these tables. ----
+
+struct alignas(8) Group {
+  int expert, pairs;
+};
+
+struct GroupTables {
+  int group_pairs;  // The most in a group; a multiple of 16.
+  int most_groups;
+  int* count;
+  Group* groups;
+  int* pairs;  // [most_groups][group_pairs]
+};
+
+/// A wgmma tile is 128 rows by the least of these widths that holds its group.
+constexpr int kExpertWidths[] = {32, 64, 96, 128, 144, 160};
+constexpr int kWidestExpertTile = 160;
+constexpr int kExpertStages = 4;
+constexpr int kExpertStageBytes = 51 * 1024;
+
+/// Every width has the same stages, so a narrow tile takes more of k in a step. That keeps enough weights in
+/// flight where they are what takes the time.
+NYBBLE_HD constexpr Tiling expert_tiling(Format format, Loop loop, int width) {
+  Tiling tiling{2, width, 4, 1, 0, loop};
+  while (tiling.stage_bytes(format) > kExpertStageBytes) tiling.columns /= 2;
+  return tiling;
+}
+
+}  // namespace nybble::cuda

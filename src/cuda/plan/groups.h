@@ -1,0 +1,27 @@
+// How a launch with transforms divides its work. Plain data: cuda/plan/groups.cpp fills it in.
+#pragma once
+
+namespace nybble::cuda {
+
+constexpr int kMostTokenCols = 32768;  // For produce_by_token.cu.
+constexpr int kGroupBatch = 8;
+constexpr int kMostGroupWarps = 20;  // Of 96 registers.
+constexpr int kMostClusterCtas = 8;
+constexpr int kMostHeldSteps = 9;  // For produce_in_step.cu.
+
+// Shared memory: reductions | for each warp, a tile of results and its table.
+constexpr int kReductionBytes = 5 * 1024;
+constexpr int kGroupTileBytes = 2048;
+
+struct GroupPlan {
+  int batch;    // Tokens that a warp takes at a time: 1, or if all rows are aligned kGroupBatch.
+  int warps;    // Each keeps to one group of one target,
+  int slices;   // so this many CTAs span a token.
+  int workers;  // They take batches in turn.
+  int warp_bytes;
+  bool spans_token;  // One CTA or one cluster does, so a token's maximum can be found.
+  bool clustered;
+  bool in_step;  // produce_in_step.cu can do the job.
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,123 @@
+// A producer and its transforms for the few tokens of a decode step, where all that counts is the time from
+// the input's arrival to the last store.
+//
+// The work is divided as in produce_by_group.cu. But a warp has its whole table in registers before the
+// previous kernel ends, loads each input once, and stores its results from where the table leaves them.
+#include "cuda/runtime/runtime.h"
+#include "cuda/produce/table.cuh"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kWarps = kMostGroupWarps / 2;
+
+/// A lane's part of a transform.
+class HeldTable {
+ public:
+  NYBBLE_DEVICE HeldTable(const Transform& transform, const TransformLayout& layout, int group)
+      : count_(layout.steps) {
+    const int lane = ptx::lane_index();
+    const char* table = static_cast<const char*>(transform.data) + layout.table(group);
+    scales_ = static_cast<const float4*>(transform.data)[group * 32 + lane];
+    factors_ = reinterpret_cast<const float4*>(table)[lane];
+    channels_ = reinterpret_cast<const uint32_t*>(table + kTableChannels)[lane];
+#pragma unroll
+    for (int i = 0; i < kMostHeldSteps; ++i) {
+      const char* step = table + kTableSteps + i * kStepBytes;
+      if (i >= count_) continue;
+      steps_[i] = {reinterpret_cast<const float4*>(step)[lane],
+                   {reinterpret_cast<const uint16_t*>(step + kStepRoutes)[lane]}};
+    }
+  }
+
+  /// `out` is the start of the group.
+  template <DType kType>
+  NYBBLE_DEVICE void apply(const Chunks<1, 2>& in, uint16_t* out) const {
+    float v[] = {in.at(kType, 0, 0) * scales_.x, in.at(kType, 0, 1) * scales_.y,
+                 in.at(kType, 0, 2) * scales_.z, in.at(kType, 0, 3) * scales_.w};
+#pragma unroll
+    for (int i = 0; i < kMostHeldSteps; ++i) {
+      if (i >= count_) break;
+      if (i > 0) steps_[i - 1].send(v);
+      steps_[i].turn_pairs(v);
+    }
+    const uint32_t pairs[] = {encode_pair(kType, v[0] * factors_.x, v[1] * factors_.y),
+                              encode_pair(kType, v[2] * factors_.z, v[3] * factors_.w)};
+#pragma unroll
+    for (int e = 0; e < 4; ++e) {
+      out[channels_ >> 8 * e & 0xFF] = static_cast<uint16_t>(pairs[e / 2] >> e % 2 * 16);
+    }
+  }
+
+ private:
+  int count_;
+  float4 scales_, factors_;
+  uint32_t channels_;
+  TableStep steps_[kMostHeldSteps] = {};
+};
+
+/// Called by the whole CTA. `slots` has a float for each warp.
+template <DType kType>
+NYBBLE_DEVICE float measure(const Production& job, int token, float* slots) {
+  const int threads = static_cast<int>(blockDim.x);
+  float squares[2] = {};
+#pragma unroll 1
+  for (int col = 0; col < job.x.cols; col += 16 * threads) {
+    const Operands<kType, 2, 4> in(job, {token, col + 8 * static_cast<int>(threadIdx.x), 0, 8 * threads});
+    in.template add_squares<ProducerKind::rms_norm>(job.producer.norm.style, squares);
+  }
+  const float total = lane_sum<32>(of_every_warp(slots, lane_sum<32>(squares[0] + squares[1])));
+  return inverse_rms(total, job.x.cols, job.producer.norm.epsilon);
+}
+
+/// A spare CTA keeps its place for about as long as the others work. On an H200 that saves 3 us of a
+/// block's 41.
+NYBBLE_DEVICE void linger() {
+  constexpr int kClocks = 1500;
+  for (const int64_t start = clock64(); clock64() - start < kClocks;) __nanosleep(100);
+}
+
+template <DType kType>
+__global__ void __launch_bounds__(kWarps * 32, 2) in_step(const __grid_constant__ GroupParams params) {
+  extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
+  release_next_kernel();
+  const auto& [job, plan, layouts] = params;
+  const auto& [kind, other, norm, sum] = job.producer;
+  const int cta = static_cast<int>(blockIdx.x), part = cta / plan.slices % job.count;
+  const int worker = cta / plan.slices / job.count;
+  if (worker >= plan.workers) return wait_for_input(), linger();
+
+  // Warps past the last group still help to measure.
+  const int wanted = cta % plan.slices * plan.warps + ptx::warp_index();
+  const int group = min(wanted, layouts[part].groups - 1);
+  const int col = group * kTransformGroup + 4 * ptx::lane_index();
+  const HeldTable table(job.targets[part].transform, layouts[part], group);
+  const auto weights = Chunks<1, 2>::load(norm.weight, {0, col});
+  const MutableMatrix out = job.targets[part].values;
+  wait_for_input();
+#pragma unroll 1
+  for (int token = worker; token < job.x.rows; token += plan.workers) {
+    const Operands<kType, 1, 2> in(job, {token, col});
+    float* slots = reinterpret_cast<float*>(shared) + 32 * token;
+    const float scale = kind == ProducerKind::rms_norm ? measure<kType>(job, token, slots) : 1;
+    if (group != wanted) continue;
+    const auto plain = in.result(kind, norm.style, weights, {scale});
+    table.apply<kType>(plain,
+                       static_cast<uint16_t*>(out.data) + token * out.stride + group * kTransformGroup);
+    if (part == 0) plain.store(job.plain, {token, col}), in.sum().store(sum, {token, col});
+  }
+}
+
+}  // namespace
+
+void produce_in_step(const Production& job, const GroupPlan& plan, const Device& device) {
+  void (*const kernel)(GroupParams) = job.x.dtype == DType::f16 ? in_step<DType::f16> : in_step<DType::bf16>;
+  const GroupParams params(job, plan);
+  const Launch shape{.blocks = plan.slices * job.count * plan.workers,
+                     .threads = 32 * plan.warps,
+                     .shared_bytes = kDecodeTokens * 32 * sizeof(float)};
+  launch(reinterpret_cast<const void*>(kernel), in_decode_slots(shape, job.x.rows, gpu(device.cuda_index)),
+         &params, device);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,88 @@
+// Experts on the CPU: one after another, each through linear(), whose threads share its rows.
+#include <cmath>
+#include <vector>
+
+#include "cpu/backend.h"
+#include "formats/slices.h"
+#include "ops/buffer.h"
+#include "ops/passes.h"
+#include "backend/grouped.h"
+
+namespace nybble::cpu {
+namespace {
+
+struct Scratch {
+  Buffer buffer;
+  MutableMatrix matrix;
+
+  Scratch(DType dtype, int64_t rows, int64_t cols)
+      : buffer(rows * cols * size_of(dtype), Device::cpu()), matrix{buffer.data(), dtype, rows, cols} {}
+};
+
+/// `projection` is 0 for those that take x, and 1 for down.
+Scratch project(const ExpertsArgs& args, const ExpertStack& stack, int expert, int projection,
+                const Matrix& x) {
+  Scratch y(x.dtype, x.rows, stack.weight.shape.rows);
+  LinearArgs call{.weight = weight_of(stack, expert),
+                  .x = x,
+                  .y = y.matrix,
+                  .kernel = args.kernel,
+                  .batch_invariant = args.batch_invariant};
+  if (stack.bias.data != nullptr) call.bias = row_slice(stack.bias, expert, 1);
+  if (args.x.rows > args.activations.exact_tokens) {
+    const float* stored =
+        args.input_scales != nullptr ? args.input_scales + projection * args.experts : nullptr;
+    call.activations = {args.activations.mode,
+                        ExpertScales{.stored = stored}.of(expert, args.activations.scale)};
+  }
+  nybble::linear(call, Buffer(plan_linear(call).workspace_bytes, Device::cpu()).span());
+  return y;
+}
+
+void mix(const Mixture& m) {
+  constexpr int64_t kPiece = 512;
+  const int64_t top_k = m.weights.cols;
+#pragma omp parallel for collapse(2) if (m.outputs.rows * m.outputs.cols > 1 << 15)
+  for (int64_t token = 0; token < m.y.rows; ++token) {
+    for (int64_t col = 0; col < m.y.cols; col += kPiece) {
+      const int64_t count = std::min(kPiece, m.y.cols - col);
+      float sums[kPiece] = {}, values[kPiece], weight = 0;
+      for (int64_t choice = 0; choice < top_k; ++choice) {
+        if (m.ids.expert(token * top_k + choice) < 0) continue;
+        read_floats(m.weights, token, choice, 1, &weight);
+        read_floats(m.outputs, token * top_k + choice, col, count, values);
+        for (int64_t i = 0; i < count; ++i) sums[i] += values[i] * weight;
+      }
+      write_floats(m.y, token, col, count, sums);
+    }
+  }
+}
+
+}  // namespace
+
+void experts(const ExpertsArgs& args, const Mixture& mixture, const MutableMatrix& outputs) {
+  const PairIds& ids = mixture.ids;
+  std::vector<std::vector<int>> pairs_of(ids.experts);
+  for (int pair = 0; pair < ids.pairs; ++pair) {
+    if (const int expert = ids.expert(pair); expert >= 0) pairs_of[expert].push_back(pair);
+  }
+  const size_t row_bytes = args.x.cols * size_of(args.x.dtype);
+  for (int expert = 0; expert < ids.experts; ++expert) {
+    const std::vector<int>& pairs = pairs_of[expert];
+    if (pairs.empty()) continue;
+    const Scratch x(args.x.dtype, std::ssize(pairs), args.x.cols);
+    for (int64_t i = 0; i < x.matrix.rows; ++i) {
+      memcpy(element_address(x.matrix, i, 0), element_address(args.x, pairs[i] / mixture.weights.cols, 0),
+             row_bytes);
+    }
+    const Scratch gate = project(args, args.gate, expert, 0, x.matrix),
+                  up = project(args, args.up, expert, 0, x.matrix);
+    run_pass(GatingPass{args.gating, gate.matrix, up.matrix}, x.matrix.rows, up.matrix.cols, Device::cpu());
+    const Scratch y = project(args, args.down, expert, 1, gate.matrix);
+    for (int64_t i = 0; i < x.matrix.rows; ++i)
+      memcpy(element_address(outputs, pairs[i], 0), element_address(y.matrix, i, 0), row_bytes);
+  }
+  mix(mixture);
+}
+
+}  // namespace nybble::cpu

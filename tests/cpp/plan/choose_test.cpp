@@ -1,0 +1,175 @@
+// The choice of kernels, on described machines.
+#include "cuda/plan/kernels.h"
+
+#include "formats/packed.h"
+#include "../support/support.h"
+
+namespace nybble::test {
+namespace {
+
+cuda::Gpu h100() { return {"H100", 90, 132, 232448}; }
+cuda::Gpu rtx4090() { return {"RTX 4090", 89, 128, 101376}; }
+cuda::Gpu b200() { return {"B200", 100, 148, 232448}; }
+
+LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
+  return {{{Format::mxfp4, 4096, 4096}, nullptr, spread},
+          {nullptr, dtype, tokens, 4096},
+          {nullptr, dtype, tokens, 4096}};
+}
+
+TEST(Choose, ByTokensAndArchitecture) {
+  EXPECT_EQ(choose_gpu_kernel(call(1), h100()), Kernel::decode_sm90);
+  EXPECT_EQ(choose_gpu_kernel(call(16), rtx4090()), Kernel::decode_sm80);
+  EXPECT_EQ(choose_gpu_kernel(call(17), h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(choose_gpu_kernel(call(17), rtx4090()), Kernel::prefill_sm80);
+  EXPECT_EQ(choose_gpu_kernel(call(512), b200()), Kernel::prefill_sm80);
+  EXPECT_EQ(choose_gpu_kernel(call(4096), rtx4090()), Kernel::expand_cublaslt);
+  EXPECT_EQ(choose_cpu_kernel(call(1), {true, true}), Kernel::cpu_avx512);
+  EXPECT_EQ(choose_cpu_kernel(call(1), {true, false}), Kernel::cpu_avx2);
+  EXPECT_EQ(choose_cpu_kernel(call(1), {}), Kernel::cpu_portable);
+}
+
+TEST(Choose, NeverExpandsWhatF16CannotHold) {
+  EXPECT_EQ(choose_gpu_kernel(call(512, DType::f16, 30), h100()), Kernel::decode_sm90);
+  EXPECT_EQ(choose_gpu_kernel(call(512, DType::bf16, 30), h100()), Kernel::prefill_sm90);
+}
+
+Kernel kernel_for(Format format, Activations mode, int64_t tokens, const cuda::Gpu& gpu, int spread = 0) {
+  LinearArgs args = call(tokens, DType::bf16, spread);
+  args.weight.shape.format = format, args.activations = {mode, 0, 4};
+  return choose_gpu_kernel(args, gpu);
+}
+
+TEST(Choose, NarrowTensorCoresOnlyForWhatAsksForThem) {
+  using enum Kernel;
+  EXPECT_EQ(kernel_for(Format::mxfp4, Activations::fp8, 17, h100()), prefill_fp8);
+  EXPECT_EQ(kernel_for(Format::mxfp4, Activations::fp8, 16, h100()), decode_sm90);
+  EXPECT_EQ(kernel_for(Format::fp8, Activations::automatic, 512, h100()), prefill_sm90);
+  EXPECT_EQ(kernel_for(Format::mxfp4, Activations::mxfp4, 512, h100()), prefill_sm90);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::fp8, 512, h100()), prefill_sm90);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::w8a8, 5, h100()), prefill_fp8);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::w8a8, 4, h100()), decode_sm90);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, b200()), native_cublaslt);
+  EXPECT_EQ(kernel_for(Format::mxfp8, Activations::mxfp8, 512, b200()), native_cublaslt);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 8, b200()), decode_sm80);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::mxfp8, 512, b200()), prefill_sm80);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, rtx4090()), prefill_sm80);
+}
+
+TEST(Choose, ScalesTooFarApartForE4m3TakeTheExactPathAndSaySo) {
+  for (const auto& [format, widest] : {std::pair{Format::mxfp4, 14}, {Format::mxfp8, 10}}) {
+    testing::internal::CaptureStderr();
+    EXPECT_EQ(kernel_for(format, Activations::fp8, 64, h100(), widest), Kernel::prefill_fp8);
+    EXPECT_EQ(kernel_for(format, Activations::fp8, 64, h100(), widest + 1), Kernel::prefill_sm90);
+    EXPECT_NE(testing::internal::GetCapturedStderr().find("found 2^" + std::to_string(widest + 1)),
+              std::string::npos);
+  }
+}
+
+TEST(Choose, RefusesWithTheReason) {
+  LinearArgs args = call(1);
+  args.kernel = Kernel::decode_sm90;
+  EXPECT_TRUE(refuses("found RTX 4090 (sm_89)", [&] { choose_gpu_kernel(args, rtx4090()); }));
+  args.kernel = Kernel::cpu_avx512;
+  EXPECT_TRUE(refuses("this CPU lacks", [&] { choose_cpu_kernel(args, {true, false}); }));
+  EXPECT_TRUE(refuses("found f32", [&] { choose_gpu_kernel(call(1, DType::f32), h100()); }));
+}
+
+WeightShape any_shape(Rng& rng) {
+  const auto size = [&] { return uniform(rng, 1, int64_t{1} << uniform(rng, 1, 18)); };
+  return {kFormats[rng() % std::size(kFormats)], size(), 32 * size()};
+}
+
+TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
+  Rng rng(1);
+  for (int round = 0; round < 20000; ++round) {
+    const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
+    const DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
+    const PackedLayout layout(problem.shape);
+    const cuda::DecodePlan plan = plan_decode(problem, gpu);
+    ASSERT_EQ(plan.clusters * plan.split,
+              problem.hopper ? gpu.sms : std::min<int64_t>(gpu.sms, layout.strips));
+    ASSERT_LE(plan.split, problem.hopper ? layout.columns : 1);
+    ASSERT_TRUE(plan.split == 1 || int64_t{plan.tile_strips} * plan.clusters >= layout.strips);
+    ASSERT_LE(plan.tile_strips * plan.step_columns, cuda::kDecodeSlots * cuda::kDecodeWarps);
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_GE(plan.x_offset, plan.tile_strips * plan.step_columns * atom_bytes(layout.format));
+    ASSERT_LE(plan.x_offset + problem.tokens * plan.x_pitch + 16, plan.stage_bytes);
+    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
+              std::min(plan.shared_bytes, gpu.shared_limit));
+  }
+}
+
+TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
+  Rng rng(3);
+  for (int round = 0; round < 2000; ++round) {
+    const PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16)),
+                                 static_cast<cuda::Loop>(round % 3)};
+    const cuda::MmaPlan portable = plan_mma(problem, rtx4090());
+    ASSERT_EQ(portable.slices, ceil_div(PackedLayout(problem.shape).columns, portable.slice_columns));
+    ASSERT_LE(cuda::kMmaStages * cuda::mma_stage_bytes(problem.shape.format, portable.width),
+              rtx4090().shared_limit);
+    ASSERT_LE(portable.workspace_bytes, size_t{17} << 20);
+    for (const cuda::PrefillPlan& plan : prefill_candidates(problem, h100())) {
+      const cuda::Tiling& tiling = cuda::kTilings[plan.tiling];
+      const int ring_bytes = plan.stages * tiling.stage_bytes(problem.shape.format);
+      ASSERT_GE(plan.stages, 2);
+      ASSERT_LE(tiling.ring_offset(problem.shape.format) + ring_bytes, plan.shared_bytes);
+      ASSERT_GE(plan.stages * tiling.stage_parts(problem.shape.format),
+                4 * tiling.groups);  // Another CTA's sums land there.
+      ASSERT_LE(plan.workers, h100().sms * tiling.per_sm);
+      ASSERT_LE(int64_t{plan.row_tiles * plan.token_tiles - plan.whole_tiles} * plan.steps,
+                int64_t{plan.workers} * plan.share);
+      ASSERT_TRUE(plan.share == 0 || plan.steps <= 31 * plan.share);
+      ASSERT_LE(plan.workspace_bytes, size_t{17} << 20);
+    }
+  }
+}
+
+TEST(Choose, ExpertsByTheirMeanNumberOfPairs) {
+  const auto kernel = [](int64_t tokens, int64_t experts, const cuda::Gpu& gpu, Activations mode = {}) {
+    ExpertsProblem problem{call(tokens), experts, 4, true};
+    problem.call.activations.mode = mode;
+    return choose_experts_kernel(problem, gpu);
+  };
+  EXPECT_EQ(kernel(64, 128, h100()), Kernel::decode_sm90);
+  EXPECT_EQ(kernel(8, 4, rtx4090()), Kernel::decode_sm80);
+  EXPECT_EQ(kernel(64, 8, h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(kernel(4096, 4096, h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(kernel(4096, 128, h100(), Activations::fp8), Kernel::prefill_fp8);
+  EXPECT_EQ(kernel(4096, 128, b200(), Activations::fp8), Kernel::prefill_sm80);
+}
+
+TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
+  Rng rng(3);
+  for (int round = 0; round < 20000; ++round) {
+    const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
+    const auto top_k = static_cast<int>(uniform(rng, 1, 16));
+    ExpertsProblem problem{call(uniform(rng, 1, cuda::kMostDecodePairs / top_k)),
+                           uniform(rng, 1, kMostExperts), top_k, rng() % 2 == 0};
+    problem.call.weight.shape = any_shape(rng);
+    const cuda::DecodePlan plan = plan_decode_experts(problem, round % 4 == 0, gpu);
+    ASSERT_TRUE(plan.tile_strips > 0 && (!problem.gated || plan.tile_strips % 2 == 0));
+    ASSERT_LE(plan.tile_strips * plan.step_columns, cuda::kDecodeSlots * cuda::kDecodeWarps);
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_GE(plan.x_offset,
+              plan.tile_strips * plan.step_columns * atom_bytes(problem.call.weight.shape.format));
+    ASSERT_LE(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, plan.stage_bytes);
+    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
+              std::min(plan.shared_bytes, gpu.shared_limit));
+  }
+}
+
+TEST(Choose, TheExpansionsWorkspaceIsBounded) {
+  Rng rng(2);
+  for (int round = 0; round < 5000; ++round) {
+    WeightShape shape = any_shape(rng);
+    shape.cols = std::min<int64_t>(shape.cols, 1 << 20);
+    const cuda::ExpandPlan plan = plan_expand(shape, uniform(rng, 1, 1 << 20));
+    ASSERT_LE(plan.workspace_bytes(), size_t{136} << 20);
+    ASSERT_TRUE(plan.piece_rows > 0 && plan.piece_rows % kAtomRows == 0 && plan.piece_tokens > 0);
+  }
+}
+
+}  // namespace
+}  // namespace nybble::test
