@@ -7,6 +7,7 @@
 
 #include "bench/bench.h"
 #include "bench/harness.h"
+#include "cuda/linear/launch.h"
 #include "cuda/plan/kernels.h"
 
 namespace nybble::bench {
@@ -30,7 +31,7 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
                     {y.data(), DType::bf16, tokens, shape.rows},
                     {},
                     watch.device()};
-    const DecodeProblem problem{shape, tokens, gpu.is_hopper()};
+    const cuda::DecodeProblem problem{shape, tokens, gpu.is_hopper()};
     const cuda::DecodePlan chosen = plan_decode(problem, gpu);
     for (cuda::DecodePlan plan : decode_candidates(problem, gpu)) {
       for (const int lead : std::set{plan.trigger_lead, cuda::kTriggerAtOnce, 2, 5}) {

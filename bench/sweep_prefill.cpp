@@ -10,6 +10,7 @@
 #include <sstream>
 
 #include "bench/harness.h"
+#include "cuda/linear/launch.h"
 #include "cuda/plan/kernels.h"
 #include "ops/staged_operands.h"
 
@@ -25,7 +26,7 @@ std::vector<int64_t> numbers_in(std::string text) {
 /// The last million values, which cover the tiles that are shared.
 std::vector<uint16_t> tail_of(const Buffer& y, const Device& device) {
   std::vector<uint16_t> values(std::min<size_t>(y.size() / 2, 1 << 20));
-  cuda::copy(values.data(), y.data() + y.size() - 2 * values.size(), 2 * values.size(), device);
+  copy_bytes(values.data(), y.data() + y.size() - 2 * values.size(), 2 * values.size(), device);
   return values;
 }
 
@@ -59,9 +60,9 @@ void sweep(const WeightShape& shape, Activations mode, const std::vector<int64_t
     linear(args, workspace.span());
     const std::vector<uint16_t> expected = tail_of(y, device);
     args.kernel = mode == Activations::automatic ? Kernel::prefill_sm90 : Kernel::prefill_fp8;
-    const StagedOperands staged(args, args.kernel);
+    const StagedOperands staged(args, cuda::row_of(args).kernel);
     Product product = staged.prepare(args, workspace.data());
-    const PrefillProblem problem = prefill_problem(args, args.kernel);
+    const cuda::PrefillProblem problem = cuda::prefill_problem(args, args.kernel);
     const cuda::PrefillPlan chosen = plan_prefill(problem, gpu);
     for (const cuda::PrefillPlan& plan : prefill_candidates(problem, gpu)) {
       const cuda::Tiling& tiling = cuda::kTilings[plan.tiling];

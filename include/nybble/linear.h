@@ -19,7 +19,7 @@ enum class Kernel : uint8_t {
   prefill_sm90,     ///< wgmma on weights that are expanded in registers; any number of tokens.
   prefill_sm80,     ///< The same with mma.sync; any GPU from sm_80 on.
   prefill_fp8,      ///< Hopper's FP8 wgmma, for the modes of activations that have E4M3 elements.
-  native_cublaslt,  ///< Blackwell's block-scaled NVFP4 and MXFP8 products. It has not run on that hardware.
+  native_cublaslt,  ///< Blackwell's block-scaled products. It has not run there, so it is only used by name.
 };
 
 std::string_view name(Kernel kernel);
@@ -90,9 +90,7 @@ struct LinearPlan {
   size_t workspace_bytes;
 };
 
-/// Checks shapes and types, and says how linear() would run. It looks at no data. The first time that
-/// it chooses `native_cublaslt` for a shape, it tries that kernel out, which allocates and waits for the
-/// stream.
+/// Checks shapes and types, and says how linear() would run. It looks at no data, and does nothing on the device.
 LinearPlan plan_linear(const LinearArgs& args);
 
 /// `workspace` is device memory of at least the planned size, with any contents and alignment. On a GPU the

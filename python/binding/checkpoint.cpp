@@ -51,7 +51,7 @@ std::vector<std::string> save(const std::string& rest, const std::vector<LayerTu
 
 /// Only the first `rows` rows, since ComfyUI pads.
 int pack_layer(const Checkpoint& checkpoint, const Layer& layer, int64_t rows, nb::handle packed) {
-  if (rows > layer.shape.rows || layer.experts > 0 || !layer.obstacle().empty())
+  if (rows > layer.shape.rows || layer.experts > 0 || !layer.why_unsupported().empty())
     fail("{}: expected a layer that packs into {} rows", layer.module, rows);
   void* out = host_bytes(packed, "the packed weight",
                          weight_sizes({layer.shape.format, rows, layer.shape.cols}).packed);
@@ -64,7 +64,7 @@ int pack_layer(const Checkpoint& checkpoint, const Layer& layer, int64_t rows, n
 
 /// One matrix, in the portable form. Returns whether its row scales divide.
 bool read_matrix(const Checkpoint& checkpoint, const Layer& layer, int64_t expert, const Arrays& out) {
-  if (expert < 0 || expert >= layer.matrices() || !layer.obstacle().empty())
+  if (expert < 0 || expert >= layer.matrices() || !layer.why_unsupported().empty())
     fail("{}: expected a layer that runs and has a matrix {}", layer.module, expert);
   const OwnedWeight piece =
       naming(layer.module, [&] { return read_piece(layer, {expert, 0, layer.shape.rows}); });
@@ -101,7 +101,7 @@ void bind_checkpoints(nb::module_& m) {
                    [](const Layer& l) {
                      return l.has(Part::input_scale) ? l[Part::input_scale].floats() : std::vector<float>();
                    })
-      .def_prop_ro("obstacle", &Layer::obstacle)
+      .def_prop_ro("obstacle", &Layer::why_unsupported)
       .def_prop_ro("activations", activations_of)
       .def_prop_ro("usable_input_scale", [](const Layer& layer) { return layer.usable_input_scale(); })
       .def_prop_ro("bias",

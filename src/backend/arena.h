@@ -6,6 +6,7 @@
 
 #include "formats/elements.h"
 #include "support/fail.h"
+#include <utility>
 
 namespace nybble {
 
@@ -27,7 +28,12 @@ class Arena {
     if (const size_t bytes = measure(work); workspace.size() < bytes) {
       fail("expected a workspace of {} bytes, found {}", bytes, workspace.size());
     }
-    work(Arena(round_up(reinterpret_cast<uintptr_t>(workspace.data()), kWorkspaceAlignment), nullptr));
+    work(in(workspace));
+  }
+
+  /// For work that has been measured, and fits.
+  static Arena in(std::span<std::byte> workspace) {
+    return {round_up(reinterpret_cast<uintptr_t>(workspace.data()), kWorkspaceAlignment), nullptr};
   }
 
   bool is_live() const { return peak_ == nullptr; }

@@ -6,7 +6,7 @@
 
 namespace nybble {
 
-constexpr int kMostHeadDim = 128;
+constexpr int kMaxHeadDim = 128;
 
 struct Attention : AttentionShape {
   Matrix qkv;

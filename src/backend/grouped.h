@@ -11,6 +11,8 @@
 
 namespace nybble {
 
+constexpr int kMaxTopK = 1024;
+
 struct PairIds {
   const void* data;
   int64_t first_expert;

@@ -1,4 +1,5 @@
-// A producer's launch as the kernels see it, and its arithmetic, which the CPU and the GPU share.
+// A prologue is all that comes before a product: a producer, and for each target a transform and a quantiser. The
+// CPU and the GPU share its arithmetic.
 #pragma once
 
 #include "formats/transform.h"
@@ -16,7 +17,7 @@ struct Target {
   NYBBLE_HD bool is_quantized() const { return quantizer.out != nullptr; }
 };
 
-struct Production {
+struct Prologue {
   Matrix x;
   Producer producer;
   MutableMatrix plain;  // Before any transform.
@@ -24,6 +25,9 @@ struct Production {
   int count;
   bool batch_invariant;
   uint64_t* maximum;  // If given, produce_by_token() raises it to the bits of the result's finite_max().
+
+  /// Where a target's values go, or could go, before they are quantised.
+  MutableMatrix& values_of(Target& target) { return target.transform.data != nullptr ? target.values : plain; }
 
   /// Whether every row of every matrix is whole chunks of 16 bytes.
   bool is_aligned() const {

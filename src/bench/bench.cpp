@@ -1,11 +1,11 @@
 #include "bench/bench.h"
 
-#include <omp.h>
 
 #include <algorithm>
 
 #include "bench/harness.h"
-#include "cuda/backend.h"
+#include "cuda/plan/gpu.h"
+#include "ops/backends.h"
 #include "support/fail.h"
 #if NYBBLE_CUDA
 #include "cuda/runtime/blas.h"
@@ -63,7 +63,7 @@ class LayerBench {
       measure_as(formatted("{}:{}:product", name(format), name(mode)));
     }
     if (mode != Activations::automatic) return;
-    if constexpr (cuda::kBuilt) {
+    if constexpr (NYBBLE_CUDA) {
       if (!watch_.device().is_cuda() || !cuda::gpu(watch_.device().cuda_index).is_hopper()) return;
       measure(formatted("floor_{}", name(format)), "read_only", 0, weights,
               [&](int i, const void* weight) { read_floor(weight, weights[i].bytes(), watch_.device()); });
@@ -141,11 +141,7 @@ Subject parse_subject(std::string_view text) {
 }
 
 std::string describe(const Device& device) {
-  require_usable(device);
-  if constexpr (cuda::kBuilt) {
-    if (device.is_cuda()) return cuda::gpu(device.cuda_index).name;
-  }
-  return formatted("CPU, {} threads", omp_get_max_threads());
+  return backend_of(device).describe(device);
 }
 
 void run(const Request& request, const Device& device, const Sink& sink) {

@@ -6,6 +6,7 @@
 #include <thread>
 
 #include "bench/random.h"
+#include "ops/backends.h"
 #include "ops/weight.h"
 #if NYBBLE_CUDA
 #include "cuda/runtime/runtime.h"
@@ -89,7 +90,7 @@ ColdCopies random_weight(const WeightShape& shape, const Device& device, PackedW
 }
 
 Stopwatch::Stopwatch(const Device& device) : device_(device) {
-  require_usable(device);
+  backend_of(device);  // It refuses a device that cannot be used.
 #if NYBBLE_CUDA
   if (!device.is_cuda()) return;
   const cuda::DeviceScope scope(device);

@@ -60,7 +60,7 @@ struct Inspection {
       memory += layer.matrices() * weight_sizes(layer.shape).packed;
       memory += running_bytes(layer, shared);
       if (layer.has(Part::bias)) add_plain(layer[Part::bias]);
-      if (const std::string obstacle = layer.obstacle(); !obstacle.empty()) obstacles.insert(obstacle);
+      if (const std::string obstacle = layer.why_unsupported(); !obstacle.empty()) obstacles.insert(obstacle);
     }
     for (const auto& [name, tensor] : checkpoint.plain) add_plain(tensor);
   }

@@ -5,12 +5,12 @@
 #include <array>
 #include <vector>
 
-#include "cpu/backend.h"
+#include "cpu/operations.h"
 
 namespace nybble::cpu {
 namespace {
 
-using Head = std::array<float, kMostHeadDim>;
+using Head = std::array<float, kMaxHeadDim>;
 
 Head read_head(const Attention& a, int64_t token, int64_t index) {
   Head head{};

@@ -1,7 +1,7 @@
 // Products with unquantised matrices: corrections, and the layers that a checkpoint leaves as they are.
 #include <vector>
 
-#include "cpu/backend.h"
+#include "cpu/operations.h"
 #include "formats/elements.h"
 
 namespace nybble::cpu {

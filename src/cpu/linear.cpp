@@ -1,8 +1,7 @@
 // The CPU driver: lays the activations out, deals strips to threads, and finishes their sums.
 #include <algorithm>
 
-#include "cpu/backend.h"
-#include "cpu/isa/kernels.h"
+#include "cpu/operations.h"
 
 namespace nybble::cpu {
 namespace {
@@ -12,11 +11,11 @@ constexpr int64_t kThreadedWork = 1 << 16;
 
 class Driver {
  public:
-  Driver(const Product& args, const Kernels& kernels, float* workspace)
-      : args_(args), kernels_(kernels), layout_(args.weight.shape), x_(workspace) {}
+  Driver(const Product& args, const Loops& loops, float* workspace)
+      : args_(args), loops_(loops), layout_(args.weight.shape), x_(workspace) {}
 
   void run() const {
-    const bool few = args_.x.rows <= kernels_.most_dot_tokens && !args_.batch_invariant;
+    const bool few = args_.x.rows <= loops_.max_dot_tokens && !args_.batch_invariant;
     const auto work = [&] { few ? by_dots() : by_blocks(); };
     const WeightShape& shape = args_.weight.shape;
     if (shape.rows * shape.cols < kThreadedWork / args_.x.rows) return work();
@@ -42,20 +41,20 @@ class Driver {
     const int64_t tokens = args_.x.rows, columns = layout_.columns;
 #pragma omp for
     for (int64_t i = 0; i < tokens * columns; ++i) {
-      lay_out(kernels_.lay_out_for_dot, i / columns, i % columns, x_ + i * kernels_.dot_floats);
+      lay_out(loops_.lay_out_for_dot, i / columns, i % columns, x_ + i * loops_.dot_floats);
     }
 #pragma omp for schedule(guided) nowait
     for (int64_t s = 0; s < layout_.strips; ++s) {
       for (int64_t token = 0; token < tokens; ++token) {
         float sums[kAtomRows];
-        kernels_.dot(strip(s), columns, x_ + token * columns * kernels_.dot_floats, sums);
+        loops_.dot(strip(s), columns, x_ + token * columns * loops_.dot_floats, sums);
         finish(token, s * kAtomRows, kAtomRows, sums);
       }
     }
   }
 
   void by_blocks() const {
-    const int64_t width = kernels_.tile_tokens, columns = layout_.columns;
+    const int64_t width = loops_.tile_tokens, columns = layout_.columns;
     // Even shares, so that the last does not pay a whole expansion for a few tokens.
     const int64_t share = round_up(ceil_div(args_.x.rows, ceil_div(args_.x.rows, kBlockTokens)), width);
     for (int64_t first = 0; first < args_.x.rows; first += share) {
@@ -63,15 +62,15 @@ class Driver {
 #pragma omp for
       for (int64_t i = 0; i < tiles * columns; ++i) {
         for (int64_t lane = 0; lane < width; ++lane) {
-          lay_out(kernels_.lay_out_for_block, first + i / columns * width + lane, i % columns,
-                  x_ + i * kernels_.block_floats * width + lane);
+          lay_out(loops_.lay_out_for_block, first + i / columns * width + lane, i % columns,
+                  x_ + i * loops_.block_floats * width + lane);
         }
       }
 #pragma omp for schedule(dynamic)
       for (int64_t s = 0; s < layout_.strips; s += kBlockStrips) {
         alignas(64) float sums[kBlockTokens][kBlockRows];
         const auto count = static_cast<int>(std::min<int64_t>(kBlockStrips, layout_.strips - s));
-        kernels_.block(strip(s), count, columns, x_, static_cast<int>(tiles), sums[0]);
+        loops_.block(strip(s), count, columns, x_, static_cast<int>(tiles), sums[0]);
         for (int64_t token = 0; token < tokens; ++token) {
           finish(first + token, s * kAtomRows, kBlockRows, sums[token]);
         }
@@ -79,8 +78,8 @@ class Driver {
     }
   }
 
-  void finish(int64_t token, int64_t first_row, int64_t most_rows, const float* sums) const {
-    const int64_t rows = std::min(most_rows, args_.y.cols - first_row);
+  void finish(int64_t token, int64_t first_row, int64_t max_rows, const float* sums) const {
+    const int64_t rows = std::min(max_rows, args_.y.cols - first_row);
     const float* factors = row_factors(args_.weight) + first_row;
     float values[kBlockRows] = {};
     if (args_.bias.data != nullptr) read_floats(args_.bias, 0, first_row, rows, values);
@@ -90,41 +89,23 @@ class Driver {
   }
 
   const Product& args_;
-  Kernels kernels_;
+  Loops loops_;
   PackedLayout layout_;
   float* x_;
 };
 
-Kernels kernels_of([[maybe_unused]] Kernel kernel, const Product& args) {
-  const Format format = args.weight.shape.format;
-  const bool is_rounded = args.token_scales != nullptr;
-  const bool in_integers = is_fp4(format) && is_rounded && args.activations.mode == Activations::int8;
-#ifdef __x86_64__
-  if (kernel == Kernel::cpu_avx512) return avx512_kernels(format, in_integers);
-  if (kernel == Kernel::cpu_avx2) return avx2_kernels(format, in_integers);
-#endif
-  return portable_kernels(format, in_integers);
-}
-
 }  // namespace
 
-Features features() {
-#ifdef __x86_64__
-  // Every processor with AVX2 and FMA has F16C.
-  const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
-  return {avx2, avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")};
-#else
-  return {};
-#endif
-}
-
 size_t workspace_bytes(const LinearArgs& args) {
-  const int64_t tokens = std::min<int64_t>(round_up(args.x.rows, kWidestTile), kBlockTokens);
+  const int64_t tokens = std::min<int64_t>(round_up(args.x.rows, kMaxTileTokens), kBlockTokens);
   return PackedLayout(args.weight.shape).columns * tokens * kAtomCols * sizeof(float);
 }
 
-void linear(const Product& args, Kernel kernel, float* workspace) {
-  Driver(args, kernels_of(kernel, args), workspace).run();
+void linear(const Product& args, const CpuKernel& kernel, float* workspace) {
+  const Format format = args.weight.shape.format;
+  const bool is_rounded = args.token_scales != nullptr;
+  const bool in_integers = is_fp4(format) && is_rounded && args.activations.mode == Activations::int8;
+  Driver(args, kernel.loops(format, in_integers), workspace).run();
 }
 
 }  // namespace nybble::cpu

@@ -3,7 +3,7 @@
 #include <array>
 #include <vector>
 
-#include "cpu/backend.h"
+#include "cpu/operations.h"
 #include "backend/prologue.h"
 
 namespace nybble::cpu {
@@ -22,7 +22,7 @@ void write_row(const MutableMatrix& matrix, int64_t row, const Values& values) {
   if (matrix.data != nullptr) write_floats(matrix, row, 0, matrix.cols, values.data());
 }
 
-Values produce_token(const Production& job, int64_t token) {
+Values produce_token(const Prologue& job, int64_t token) {
   const auto& [kind, others, norm, sum] = job.producer;
   const DType dtype = job.x.dtype;
   const int64_t cols = job.x.cols, span = kind == ProducerKind::gated_norm ? kGatedNormChannels : cols;
@@ -114,7 +114,7 @@ Values transformed(const Transform& transform, Values values) {
 
 }  // namespace
 
-void produce(const Production& job) {
+void produce(const Prologue& job) {
 #pragma omp parallel for if (job.x.rows > 1)
   for (int64_t token = 0; token < job.x.rows; ++token) {
     const Values plain = produce_token(job, token);

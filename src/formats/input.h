@@ -33,7 +33,20 @@ NYBBLE_HD constexpr bool is_fp8(Activations mode) {
   return mode != Activations::automatic && mode != Activations::int8 && !is_fp4(mode);
 }
 
-/// Whether Blackwell multiplies it with a weight of the same name.
+/// The mode that rounds an input as the format rounds a weight.
+constexpr Activations mode_like(Format format) {
+  switch (format) {
+    case Format::nvfp4: return Activations::nvfp4;
+    case Format::mxfp4: return Activations::mxfp4;
+    case Format::mxfp8: return Activations::mxfp8;
+    case Format::fp8: return Activations::fp8;
+    case Format::fp8_tensor: return Activations::fp8_tensor;
+    case Format::fp8_block: return Activations::fp8_block;
+  }
+  return Activations::automatic;
+}
+
+/// Whether Blackwell multiplies it with a weight that is rounded in the same way.
 NYBBLE_HD constexpr bool has_native_form(Activations mode) {
   return mode == Activations::nvfp4 || mode == Activations::mxfp8;
 }

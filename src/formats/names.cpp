@@ -1,35 +1,40 @@
-// The spelling of each public enum, in the order of its values.
-#include <algorithm>
-#include <array>
+#include "formats/names.h"
 
-#include "nybble/linear.h"
+#include <algorithm>
+
 #include "support/fail.h"
 
 namespace nybble {
 namespace {
 
-using namespace std::string_view_literals;
-
-constexpr std::array kDTypes{"f32"sv, "f16"sv, "bf16"sv};
-constexpr std::array kFormats{"nvfp4"sv, "mxfp4"sv, "mxfp8"sv, "fp8"sv, "fp8_tensor"sv, "fp8_block"sv};
-constexpr std::array kKernels{"automatic"sv,    "cpu_portable"sv, "cpu_avx2"sv,        "cpu_avx512"sv,
-                              "decode_sm80"sv,  "decode_sm90"sv,  "expand_cublaslt"sv, "prefill_sm90"sv,
-                              "prefill_sm80"sv, "prefill_fp8"sv,  "native_cublaslt"sv};
-constexpr std::array kActivations{"auto"sv,  "fp8"sv,   "fp8_tensor"sv, "fp8_block"sv, "fp8_block_e8m0"sv,
-                                  "mxfp8"sv, "mxfp4"sv, "nvfp4"sv,      "w8a8"sv,      "int8"sv};
-
 template <class Enum>
-std::string_view name_in(std::span<const std::string_view> names, Enum value, const char* what) {
-  const auto index = static_cast<size_t>(value);
-  if (index >= names.size()) fail("expected a {} from 0 to {}, found {}", what, names.size() - 1, index);
-  return names[index];
+struct Spelling {
+  Enum value;
+  std::string_view name;
+};
+
+constexpr Spelling<DType> kDTypes[] = {{DType::f32, "f32"}, {DType::f16, "f16"}, {DType::bf16, "bf16"}};
+constexpr Spelling<Format> kFormats[] = {{Format::nvfp4, "nvfp4"}, {Format::mxfp4, "mxfp4"}, {Format::mxfp8, "mxfp8"}, {Format::fp8, "fp8"}, {Format::fp8_tensor, "fp8_tensor"}, {Format::fp8_block, "fp8_block"}};
+constexpr Spelling<Kernel> kKernels[] = {{Kernel::automatic, "automatic"}, {Kernel::cpu_portable, "cpu_portable"}, {Kernel::cpu_avx2, "cpu_avx2"}, {Kernel::cpu_avx512, "cpu_avx512"}, {Kernel::decode_sm80, "decode_sm80"}, {Kernel::decode_sm90, "decode_sm90"}, {Kernel::expand_cublaslt, "expand_cublaslt"}, {Kernel::prefill_sm90, "prefill_sm90"}, {Kernel::prefill_sm80, "prefill_sm80"}, {Kernel::prefill_fp8, "prefill_fp8"}, {Kernel::native_cublaslt, "native_cublaslt"}};
+constexpr Spelling<Activations> kActivations[] = {{Activations::automatic, "auto"}, {Activations::fp8, "fp8"}, {Activations::fp8_tensor, "fp8_tensor"}, {Activations::fp8_block, "fp8_block"}, {Activations::fp8_block_e8m0, "fp8_block_e8m0"}, {Activations::mxfp8, "mxfp8"}, {Activations::mxfp4, "mxfp4"}, {Activations::nvfp4, "nvfp4"}, {Activations::w8a8, "w8a8"}, {Activations::int8, "int8"}};
+constexpr Spelling<NormStyle> kNormStyles[] = {{NormStyle::llama, "llama"}, {NormStyle::torch, "torch"}, {NormStyle::gemma, "gemma"}};
+constexpr Spelling<ProducerKind> kProducerKinds[] = {{ProducerKind::none, "none"}, {ProducerKind::add, "add"}, {ProducerKind::rms_norm, "rms_norm"}, {ProducerKind::silu_product, "silu_product"}, {ProducerKind::sigmoid_gate, "sigmoid_gate"}, {ProducerKind::gated_norm, "gated_norm"}};
+constexpr Spelling<GateFunction> kGateFunctions[] = {{GateFunction::silu, "silu"}, {GateFunction::gelu, "gelu"}, {GateFunction::gelu_tanh, "gelu_tanh"}};
+
+template <class Enum, size_t kCount>
+std::string_view name_in(const Spelling<Enum> (&table)[kCount], Enum value, const char* what) {
+  const auto* found = std::ranges::find(table, value, &Spelling<Enum>::value);
+  if (found == std::end(table)) fail("expected a {} from 0 to {}, found {}", what, kCount - 1, static_cast<int>(value));
+  return found->name;
 }
 
-template <class Enum>
-Enum parse(std::span<const std::string_view> names, std::string_view text, const char* what) {
-  const auto found = std::find(names.begin(), names.end(), text);
-  if (found == names.end()) fail("expected a {} out of {}; found '{}'", what, fmt::join(names, ", "), text);
-  return static_cast<Enum>(found - names.begin());
+template <class Enum, size_t kCount>
+Enum parse_in(const Spelling<Enum> (&table)[kCount], std::string_view text, const char* what) {
+  const auto* found = std::ranges::find(table, text, &Spelling<Enum>::name);
+  if (found != std::end(table)) return found->value;
+  std::vector<std::string_view> names;
+  for (const Spelling<Enum>& spelling : table) names.push_back(spelling.name);
+  fail("expected a {} out of {}; found '{}'", what, fmt::join(names, ", "), text);
 }
 
 }  // namespace
@@ -38,10 +43,12 @@ std::string_view name(DType dtype) { return name_in(kDTypes, dtype, "dtype"); }
 std::string_view name(Format format) { return name_in(kFormats, format, "format"); }
 std::string_view name(Kernel kernel) { return name_in(kKernels, kernel, "kernel"); }
 std::string_view name(Activations activations) { return name_in(kActivations, activations, "mode"); }
-Activations parse_activations(std::string_view name) {
-  return parse<Activations>(kActivations, name, "mode of activations");
-}
-Format parse_format(std::string_view name) { return parse<Format>(kFormats, name, "format"); }
-Kernel parse_kernel(std::string_view name) { return parse<Kernel>(kKernels, name, "kernel"); }
+
+Format parse_format(std::string_view name) { return parse_in(kFormats, name, "format"); }
+Kernel parse_kernel(std::string_view name) { return parse_in(kKernels, name, "kernel"); }
+Activations parse_activations(std::string_view name) { return parse_in(kActivations, name, "mode of activations"); }
+NormStyle parse_norm_style(std::string_view name) { return parse_in(kNormStyles, name, "style of norm"); }
+ProducerKind parse_producer_kind(std::string_view name) { return parse_in(kProducerKinds, name, "producer"); }
+GateFunction parse_gate_function(std::string_view name) { return parse_in(kGateFunctions, name, "gating function"); }
 
 }  // namespace nybble

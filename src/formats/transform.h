@@ -19,7 +19,7 @@
 namespace nybble {
 
 constexpr int kTransformGroup = 128;
-constexpr int kMostRotationLayers = 8;
+constexpr int kMaxRotationLayers = 8;
 
 constexpr int kTableChannels = 512;  // Offsets in a table,
 constexpr int kTableSteps = 640;

@@ -1,4 +1,4 @@
-// Owned memory on either kind of device, for load-time scratch, tools and tests.
+// Owned memory on any device, for load-time scratch, tools and tests.
 #pragma once
 
 #include <memory>
@@ -8,18 +8,12 @@
 
 namespace nybble {
 
-/// Throws unless this build and this machine can use the device.
-void require_usable(const Device& device);
-
-/// On a GPU it only enqueues the work.
-void fill_bytes(void* data, int byte, size_t bytes, const Device& device);
-
 /// Either side may be on the host. Waits for the stream.
 void copy_bytes(void* target, const void* source, size_t bytes, const Device& device);
 
 class Buffer {
  public:
-  /// Aligned to 256 bytes, with unspecified contents.
+  /// Aligned to 256 bytes, with unspecified contents. Copies share the memory.
   Buffer(size_t bytes, const Device& device);
 
   std::byte* data() const { return data_.get(); }
@@ -33,7 +27,7 @@ class Buffer {
   void copy_to(void* target, size_t bytes) const;
 
  private:
-  std::unique_ptr<std::byte, void (*)(void*)> data_;
+  std::shared_ptr<std::byte> data_;
   size_t size_;
   Device device_;
 };

@@ -6,7 +6,6 @@
 
 #include "formats/slices.h"
 #include "ops/buffer.h"
-#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
@@ -46,14 +45,14 @@ std::vector<int64_t> sample_of(int64_t count, int64_t most) {
   return chosen;
 }
 
-std::vector<int64_t> telling_tokens(const Matrix& x) {
-  std::vector<int64_t> telling, chosen;
+std::vector<int64_t> finite_nonzero_tokens(const Matrix& x) {
+  std::vector<int64_t> usable, chosen;
   for (int64_t token = 0; token < x.rows; ++token) {
     uint32_t top = 0;
     for (const float value : row_of(x, token)) top = std::max(top, magnitude_bits(value));
-    if (top > 0 && top < kInfBits) telling.push_back(token);
+    if (top > 0 && top < kInfBits) usable.push_back(token);
   }
-  for (const int64_t i : sample_of(std::ssize(telling), kSampledTokens)) chosen.push_back(telling[i]);
+  for (const int64_t i : sample_of(std::ssize(usable), kSampledTokens)) chosen.push_back(usable[i]);
   return chosen;
 }
 
@@ -103,22 +102,17 @@ class Comparison {
   double error_ = 0, size_ = 0;
 };
 
-bool is_capturing([[maybe_unused]] const Device& device) {
-  if constexpr (cuda::kBuilt) return device.is_cuda() && cuda::is_capturing(device);
-  return false;
-}
-
 }  // namespace
 
 std::optional<LinearError> check_linear(const LinearArgs& args) {
   plan_linear(args);
-  if (args.x.rows == 0 || args.x.data == nullptr || is_capturing(args.device)) return {};
+  if (args.x.rows == 0 || args.x.data == nullptr || backend_of(args.device).capture(args.device)) return {};
   check_pointer("the packed weight", args.weight.data, 16);
   check_pointer("the output", args.y.data);
   Matrix x = args.x, y = args.y, bias = args.bias;
   const Bytes held[] = {fetch(x, args.device), fetch(y, args.device),
                         bias.data != nullptr ? fetch(bias, args.device) : Bytes()};
-  const std::vector<int64_t> tokens = telling_tokens(x);
+  const std::vector<int64_t> tokens = finite_nonzero_tokens(x);
   if (tokens.empty()) return {};
 
   Comparison total(x, tokens, nullptr), kernel = total;

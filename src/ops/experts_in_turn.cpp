@@ -1,14 +1,13 @@
-// Experts on the CPU: one after another, each through linear(), whose threads share its rows.
+#include "ops/experts_in_turn.h"
+
 #include <cmath>
 #include <vector>
 
-#include "cpu/backend.h"
 #include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/passes.h"
-#include "backend/grouped.h"
 
-namespace nybble::cpu {
+namespace nybble {
 namespace {
 
 struct Scratch {
@@ -35,7 +34,7 @@ Scratch project(const ExpertsArgs& args, const ExpertStack& stack, int expert, i
     call.activations = {args.activations.mode,
                         ExpertScales{.stored = stored}.of(expert, args.activations.scale)};
   }
-  nybble::linear(call, Buffer(plan_linear(call).workspace_bytes, Device::cpu()).span());
+  linear(call, Buffer(plan_linear(call).workspace_bytes, Device::cpu()).span());
   return y;
 }
 
@@ -60,8 +59,11 @@ void mix(const Mixture& m) {
 
 }  // namespace
 
-void experts(const ExpertsArgs& args, const Mixture& mixture, const MutableMatrix& outputs) {
-  const PairIds& ids = mixture.ids;
+void run_experts_in_turn(const ExpertsArgs& args, const PairIds& ids, Arena arena) {
+  const MutableMatrix outputs = arena.matrix(args.x.dtype, ids.pairs, args.x.cols);
+  backend_of(args.device).choose_kernel({.device = args.device, .kernel = args.kernel});  // It refuses a wrong one.
+  if (!arena.is_live()) return;
+  const Mixture mixture{ids, args.routing.weights, outputs, args.y};
   std::vector<std::vector<int>> pairs_of(ids.experts);
   for (int pair = 0; pair < ids.pairs; ++pair) {
     if (const int expert = ids.expert(pair); expert >= 0) pairs_of[expert].push_back(pair);
@@ -85,4 +87,4 @@ void experts(const ExpertsArgs& args, const Mixture& mixture, const MutableMatri
   mix(mixture);
 }
 
-}  // namespace nybble::cpu
+}  // namespace nybble

@@ -3,11 +3,9 @@
 #include <algorithm>
 
 #include "formats/slices.h"
-#include "ops/buffer.h"
 #include "ops/check.h"
-#include "cuda/plan/kernels.h"
 #include "ops/input.h"
-#include "ops/products.h"
+#include "ops/linear.h"
 #include "ops/staged_operands.h"
 #include "ops/validate.h"
 
@@ -35,10 +33,7 @@ void check_part(const Projection& part, const FusedArgs& args) {
   }
   check_transform("a transform", part.transform, x.cols);
   check_transform("an output transform", part.output_transform, rows);
-  if (args.batch_invariant && args.device.is_cuda() && (is_given(part.dense) || is_corrected(part))) {
-    fail("a dense weight or a correction cannot be batch-invariant on a GPU: cuBLASLt orders its own sums");
   }
-}
 
 void check_outputs(const FusedArgs& args) {
   int64_t rows = 0;
@@ -58,6 +53,15 @@ void check_outputs(const FusedArgs& args) {
   }
 }
 
+/// Whether two calls, which both chose `kernel`, differ only in their rows and pointers.
+bool can_join(const LinearArgs& a, const LinearArgs& b, const KernelTraits& kernel) {
+  const auto traits = [&](const LinearArgs& args) {
+    return std::pair(with_format(kernel.weight_for(args).format, [](auto format) { return format(); }),
+                     quantizes(args) ? args.activations.mode : Activations::automatic);
+  };
+  return a.x.rows <= kernel.joined_tokens && traits(a) == traits(b);
+}
+
 bool wants_same(const Target& a, const Target& b) {
   const auto traits = [](const Target& target) {
     const InputQuantizer& q = target.quantizer;
@@ -68,10 +72,9 @@ bool wants_same(const Target& a, const Target& b) {
 
 }  // namespace
 
-FusedLayer::FusedLayer(const FusedArgs& args) : args_(args) {
+FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_of(args.device)) {
   if (args.parts.empty() || args.parts.size() > kMostParts)
     fail("expected 1 to {} parts, found {}", kMostParts, args.parts.size());
-  require_usable(args.device);
   check_input(args.x, args.device);
   check_producer(args.producer, args.x);
   parts_.reserve(args.parts.size());
@@ -84,11 +87,11 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args) {
                         .device = args.device,
                         .activations = projection.activations,
                         .batch_invariant = args.batch_invariant}};
-    const Kernel kernel = is_given(projection.dense) ? Kernel::automatic : checked_kernel(call);
+    const KernelTraits* kernel = is_given(projection.dense) ? nullptr : &checked_kernel(call);
     parts_.push_back({projection, call, kernel});
-    joined_ &= kernel == parts_[0].kernel && can_join(parts_[0].call, call, kernel) &&
+    joined_ &= kernel != nullptr && kernel == parts_[0].kernel && can_join(parts_[0].call, call, *kernel) &&
                projection.output_transform.data == nullptr;
-    finishes_in_kernel_ &= joined_ && has_epilogue(call, kernel) && !is_corrected(projection);
+    finishes_in_kernel_ &= joined_ && args.x.rows <= kernel->epilogue_tokens && !is_corrected(projection);
   }
   check_outputs(args);
   finishes_in_kernel_ &= parts_.size() == 1 || !is_given(args.residual);
@@ -96,16 +99,14 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args) {
 }
 
 bool FusedLayer::takes_split_norm() const {
-  constexpr int kMostTokens =
-      cuda::kDecodeWarps;  // Every CTA measures them all. A second round does not pay.
   const auto takes_input_as_it_is = [](const Part& part) {
     return !quantizes(part.call) && part.projection.transform.data == nullptr;
   };
   const Producer& producer = args_.producer;
   return finishes_in_kernel_ && std::ranges::all_of(parts_, takes_input_as_it_is) &&
          producer.kind == ProducerKind::rms_norm && producer.norm.style != NormStyle::gemma &&
-         !is_given(producer.other) && args_.x.dtype == DType::bf16 && cuda::suits_copy_engine(args_.x) &&
-         args_.x.cols % 8 == 0 && args_.x.rows <= kMostTokens;
+         !is_given(producer.other) && args_.x.dtype == DType::bf16 && has_aligned_rows(args_.x) &&
+         args_.x.cols % 8 == 0 && args_.x.rows <= parts_[0].kernel->split_norm_tokens;
 }
 
 void FusedLayer::start_norm(const Norm& norm, const MutableMatrix& weighted) {
@@ -120,7 +121,7 @@ void FusedLayer::finish_norm(const Matrix& weighted) {
 /// Points each part at its input. Returns the producer's plain result, if a part needs it.
 Matrix FusedLayer::prepare_inputs(std::vector<Part>& parts, Arena& arena) const {
   const Matrix& x = args_.x;
-  Production job{.x = x, .producer = args_.producer, .batch_invariant = args_.batch_invariant};
+  Prologue job{.x = x, .producer = args_.producer, .batch_invariant = args_.batch_invariant};
   Matrix plain = job.producer.kind == ProducerKind::none ? x : Matrix{};
   for (auto& [projection, call, kernel] : parts) {
     const bool is_plain = !quantizes(call) && projection.transform.data == nullptr;
@@ -134,7 +135,7 @@ Matrix FusedLayer::prepare_inputs(std::vector<Part>& parts, Arena& arena) const 
 
     const auto [mode, scale, exact_tokens] = call.activations;
     Target wanted{projection.transform};
-    if (quantizes(call)) wanted.quantizer = {x, {form_for(kernel), mode, x.dtype, x.rows, x.cols}, scale};
+    if (quantizes(call)) wanted.quantizer = {x, {kernel->form, mode, x.dtype, x.rows, x.cols}, scale};
     Target* const end = job.targets + job.count;
     Target* const target =
         std::find_if(job.targets, end, [&](const Target& made) { return wants_same(made, wanted); });
@@ -149,12 +150,12 @@ Matrix FusedLayer::prepare_inputs(std::vector<Part>& parts, Arena& arena) const 
     call.x = quantizes(call) ? Matrix{nullptr, x.dtype, x.rows, x.cols} : target->values;
     if (quantizes(call)) call.quantized = {mode, scale, x.dtype, x.rows, x.cols, target->quantizer.out};
   }
-  if (job.count > 0 || job.plain.data != nullptr) run_production(job, arena, args_.device);
+  if (job.count > 0 || job.plain.data != nullptr) backend_->run_prologue(job, arena, args_.device);
   return plain;
 }
 
 void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const {
-  const Kernel kernel = parts[0].kernel;
+  const KernelTraits& kernel = *parts[0].kernel;
   std::vector<Product> products;
   products.reserve(parts.size());
   for (const Part& part : parts) {
@@ -162,10 +163,10 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
     std::byte* memory = arena.take(staged.bytes());
     products.push_back(arena.is_live() ? staged.prepare(part.call, memory) : part.call);
   }
-  std::byte* workspace = arena.take(product_bytes(products, kernel));
+  std::byte* workspace = arena.take(backend_->workspace_bytes(products, kernel.id));
   if (!arena.is_live()) return;
-  using enum cuda::Epilogue;
-  const cuda::Epilogue epilogue = !finishes_in_kernel_       ? none
+  using enum Epilogue;
+  const Epilogue epilogue = !finishes_in_kernel_       ? none
                                   : args_.swiglu             ? swiglu
                                   : is_given(args_.residual) ? residual
                                                              : none;
@@ -179,15 +180,7 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
 
 void FusedLayer::multiply_dense(const Matrix& x, const Matrix& weight, const Matrix& addend,
                                 const MutableMatrix& y, Arena arena) const {
-  constexpr size_t kBlasBytes = 4 << 20;
-  if constexpr (cuda::kBuilt) {
-    if (args_.device.is_cuda()) {
-      const std::span workspace(arena.take(kBlasBytes), kBlasBytes);
-      if (arena.is_live()) cuda::add_dense_product(x, weight, addend, y, workspace, args_.device);
-      return;
-    }
-  }
-  if (arena.is_live()) cpu::add_dense_product(x, weight, addend, y);
+  backend_->multiply_dense({x, weight, addend, y, args_.batch_invariant}, arena, args_.device);
 }
 
 void FusedLayer::run(Arena arena) const {
@@ -224,15 +217,15 @@ void FusedLayer::run(Arena arena) const {
       multiply_dense(narrow, projection.up, call.y, call.y, own);
     }
     if (projection.output_transform.data != nullptr) {
-      Production job{.x = call.y, .batch_invariant = args_.batch_invariant};
+      Prologue job{.x = call.y, .batch_invariant = args_.batch_invariant};
       job.targets[job.count++] = {projection.output_transform, place};
-      run_production(job, own, args_.device);
+      backend_->run_prologue(job, own, args_.device);
     }
   }
   if (!finishes_later) return;
   const Producer epilogue = args_.swiglu ? Producer{ProducerKind::silu_product, column_slice(out, rows, rows)}
                                          : Producer{ProducerKind::add, args_.residual};
-  run_production({column_slice(out, 0, rows), epilogue, args_.y}, arena, args_.device);
+  backend_->run_prologue({column_slice(out, 0, rows), epilogue, args_.y}, arena, args_.device);
 }
 
 size_t workspace_bytes(const FusedArgs& args) {

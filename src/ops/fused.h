@@ -3,9 +3,8 @@
 
 #include <vector>
 
-#include "cuda/plan/decode.h"
 #include "ops/produce.h"
-#include "backend/product.h"
+#include "backend/backend.h"
 
 namespace nybble {
 
@@ -18,10 +17,10 @@ class FusedLayer {
   /// Throws unless the call is right. The parts must outlive this.
   explicit FusedLayer(const FusedArgs& args);
 
-  /// Whether one decode launch writes y, whatever the epilogue.
+  /// Whether one launch writes y, whatever the epilogue.
   bool finishes_in_kernel() const { return finishes_in_kernel_; }
 
-  /// Whether that launch can also be the second half of its producer: see cuda::DecodeFusion.
+  /// Whether that launch can also be the second half of its producer: see Fusion.
   bool takes_split_norm() const;
 
   /// The first half, for a layer with a residual that finishes in its kernel. `weighted` is shaped like y.
@@ -34,7 +33,7 @@ class FusedLayer {
   struct Part {
     const Projection& projection;
     Product call;   // Of a packed part. Its operands are filled in as they come to exist.
-    Kernel kernel;  // `automatic` for a dense one.
+    const KernelTraits* kernel;  // Null for a dense one.
   };
 
   Matrix prepare_inputs(std::vector<Part>& parts, Arena& arena) const;
@@ -43,9 +42,10 @@ class FusedLayer {
                       Arena arena) const;
 
   FusedArgs args_;
+  const Backend* backend_;
   std::vector<Part> parts_;
   bool joined_ = true, finishes_in_kernel_ = true;
-  cuda::DecodeFusion fusion_;
+  Fusion fusion_;
 };
 
 }  // namespace nybble

@@ -4,9 +4,9 @@
 #include <tuple>
 
 #include "ops/check.h"
-#include "cuda/plan/kernels.h"
 #include "ops/input.h"
-#include "ops/products.h"
+#include "backend/trace.h"
+#include "ops/linear.h"
 #include "ops/staged_operands.h"
 #include "ops/validate.h"
 
@@ -48,7 +48,7 @@ void check_activations(const LinearArgs& args) {
 void check_pointers(const LinearArgs& args) {
   check_pointer("the packed weight", args.weight.data, 16);
   if (quantizes(args) && args.quantized.mode != Activations::automatic) {
-    check_pointer("the quantised input", args.quantized.data, args.device.is_cuda() ? 256 : 16);
+    check_pointer("the quantised input", args.quantized.data, backend_of(args.device).input_alignment());
   } else {
     check_pointer("the input", args.x.data, size_of(args.x.dtype));
   }
@@ -57,46 +57,44 @@ void check_pointers(const LinearArgs& args) {
   if (args.x.data == args.y.data) fail("expected the input and the output in different memory");
 }
 
-/// Callers may count on decode's sizes needing no workspace, and may have planned without the input's
-/// address.
-bool may_fall_back_on_decode(const LinearArgs& args, Kernel planned) {
-  return args.kernel == Kernel::automatic && !args.batch_invariant &&
-         (planned == Kernel::prefill_sm90 || planned == Kernel::prefill_sm80) &&
-         (args.x.rows <= kMostDecodeTokens || !cuda::suits_copy_engine(args.x));
+size_t workspace_for(const LinearArgs& args, const KernelTraits& kernel) {
+  const size_t bytes = backend_of(args.device).workspace_bytes(std::array{Product{args}}, kernel.id) + StagedOperands(args, kernel).bytes();
+  return bytes > 0 ? bytes + kWorkspaceAlignment : 0;
 }
 
 }  // namespace
 
-Kernel checked_kernel(const LinearArgs& args) {
+const KernelTraits& checked_kernel(const LinearArgs& args) {
   check_shapes(args);
   check_activations(args);
-  return choose_kernel(args);
+  return backend_of(args.device).choose_kernel(args);
+}
+
+void multiply(Products parts, const KernelTraits& kernel, std::byte* workspace, Epilogue epilogue, const Fusion& fusion) {
+  if (is_traced()) {
+    std::vector<int64_t> rows;
+    for (const Product& part : parts) rows.push_back(part.weight.shape.rows);
+    trace(parts[0], formatted("{}", fmt::join(rows, " + ")), kernel.id);
+  }
+  backend_of(parts[0].device).multiply(parts, kernel.id, workspace, epilogue, fusion);
 }
 
 LinearPlan plan_linear(const LinearArgs& args) {
-  const Kernel kernel = checked_kernel(args);
-  const size_t bytes =
-      product_bytes(std::array{Product{args}}, kernel) + StagedOperands(args, kernel).bytes();
-  return {kernel, bytes > 0 ? bytes + kWorkspaceAlignment : 0};
+  const KernelTraits& kernel = checked_kernel(args);
+  return {kernel.id, workspace_for(args, kernel)};
 }
 
 void linear(const LinearArgs& args, std::span<std::byte> workspace) {
-  LinearPlan plan = plan_linear(args);
+  const KernelTraits& kernel = checked_kernel(args);
   if (args.x.rows == 0) return;
   check_pointers(args);
-  if (workspace.size() < plan.workspace_bytes && may_fall_back_on_decode(args, plan.kernel)) {
-    LinearArgs by_decode = args;
-    by_decode.kernel = plan.kernel == Kernel::prefill_sm90 ? Kernel::decode_sm90 : Kernel::decode_sm80;
-    plan = plan_linear(by_decode);
-  }
-  if (workspace.size() < plan.workspace_bytes) {
-    fail("kernel {} expects a workspace of {} bytes, found {}", name(plan.kernel), plan.workspace_bytes,
-         workspace.size());
+  if (const size_t bytes = workspace_for(args, kernel); workspace.size() < bytes) {
+    fail("kernel {} expects a workspace of {} bytes, found {}", name(kernel.id), bytes, workspace.size());
   }
   std::byte* aligned =
       workspace.data() + -reinterpret_cast<uintptr_t>(workspace.data()) % kWorkspaceAlignment;
-  const StagedOperands staged(args, plan.kernel);
-  multiply(std::array{staged.prepare(args, aligned)}, plan.kernel, aligned + staged.bytes());
+  const StagedOperands staged(args, kernel);
+  multiply(std::array{staged.prepare(args, aligned)}, kernel, aligned + staged.bytes());
   check_if_asked(args);
 }
 

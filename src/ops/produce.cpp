@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "ops/buffer.h"
-#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/validate.h"
 #include "quant/pack_transform.h"
@@ -11,47 +10,9 @@
 namespace nybble {
 namespace {
 
-/// Empty if the kernel that keeps a token in one CTA will do.
-std::optional<cuda::GroupPlan> group_plan(const Production& job, const Device& device) {
-  bool needed = job.count > 1 || job.x.cols > cuda::kMostTokenCols || !job.is_aligned();
-  for (const Target& target : std::span(job.targets, job.count)) {
-    needed |= target.transform.data != nullptr;
-  }
-  if constexpr (cuda::kBuilt) {
-    if (needed && device.is_cuda()) return plan_groups(job, cuda::gpu(device.cuda_index));
-  }
-  return {};
-}
-
-/// Each target's CTAs would repeat the norm. With many tokens that costs more than a launch of its own.
-bool normalises_apart(const Production& job) {
-  return job.producer.kind == ProducerKind::rms_norm && job.count > 1 && job.x.rows >= 1024 &&
-         !job.batch_invariant;
-}
-
-void launch(Production job, const std::optional<cuda::GroupPlan>& plan, const Device& device) {
-  if constexpr (cuda::kBuilt) {
-    if (plan && plan->in_step) return cuda::produce_in_step(job, *plan, device);
-    if (plan) return job.count = std::max(job.count, 1), cuda::produce_by_group(job, *plan, device);
-    if (device.is_cuda()) {
-      if (job.count == 1 && !job.targets[0].is_quantized()) job.count = 0;
-      return cuda::produce_by_token(job, device);
-    }
-  }
-  cpu::produce(job);
-}
-
-/// The wide form can be rounded where it lies, which halves what passes through L2. Empty for the others.
-MutableMatrix in_place(const InputQuantizer& quantizer) {
-  const auto& [form, mode, dtype, tokens, cols] = quantizer.layout;
-  if (form != InputForm::wide) return {};
-  return {quantizer.out, dtype, tokens, cols, padded_channels(cols)};
-}
-
-void run(const ProduceArgs& args, Arena arena) {
+void check_and_run(const ProduceArgs& args, Arena arena) {
   const Matrix& x = args.x;
   const auto [mode, scale, exact_tokens] = args.activations;
-  require_usable(args.device);
   check_input(x, args.device);
   check_producer(args.producer, x);
   check_transform("a transform", args.transform, x.cols);
@@ -62,19 +23,19 @@ void run(const ProduceArgs& args, Arena arena) {
   check_apart("the output", args.y, x, args.producer);
   if (x.rows == 0) return;
 
-  Production job{.x = x, .producer = args.producer, .batch_invariant = args.batch_invariant};
+  Prologue job{.x = x, .producer = args.producer, .batch_invariant = args.batch_invariant};
   Target& target = job.targets[0];
   target.transform = args.transform;
-  (args.transform.data != nullptr ? target.values : job.plain) = args.y;
+  job.values_of(target) = args.y;
   if (mode != Activations::automatic) {
-    check_pointer("the quantised input", args.quantized, args.device.is_cuda() ? 256 : 16);
+    check_pointer("the quantised input", args.quantized, backend_of(args.device).input_alignment());
     target.quantizer = {x,
-                        {shared_form(mode, args.device), mode, x.dtype, x.rows, x.cols},
+                        {backend_of(args.device).shared_form(mode, args.device), mode, x.dtype, x.rows, x.cols},
                         scale,
                         static_cast<std::byte*>(args.quantized)};
   }
   job.count = args.transform.data != nullptr || target.is_quantized();
-  run_production(job, arena, args.device);
+  backend_of(args.device).run_prologue(job, arena, args.device);
 }
 
 }  // namespace
@@ -120,44 +81,12 @@ void check_apart(const char* what, const Matrix& output, const Matrix& x, const 
   }
 }
 
-void run_production(Production job, Arena arena, const Device& device) {
-  if (device.is_cuda() && normalises_apart(job)) {
-    const MutableMatrix plain =
-        is_given(job.plain) ? job.plain : arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
-    const Production norm{job.x, job.producer, plain};
-    if (arena.is_live()) launch(norm, group_plan(norm, device), device);
-    job.x = plain, job.producer = {}, job.plain = {};
-  }
-  const std::optional<cuda::GroupPlan> plan = group_plan(job, device);
-  std::vector<InputQuantizer> later;
-  for (Target& target : std::span(job.targets, job.count)) {
-    InputQuantizer& quantizer = target.quantizer;
-    if (!target.is_quantized()) continue;
-    if (arena.is_live()) clear_for(quantizer, device);
-    if (device.is_cuda() && !quantizer.measures_input() &&
-        (!plan || plan->spans_token || !quantizer.measures_tokens())) {
-      continue;
-    }
-    MutableMatrix& values = target.transform.data != nullptr ? target.values : job.plain;
-    if (device.is_cuda() && !plan) {  // The only target, which waits for the maximum of all tokens.
-      job.maximum = quantizer.input_max(), quantizer.is_measured = true;
-      if (values.data == nullptr) values = in_place(quantizer);
-    }
-    if (values.data == nullptr) values = arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
-    quantizer.x = values;
-    later.push_back(std::exchange(quantizer, {}));
-  }
-  if (!arena.is_live()) return;
-  launch(job, plan, device);
-  for (const InputQuantizer& quantizer : later) run_quantizer(quantizer, device);
-}
-
 size_t workspace_bytes(const ProduceArgs& args) {
-  return Arena::measure([&](Arena arena) { run(args, arena); });
+  return Arena::measure([&](Arena arena) { check_and_run(args, arena); });
 }
 
 QuantizedInput produce(const ProduceArgs& args, std::span<std::byte> workspace) {
-  Arena::run(workspace, [&](Arena arena) { run(args, arena); });
+  Arena::run(workspace, [&](Arena arena) { check_and_run(args, arena); });
   if (args.activations.mode == Activations::automatic) return {};
   return {args.activations.mode, args.activations.scale, args.x.dtype, args.x.rows,
           args.x.cols,           args.quantized};
@@ -166,7 +95,6 @@ QuantizedInput produce(const ProduceArgs& args, std::span<std::byte> workspace) 
 size_t transform_bytes(const TransformSpec& spec) { return TransformLayout(describe(spec)).bytes(); }
 
 Transform pack_transform(const TransformSpec& spec, void* buffer, const Device& device) {
-  require_usable(device);
   check_pointer("the packed transform", buffer, 16);
   const std::vector<std::byte> bytes = packed_bytes(spec);
   copy_bytes(buffer, bytes.data(), bytes.size(), device);

@@ -13,7 +13,4 @@ void check_transform(const char* what, const Transform& transform, int64_t cols)
 /// Throws if `output` overlaps anything that the producer reads or writes.
 void check_apart(const char* what, const Matrix& output, const Matrix& x, const Producer& producer);
 
-/// One launch, and a further one for each quantiser that needs a maximum that the first cannot find.
-void run_production(Production job, Arena arena, const Device& device);
-
 }  // namespace nybble

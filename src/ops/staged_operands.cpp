@@ -1,6 +1,5 @@
 #include "ops/staged_operands.h"
 
-#include "cuda/plan/kernels.h"
 #include "ops/input.h"
 #include "ops/passes.h"
 #include "quant/activations.h"
@@ -8,24 +7,14 @@
 
 namespace nybble {
 
-InputForm form_for(Kernel kernel) {
-  if (kernel == Kernel::prefill_fp8) return InputForm::e4m3;
-  return kernel == Kernel::native_cublaslt ? InputForm::native : InputForm::wide;
-}
-
-bool can_read_input(const Matrix& x, Kernel kernel) {
-  if (kernel == Kernel::prefill_sm80) return cuda::suits_copy_engine(x) && x.cols % 8 == 0;
-  return kernel != Kernel::prefill_sm90 || cuda::suits_copy_engine(x);
-}
-
-StagedOperands::StagedOperands(const LinearArgs& args, Kernel kernel, bool in_form)
-    : layout_{form_for(kernel), args.activations.mode, args.x.dtype, args.x.rows, args.x.cols} {
+StagedOperands::StagedOperands(const LinearArgs& args, const KernelTraits& kernel, bool in_form)
+    : layout_{kernel.form, args.activations.mode, args.x.dtype, args.x.rows, args.x.cols} {
   const bool usable = quantizes(args)
                           ? args.quantized.mode != Activations::automatic &&
-                                (in_form || shared_form(layout_.mode, args.device) == layout_.form)
-                          : can_read_input(args.x, kernel);
+                                (in_form || backend_of(args.device).shared_form(layout_.mode, args.device) == layout_.form)
+                          : kernel.can_read == nullptr || kernel.can_read(args.x);
   if (!usable) input_bytes_ = layout_.bytes();
-  if (const WeightShape shape = staged_shape(args, kernel); shape.format != args.weight.shape.format) {
+  if (const WeightShape shape = kernel.weight_for(args); shape.format != args.weight.shape.format) {
     weight_bytes_ = round_up(PackedLayout(shape).bytes(), kWorkspaceAlignment);
   }
 }
@@ -37,7 +26,7 @@ const std::byte* StagedOperands::quantized_input(const LinearArgs& args, std::by
     quantize_into(args.x, layout_, args.activations.scale, workspace, args.device);
   } else {
     InputLayout narrow = layout_;
-    narrow.form = shared_form(layout_.mode, args.device);
+    narrow.form = backend_of(args.device).shared_form(layout_.mode, args.device);
     run_pass(WidenInputPass{narrow, layout_, given, workspace}, layout_.tokens,
              padded_channels(layout_.cols) / kInputRun, args.device);
   }
@@ -61,10 +50,9 @@ Product StagedOperands::prepare(const LinearArgs& args, std::byte* workspace) co
     if (layout_.block_scale_bytes() > 0) product.block_scales = input + layout_.block_scales();
   } else if (input_bytes_ > 0) {
     const MutableMatrix copy{workspace, layout_.dtype, layout_.tokens, layout_.cols, stride};
-    if constexpr (cuda::kBuilt) {
-      if (layout_.cols % 8 != 0) cuda::fill(workspace, 0, input_bytes_, args.device);
-      cuda::copy_rows(copy, args.x, args.device);
-    }
+    const Backend& backend = backend_of(args.device);
+    if (layout_.cols % 8 != 0) backend.fill(workspace, 0, input_bytes_, args.device);
+    backend.copy_rows(copy, args.x, args.device);
     product.x = copy;
   }
   return product;

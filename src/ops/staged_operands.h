@@ -3,18 +3,15 @@
 
 #include "formats/input.h"
 #include "backend/arena.h"
-#include "backend/product.h"
+#include "backend/kernel.h"
 
 namespace nybble {
-
-InputForm form_for(Kernel kernel);
-bool can_read_input(const Matrix& x, Kernel kernel);
 
 /// The start of the workspace, for what cannot be used where it is: the input | the weight.
 class StagedOperands {
  public:
   /// `in_form` says that `args.quantized` is in the kernel's own form, and not the device's shared one.
-  StagedOperands(const LinearArgs& args, Kernel kernel, bool in_form = false);
+  StagedOperands(const LinearArgs& args, const KernelTraits& kernel, bool in_form = false);
 
   size_t bytes() const { return input_bytes_ + weight_bytes_; }
 

@@ -1,23 +1,11 @@
 // Argument checks that the operations share.
 #pragma once
 
-#include "formats/format.h"
+#include "formats/shape.h"
+#include "ops/backends.h"
 #include "support/fail.h"
 
 namespace nybble {
-
-constexpr int64_t kMaxDimension = (1 << 30) - 1;  // Kernels index rows and columns in 32 bits.
-
-inline void check_shape(const WeightShape& shape) {
-  const std::string_view format = name(shape.format);
-  if (shape.rows < 1 || shape.cols < 1 || shape.rows > kMaxDimension || shape.cols > kMaxDimension) {
-    fail("expected a weight with 1 to {} rows and columns, found {} x {}", kMaxDimension, shape.rows,
-         shape.cols);
-  }
-  if (shape.cols % block_size(shape.format) != 0) {
-    fail("{} expects a multiple of {} columns, found {}", format, block_size(shape.format), shape.cols);
-  }
-}
 
 inline void check_layout(const char* what, const Matrix& matrix, int64_t rows, int64_t cols) {
   if (matrix.rows != rows || matrix.cols != cols || rows < 0) {
@@ -29,10 +17,6 @@ inline void check_layout(const char* what, const Matrix& matrix, int64_t rows, i
 }
 
 inline bool is_given(const Matrix& matrix) { return matrix.data != nullptr || matrix.rows != 0; }
-
-inline void check_gpu_type(DType dtype) {
-  if (dtype == DType::f32) fail("expected bf16 or f16 activations on a GPU, found f32");
-}
 
 inline void check_pointer(const char* what, const void* pointer, size_t alignment = 1) {
   if (pointer == nullptr) fail("expected memory for {}, found a null pointer", what);
@@ -55,7 +39,7 @@ inline void check_input(const Matrix& x, const Device& device) {
          kMaxDimension, x.rows, x.cols);
   }
   check_layout("the input", x, x.rows, x.cols);
-  if (device.is_cuda()) check_gpu_type(x.dtype);
+  backend_of(device).check_type(x.dtype);
 }
 
 /// Columns of one matrix interleave without overlapping.

@@ -7,6 +7,7 @@
 #include "ops/weight.h"
 #include "quant/pack.h"
 #include "quant/search.h"
+#include <random>
 
 namespace nybble {
 namespace {
@@ -75,15 +76,6 @@ Weight with_dividing(const MutableWeight& weight, bool divides) {
 
 }  // namespace
 
-WeightSizes weight_sizes(const WeightShape& shape) {
-  check_shape(shape);
-  const int64_t scale_bytes = shape.format == Format::fp8_block ? 4 : 1;
-  return {.codes = static_cast<size_t>(code_bytes(shape.format, shape.rows * shape.cols)),
-          .block_scales = static_cast<size_t>(scale_rows(shape) * scale_cols(shape) * scale_bytes),
-          .row_scales = shape.rows * sizeof(float),
-          .packed = static_cast<size_t>(PackedLayout(shape).bytes())};
-}
-
 float max_abs(const Matrix& source, const Device& device) {
   const WeightShape shape{Format::fp8_tensor, source.rows, source.cols};
   check_shape(shape);
@@ -123,8 +115,8 @@ Weight quantize(const Matrix& source, const MutableWeight& out, const Device& de
 
 void round_with_feedback(const FeedbackPanel& panel, const MutableWeight& out, const Device& device) {
   check_weight(out);
-  if (panel.cols > FeedbackPanel::kMostCols || panel.cols % block_size(out.shape.format) != 0)
-    fail("expected whole blocks of at most {} columns, found {}", FeedbackPanel::kMostCols, panel.cols);
+  if (panel.cols > FeedbackPanel::kMaxCols || panel.cols % block_size(out.shape.format) != 0)
+    fail("expected whole blocks of at most {} columns, found {}", FeedbackPanel::kMaxCols, panel.cols);
   with_format(out.shape.format,
               [&](auto format) { run_pass(FeedbackPass<format()>{panel, out}, out.shape.rows, 1, device); });
 }
@@ -148,6 +140,23 @@ PackedWeight pack(const Weight& weight, void* buffer, const Device& device) {
     job.run(PackAtomsPass<format()>{weight, bytes, job.report()}, layout.rows(), layout.columns);
   });
   return {weight.shape, buffer, static_cast<int>(job.finish())};
+}
+
+Fidelity compare(const Matrix& found, const Matrix& expected, const Device& device) {
+  const WeightShape shape{Format::fp8, found.rows, found.cols};
+  check_shape(shape);
+  check_dense("the weight", found, shape), check_dense("the original", expected, shape);
+  std::mt19937 bits(0);  // NOLINT(bugprone-random-generator-seed): reports must repeat.
+  std::vector<float> signs(shape.cols * kProbeTokens);
+  for (float& sign : signs) sign = bits() % 2 == 0 ? 1 : -1;
+  std::vector<Fidelity> rows(shape.rows);
+  Buffer probe(signs.size() * sizeof(float), device), sums(rows.size() * sizeof(Fidelity), device);
+  probe.copy_from(signs.data());
+  run_pass(ComparePass{found, expected, reinterpret_cast<float*>(probe.data()), reinterpret_cast<Fidelity*>(sums.data())}, shape.rows, 1, device);
+  sums.copy_to(rows.data(), sums.size());
+  Fidelity total;
+  for (const Fidelity& row : rows) total.add(row);
+  return total;
 }
 
 Buffer quantize_and_pack(const Matrix& source, Format format, const Device& device, PackedWeight& packed) {

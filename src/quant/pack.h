@@ -86,8 +86,10 @@ struct PackRowsPass {
       case Format::mxfp4: return -1;
       case Format::mxfp8: return -7;
       case Format::fp8_block: return -6;
-      default: return 8;
+      case Format::fp8:
+      case Format::fp8_tensor: break;
     }
+    return 8;
   }
 
   /// MX blocks of zeros are left out, since producers give them any scale they like.

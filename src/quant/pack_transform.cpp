@@ -123,12 +123,12 @@ void expect_finite(const char* what, std::span<const float> values, int64_t coun
 int rotation_layers(const TransformSpec& spec) {
   const int64_t count = std::ssize(spec.pairs), layers = count / spec.cols;
   if (count == 0 && spec.angles.empty()) return 0;
-  if (spec.cols % kTransformGroup != 0 || count % spec.cols != 0 || layers > kMostRotationLayers ||
+  if (spec.cols % kTransformGroup != 0 || count % spec.cols != 0 || layers > kMaxRotationLayers ||
       count != 2 * std::ssize(spec.angles)) {
     fail(
         "expected 1 to {} layers of rotations on a multiple of {} channels, found {} indices and {} angles "
         "on {}",
-        kMostRotationLayers, kTransformGroup, count, spec.angles.size(), spec.cols);
+        kMaxRotationLayers, kTransformGroup, count, spec.angles.size(), spec.cols);
   }
   expect_finite("angles", spec.angles, count / 2);
   std::array<int64_t, kTransformGroup> seen_until{};

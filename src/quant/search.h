@@ -110,7 +110,7 @@ struct SearchPass {
 /// With H the input's second moments and U upper triangular with U^T U = H^-1, an error d in column j costs
 /// (d / U[j][j])^2, once column k > j has made up for it by moving d U[j][k] / U[j][j] the other way.
 struct FeedbackPanel {
-  static constexpr int kMostCols = 128;
+  static constexpr int kMaxCols = 128;
 
   float* values;         // [rows, cols]. Each becomes its d / U[j][j].
   const float* factor;   // [cols, cols]: the panel's part of U.
@@ -129,7 +129,7 @@ struct FeedbackPass {
   NYBBLE_HD void operator()(int64_t row, int64_t /*piece*/) const {
     constexpr int kBlock = Scales::kBlock, kLanes = Scales::kLanes;
     const int cols = panel.cols;
-    float values[FeedbackPanel::kMostCols];
+    float values[FeedbackPanel::kMaxCols];
     for (int j = 0; j < cols; ++j) values[j] = panel.values[row * cols + j];
     for (int first = 0; first < cols; first += kBlock) {
       const Scales scales(out, row, panel.order[first], values + first);

@@ -1,28 +1,45 @@
 find_package(GTest CONFIG REQUIRED)
 
-# They see nothing of CUDA, so a compiler cache serves every kind of build.
-add_library(nybble_checkpoint_tests OBJECT checkpoint/checkpoint_test.cpp checkpoint/dialects_test.cpp checkpoint/output_test.cpp checkpoint/samples.cpp)
-set_target_properties(nybble_checkpoint_tests PROPERTIES UNITY_BUILD ON)
-target_compile_options(nybble_checkpoint_tests PRIVATE -O0)
-target_include_directories(nybble_checkpoint_tests PRIVATE ../../include ../../src)
-target_link_libraries(nybble_checkpoint_tests PRIVATE fmt::fmt-header-only nlohmann_json::nlohmann_json GTest::gtest)
+nybble_objects(nybble_op_tests support/*.cpp formats/*.cpp ops/*.cpp plan/*.cpp decoder/*.cpp)
+nybble_objects(nybble_checkpoint_tests checkpoint/*.cpp)
+set(parts op_tests checkpoint_tests)
+if(NYBBLE_CUDA)
+  nybble_objects(nybble_cuda_tests cuda/*.cpp)
+  list(APPEND parts cuda_tests)
+endif()
+foreach(part ${parts})
+  target_link_libraries(nybble_${part} PRIVATE nlohmann_json::nlohmann_json GTest::gtest)
+  # Compiling takes longer than running.
+  target_compile_options(nybble_${part} PRIVATE $<IF:$<STREQUAL:${part},checkpoint_tests>,-O0,-O1>)
+endforeach()
 
-add_executable(nybble_tests
-  plan/choose_test.cpp
-  decoder/decoder_test.cpp
-  formats/elements_test.cpp
-  ops/experts_test.cpp
-  ops/fp8_test.cpp
-  ops/fused_test.cpp
-  ops/input_test.cpp
-  ops/linear_test.cpp
-  plan/native_test.cpp
-  ops/produce_test.cpp
-  support/support.cpp
-  ops/weight_test.cpp)
-target_compile_options(nybble_tests PRIVATE -O1) # Compiling takes longer than running.
-target_link_libraries(nybble_tests PRIVATE nybble_checkpoint_tests nybble_tools GTest::gtest_main)
+nybble_objects_of(objects ${parts})
+add_executable(nybble_tests ${objects})
+target_link_libraries(nybble_tests PRIVATE nybble_tools GTest::gtest_main)
 set_target_properties(nybble_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(GoogleTest)
 gtest_discover_tests(nybble_tests DISCOVERY_MODE PRE_TEST)
+
+# Includes do not show a call through a public header. These links fail if a back end calls the layers above it.
+function(links_alone name)
+  nybble_objects_of(objects base ${ARGN})
+  add_library(${name} MODULE ${objects})
+  target_link_libraries(${name} PRIVATE nybble_internal ${cuda_libraries})
+  if(NOT CMAKE_CXX_FLAGS MATCHES sanitize)
+    target_link_options(${name} PRIVATE LINKER:--no-undefined)
+  endif()
+endfunction()
+links_alone(nybble_cpu_alone cpu cpu_isa)
+links_alone(nybble_cuda_alone cuda_plan ${cuda_parts})
+
+# The program as a machine without nvcc builds it.
+nybble_objects(nybble_bench_without_cuda ${PROJECT_SOURCE_DIR}/src/bench/*.cpp ${PROJECT_SOURCE_DIR}/src/cli/main.cpp)
+target_compile_definitions(nybble_bench_without_cuda PRIVATE NYBBLE_CUDA=0)
+target_compile_options(nybble_bench_without_cuda PRIVATE -O0)
+nybble_objects_of(objects base cpu cpu_isa cuda_plan cuda_absent ops checkpoint_core dialects commands bench_without_cuda)
+add_executable(nybble_without_cuda ${objects})
+target_link_libraries(nybble_without_cuda PRIVATE nybble_internal OpenSSL::Crypto)
+add_test(NAME WithoutCuda.RunsOnTheCpu COMMAND nybble_without_cuda bench --layers 0.5B --formats nvfp4 --tokens 1)
+add_test(NAME WithoutCuda.SaysWhyItHasNoGpu COMMAND nybble_without_cuda bench --device cuda)
+set_tests_properties(WithoutCuda.SaysWhyItHasNoGpu PROPERTIES PASS_REGULAR_EXPRESSION "built without nvcc")

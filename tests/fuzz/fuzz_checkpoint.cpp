@@ -17,7 +17,7 @@
 namespace nybble::test {
 namespace {
 
-constexpr size_t kMostBytes = 1 << 18;
+constexpr size_t kMaxBytes = 1 << 18;
 constexpr const char* kFiles[] = {"config.json", "hf_quant_config.json", "quantization.json", "nybble.json",
                                   "model.safetensors.index.json"};
 
@@ -34,7 +34,7 @@ std::string safetensors_of(const Json& description, std::string_view filling) {
     const TensorSpec spec{item.key(), item.value().at(0), item.value().at(1)};
     const auto large = [](int64_t size) { return size < 0 || size > 4096; };
     if (spec.shape.size() > 4 || std::ranges::any_of(spec.shape, large) ||
-        data.size() + spec.bytes() > kMostBytes)
+        data.size() + spec.bytes() > kMaxBytes)
       fail("too large");
     const size_t begin = data.size(), end = begin + spec.bytes();
     header[spec.name] = {{"dtype", spec.dtype}, {"shape", spec.shape}, {"data_offsets", {begin, end}}};

@@ -29,7 +29,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
     const bool e8m0 = format == Format::fp8_block && member(config, "scale_fmt") == "ue8m0";
     layer.activations = is_static ? Activations::fp8_tensor
                         : e8m0    ? Activations::fp8_block_e8m0
-                                  : parse_activations(name(format));
+                                  : mode_like(format);
   });
   std::vector<std::string> excluded = texts_in(config, "modules_to_not_convert");
   std::ranges::copy(texts_in(config, "ignored_layers"), std::back_inserter(excluded));

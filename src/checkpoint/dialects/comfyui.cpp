@@ -80,7 +80,7 @@ void read_layer(LayerReader& layer, const Json& declared, const TensorMap& tenso
   const bool has_scale =
       layer.take(Part::input_scale, ".input_scale") || layer.take(Part::input_scale, ".scale_input");
   if (flag_in(declared, "full_precision_matrix_mult")) return;
-  layer.activations = parse_activations(name(format));
+  layer.activations = mode_like(format);
   if (format == Format::fp8_tensor && !has_scale)
     layer.parts[Part::input_scale] = Tensor::of({"", "F32", {}}, std::vector{1.F});
 }
@@ -116,7 +116,7 @@ Layer lay_out(const Layer& source) {
   if (format == Format::nvfp4) layer.keep(Part::channel_scales, ".pre_quant_scale");
   if (layer.has(Part::channel_scales)) layer.parts[Part::channel_scales].shape = {source.shape.cols};
 
-  const Activations own = parse_activations(name(format));
+  const Activations own = mode_like(format);
   const bool weight_only = source.activations == Activations::automatic;
   if (has_tensor_scale(format) && (layer.is_static(own) || (weight_only && source.has(Part::input_scale))))
     layer.put_scale(Part::input_scale, ".input_scale");

@@ -4,6 +4,7 @@
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/layers/patterns.h"
 #include "formats/format.h"
+#include "formats/input.h"
 
 namespace nybble::dialect {
 

@@ -121,7 +121,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
     const auto format = format_in(*group->inputs);
     if (!format) unknown_inputs.push_back(layer.module);
     if (!format || !layer.has(Part::input_scale))
-      layer.activations = format ? parse_activations(name(*format)) : Activations::automatic;
+      layer.activations = format ? mode_like(*format) : Activations::automatic;
   });
   read_transforms(checkpoint, member(config, "transform_config"));
 

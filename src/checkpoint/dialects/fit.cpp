@@ -4,6 +4,7 @@
 #include <cmath>
 
 #include "formats/format.h"
+#include "formats/input.h"
 
 namespace nybble {
 namespace {
@@ -73,7 +74,7 @@ Layer in_format(const Layer& layer, Format format, bool lossy) {
 
   const bool suits_any =
       layer.activations == Activations::fp8 || layer.activations == Activations::fp8_tensor;
-  if (format == layer.shape.format || suits_any || name(layer.activations) == name(format)) return changed;
+  if (format == layer.shape.format || suits_any || layer.activations == mode_like(format)) return changed;
   if (layer.has(Part::input_scale) && !lossy)
     fail("{} is of no use with {}", layer[Part::input_scale].name, name(format));
   changed.parts.erase(Part::input_scale);

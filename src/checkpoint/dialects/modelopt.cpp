@@ -185,7 +185,8 @@ Layer lay_out(const Layer& source) {
       layer.expect_multiples(kScaleTile, kScaleTile);
       layer.put(Part::block_scales, scale, "F32", {scale_rows(source.shape), 1, scale_cols(source.shape), 1});
       break;
-    default:
+    case Format::mxfp4:
+    case Format::mxfp8:
       layer.put_block_scales(scale);
       if (source.activations == A::mxfp4) layer.activations = A::mxfp4;
   }

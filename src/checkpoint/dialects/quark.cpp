@@ -78,7 +78,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
     if (layer.shape.format == Format::nvfp4)
       fail("expected U8 exponents as the scales of fp4, found F8_E4M3");
     layer.take(Part::input_scale, ".input_scale");
-    if (inputs) layer.activations = parse_activations(name(*inputs));
+    if (inputs) layer.activations = mode_like(*inputs);
     if (!declared.is_null() && format != layer.shape.format) contradicted.push_back(layer.module);
   });
   checkpoint.warn("not in the format that the config gives", contradicted);

@@ -42,8 +42,8 @@ void add_dense(Output& output, const Layer& layer, DType dtype, const RewriteOpt
                read_dense(layer, piece, values);
                write_dense_piece(writer, layer, piece, values);
                if (rounding != nullptr)
-                 rounding->add(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
-                               read_dense(layer, piece));
+                 rounding->add(difference_of(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
+                               read_dense(layer, piece)));
              }));
 }
 
@@ -221,7 +221,7 @@ class Converter {
       write_piece(writer, target, piece, rounded.view);
       std::vector<float> after(before.size());
       dequantize(rounded.view, {after.data(), DType::f32, rows, cols});
-      difference.add(after, before);
+      difference.add(difference_of(after, before));
     });
   }
 

@@ -8,6 +8,7 @@
 #include "checkpoint/jobs/output.h"
 #include "formats/format.h"
 #include "quant/activations.h"
+#include "ops/weight.h"
 
 namespace nybble {
 namespace {
@@ -168,7 +169,11 @@ class Quantizer {
       std::vector<uint8_t> turned;
       const Matrix values = read_dense_piece(weight, layer, piece, turned);
       owned.view = quantize(values, out, {}, settings);
-      if (options_.reports) job.fidelity.add(owned.view, values);
+      if (!options_.reports) return;
+      std::vector<float> stored(values.rows * values.cols);
+      const MutableMatrix found{stored.data(), DType::f32, values.rows, values.cols};
+      dequantize(owned.view, found);
+      job.fidelity.add(compare(found, values));
     });
     return owned;
   }

@@ -149,7 +149,7 @@ Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const R
           if (piece.rows % std::max<int64_t>(layer.output_blocks.size, 1) != 0)
             fail("expected output transforms of which one divides the other");
           const std::vector<float> values = read_dense(layer, piece);
-          if (reference) difference.add(values, reference->read(layer, piece));
+          if (reference) difference.add(difference_of(values, reference->read(layer, piece)));
         });
       }
       if (reference)

@@ -1,52 +1,14 @@
 #include "checkpoint/layers/fidelity.h"
 
 #include <cmath>
-#include <random>
 
-#include "quant/pass.h"
 
 namespace nybble {
 
-void Difference::add(std::span<const float> found, std::span<const float> expected) {
-  for (size_t i = 0; i < found.size(); ++i) {
-    const double a = found[i], b = expected[i];
-    found_squares += a * a, expected_squares += b * b, products += a * b, error_squares += (a - b) * (a - b);
-  }
-}
-
-double Difference::relative_error() const {
-  return error_squares == 0 ? 0 : expected_squares == 0 ? 1 : std::sqrt(error_squares / expected_squares);
-}
-
-double Difference::cosine() const {
-  return error_squares == 0 ? 1 : products == 0 ? 0 : products / std::sqrt(found_squares * expected_squares);
-}
-
-std::vector<float> probe_input(int64_t cols) {
-  std::mt19937 bits(0);  // NOLINT(bugprone-random-generator-seed): reports must repeat.
-  std::vector<float> signs(cols * kProbeTokens);
-  for (float& sign : signs) sign = bits() % 2 == 0 ? 1 : -1;
-  return signs;
-}
-
-void Fidelity::add(const Weight& rounded, const Matrix& source) {
-  const int64_t rows = source.rows, cols = source.cols;
-  const std::vector<float> probe = probe_input(cols);
-  std::vector<float> values(rows * cols), expected(cols);
-  dequantize(rounded, {values.data(), DType::f32, rows, cols});
-  for (int64_t row = 0; row < rows; ++row) {
-    const std::span found(&values[row * cols], cols);
-    read_floats(source, row, 0, cols, expected.data());
-    float ours[kProbeTokens] = {}, theirs[kProbeTokens] = {};
-    for (int64_t col = 0; col < cols; ++col) {
-      for (int token = 0; token < kProbeTokens; ++token) {
-        const float x = probe[col * kProbeTokens + token];
-        ours[token] += found[col] * x, theirs[token] += expected[col] * x;
-      }
-    }
-    weights.add(found, expected);
-    probed.add(ours, theirs);
-  }
+Difference difference_of(const std::vector<float>& found, const std::vector<float>& expected) {
+  Difference difference;
+  for (size_t i = 0; i < found.size(); ++i) difference.add(found[i], expected[i]);
+  return difference;
 }
 
 Json describe_reports(const std::vector<LayerReport>& layers,

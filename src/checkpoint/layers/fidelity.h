@@ -2,33 +2,14 @@
 #pragma once
 
 #include <map>
-#include <span>
 
 #include "checkpoint/files/json.h"
-#include "nybble/weight.h"
+#include "quant/compare.h"
 
 namespace nybble {
 
-/// How far one matrix is from another.
-struct Difference {
-  double found_squares = 0, expected_squares = 0, products = 0, error_squares = 0;
-
-  void add(std::span<const float> found, std::span<const float> expected);
-  double relative_error() const;
-  double cosine() const;
-};
-
-constexpr int kProbeTokens = 8;
-
-/// [cols, kProbeTokens] of 1 and -1, the same for every layer and on every machine.
-std::vector<float> probe_input(int64_t cols);
-
-struct Fidelity {
-  Difference weights, probed;  // The second is of the outputs for probe_input().
-
-  /// Of some rows, in host memory.
-  void add(const Weight& rounded, const Matrix& source);
-};
+/// Of values in host memory.
+Difference difference_of(const std::vector<float>& found, const std::vector<float>& expected);
 
 struct LayerReport {
   std::string name, format;

@@ -7,7 +7,8 @@
 
 #include "checkpoint/layers/storage.h"
 #include "formats/transform.h"
-#include "ops/validate.h"
+#include "formats/shape.h"
+#include "support/fail.h"
 
 namespace nybble {
 namespace {
@@ -124,7 +125,7 @@ Layer Layer::without_extras() const {
   return layer;
 }
 
-std::string Layer::obstacle() const {
+std::string Layer::why_unsupported() const {
   if (experts > 0 && !module.ends_with(".gate_up_proj") && !module.ends_with(".down_proj")) {
     return "a stack of experts that is neither gate_up_proj nor down_proj";
   }
@@ -163,9 +164,9 @@ void check_extras(const Layer& layer) {
   check_blocks(layer, layer.input_blocks.size, cols, Part::input_matrix, Part::input_permutation);
   check_blocks(layer, layer.output_blocks.size, rows, Part::output_matrix, Part::output_permutation);
   if (const auto count = length_of_pair(layer, Part::rotation_pairs, Part::rotation_angles)) {
-    if (*count < 1 || *count > kMostRotationLayers || cols % kRotationGroup != 0) {
+    if (*count < 1 || *count > kMaxRotationLayers || cols % kRotationGroup != 0) {
       fail("expected 1 to {} layers of rotations on a multiple of {} columns, found {} on {}",
-           kMostRotationLayers, kRotationGroup, *count, cols);
+           kMaxRotationLayers, kRotationGroup, *count, cols);
     }
     expect_permutations(layer[Part::rotation_pairs], {*count, cols}, kRotationGroup);
     expect_float_matrix(layer[Part::rotation_angles], {*count, cols / 2});

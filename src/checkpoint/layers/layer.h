@@ -90,7 +90,7 @@ struct Layer {
   Layer without_extras() const;
 
   /// Why no kernel runs it, such as "E5M2 codes". Empty if one does.
-  std::string obstacle() const;
+  std::string why_unsupported() const;
 
   /// The plain tensor that it stands for.
   TensorSpec dense_spec(DType dtype) const;

@@ -9,22 +9,22 @@
 namespace nybble {
 namespace {
 
-constexpr size_t kLongestName = 512;
-constexpr size_t kMostStates = 4096;
+constexpr size_t kMaxNameLength = 512;
+constexpr size_t kMaxStates = 4096;
 
 /// std::regex recurses over the pattern as counted repeats unroll it, and backtracks unless told not to.
 std::optional<std::regex> compile(const std::string& pattern) {
   size_t states = pattern.size(), count = 0, lookaheads = 0;
   bool counting = false;
-  for (size_t i = 0; i < pattern.size() && states <= kMostStates; ++i) {
+  for (size_t i = 0; i < pattern.size() && states <= kMaxStates; ++i) {
     const char c = pattern[i];
     lookaheads += static_cast<size_t>(pattern.compare(i, 3, "(?=") == 0 || pattern.compare(i, 3, "(?!") == 0);
     if (c == '{' || c == ',') count = 0, counting |= c == '{';
-    if (counting && c >= '0' && c <= '9') count = std::min(10 * count + (c - '0'), kMostStates + 1);
+    if (counting && c >= '0' && c <= '9') count = std::min(10 * count + (c - '0'), kMaxStates + 1);
     if (counting && (c == '}' || pattern.compare(i + 1, 2, ",}") == 0))
       states *= std::max<size_t>(count, 1), counting = false;
   }
-  if (states > kMostStates || lookaheads > 2) return {};
+  if (states > kMaxStates || lookaheads > 2) return {};
   auto flags = std::regex::ECMAScript | std::regex::nosubs;
 #ifdef __GLIBCXX__
   flags |= std::regex_constants::__polynomial;
@@ -79,7 +79,7 @@ Patterns::Patterns(const std::vector<std::string>& entries) {
 
 Patterns::Match Patterns::match(const std::string& module) const {
   if (names_.contains(module)) return Match::by_name;
-  if (module.size() <= kLongestName &&
+  if (module.size() <= kMaxNameLength &&
       std::ranges::any_of(patterns_, [&](const auto& test) { return test(module); })) {
     return Match::by_pattern;
   }
@@ -93,7 +93,7 @@ bool Patterns::mentions(const std::string& module) const {
 
 bool Patterns::mentions_as_spelled(const std::string& module) const {
   if (match(module) > Match::by_class) return true;
-  if (module.size() > kLongestName) return false;
+  if (module.size() > kMaxNameLength) return false;
   // Runs of whole components, so that layers.1 does not cover layers.10.
   const std::string dotted = module + ".";
   const size_t bare = module.size() - unwrapped(module).size();

@@ -72,7 +72,8 @@ const void* read_bytes(const Layer& layer, Part part, const Piece& piece, Bytes&
     case Layout::per_32:
       for (size_t i = 0; i < buffer.size(); ++i) buffer[i] = rows[i / 2];
       break;
-    default:
+    case Layout::linear: break;
+    case Layout::swizzled:
       for (int64_t row = 0; row < piece.rows; ++row) {
         for (int64_t col = 0; col < m.cols; ++col) buffer[row * m.cols + col] = rows[m.swizzled_at(row, col)];
       }

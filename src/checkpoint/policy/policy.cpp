@@ -28,15 +28,15 @@ int64_t count_up_to(const Json& rule, const std::string& key, int64_t most) {
 }
 
 Recipe recipe_in(const Json& rule, Recipe recipe) {
-  constexpr int64_t kMost = 1 << 30, kLargestHadamard = 1024;
+  constexpr int64_t kMax = 1 << 30, kMaxHadamard = 1024;
   if (const std::string format = text_in(rule, "format"); !format.empty())
     recipe.format = format == "keep" ? std::nullopt : std::optional(parse_format(format));
   if (rule.contains("activations")) recipe.activations = parse_activations(text_in(rule, "activations"));
-  recipe.exact_tokens = count_up_to(rule, "exact_tokens", kMost);
-  recipe.hadamard = count_up_to(rule, "hadamard", kLargestHadamard);
-  recipe.rotations = count_up_to(rule, "rotations", kMostRotationLayers);
-  recipe.low_rank = count_up_to(rule, "low_rank", kMost);
-  recipe.sparse_channels = count_up_to(rule, "sparse_channels", kMost);
+  recipe.exact_tokens = count_up_to(rule, "exact_tokens", kMax);
+  recipe.hadamard = count_up_to(rule, "hadamard", kMaxHadamard);
+  recipe.rotations = count_up_to(rule, "rotations", kMaxRotationLayers);
+  recipe.low_rank = count_up_to(rule, "low_rank", kMax);
+  recipe.sparse_channels = count_up_to(rule, "sparse_channels", kMax);
   if (const Json& clip = member(rule, "clip"); !clip.is_null()) {
     if (!clip.is_number() || !(clip > 0 && clip <= 1))
       fail("expected 'clip' to be above 0 and at most 1, found {}", brief(clip));

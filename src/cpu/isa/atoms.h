@@ -8,7 +8,7 @@
 
 #include <utility>
 
-#include "cpu/isa/kernels.h"
+#include "cpu/isa/interface.h"
 
 namespace nybble::cpu {
 

@@ -84,6 +84,6 @@ struct Avx2 {
 
 }  // namespace
 
-Kernels avx2_kernels(Format format, bool in_integers) { return kernels_for<Avx2>(format, in_integers); }
+Loops avx2_loops(Format format, bool in_integers) { return loops_for<Avx2>(format, in_integers); }
 
 }  // namespace nybble::cpu

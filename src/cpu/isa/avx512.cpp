@@ -75,9 +75,9 @@ struct Avx512Vnni : Avx512 {
 
 }  // namespace
 
-Kernels avx512_kernels(Format format, bool in_integers) {
-  return __builtin_cpu_supports("avx512vnni") ? kernels_for<Avx512, Avx512Vnni>(format, in_integers)
-                                              : kernels_for<Avx512>(format, in_integers);
+Loops avx512_loops(Format format, bool in_integers) {
+  return __builtin_cpu_supports("avx512vnni") ? loops_for<Avx512, Avx512Vnni>(format, in_integers)
+                                              : loops_for<Avx512>(format, in_integers);
 }
 
 }  // namespace nybble::cpu

@@ -27,7 +27,7 @@ class FloatProducts {
 
  public:
   static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4,
-                       kMostDotTokens = 4;
+                       kMaxDotTokens = 4;
   static constexpr int kTokens = Simd::kTileTokens;
 
   /// [plane][element][t][w]: each activation where its weight sits in a quad's words, so twice over.

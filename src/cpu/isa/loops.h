@@ -12,8 +12,8 @@ class Loops {
   using Reader = Atoms<Simd, kFormat>;
 
   static constexpr int kLanes = Simd::kLanes, kTokens = Products::kTokens, kAtomBytes = atom_bytes(kFormat);
-  static_assert(Products::kMostDotTokens * Products::kDotFloats <= kWidestTile * kAtomCols);
-  static_assert(kWidestTile % kTokens == 0 && Products::kBlockFloats <= kAtomCols);
+  static_assert(Products::kMaxDotTokens * Products::kDotFloats <= kMaxTileTokens * kAtomCols);
+  static_assert(kMaxTileTokens % kTokens == 0 && Products::kBlockFloats <= kAtomCols);
 
   // One token. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g + 8,
   // and the scales that they need are four consecutive floats. Nothing is shuffled until the strip ends.
@@ -65,20 +65,20 @@ class Loops {
   }
 
  public:
-  static constexpr Kernels kernels() {
-    return {dot,   Products::lay_out_for_dot,   Products::kDotFloats,   Products::kMostDotTokens,
+  static constexpr Loops loops() {
+    return {dot,   Products::lay_out_for_dot,   Products::kDotFloats,   Products::kMaxDotTokens,
             block, Products::lay_out_for_block, Products::kBlockFloats, kTokens};
   }
 };
 
 template <class Simd, class IntegerSimd = Simd>
-Kernels kernels_for(Format format, bool in_integers) {
+Loops loops_for(Format format, bool in_integers) {
   return with_format(format, [&](auto tag) {
     constexpr Format kFormat = decltype(tag)::value;
     if constexpr (is_fp4(kFormat)) {
-      if (in_integers) return Loops<IntegerSimd, kFormat, IntegerProducts>::kernels();
+      if (in_integers) return LoopsOf<IntegerSimd, kFormat, IntegerProducts>::loops();
     }
-    return Loops<Simd, kFormat, FloatProducts>::kernels();
+    return LoopsOf<Simd, kFormat, FloatProducts>::loops();
   });
 }
 

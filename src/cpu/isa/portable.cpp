@@ -65,8 +65,8 @@ struct Portable {
 
 }  // namespace
 
-Kernels portable_kernels(Format format, bool in_integers) {
-  return kernels_for<Portable>(format, in_integers);
+Loops portable_loops(Format format, bool in_integers) {
+  return loops_for<Portable>(format, in_integers);
 }
 
 }  // namespace nybble::cpu

@@ -13,12 +13,13 @@
 
 #include "cuda/device/chunks.cuh"
 #include "cuda/runtime/runtime.h"
+#include "cuda/attention/launch.h"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr int kWarps = kAttentionThreads / 32, kTileKeys = 16;
-constexpr int kHeadLanes = kMostHeadDim / 8;
+constexpr int kHeadLanes = kMaxHeadDim / 8;
 constexpr uint32_t kNoMail = 0xFFFFFFFF;  // A NaN that no arithmetic makes.
 
 using Eight = Chunks<1, 4>;
@@ -134,7 +135,7 @@ struct AttendShared {
   static constexpr int kKey = kAttentionHeads, kValue = kKey + 1;
 
   uint4 heads[kAttentionHeads + 2][kHeadLanes + 4];  // The queries, then the new key and value.
-  float4 sums[kWarps][kAttentionHeads][kMostHeadDim / 4 + 1];
+  float4 sums[kWarps][kAttentionHeads][kMaxHeadDim / 4 + 1];
   float2 weights[kWarps][kAttentionHeads];
 };
 

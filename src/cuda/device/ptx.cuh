@@ -175,12 +175,12 @@ NYBBLE_DEVICE void copy_4_async(uint32_t to, const void* from) {
 NYBBLE_DEVICE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 /// Returns once all but this thread's newest `pending` groups have landed. PTX takes only a constant.
-template <int kMostPending>
+template <int kMaxPending>
 NYBBLE_DEVICE void wait_for_copies(int pending) {
-  if constexpr (kMostPending > 0) {
-    if (pending < kMostPending) return wait_for_copies<kMostPending - 1>(pending);
+  if constexpr (kMaxPending > 0) {
+    if (pending < kMaxPending) return wait_for_copies<kMaxPending - 1>(pending);
   }
-  asm volatile("cp.async.wait_group %0;" ::"n"(kMostPending) : "memory");
+  asm volatile("cp.async.wait_group %0;" ::"n"(kMaxPending) : "memory");
 }
 
 /// Four 8 x 8 matrices of 16-bit values; lane 8 i + r gives the address of row r of matrix i.

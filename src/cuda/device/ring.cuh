@@ -86,7 +86,7 @@ NYBBLE_DEVICE void load_by_lanes(const RowCopy& c) {
 class LaneLoader {
  public:
   NYBBLE_DEVICE LaneLoader(const Ring& ring, int stages)
-      : landing_(ring), lag_(max(min(stages - 2, kMostLag), 1)) {}
+      : landing_(ring), lag_(max(min(stages - 2, kMaxLag), 1)) {}
 
   NYBBLE_DEVICE void load(const RowCopy& c) { load_by_lanes(c), end_stage(); }
 
@@ -106,10 +106,10 @@ class LaneLoader {
   }
 
  private:
-  static constexpr int kMostLag = 6;
+  static constexpr int kMaxLag = 6;
 
   NYBBLE_DEVICE void announce_oldest() {
-    ptx::wait_for_copies<kMostLag>(--in_flight_);
+    ptx::wait_for_copies<kMaxLag>(--in_flight_);
     ptx::barrier_arrive_if(true, landing_.full());
     landing_.advance();
   }

@@ -2,6 +2,7 @@
 
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/tensor_map.h"
+#include "cuda/experts/launch.h"
 
 namespace nybble::cuda {
 namespace {
@@ -73,7 +74,7 @@ void prefill_experts(const GroupedProduct& product, const GroupTables& tables, L
     return prefill_experts_kernel<format()>(product.y.dtype, loop);
   });
   const Gpu& card = gpu(device.cuda_index);
-  const int64_t most_tiles = int64_t{tables.most_groups} * params.row_tiles;
+  const int64_t most_tiles = int64_t{tables.max_groups} * params.row_tiles;
   launch(kernel,
          {.blocks = static_cast<int>(std::min<int64_t>(card.sms, most_tiles)),
           .threads = kPrefillExpertsThreads,

@@ -55,8 +55,8 @@ class PrefillExpertsCta {
   using MainLoop =
       std::conditional_t<kLoop == Loop::wide, WideLoop<kFormat, kType, ExpertTiling<kFormat, kLoop, kWidth>>,
                          Fp8Loop<kFormat, ExpertTiling<kFormat, kLoop, kWidth>>>;
-  using Widest = MainLoop<kWidestExpertTile>;
-  using TileResults = Results[kWidestExpertTile / 16];
+  using Widest = MainLoop<kMaxExpertTileWidth>;
+  using TileResults = Results[kMaxExpertTileWidth / 16];
 
   static constexpr int kWarps = 8, kHalfStrips = kWarps / 2, kTeamThreads = 64,
                        kAtomBytes = atom_bytes(kFormat);
@@ -64,7 +64,7 @@ class PrefillExpertsCta {
 
   // Shared memory: fold table | for each warpgroup, a tile's pairs and their scales | two outboxes for each |
   // stages.
-  static constexpr int kPairsOffset = 2048, kPairsBytes = kWidestExpertTile * 4;
+  static constexpr int kPairsOffset = 2048, kPairsBytes = kMaxExpertTileWidth * 4;
   static constexpr int kOutboxOffset = kPairsOffset + 4 * kPairsBytes;
   static constexpr int kRingOffset = round_up(kOutboxOffset + 4 * kBoxBytes + 16, 1024);
   static_assert(kRingOffset + kExpertStages * kExpertStageBytes <= kHopperSharedBytes);
@@ -77,7 +77,7 @@ class PrefillExpertsCta {
 
   /// Eight loading threads copy a token's 128 bytes. A thread's tokens are 8 apart, so they all swizzle
   /// alike.
-  static constexpr int kTurns = kWidestExpertTile / 8;
+  static constexpr int kTurns = kMaxExpertTileWidth / 8;
   struct Rows {
     uint32_t offsets[kTurns];  // In x, in units of 16 bytes.
     int count;
@@ -93,7 +93,7 @@ class PrefillExpertsCta {
   template <int kIndex = 0, class Visit>
   NYBBLE_DEVICE static auto with_width(int pairs, Visit visit) {
     constexpr int kWidth = kExpertWidths[kIndex];
-    if constexpr (kWidth < kWidestExpertTile) {
+    if constexpr (kWidth < kMaxExpertTileWidth) {
       if (pairs > kWidth) return with_width<kIndex + 1>(pairs, visit);
     }
     return visit(std::integral_constant<int, kWidth>());
@@ -124,7 +124,7 @@ class PrefillExpertsCta {
 
   /// Past the group's last pair, the table holds anything.
   NYBBLE_DEVICE const int* pairs_of(int tile) const {
-    return p_.tables.pairs + tile / p_.row_tiles * kWidestExpertTile;
+    return p_.tables.pairs + tile / p_.row_tiles * kMaxExpertTileWidth;
   }
 
   /// Two teams fill the stages in turn. wgmma sees the rows of x only after a fence, and that waits for all
@@ -286,7 +286,7 @@ class PrefillExpertsCta {
     for (int first = 0; first < count; first += kBoxTokens) {
       const uint32_t box = shared_ + kOutboxOffset + (2 * group + first / kBoxTokens % 2) * kBoxBytes;
 #pragma unroll
-      for (int token = 0; token < kWidestExpertTile; token += 16) {
+      for (int token = 0; token < kMaxExpertTileWidth; token += 16) {
         if (token / kBoxTokens * kBoxTokens == first) results[token / 16].put(box, token % kBoxTokens, warp);
       }
       ptx::sync_warpgroup(group);

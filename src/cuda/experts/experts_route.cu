@@ -2,6 +2,7 @@
 #include "cuda/device/chunks.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/runtime/runtime.h"
+#include "cuda/experts/launch.h"
 
 namespace nybble::cuda {
 namespace {

@@ -1,7 +1,9 @@
-// How a step's attention divides its work. Plain data: cuda/plan/groups.cpp fills it in.
+// How a step's attention divides its work. 
 #pragma once
 
 #include <cstddef>
+#include "cuda/plan/gpu.h"
+#include "nybble/decoder.h"
 
 namespace nybble::cuda {
 
@@ -15,5 +17,7 @@ struct AttentionPlan {
   int ctas;
   size_t mailbox_bytes;
 };
+
+AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant, const Gpu& gpu);
 
 }  // namespace nybble::cuda

@@ -1,14 +1,14 @@
-// The plan of a decode launch.
+#include "cuda/plan/decode.h"
+
 #include <algorithm>
 #include <optional>
 
-#include "cuda/plan/kernels.h"
+#include "formats/packed.h"
 #include "support/fail.h"
 
-namespace nybble {
+namespace nybble::cuda {
 namespace {
 
-using cuda::DecodePlan;
 
 using PartCounts = std::array<int64_t, kMostParts>;
 
@@ -38,7 +38,7 @@ bool deal_clusters(const PartCounts& strips, DecodePlan& plan) {
 }
 
 /// Of one part, in the busiest cluster.
-int most_strips_in(const PartCounts& strips, const DecodePlan& plan) {
+int max_strips_in(const PartCounts& strips, const DecodePlan& plan) {
   int64_t most = 0;
   for (int i = 0; i < kMostParts && strips[i] > 0; ++i) {
     most = std::max(most, ceil_div(strips[i], plan.first_clusters[i + 1] - plan.first_clusters[i]));
@@ -51,8 +51,8 @@ struct Share {
   int64_t passes, strips, tiles, columns, steps, step_bytes;
 
   Share(const DecodeProblem& problem, const DecodePlan& plan)
-      : passes(plan.epilogue == cuda::Epilogue::swiglu ? 2 : 1),
-        strips(passes * most_strips_in(strips_of(problem), plan)),
+      : passes(plan.epilogue == Epilogue::swiglu ? 2 : 1),
+        strips(passes * max_strips_in(strips_of(problem), plan)),
         tiles(passes * ceil_div(strips / passes, plan.tile_strips)),
         columns(ceil_div(PackedLayout(problem.shape).columns, plan.split)),
         steps(tiles * ceil_div(columns, plan.step_columns)),
@@ -66,7 +66,7 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
   const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
-  const bool coarse_trigger = plan.trigger_lead != cuda::kTriggerAtOnce && plan.step_columns == 8;
+  const bool coarse_trigger = plan.trigger_lead != kTriggerAtOnce && plan.step_columns == 8;
   return 30 * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
          (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
          (plan.stages < 3 ? 5000 : 0);
@@ -81,14 +81,13 @@ int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   constexpr int64_t kLeadBytes = 50'000, kLongBytes = 400'000;
   const Share share(problem, plan);
   const bool is_short = 2 * share.steps <= 3 * int64_t{plan.stages};
-  if (is_short || share.steps * share.step_bytes > kLongBytes) return cuda::kTriggerAtOnce;
+  if (is_short || share.steps * share.step_bytes > kLongBytes) return kTriggerAtOnce;
   return static_cast<int>((kLeadBytes + share.step_bytes / 2) / share.step_bytes);
 }
 
 /// Empty if these choices do not fit the problem or the GPU.
 std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split, int step_columns,
-                                         int most_strips, const cuda::Gpu& gpu) {
-  using namespace cuda;
+                                         int max_strips, const Gpu& gpu) {
   const PackedLayout layout(problem.shape);
   if (split > (problem.hopper && problem.epilogue != Epilogue::swiglu ? layout.columns : 1)) return {};
 
@@ -101,10 +100,10 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   if (!plan.hopper)
     plan.clusters = static_cast<int>(std::min<int64_t>(plan.clusters, parts[0] + parts[1] + parts[2]));
   if (!deal_clusters(parts, plan)) return {};
-  const int strips = most_strips_in(parts, plan);
+  const int strips = max_strips_in(parts, plan);
   // A tile is bounded by the warps' slots, and by one finishing thread a row.
   const int tallest =
-      std::min({most_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
+      std::min({max_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
   const int tiles = ceil_div(strips, tallest);
   if (plan.split > 1 && tiles > 1) return {};
   plan.tile_strips = ceil_div(strips, tiles);
@@ -126,13 +125,13 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
 
 }  // namespace
 
-std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const cuda::Gpu& gpu) {
+std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gpu& gpu) {
   std::vector<DecodePlan> plans;
   for (const int split : {1, 2}) {
     for (const int step_columns : {8, 4, 2}) {
       int taller = 0;
-      for (const int most_strips : {16, 10, 7, 5, 3}) {
-        const auto plan = lay_out_decode(problem, split, step_columns, most_strips, gpu);
+      for (const int max_strips : {16, 10, 7, 5, 3}) {
+        const auto plan = lay_out_decode(problem, split, step_columns, max_strips, gpu);
         if (!plan || plan->tile_strips == taller) continue;
         if (step_columns == 2 && plan->tile_strips < 6) {
           continue;  // Steps too small to pay for their barriers.
@@ -145,10 +144,10 @@ std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const cu
   return plans;
 }
 
-DecodePlan plan_decode(const DecodeProblem& problem, const cuda::Gpu& gpu) {
+DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu) {
   const std::vector<DecodePlan> plans = decode_candidates(problem, gpu);
   if (plans.empty()) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
   return std::ranges::min(plans, {}, [&](const DecodePlan& plan) { return decode_cost(problem, plan); });
 }
 
-}  // namespace nybble
+}  // namespace nybble::cuda

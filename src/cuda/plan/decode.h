@@ -1,8 +1,11 @@
-// How a decode launch divides its work and its shared memory. Plain data: cuda/plan/decode.cpp fills it in.
+// How a decode launch divides its work and its shared memory. 
 #pragma once
 
 #include "formats/portable.h"
 #include "nybble/fused.h"
+#include <vector>
+#include "backend/product.h"
+#include "cuda/plan/gpu.h"
 
 namespace nybble::cuda {
 
@@ -18,20 +21,6 @@ constexpr int kTriggerAtOnce = -1;
 // Two CTAs of this size, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch asks for
 // all of it, so that any layer can start beside any other.
 constexpr int kDecodeSharedBytes = 113 * 1024;
-
-/// What follows the rounding of a result.
-enum class Epilogue : uint8_t { none, residual, swiglu };
-
-/// An RMSNorm costs no launch if it is split. The layer before it also writes its output times the norm's
-/// weight. The layer after it multiplies that, and scales its sums by 1 / rms. For BF16 and aligned rows
-/// only: F16 cannot hold what is not yet normalised.
-struct DecodeFusion {
-  Matrix residual{};
-  const void* norm_weight = nullptr;  // With a residual. Then `weighted`, shaped like it, is written too.
-  void* weighted = nullptr;
-  Matrix unnormalised{};  // If given, the input is this times a norm's weight.
-  float epsilon = 0;
-};
 
 /// 16 bytes for each octet of tokens, and as many for the norm's weight.
 NYBBLE_HD constexpr int stash_bytes(int octets) { return 16 * (octets + 1); }
@@ -62,5 +51,17 @@ struct DecodePlan {
 
   bool operator==(const DecodePlan&) const = default;
 };
+
+struct DecodeProblem {
+  WeightShape shape;
+  int tokens;
+  bool hopper;
+  MoreRows more_rows{};  // Not SwiGLU's second part, which is as tall as the first.
+  Epilogue epilogue = Epilogue::none;
+};
+
+/// Every plan worth considering. plan_decode() takes the one that its cost model likes best.
+std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gpu& gpu);
+DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu);
 
 }  // namespace nybble::cuda

@@ -1,10 +1,15 @@
-// How the paths through cuBLASLt divide their work and their workspace. Plain data: cuda/plan/expand.cpp
-// fills it in.
+// How the paths through cuBLASLt divide their work and their workspace. 
 #pragma once
 
 #include <cstddef>
 #include <cstdint>
 #include <span>
+#include <vector>
+#include "backend/product.h"
+
+namespace nybble {
+struct AnyPass;
+}
 
 namespace nybble::cuda {
 
@@ -24,10 +29,19 @@ struct ExpandPlan {
 /// sums[tokens][rows] = alpha x w^T. Both operands are dense, in the native form of formats/input.h.
 struct NativeGemm {
   int64_t first_token, tokens, first_row, rows, cols;
-  const std::byte *w, *w_scales, *x, *x_scales;
+  std::byte *w, *w_scales;
+  const std::byte *x, *x_scales;
   float alpha;
   float* sums;
   std::span<std::byte> workspace;
 };
+
+ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
+ExpandPlan plan_native(const WeightShape& shape, int64_t tokens);
+
+/// Blackwell's product in pieces. Before each whose `first_token` is zero, its rows of the weight have to be copied by
+/// native_copy(), over rows x (cols / kAtomCols).
+std::vector<NativeGemm> native_pieces(const Product& args, std::byte* workspace);
+AnyPass native_copy(const PackedWeight& weight, const NativeGemm& piece);
 
 }  // namespace nybble::cuda

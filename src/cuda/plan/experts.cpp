@@ -1,33 +1,34 @@
-// Kernels and plans for experts. They may depend on how many pairs there are, but not on their ids.
+#include "cuda/plan/experts.h"
+
 #include <algorithm>
 #include <cmath>
 
 #include "cuda/plan/kernels.h"
-#include "ops/validate.h"
+#include "cuda/plan/mma.h"
+#include "support/fail.h"
 #include "support/warn.h"
 
-namespace nybble {
+namespace nybble::cuda {
 namespace {
 
 /// Decode reads an expert once for every 8 of its pairs, and the counts scatter about their mean.
 bool is_large(const ExpertsProblem& problem) {
   const int64_t tokens = problem.call.x.rows, pairs = tokens * problem.top_k;
-  return problem.call.batch_invariant || pairs > cuda::kMostDecodePairs ||
-         (tokens > cuda::kDecodeGroupPairs && pairs > 6 * problem.experts);
+  return problem.call.batch_invariant || pairs > kMaxDecodePairs ||
+         (tokens > kDecodeGroupPairs && pairs > 6 * problem.experts);
 }
 
-std::string obstacle_for_experts(Kernel kernel, const LinearArgs& call, const cuda::Gpu& gpu) {
-  if (kernel == Kernel::expand_cublaslt || kernel == Kernel::native_cublaslt) return "runs no experts";
-  if (kernel != Kernel::prefill_fp8 && rounds_weight(call)) return "cannot round a stack of experts for w8a8";
-  if (prefill_problem(call, kernel).loop == cuda::Loop::fp8_scaled)
+std::string why_not_for_experts(Kernel kernel, const LinearArgs& call, const Gpu& gpu) {
+  if (row_of(kernel).uses_blas) return "runs no experts";
+  if (!row_of(kernel).rounds_weight && rounds_weight(call)) return "cannot round a stack of experts for w8a8";
+  if (prefill_problem(call, kernel).loop == Loop::fp8_scaled)
     return "takes no F32 block scales for experts";
-  return obstacle(kernel, call, gpu);
+  return row_of(kernel).why_not(call, gpu);
 }
 
 /// A CTA has `share` strips of each of `ways` matrices, and a stage `x_rows` tokens.
-cuda::DecodePlan plan_ring(const ExpertsProblem& problem, cuda::DecodePlan plan, const cuda::Gpu& gpu,
+DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& gpu,
                            int64_t share, int ways, int x_rows, int table_bytes) {
-  using namespace cuda;
   const PackedLayout layout(problem.call.weight.shape);
   plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
   plan.ring_offset = round_up(table_bytes + 16, 128);
@@ -47,10 +48,10 @@ cuda::DecodePlan plan_ring(const ExpertsProblem& problem, cuda::DecodePlan plan,
 
 }  // namespace
 
-Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
   const LinearArgs& call = problem.call;
-  check_gpu_type(call.x.dtype);
-  const auto why_not = [&](Kernel kernel) { return obstacle_for_experts(kernel, call, gpu); };
+  check_type(call.x.dtype);
+  const auto why_not = [&](Kernel kernel) { return why_not_for_experts(kernel, call, gpu); };
   const Kernel forced = call.kernel != Kernel::automatic ? call.kernel
                         : rounds_weight(call)            ? Kernel::prefill_fp8
                                                          : Kernel::automatic;
@@ -72,45 +73,45 @@ Kernel choose_experts_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu
   return decode;
 }
 
-bool takes_token_kernel(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
   const LinearArgs& call = problem.call;
-  return call.x.rows == 1 && problem.top_k <= cuda::kDecodeGroupPairs &&
+  return call.x.rows == 1 && problem.top_k <= kDecodeGroupPairs &&
          call.weight.shape.cols % kAtomCols == 0 && !quantizes(call) &&
          choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
 }
 
-cuda::DecodePlan plan_token_experts(const ExpertsProblem& problem, const cuda::Gpu& gpu) {
+DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
   const PackedLayout layout(problem.call.weight.shape);
   const int ways = problem.gated ? 2 : problem.top_k;
   const int ctas = problem.gated ? std::max(gpu.sms / problem.top_k, 1) : gpu.sms;
   const int64_t share = ceil_div(layout.strips, ctas);
-  cuda::DecodePlan plan =
-      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.gated ? 1 : ways, cuda::kMixingBytes);
+  DecodePlan plan =
+      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.gated ? 1 : ways, kMixingBytes);
   // If down filled its ring at once, gate and up would wait 3 us longer for their first weights. But no CTA
   // may end before the last has released it, or its SM takes two of down's; and long ones drift apart.
   constexpr int64_t kLeadSteps = 7, kLongBytes = 700'000;
   const bool is_late = problem.gated && ways * share * layout.atom(1, 0) < kLongBytes;
-  plan.trigger_lead = is_late ? kLeadSteps : cuda::kTriggerAtOnce;
+  plan.trigger_lead = is_late ? kLeadSteps : kTriggerAtOnce;
   return plan;
 }
 
-cuda::DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const cuda::Gpu& gpu) {
+DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const Gpu& gpu) {
   const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
-  cuda::DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
-  while (1 << plan.group_shift < std::min(tokens, cuda::kDecodeGroupPairs)) ++plan.group_shift;
+  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
+  while (1 << plan.group_shift < std::min(tokens, kDecodeGroupPairs)) ++plan.group_shift;
 
   // If tokens choose evenly and at random.
   const double missed = std::pow(1 - std::min(1.0, static_cast<double>(problem.top_k) / experts), tokens);
   const int64_t strips =
       std::llround(experts * (1 - missed)) * PackedLayout(problem.call.weight.shape).strips;
   return plan_ring(problem, plan, gpu, std::max<int64_t>(ceil_div(strips, gpu.sms), 1), problem.gated ? 2 : 1,
-                   1 << plan.group_shift, cuda::SortLayout(experts, tokens * problem.top_k, gpu.sms).bytes);
+                   1 << plan.group_shift, SortLayout(experts, tokens * problem.top_k, gpu.sms).bytes);
 }
 
 int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel) {
-  if (kernel != Kernel::prefill_sm80) return cuda::kWidestExpertTile;
+  if (kernel != Kernel::prefill_sm80) return kMaxExpertTileWidth;
   const int64_t mean = problem.call.x.rows * problem.top_k / problem.experts;
-  return cuda::kMmaWidths[(mean > 24) + (mean > 160)];
+  return kMmaWidths[(mean > 24) + (mean > 160)];
 }
 
-}  // namespace nybble
+}  // namespace nybble::cuda

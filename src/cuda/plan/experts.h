@@ -1,8 +1,7 @@
-// How launches on experts divide their work and their shared memory. Plain data: cuda/plan/experts.cpp fills
-// it in.
+// How launches on experts divide their work and their shared memory. 
 //
 // A group is some pairs of one expert, few enough for one tile. Only the device knows how many groups there
-// are, so a launch's shape depends on their most.
+// are, so the grid is sized for the largest possible number.
 #pragma once
 
 #include "cuda/plan/decode.h"
@@ -10,13 +9,13 @@
 
 namespace nybble::cuda {
 
-NYBBLE_HD constexpr int most_groups(int experts, int pairs, int group_pairs) {
+NYBBLE_HD constexpr int max_groups(int experts, int pairs, int group_pairs) {
   return lesser(pairs, experts + pairs / group_pairs);
 }
 
 // ---- Decode: each CTA sorts the pairs for itself, before its ring. ----
 
-constexpr int kMostDecodePairs = 1024;
+constexpr int kMaxDecodePairs = 1024;
 constexpr int kDecodeGroupPairs = 8;
 
 /// Shared memory: a sum for each warp | each expert's count | each pair's expert | groups | the pairs of this
@@ -43,15 +42,15 @@ struct alignas(8) Group {
 
 struct GroupTables {
   int group_pairs;  // The most in a group; a multiple of 16.
-  int most_groups;
+  int max_groups;
   int* count;
   Group* groups;
-  int* pairs;  // [most_groups][group_pairs]
+  int* pairs;  // [max_groups][group_pairs]
 };
 
 /// A wgmma tile is 128 rows by the least of these widths that holds its group.
 constexpr int kExpertWidths[] = {32, 64, 96, 128, 144, 160};
-constexpr int kWidestExpertTile = 160;
+constexpr int kMaxExpertTileWidth = 160;
 constexpr int kExpertStages = 4;
 constexpr int kExpertStageBytes = 51 * 1024;
 
@@ -62,5 +61,21 @@ NYBBLE_HD constexpr Tiling expert_tiling(Format format, Loop loop, int width) {
   while (tiling.stage_bytes(format) > kExpertStageBytes) tiling.columns /= 2;
   return tiling;
 }
+
+// ---- Planning. It may depend on how many pairs there are, but not on their ids. ----
+
+/// One projection of the experts. `call` has one expert's weight, and the tokens before they are routed.
+struct ExpertsProblem {
+  LinearArgs call;
+  int64_t experts;
+  int top_k;
+  bool gated;
+};
+
+Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu);
+DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const Gpu& gpu);
+bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu);
+DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu);
+int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel);
 
 }  // namespace nybble::cuda

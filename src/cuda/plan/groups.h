@@ -1,13 +1,15 @@
-// How a launch with transforms divides its work. Plain data: cuda/plan/groups.cpp fills it in.
+// How a launch with transforms divides its work. 
 #pragma once
 
+#include "cuda/plan/gpu.h"
+#include "backend/prologue.h"
 namespace nybble::cuda {
 
-constexpr int kMostTokenCols = 32768;  // For produce_by_token.cu.
+constexpr int kMaxTokenCols = 32768;  // For produce_by_token.cu.
 constexpr int kGroupBatch = 8;
-constexpr int kMostGroupWarps = 20;  // Of 96 registers.
-constexpr int kMostClusterCtas = 8;
-constexpr int kMostHeldSteps = 9;  // For produce_in_step.cu.
+constexpr int kMaxGroupWarps = 20;  // Of 96 registers.
+constexpr int kMaxClusterCtas = 8;
+constexpr int kMaxHeldSteps = 9;  // For produce_in_step.cu.
 
 // Shared memory: reductions | for each warp, a tile of results and its table.
 constexpr int kReductionBytes = 5 * 1024;
@@ -23,5 +25,7 @@ struct GroupPlan {
   bool clustered;
   bool in_step;  // produce_in_step.cu can do the job.
 };
+
+GroupPlan plan_groups(const Prologue& job, const Gpu& gpu);
 
 }  // namespace nybble::cuda

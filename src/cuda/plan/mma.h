@@ -1,7 +1,8 @@
-// How a launch of prefill_sm80 divides its work. Plain data: cuda/plan/prefill.cpp fills it in.
+// How a launch of prefill_sm80 divides its work. 
 #pragma once
 
 #include "formats/packed.h"
+#include "cuda/plan/prefill.h"
 
 namespace nybble::cuda {
 
@@ -23,5 +24,7 @@ struct MmaPlan {
   int slices, slice_columns;
   size_t workspace_bytes;  // With several slices, F32 sums [slices][tokens][row_tiles x 128].
 };
+
+MmaPlan plan_mma(const PrefillProblem& problem, const Gpu& gpu);
 
 }  // namespace nybble::cuda

@@ -1,21 +1,20 @@
-// The plan of a prefill launch: a tiling, and how the last tiles are shared.
+#include "cuda/plan/prefill.h"
+
 #include <algorithm>
 #include <cmath>
 
+#include "cuda/plan/decode.h"
 #include "cuda/plan/kernels.h"
 
-namespace nybble {
+namespace nybble::cuda {
 namespace {
 
-using cuda::kTilings;
-using cuda::PrefillPlan;
-using cuda::Tiling;
 
-constexpr int kMostShares = 31;            // Of one tile: a lane waits for each.
-constexpr int kMostSharedSteps = 1 << 20;  // Of a tile; those of all shared tiles are counted in an int.
+constexpr int kMaxShares = 31;            // Of one tile: a lane waits for each.
+constexpr int kMaxSharedSteps = 1 << 20;  // Of a tile; those of all shared tiles are counted in an int.
 
 /// With no tile shared.
-PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const cuda::Gpu& gpu) {
+PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const Gpu& gpu) {
   const Tiling& tiling = kTilings[index];
   PrefillPlan plan{.tiling = index, .workers = gpu.sms * tiling.per_sm};
   for (const int64_t rows : {problem.shape.rows, problem.more_rows[0], problem.more_rows[1]}) {
@@ -26,7 +25,7 @@ PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const cuda::Gp
   plan.whole_tiles = plan.row_tiles * plan.token_tiles;
   const int room = (gpu.shared_limit + 1024) / tiling.per_sm - 1024,
             stage = tiling.stage_bytes(problem.shape.format);
-  plan.stages = std::min((room - tiling.ring_offset(problem.shape.format)) / stage, cuda::kMaxStages);
+  plan.stages = std::min((room - tiling.ring_offset(problem.shape.format)) / stage, kMaxStages);
   plan.shared_bytes = room;
   return plan;
 }
@@ -34,7 +33,7 @@ PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const cuda::Gp
 PrefillPlan sharing(PrefillPlan plan, int tiles, int share) {
   const Tiling& tiling = kTilings[plan.tiling];
   plan.whole_tiles -= tiles;
-  plan.share = std::max(share, ceil_div(plan.steps, kMostShares));
+  plan.share = std::max(share, ceil_div(plan.steps, kMaxShares));
   if (plan.whole_tiles == 0) plan.workers = ceil_div(tiles * plan.steps, plan.share);
   const size_t ctas = plan.workers;
   plan.sums_offset = round_up(ctas * tiling.groups * 4 * sizeof(uint64_t), 256);
@@ -46,10 +45,10 @@ PrefillPlan sharing(PrefillPlan plan, int tiles, int share) {
 /// 2% behind the fastest.
 double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
   const Tiling& tiling = kTilings[plan.tiling];
-  const bool wide = tiling.loop == cuda::Loop::wide;
+  const bool wide = tiling.loop == Loop::wide;
   const double rounds = ceil_div(plan.whole_tiles, plan.workers), size = tiling.groups * tiling.tokens;
   // Sharing CTAs are at different k, so they only find each other's activations in L2 if all of those fit.
-  const int64_t band = std::min<int64_t>(problem.tokens, cuda::kBandTokens) * problem.shape.cols;
+  const int64_t band = std::min<int64_t>(problem.tokens, kBandTokens) * problem.shape.cols;
   const bool fits = band * (wide ? 2 : 1) <= 24 << 20;
   const double share_cost = fits ? 1 : 1.5;
   const double multiplying = (rounds * plan.steps + plan.share * share_cost) * tiling.columns *
@@ -69,14 +68,13 @@ double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
 }  // namespace
 
 PrefillProblem prefill_problem(const LinearArgs& args, Kernel kernel) {
-  using cuda::Loop;
   const bool scaled =
       args.weight.shape.format == Format::fp8_block || args.activations.mode == Activations::fp8_block;
   const Loop loop = kernel != Kernel::prefill_fp8 ? Loop::wide : scaled ? Loop::fp8_scaled : Loop::fp8;
-  return {staged_shape(args, kernel), args.x.rows, loop, args.batch_invariant};
+  return {row_of(kernel).weight_for(args), args.x.rows, loop, args.batch_invariant};
 }
 
-std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const cuda::Gpu& gpu) {
+std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const Gpu& gpu) {
   std::vector<PrefillPlan> plans;
   const auto add = [&](const PrefillPlan& plan) {
     if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
@@ -89,7 +87,7 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
     unshared.workers = std::min(plan.workers, plan.whole_tiles);
     add(unshared);
     const int left = plan.whole_tiles % plan.workers;
-    if (left == 0 || plan.steps == 1 || plan.steps > kMostSharedSteps || problem.batch_invariant) continue;
+    if (left == 0 || plan.steps == 1 || plan.steps > kMaxSharedSteps || problem.batch_invariant) continue;
     add(sharing(plan, left, ceil_div(left * plan.steps, plan.workers)));
     for (const int ways : {2, 3, 4, 6}) {
       if (left * ways <= plan.workers) add(sharing(plan, left, ceil_div(plan.steps, ways)));
@@ -98,36 +96,9 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
   return plans;
 }
 
-PrefillPlan plan_prefill(const PrefillProblem& problem, const cuda::Gpu& gpu) {
+PrefillPlan plan_prefill(const PrefillProblem& problem, const Gpu& gpu) {
   return std::ranges::min(prefill_candidates(problem, gpu), {},
                           [&](const PrefillPlan& plan) { return prefill_cost(problem, plan); });
 }
 
-cuda::MmaPlan plan_mma(const PrefillProblem& problem, const cuda::Gpu& gpu) {
-  const auto columns = static_cast<int>(PackedLayout(problem.shape).columns);
-  const int64_t row_tiles = ceil_div(problem.shape.rows, cuda::kMmaRows);
-  const auto lay_out = [&](int width, int slices) {
-    cuda::MmaPlan plan{width, static_cast<int>(row_tiles), static_cast<int>(ceil_div(problem.tokens, width))};
-    plan.slice_columns = ceil_div(columns, slices), plan.slices = ceil_div(columns, plan.slice_columns);
-    if (plan.slices > 1) plan.workspace_bytes = plan.slices * problem.tokens * row_tiles * cuda::kMmaRows * 4;
-    return plan;
-  };
-  // In units of one token and atom column of one CTA. An SM needs two CTAs to be busy, and three if they are
-  // narrow. Expanding a column costs as much as 24 tokens.
-  const auto cost = [&](const cuda::MmaPlan& plan) {
-    const int64_t ctas = row_tiles * plan.token_tiles * plan.slices;
-    const int64_t rounds = std::max<int64_t>(ceil_div(ctas, gpu.sms), plan.width == 128 ? 2 : 3);
-    return rounds * (plan.slice_columns + 3) * (plan.width + 24) + (plan.slices > 1 ? 600 : 0) +
-           static_cast<int64_t>(plan.workspace_bytes / 6000);
-  };
-  cuda::MmaPlan best = lay_out(cuda::kMmaWidths[0], 1);
-  for (const int width : cuda::kMmaWidths) {
-    for (int slices = 1; slices <= (problem.batch_invariant ? 1 : 16); ++slices) {
-      const cuda::MmaPlan plan = lay_out(width, slices);
-      if (plan.workspace_bytes <= 17 << 20 && cost(plan) < cost(best)) best = plan;
-    }
-  }
-  return best;
-}
-
-}  // namespace nybble
+}  // namespace nybble::cuda

@@ -1,8 +1,9 @@
-// How a prefill launch divides its work and its shared memory. Plain data: cuda/plan/prefill.cpp fills it
-// in.
+// How a prefill launch divides its work and its shared memory. 
 #pragma once
 
 #include "formats/packed.h"
+#include <vector>
+#include "cuda/plan/gpu.h"
 
 namespace nybble::cuda {
 
@@ -125,5 +126,17 @@ struct PrefillPlan {
 
   bool operator==(const PrefillPlan&) const = default;
 };
+
+struct PrefillProblem {
+  WeightShape shape;
+  int64_t tokens;
+  Loop loop = Loop::wide;
+  bool batch_invariant = false;  // No tile is shared, so every tiling adds in the same order.
+  MoreRows more_rows{};
+};
+
+PrefillProblem prefill_problem(const LinearArgs& args, Kernel kernel);
+std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const Gpu& gpu);
+PrefillPlan plan_prefill(const PrefillProblem& problem, const Gpu& gpu);
 
 }  // namespace nybble::cuda

@@ -11,7 +11,7 @@ class Operands {
  public:
   using Values = Chunks<kCount, kWords>;
 
-  NYBBLE_DEVICE Operands(const Production& job, Walk walk)
+  NYBBLE_DEVICE Operands(const Prologue& job, Walk walk)
       : x_(Values::template load<kAligned>(job.x, walk)),
         other_(Values::template load<kAligned>(job.producer.other, walk)) {}
 

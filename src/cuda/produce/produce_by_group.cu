@@ -9,6 +9,7 @@
 // CTAs that share a token are then a cluster.
 #include "cuda/runtime/runtime.h"
 #include "cuda/produce/table.cuh"
+#include "cuda/produce/launch.h"
 
 namespace nybble::cuda {
 namespace {
@@ -16,7 +17,7 @@ namespace {
 /// Each has two copies, used in turn, so that one barrier is enough.
 struct Reductions {
   float squares[2][kGroupBatch][32], maxima[2][kGroupBatch][32];  // By warp.
-  float of_ctas[2][kGroupBatch][kMostClusterCtas];
+  float of_ctas[2][kGroupBatch][kMaxClusterCtas];
 };
 static_assert(sizeof(Reductions) <= kReductionBytes);
 
@@ -281,7 +282,7 @@ class GroupCta {
     return top;
   }
 
-  const Production& job_;
+  const Prologue& job_;
   const GroupPlan& plan_;
   const Target& target_;
   const TransformLayout& layout_;
@@ -292,7 +293,7 @@ class GroupCta {
 };
 
 template <DType kType, int kBatch, bool kAligned>
-__global__ void __launch_bounds__(kMostGroupWarps * 32, 1)
+__global__ void __launch_bounds__(kMaxGroupWarps * 32, 1)
     by_group(const __grid_constant__ GroupParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
 #ifdef __CUDA_ARCH__
@@ -303,7 +304,7 @@ __global__ void __launch_bounds__(kMostGroupWarps * 32, 1)
 
 }  // namespace
 
-void produce_by_group(const Production& job, const GroupPlan& plan, const Device& device) {
+void produce_by_group(const Prologue& job, const GroupPlan& plan, const Device& device) {
   constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
   void (*const kernels[2][3])(GroupParams) = {
       {by_group<kBf16, 1, false>, by_group<kBf16, 1, true>, by_group<kBf16, kGroupBatch, true>},

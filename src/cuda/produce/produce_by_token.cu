@@ -5,16 +5,17 @@
 // that every access fills whole sectors.
 #include "cuda/produce/operands.cuh"
 #include "cuda/runtime/runtime.h"
+#include "cuda/produce/launch.h"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kMostThreads = kMostTokenCols / kInputRun;
+constexpr int kMaxThreads = kMaxTokenCols / kInputRun;
 
 using Share = Chunks<4, 4>;
 
 template <DType kType>
-NYBBLE_DEVICE Share produce(const Production& job, Walk walk, float* slots) {
+NYBBLE_DEVICE Share produce(const Prologue& job, Walk walk, float* slots) {
   const auto& [kind, other, norm, sum] = job.producer;
   const Operands<kType, 4, 4> in(job, walk);
   const int weight_col = kind == ProducerKind::gated_norm ? walk.col % kGatedNormChannels : walk.col;
@@ -33,7 +34,7 @@ NYBBLE_DEVICE Share produce(const Production& job, Walk walk, float* slots) {
 }
 
 template <DType kType, bool kQuantizes>
-__global__ void __launch_bounds__(kMostThreads) by_token(const __grid_constant__ Production job) {
+__global__ void __launch_bounds__(kMaxThreads) by_token(const __grid_constant__ Prologue job) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   auto* slots = reinterpret_cast<float*>(shared);
   const int thread = static_cast<int>(threadIdx.x);
@@ -66,8 +67,8 @@ __global__ void __launch_bounds__(kMostThreads) by_token(const __grid_constant__
 
 }  // namespace
 
-void produce_by_token(const Production& job, const Device& device) {
-  void (*const kernels[2][2])(Production) = {{by_token<DType::bf16, false>, by_token<DType::bf16, true>},
+void produce_by_token(const Prologue& job, const Device& device) {
+  void (*const kernels[2][2])(Prologue) = {{by_token<DType::bf16, false>, by_token<DType::bf16, true>},
                                              {by_token<DType::f16, false>, by_token<DType::f16, true>}};
   const Launch shape{.blocks = static_cast<int>(job.x.rows),
                      .threads = static_cast<int>(round_up(ceil_div(job.x.cols, kInputRun), 32)),

@@ -5,11 +5,12 @@
 // previous kernel ends, loads each input once, and stores its results from where the table leaves them.
 #include "cuda/runtime/runtime.h"
 #include "cuda/produce/table.cuh"
+#include "cuda/produce/launch.h"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kWarps = kMostGroupWarps / 2;
+constexpr int kWarps = kMaxGroupWarps / 2;
 
 /// A lane's part of a transform.
 class HeldTable {
@@ -22,7 +23,7 @@ class HeldTable {
     factors_ = reinterpret_cast<const float4*>(table)[lane];
     channels_ = reinterpret_cast<const uint32_t*>(table + kTableChannels)[lane];
 #pragma unroll
-    for (int i = 0; i < kMostHeldSteps; ++i) {
+    for (int i = 0; i < kMaxHeldSteps; ++i) {
       const char* step = table + kTableSteps + i * kStepBytes;
       if (i >= count_) continue;
       steps_[i] = {reinterpret_cast<const float4*>(step)[lane],
@@ -36,7 +37,7 @@ class HeldTable {
     float v[] = {in.at(kType, 0, 0) * scales_.x, in.at(kType, 0, 1) * scales_.y,
                  in.at(kType, 0, 2) * scales_.z, in.at(kType, 0, 3) * scales_.w};
 #pragma unroll
-    for (int i = 0; i < kMostHeldSteps; ++i) {
+    for (int i = 0; i < kMaxHeldSteps; ++i) {
       if (i >= count_) break;
       if (i > 0) steps_[i - 1].send(v);
       steps_[i].turn_pairs(v);
@@ -53,12 +54,12 @@ class HeldTable {
   int count_;
   float4 scales_, factors_;
   uint32_t channels_;
-  TableStep steps_[kMostHeldSteps] = {};
+  TableStep steps_[kMaxHeldSteps] = {};
 };
 
 /// Called by the whole CTA. `slots` has a float for each warp.
 template <DType kType>
-NYBBLE_DEVICE float measure(const Production& job, int token, float* slots) {
+NYBBLE_DEVICE float measure(const Prologue& job, int token, float* slots) {
   const int threads = static_cast<int>(blockDim.x);
   float squares[2] = {};
 #pragma unroll 1
@@ -110,7 +111,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2) in_step(const __grid_constant_
 
 }  // namespace
 
-void produce_in_step(const Production& job, const GroupPlan& plan, const Device& device) {
+void produce_in_step(const Prologue& job, const GroupPlan& plan, const Device& device) {
   void (*const kernel)(GroupParams) = job.x.dtype == DType::f16 ? in_step<DType::f16> : in_step<DType::bf16>;
   const GroupParams params(job, plan);
   const Launch shape{.blocks = plan.slices * job.count * plan.workers,

@@ -8,12 +8,13 @@
 #include "cuda/runtime/runtime.h"
 #include "backend/grouped.h"
 #include "quant/pass.h"
+#include "cuda/produce/launch.h"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kMostThreads = 512;
-constexpr int kMostThreadsInStep = 384;  // More would leave a decode launch too few registers.
+constexpr int kMaxThreads = 512;
+constexpr int kMaxThreadsInStep = 384;  // More would leave a decode launch too few registers.
 
 struct Params {
   InputQuantizer q;
@@ -51,7 +52,7 @@ NYBBLE_DEVICE int pass_cols() { return static_cast<int>(blockDim.x) * kInputRun;
 
 /// It goes backwards, so that `values` is left with the thread's first run.
 NYBBLE_DEVICE float token_max(const Matrix& x, int64_t token, InputRun& values) {
-  __shared__ uint32_t maxima[kMostThreads / 32];
+  __shared__ uint32_t maxima[kMaxThreads / 32];
   float top = 0;
   for (int col = static_cast<int>(x.cols - 1) / pass_cols() * pass_cols(); col >= 0; col -= pass_cols()) {
     read_run(x, token, col + first_col(), values);
@@ -63,7 +64,7 @@ NYBBLE_DEVICE float token_max(const Matrix& x, int64_t token, InputRun& values) 
   return float_of(__reduce_max_sync(~0U, maxima[ptx::lane_index() % (blockDim.x / 32)]));
 }
 
-__global__ void __launch_bounds__(kMostThreads) measure(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxThreads) measure(const __grid_constant__ Params params) {
   const auto& [q, experts] = params;
   uint64_t* maximum = q.input_max();
   if (experts.maxima != nullptr) {
@@ -77,7 +78,7 @@ __global__ void __launch_bounds__(kMostThreads) measure(const __grid_constant__ 
 }
 
 template <InputForm kForm>
-__global__ void __launch_bounds__(kMostThreads, 2) quantize(const __grid_constant__ Params params) {
+__global__ void __launch_bounds__(kMaxThreads, 2) quantize(const __grid_constant__ Params params) {
   const auto& [q, experts] = params;
   const int token = static_cast<int>(q.layout.tokens - 1 - blockIdx.x), source = token / experts.repeats;
   const auto cols = static_cast<int>(padded_channels(q.x.cols));
@@ -115,7 +116,7 @@ void quantize_input(const InputQuantizer& quantizer, const Device& device, const
                                      quantize<InputForm::native>};
   const Params params{quantizer, experts != nullptr ? *experts : ExpertScales{}};
   const int64_t tokens = quantizer.layout.tokens, runs = padded_channels(quantizer.x.cols) / kInputRun;
-  const int64_t passes = ceil_div(runs, tokens <= kDecodeTokens ? kMostThreadsInStep : kMostThreads);
+  const int64_t passes = ceil_div(runs, tokens <= kDecodeTokens ? kMaxThreadsInStep : kMaxThreads);
   const Launch shape{static_cast<int>(tokens), static_cast<int>(round_up(ceil_div(runs, passes), 32))};
   if (quantizer.measures_input() && !quantizer.is_measured)
     launch(reinterpret_cast<const void*>(measure), shape, &params, device);

@@ -7,11 +7,11 @@
 namespace nybble::cuda {
 
 struct GroupParams {
-  Production job;
+  Prologue job;
   GroupPlan plan;
   TransformLayout layouts[kMostParts];
 
-  GroupParams(const Production& production, const GroupPlan& group_plan) : job(production), plan(group_plan) {
+  GroupParams(const Prologue& production, const GroupPlan& group_plan) : job(production), plan(group_plan) {
     for (int i = 0; i < job.count; ++i) layouts[i] = TransformLayout(job.targets[i].transform);
   }
 };

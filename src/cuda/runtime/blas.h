@@ -30,4 +30,8 @@ struct Gemm {
 
 void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& device);
 
+/// y = addend + x W^T through cuBLASLt. The addend is y itself, one row for all tokens, or empty.
+void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
+                       std::span<std::byte> workspace, const Device& device);
+
 }  // namespace nybble::cuda

@@ -2,9 +2,7 @@
 #include <algorithm>
 
 #include "cuda/runtime/runtime.h"
-#include "backend/grouped.h"
-#include "quant/repack.h"
-#include "quant/search.h"
+#include "backend/passes.h"
 
 namespace nybble::cuda {
 namespace {
@@ -25,37 +23,17 @@ __global__ void __launch_bounds__(kThreads) for_each_piece(const Grid<Pass> grid
   }
 }
 
-}  // namespace
-
 template <class Pass>
-void run_pass(const Pass& pass, int64_t rows, int64_t pieces, const Device& device) {
+void launch_grid(const Pass& pass, int64_t rows, int64_t pieces, const Device& device) {
   const Grid<Pass> grid{pass, rows, pieces};
   const auto blocks = static_cast<int>(std::min<int64_t>(ceil_div(rows * pieces, kThreads), 1 << 16));
   launch(reinterpret_cast<const void*>(for_each_piece<Pass>), {blocks, kThreads}, &grid, device);
 }
 
-#define NYBBLE_PASS(Pass) template void run_pass(const Pass&, int64_t, int64_t, const Device&)
-#define NYBBLE_FORMAT_PASSES(format)          \
-  NYBBLE_PASS(PackAtomsPass<Format::format>); \
-  NYBBLE_PASS(FeedbackPass<Format::format>);  \
-  NYBBLE_PASS(UnpackPass<Format::format>)
+}  // namespace
 
-NYBBLE_PASS(MeasurePass);
-NYBBLE_PASS(QuantizePass);
-NYBBLE_PASS(SearchPass<Format::nvfp4>);
-NYBBLE_PASS(SearchPass<Format::mxfp4>);
-NYBBLE_PASS(DequantizePass);
-NYBBLE_PASS(PackRowsPass);
-NYBBLE_PASS(WidenInputPass);
-NYBBLE_PASS(RepeatRowPass);
-NYBBLE_PASS(GatingPass);
-NYBBLE_PASS(FoldWeightPass);
-NYBBLE_PASS(NativeWeightPass<Format::nvfp4>);
-NYBBLE_PASS(NativeWeightPass<Format::mxfp8>);
-NYBBLE_FORMAT_PASSES(nvfp4);
-NYBBLE_FORMAT_PASSES(mxfp4);
-NYBBLE_FORMAT_PASSES(mxfp8);
-NYBBLE_FORMAT_PASSES(fp8);
-NYBBLE_FORMAT_PASSES(fp8_block);
+void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces, const Device& device) {
+  std::visit([&](const auto& one) { launch_grid(one, rows, pieces, device); }, pass.pass);
+}
 
 }  // namespace nybble::cuda

@@ -24,8 +24,8 @@ void allow_shared_memory(const void* kernel, int index) {
 }
 
 Gpu query(int index) {
-  if (index >= device_count()) {
-    fail("expected a GPU with index {}, found {} usable GPUs", index, device_count());
+  if (index >= visible_devices()) {
+    fail("expected a GPU with index {}, found {} usable GPUs", index, visible_devices());
   }
   cudaDeviceProp properties{};
   check(cudaGetDeviceProperties(&properties, index), "querying the GPU");
@@ -59,7 +59,7 @@ DeviceScope::~DeviceScope() {
   if (previous_ >= 0) cudaSetDevice(previous_);
 }
 
-int device_count() {
+int visible_devices() {
   int count = 0;
   if (cudaGetDeviceCount(&count) == cudaSuccess) return count;
   cudaGetLastError();
@@ -74,11 +74,26 @@ const Gpu& gpu(int index) {
   return found != known.end() ? found->second : known.emplace(index, query(index)).first->second;
 }
 
-bool is_capturing(const Device& device) {
+std::shared_ptr<const void> capture(const Device& device) {
+  if (device.stream == nullptr) return nullptr;  // The default stream cannot be captured.
   const DeviceScope scope(device);
   cudaStreamCaptureStatus status{};
-  check(cudaStreamIsCapturing(stream_of(device), &status), "querying the stream");
-  return status != cudaStreamCaptureStatusNone;
+  unsigned long long id = 0;
+  cudaGraph_t graph = nullptr;
+  check(cudaStreamGetCaptureInfo(stream_of(device), &status, &id, &graph), "querying the stream");
+  if (status != cudaStreamCaptureStatusActive) return nullptr;
+
+  // A thread takes part in one capture after another, so it only has to remember the last.
+  using Token = std::shared_ptr<const unsigned long long>;
+  thread_local Token::weak_type last;
+  Token token = last.lock();
+  if (token && *token == id) return token;
+  last = token = std::make_shared<unsigned long long>(id);
+  const auto destroy = [](void* held) { delete static_cast<Token*>(held); };
+  cudaUserObject_t object = nullptr;
+  check(cudaUserObjectCreate(&object, new Token(token), destroy, 1, cudaUserObjectNoDestructorSync), "marking a graph");
+  check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "marking a graph");
+  return token;
 }
 
 void* allocate(size_t bytes, const Device& device) {

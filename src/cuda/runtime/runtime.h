@@ -1,11 +1,16 @@
-// Error checks and device selection for code that calls the CUDA runtime.
+// The CUDA runtime as the rest of the back end uses it: errors, devices, memory and launches.
 #pragma once
 
 #include <cuda_runtime_api.h>
 
 #include <algorithm>
+#include <memory>
 
-#include "cuda/backend.h"
+#include "cuda/plan/decode.h"
+
+namespace nybble {
+struct AnyPass;
+}
 
 namespace nybble::cuda {
 
@@ -25,6 +30,24 @@ class DeviceScope {
 };
 
 inline cudaStream_t stream_of(const Device& device) { return static_cast<cudaStream_t>(device.stream); }
+
+/// Zero without a GPU or a driver.
+int visible_devices();
+
+/// As Backend::capture().
+std::shared_ptr<const void> capture(const Device& device);
+
+void* allocate(size_t bytes, const Device& device);
+void release(void* data) noexcept;
+void fill(void* data, int byte, size_t bytes, const Device& device);
+
+/// Either side may be on the host. Waits for the stream.
+void copy(void* to, const void* from, size_t bytes, const Device& device);
+
+/// Only enqueues the copy.
+void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& device);
+
+void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces, const Device& device);
 
 struct Launch {
   int blocks;

@@ -70,8 +70,8 @@ TEST_F(Dialects, TheReadersLayersComputeTheirDenseWeights) {
     for (const Layer& layer : files.layers) {
       SCOPED_TRACE(one.name + ", " + layer.module);
       const auto load = [&](int64_t expert) { return reader.load(layer.module, DType::f32, {}, expert); };
-      if (!layer.obstacle().empty()) {
-        EXPECT_TRUE(refuses(layer.obstacle(), [&] { load(0); }));
+      if (!layer.why_unsupported().empty()) {
+        EXPECT_TRUE(refuses(layer.why_unsupported(), [&] { load(0); }));
         continue;
       }
       EXPECT_TRUE(refuses("expected an expert from 0", [&] { load(layer.matrices()); }));

@@ -1,6 +1,7 @@
 // Attention by itself, and whole blocks, against FP64.
 #include "backend/attention.h"
 #include "../support/steps.h"
+#include "ops/backends.h"
 
 namespace nybble::test {
 namespace {
@@ -150,13 +151,10 @@ class Decoder : public Steps {
   }
 
   Dense attend_twice(const Attention& a) {
-    std::function<void()> run = [&] { cpu::attend(a); };
-    if constexpr (cuda::kBuilt) {
-      if (device().is_cuda()) {
-        const cuda::AttentionPlan plan = plan_attention(a, a.qkv.rows, false, cuda::gpu(0));
-        run = [&a, plan, mail = memory(plan.mailbox_bytes).data()] { cuda::attend(a, plan, mail, device()); };
-      }
-    }
+    const Backend& backend = backend_of(device());
+    const auto begin = [&](Arena arena) { return backend.begin_step(a, a.qkv.rows, false, arena, device()); };
+    std::byte* scratch = begin(Arena::in(memory(Arena::measure(begin))));
+    const auto run = [&] { backend.attend(a, false, scratch, device()); };
     run();
     const Dense first = get(a.out);
     run();

@@ -289,11 +289,11 @@ TEST_P(ExactExperts, OneHotExpertAmongMany) {
 
 /// A CTA has several tall tiles, and the ring goes round.
 TEST_P(ExactExperts, LargeExperts) {
-  if (!device().is_cuda()) GTEST_SKIP() << "it is about the GPU's tiles";
   Rng rng(5);
-  const Layer layer(rng, Format::nvfp4, 6, 2880, 1104);
+  const int64_t hidden = device().is_cuda() ? 2880 : 288;
+  const Layer layer(rng, Format::nvfp4, 6, hidden, 1104);
   for (const int64_t tokens : {1, 7})
-    EXPECT_TRUE(is_right(layer, {rng, DType::bf16, 2880, 4, random_ids(rng, 4 * tokens, 0, 5)}));
+    EXPECT_TRUE(is_right(layer, {rng, DType::bf16, hidden, 4, random_ids(rng, 4 * tokens, 0, 5)}));
 }
 
 /// Hopper has a kernel for it, if the widths are multiples of 64.

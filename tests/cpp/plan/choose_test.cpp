@@ -3,6 +3,10 @@
 
 #include "formats/packed.h"
 #include "../support/support.h"
+#include "cpu/kernels.h"
+#include "cuda/plan/expand.h"
+#include "cuda/plan/experts.h"
+#include "cuda/plan/mma.h"
 
 namespace nybble::test {
 namespace {
@@ -18,26 +22,26 @@ LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
 }
 
 TEST(Choose, ByTokensAndArchitecture) {
-  EXPECT_EQ(choose_gpu_kernel(call(1), h100()), Kernel::decode_sm90);
-  EXPECT_EQ(choose_gpu_kernel(call(16), rtx4090()), Kernel::decode_sm80);
-  EXPECT_EQ(choose_gpu_kernel(call(17), h100()), Kernel::prefill_sm90);
-  EXPECT_EQ(choose_gpu_kernel(call(17), rtx4090()), Kernel::prefill_sm80);
-  EXPECT_EQ(choose_gpu_kernel(call(512), b200()), Kernel::prefill_sm80);
-  EXPECT_EQ(choose_gpu_kernel(call(4096), rtx4090()), Kernel::expand_cublaslt);
-  EXPECT_EQ(choose_cpu_kernel(call(1), {true, true}), Kernel::cpu_avx512);
-  EXPECT_EQ(choose_cpu_kernel(call(1), {true, false}), Kernel::cpu_avx2);
-  EXPECT_EQ(choose_cpu_kernel(call(1), {}), Kernel::cpu_portable);
+  EXPECT_EQ(cuda::choose_kernel(call(1), h100()), Kernel::decode_sm90);
+  EXPECT_EQ(cuda::choose_kernel(call(16), rtx4090()), Kernel::decode_sm80);
+  EXPECT_EQ(cuda::choose_kernel(call(17), h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(cuda::choose_kernel(call(17), rtx4090()), Kernel::prefill_sm80);
+  EXPECT_EQ(cuda::choose_kernel(call(512), b200()), Kernel::prefill_sm80);
+  EXPECT_EQ(cuda::choose_kernel(call(4096), rtx4090()), Kernel::expand_cublaslt);
+  EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, true}).id, Kernel::cpu_avx512);
+  EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, false}).id, Kernel::cpu_avx2);
+  EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {}).id, Kernel::cpu_portable);
 }
 
 TEST(Choose, NeverExpandsWhatF16CannotHold) {
-  EXPECT_EQ(choose_gpu_kernel(call(512, DType::f16, 30), h100()), Kernel::decode_sm90);
-  EXPECT_EQ(choose_gpu_kernel(call(512, DType::bf16, 30), h100()), Kernel::prefill_sm90);
+  EXPECT_EQ(cuda::choose_kernel(call(512, DType::f16, 30), h100()), Kernel::decode_sm90);
+  EXPECT_EQ(cuda::choose_kernel(call(512, DType::bf16, 30), h100()), Kernel::prefill_sm90);
 }
 
 Kernel kernel_for(Format format, Activations mode, int64_t tokens, const cuda::Gpu& gpu, int spread = 0) {
   LinearArgs args = call(tokens, DType::bf16, spread);
   args.weight.shape.format = format, args.activations = {mode, 0, 4};
-  return choose_gpu_kernel(args, gpu);
+  return cuda::choose_kernel(args, gpu);
 }
 
 TEST(Choose, NarrowTensorCoresOnlyForWhatAsksForThem) {
@@ -49,11 +53,36 @@ TEST(Choose, NarrowTensorCoresOnlyForWhatAsksForThem) {
   EXPECT_EQ(kernel_for(Format::nvfp4, Activations::fp8, 512, h100()), prefill_sm90);
   EXPECT_EQ(kernel_for(Format::nvfp4, Activations::w8a8, 5, h100()), prefill_fp8);
   EXPECT_EQ(kernel_for(Format::nvfp4, Activations::w8a8, 4, h100()), decode_sm90);
-  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, b200()), native_cublaslt);
-  EXPECT_EQ(kernel_for(Format::mxfp8, Activations::mxfp8, 512, b200()), native_cublaslt);
+  EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, b200()), prefill_sm80);
+  EXPECT_EQ(kernel_for(Format::mxfp8, Activations::mxfp8, 512, b200()), prefill_sm80);
   EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 8, b200()), decode_sm80);
   EXPECT_EQ(kernel_for(Format::nvfp4, Activations::mxfp8, 512, b200()), prefill_sm80);
   EXPECT_EQ(kernel_for(Format::nvfp4, Activations::nvfp4, 512, rtx4090()), prefill_sm80);
+}
+
+TEST(Choose, BlackwellsProductOnlyByName) {
+  LinearArgs args = call(512);
+  args.kernel = Kernel::native_cublaslt, args.weight.shape.format = Format::nvfp4;
+  EXPECT_TRUE(refuses("both operands in nvfp4", [&] { cuda::choose_kernel(args, b200()); }));
+  args.activations.mode = Activations::nvfp4;
+  EXPECT_EQ(cuda::choose_kernel(args, b200()), Kernel::native_cublaslt);
+  EXPECT_TRUE(refuses("sm_100 or later", [&] { cuda::choose_kernel(args, h100()); }));
+}
+
+TEST(Choose, TheWidestSpreadIsTheLeastOfAllKernelsThatCanRun) {
+  LinearArgs args = call(512);
+  EXPECT_EQ(cuda::widest_spread(args, h100()), kMaxScaleSpread);
+  EXPECT_EQ(cuda::widest_spread(call(512, DType::f16), h100()), 16);
+  args.activations.mode = Activations::fp8;
+  EXPECT_EQ(cuda::widest_spread(args, h100()), 14);
+  args.weight.scale_spread = 15;
+  EXPECT_EQ(cuda::widest_spread(args, h100()), kMaxScaleSpread);
+}
+
+TEST(Choose, AnUnknownFormatRunsAsNoOther) {
+  const auto unknown = static_cast<Format>(6);  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+  EXPECT_TRUE(refuses("expected a Format", [&] { with_format(unknown, [](auto) {}); }));
+  EXPECT_TRUE(refuses("expected a format", [&] { weight_sizes({unknown, 16, 64}); }));
 }
 
 TEST(Choose, ScalesTooFarApartForE4m3TakeTheExactPathAndSaySo) {
@@ -69,10 +98,10 @@ TEST(Choose, ScalesTooFarApartForE4m3TakeTheExactPathAndSaySo) {
 TEST(Choose, RefusesWithTheReason) {
   LinearArgs args = call(1);
   args.kernel = Kernel::decode_sm90;
-  EXPECT_TRUE(refuses("found RTX 4090 (sm_89)", [&] { choose_gpu_kernel(args, rtx4090()); }));
+  EXPECT_TRUE(refuses("found RTX 4090 (sm_89)", [&] { cuda::choose_kernel(args, rtx4090()); }));
   args.kernel = Kernel::cpu_avx512;
-  EXPECT_TRUE(refuses("this CPU lacks", [&] { choose_cpu_kernel(args, {true, false}); }));
-  EXPECT_TRUE(refuses("found f32", [&] { choose_gpu_kernel(call(1, DType::f32), h100()); }));
+  EXPECT_TRUE(refuses("this CPU lacks", [&] { cpu::choose_kernel(args.kernel, {true, false}); }));
+  EXPECT_TRUE(refuses("found f32", [&] { cuda::choose_kernel(call(1, DType::f32), h100()); }));
 }
 
 WeightShape any_shape(Rng& rng) {
@@ -84,7 +113,7 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
   Rng rng(1);
   for (int round = 0; round < 20000; ++round) {
     const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
-    const DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
+    const cuda::DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
     const PackedLayout layout(problem.shape);
     const cuda::DecodePlan plan = plan_decode(problem, gpu);
     ASSERT_EQ(plan.clusters * plan.split,
@@ -103,7 +132,7 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
 TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
   Rng rng(3);
   for (int round = 0; round < 2000; ++round) {
-    const PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16)),
+    const cuda::PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16)),
                                  static_cast<cuda::Loop>(round % 3)};
     const cuda::MmaPlan portable = plan_mma(problem, rtx4090());
     ASSERT_EQ(portable.slices, ceil_div(PackedLayout(problem.shape).columns, portable.slice_columns));
@@ -128,7 +157,7 @@ TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
 
 TEST(Choose, ExpertsByTheirMeanNumberOfPairs) {
   const auto kernel = [](int64_t tokens, int64_t experts, const cuda::Gpu& gpu, Activations mode = {}) {
-    ExpertsProblem problem{call(tokens), experts, 4, true};
+    cuda::ExpertsProblem problem{call(tokens), experts, 4, true};
     problem.call.activations.mode = mode;
     return choose_experts_kernel(problem, gpu);
   };
@@ -145,7 +174,7 @@ TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
   for (int round = 0; round < 20000; ++round) {
     const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
     const auto top_k = static_cast<int>(uniform(rng, 1, 16));
-    ExpertsProblem problem{call(uniform(rng, 1, cuda::kMostDecodePairs / top_k)),
+    cuda::ExpertsProblem problem{call(uniform(rng, 1, cuda::kMaxDecodePairs / top_k)),
                            uniform(rng, 1, kMostExperts), top_k, rng() % 2 == 0};
     problem.call.weight.shape = any_shape(rng);
     const cuda::DecodePlan plan = plan_decode_experts(problem, round % 4 == 0, gpu);
@@ -165,7 +194,7 @@ TEST(Choose, TheExpansionsWorkspaceIsBounded) {
   for (int round = 0; round < 5000; ++round) {
     WeightShape shape = any_shape(rng);
     shape.cols = std::min<int64_t>(shape.cols, 1 << 20);
-    const cuda::ExpandPlan plan = plan_expand(shape, uniform(rng, 1, 1 << 20));
+    const cuda::ExpandPlan plan = cuda::plan_expand(shape, uniform(rng, 1, 1 << 20));
     ASSERT_LE(plan.workspace_bytes(), size_t{136} << 20);
     ASSERT_TRUE(plan.piece_rows > 0 && plan.piece_rows % kAtomRows == 0 && plan.piece_tokens > 0);
   }

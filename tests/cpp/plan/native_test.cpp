@@ -1,11 +1,12 @@
 // Blackwell's path without a Blackwell: its operands are read as the cuBLAS manual says that cuBLASLt reads
 // them.
-#include "ops/native.h"
-
 #include <numeric>
 
 #include "ops/staged_operands.h"
 #include "../support/products.h"
+#include "cuda/plan/expand.h"
+#include "cuda/plan/kernels.h"
+#include "ops/passes.h"
 
 namespace nybble::test {
 namespace {
@@ -40,8 +41,8 @@ std::vector<float> read_operand(Format format, const std::byte* codes, const std
 /// Does what native_cublaslt does, with the product and its finish on the host. Returns the count of pieces.
 int simulate(const LinearArgs& args, Dense& y) {
   const Format format = args.weight.shape.format;
-  const StagedOperands staged(args, Kernel::native_cublaslt);
-  Buffer workspace(staged.bytes() + plan_native(args.weight.shape, args.x.rows).workspace_bytes(),
+  const StagedOperands staged(args, cuda::row_of(Kernel::native_cublaslt));
+  Buffer workspace(staged.bytes() + cuda::plan_native(args.weight.shape, args.x.rows).workspace_bytes(),
                    args.device);
   workspace.fill(0xFF);
   const Product product = staged.prepare(args, workspace.data());
@@ -50,8 +51,10 @@ int simulate(const LinearArgs& args, Dense& y) {
   const Bytes scales =
       on_host(reinterpret_cast<const std::byte*>(product.token_scales), 4 * y.rows, args.device);
   int pieces = 0;
-  for_each_native_gemm(product, workspace.data() + staged.bytes(), [&](const cuda::NativeGemm& piece) {
+  for (const cuda::NativeGemm& piece : cuda::native_pieces(product, workspace.data() + staged.bytes())) {
     ++pieces;
+    if (piece.first_token == 0)
+      backend_of(args.device).run_pass(native_copy(args.weight, piece), piece.rows, piece.cols / kAtomCols, args.device);
     EXPECT_TRUE(piece.cols % 32 == 0 && piece.rows % 16 == 0);
     EXPECT_LE(reinterpret_cast<std::byte*>(piece.sums + piece.tokens * piece.rows), piece.workspace.data());
     EXPECT_LE(piece.w_scales + piece.rows * piece.cols / block_size(format),
@@ -70,7 +73,7 @@ int simulate(const LinearArgs& args, Dense& y) {
                                  load<float>(factors.data(), row)));
       }
     }
-  });
+  }
   return pieces;
 }
 
@@ -80,7 +83,7 @@ class Native : public OnEitherDevice {
     return {.weight = {{format, 40, 160}},
             .x = {nullptr, DType::bf16},
             .device = device(),
-            .activations = {parse_activations(name(format))}};
+            .activations = {mode_like(format)}};
   }
 };
 
@@ -104,45 +107,6 @@ TEST_P(Native, TheOperandsHoldTheExactProduct) {
     EXPECT_EQ(simulate(args, y), pieces);
     EXPECT_TRUE(matches(y, reference_linear(weight.view(), rounded(x, args.activations).view(), {})))
         << name(format) << " " << rows;
-  }
-}
-
-TEST_P(Native, ATrialPassesWhatIsRightAndNothingElse) {
-  for (const Format format : {Format::nvfp4, Format::mxfp8}) {
-    const auto trial = [&](float last_times) {
-      return hold_trial(like(format), [&](const LinearArgs& args) {
-        Dense y(args.y.dtype, args.y.rows, args.y.cols);
-        simulate(args, y);
-        for (int row = 0; row < y.cols; ++row) y.set(y.rows - 1, row, y.at(y.rows - 1, row) * last_times);
-        if constexpr (cuda::kBuilt) {
-          if (GetParam()) return cuda::copy(args.y.data, y.bytes.data(), y.bytes.size(), args.device);
-        }
-        memcpy(args.y.data, y.bytes.data(), y.bytes.size());
-      });
-    };
-    EXPECT_EQ(trial(1), "");
-    EXPECT_NE(trial(1.05F).find("for token 199"), std::string::npos);
-    EXPECT_NE(hold_trial(like(format), [](const LinearArgs&) {}).find("nan"), std::string::npos);
-    EXPECT_EQ(hold_trial(like(format), [](const LinearArgs&) { throw Error("no kernel"); }), "no kernel");
-  }
-}
-
-/// On an older GPU cuBLASLt takes the descriptors and then finds no kernel, which is the failure to survive.
-TEST(NativeOnThisGpu, PassesItsTrialOrWarns) {
-  if (cuda_device_count() == 0) GTEST_SKIP() << "needs a GPU";
-  if constexpr (cuda::kBuilt) {
-    for (const Format format : {Format::nvfp4, Format::mxfp8}) {
-      const LinearArgs args{.weight = {{format, 256, 512}},
-                            .x = {nullptr, DType::bf16},
-                            .device = Device::cuda(),
-                            .activations = {parse_activations(name(format))}};
-      testing::internal::CaptureStderr();
-      const bool passed = native_passes_trial(args);
-      const std::string said = testing::internal::GetCapturedStderr();
-      EXPECT_EQ(passed, cuda::gpu(0).is_blackwell()) << said;
-      EXPECT_EQ(said.find("runs on the portable kernels") == std::string::npos, passed);
-      EXPECT_EQ(said.find("SetAttribute"), std::string::npos) << said;
-    }
   }
 }
 

@@ -5,7 +5,8 @@
 #include <cmath>
 #include <functional>
 
-#include "cuda/plan/kernels.h"
+#include "cpu/kernels.h"
+#include "cuda/plan/gpu.h"
 #include "ops/input.h"
 #include "quant/reference.h"
 #include "support.h"
@@ -70,19 +71,24 @@ inline HostWeight in_e4m3(const HostWeight& weight) {
   return result;
 }
 
+inline std::string kernel_name(const testing::TestParamInfo<Kernel>& info) { return std::string(name(info.param)); }
+
+/// What this machine lacks for a kernel, if anything. It does not ask the planners, whose errors must fail a test.
+inline std::string_view missing_hardware(Kernel kernel) {
+  using enum Kernel;
+  if (kernel == cpu_portable) return "";
+  if (kernel == cpu_avx2) return cpu::features().avx2 ? "" : "needs AVX2";
+  if (kernel == cpu_avx512) return cpu::features().avx512 ? "" : "needs AVX-512";
+  if (cuda_device_count() == 0) return "needs a GPU";
+  if (kernel == native_cublaslt) return cuda::gpu(0).is_blackwell() ? "" : "needs Blackwell";
+  const bool for_hopper = kernel == decode_sm90 || kernel == prefill_sm90 || kernel == prefill_fp8;
+  return for_hopper && !cuda::gpu(0).is_hopper() ? "needs Hopper" : "";
+}
+
 class Linear : public testing::TestWithParam<Kernel> {
  protected:
   void SetUp() override {
-    try {
-      plan_linear({.weight = {{Format::fp8, 1, 1}},
-                   .x = {nullptr, DType::bf16, 1, 1},
-                   .y = {nullptr, DType::bf16, 1, 1},
-                   .device = device(),
-                   .kernel = GetParam(),
-                   .activations = {Activations::fp8}});
-    } catch (const Error& error) {
-      GTEST_SKIP() << error.what();
-    }
+    if (const std::string_view reason = missing_hardware(GetParam()); !reason.empty()) GTEST_SKIP() << reason;
   }
 
   static Device device() { return name(GetParam()).starts_with("cpu") ? Device::cpu() : Device::cuda(); }

@@ -3,6 +3,7 @@
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/tensor_map.h"
 #include "formats/packed.h"
+#include "cuda/linear/launch.h"
 
 namespace nybble::cuda {
 
@@ -18,10 +19,10 @@ CUtensorMap activation_map(const Matrix& x, const DecodePlan& plan) {
 
 }  // namespace
 
-void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const DecodeFusion& fusion) {
+void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const Fusion& fusion) {
   const Product& args = parts[0];
   const WeightShape& shape = args.weight.shape;
-  const bool aligned = std::ranges::all_of(parts, suits_copy_engine, &Product::x);
+  const bool aligned = std::ranges::all_of(parts, has_aligned_rows, &Product::x);
   const DeviceScope scope(args.device);
   DecodeParams params{.plan = plan,
                       .y_stride = args.y.stride,

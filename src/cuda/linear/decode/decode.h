@@ -28,7 +28,7 @@ struct DecodeParams {
   int tokens, cols, columns;
   int copyable_columns;  // Atom columns of x that are whole and 16-byte aligned.
   bool has_x_map, scales_tokens;
-  DecodeFusion fusion;
+  Fusion fusion;
   DecodePart parts[kMostParts];
 };
 

@@ -7,6 +7,7 @@
 #include "cuda/runtime/blas.h"
 #include "cuda/linear/generic/finish.h"
 #include "cuda/runtime/runtime.h"
+#include "cuda/linear/launch.h"
 
 namespace nybble::cuda {
 namespace {

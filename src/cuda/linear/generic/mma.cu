@@ -9,6 +9,7 @@
 #include "cuda/linear/generic/finish.h"
 #include "cuda/runtime/runtime.h"
 #include "backend/grouped.h"
+#include "cuda/linear/launch.h"
 
 namespace nybble::cuda {
 namespace {
@@ -260,7 +261,7 @@ void mma_experts(const GroupedProduct& product, const GroupTables& tables, const
   const Product args{{weight, product.x, product.y, bias, device}, product.token_scales};
   MmaParams params =
       params_of(args, {tables.group_pairs, static_cast<int>(ceil_div(weight.shape.rows, kMmaRows)),
-                       tables.most_groups, 1, static_cast<int>(layout.columns)});
+                       tables.max_groups, 1, static_cast<int>(layout.columns)});
   params.tables = tables, params.expert_bytes = layout.bytes(), params.repeats = product.repeats;
   launch_mma(args, params);
 }

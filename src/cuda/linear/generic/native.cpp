@@ -1,10 +1,15 @@
-// Blackwell's block-scaled products, through cuBLASLt. This has not run on that hardware: see ops/native.h.
-#include "cuda/backend.h"
+// Blackwell's block-scaled products, through cuBLASLt. This has not run on that hardware.
+#include "backend/passes.h"
+#include "cuda/linear/launch.h"
+#include "cuda/runtime/runtime.h"
 #include "cuda/runtime/blas.h"
 #include "cuda/linear/generic/finish.h"
 
 namespace nybble::cuda {
 
+namespace {
+
+/// Multiplies a piece, and finishes its part of the output.
 void native_gemm(const Product& args, const NativeGemm& piece) {
   const bool fp4 = args.weight.shape.format == Format::nvfp4;
   gemm({.input_type = fp4 ? kE2m1Type : CUDA_R_8F_E4M3,
@@ -24,6 +29,15 @@ void native_gemm(const Product& args, const NativeGemm& piece) {
        piece.workspace, args.device);
   const int64_t rows = lesser(piece.rows, args.y.cols - piece.first_row);
   finish_sums(args, {piece.sums, piece.first_token, piece.tokens, piece.first_row, rows, piece.rows});
+}
+
+}  // namespace
+
+void native_linear(const Product& args, std::byte* workspace) {
+  for (const NativeGemm& piece : native_pieces(args, workspace)) {
+    if (piece.first_token == 0) run_pass(native_copy(args.weight, piece), piece.rows, piece.cols / kAtomCols, args.device);
+    native_gemm(args, piece);
+  }
 }
 
 }  // namespace nybble::cuda

@@ -3,6 +3,7 @@
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/tensor_map.h"
 #include "formats/input.h"
+#include "cuda/linear/launch.h"
 
 namespace nybble::cuda {
 namespace {
@@ -68,7 +69,7 @@ void prefill_linear(std::span<const Product> parts, const PrefillPlan& plan, std
                        .has_token_scales = args.token_scales != nullptr,
                        .has_scale_map = !wide && args.block_scales != nullptr,
                        .has_y_map = std::ranges::all_of(parts, [](const Product& part) {
-                         return suits_copy_engine(part.y) && part.y.cols % 8 == 0;
+                         return has_aligned_rows(part.y) && part.y.cols % 8 == 0;
                        })};
   for (int i = 0, tiles = 0; i < kMostParts; ++i) {
     params.first_tiles[i] = tiles;

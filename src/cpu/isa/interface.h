@@ -5,7 +5,7 @@
 
 namespace nybble::cpu {
 
-constexpr int kWidestTile = 12;  // The laid-out input never takes more than whole such tiles in F32.
+constexpr int kMaxTileTokens = 12;  // The laid-out input never takes more than whole such tiles in F32.
 constexpr int kBlockStrips = 4;
 constexpr int kBlockRows = kBlockStrips * kAtomRows;
 constexpr int kBlockTokens = 264;  // A multiple of every tile_tokens. Their 256 columns of x stay in L2.
@@ -13,11 +13,11 @@ constexpr int kBlockTokens = 264;  // A multiple of every tile_tokens. Their 256
 using Column = float[kAtomCols];
 
 /// Each product reads its input a column after another, in a layout that its `lay_out` writes.
-struct Kernels {
+struct Loops {
   /// The 16 sums of one strip with one token, in unit weights.
   void (*dot)(const char* strip, int64_t columns, const float* x, float* sums);
   void (*lay_out_for_dot)(const Column& values, float* out);
-  int dot_floats, most_dot_tokens;  // With more tokens, expanding panels for `block` pays.
+  int dot_floats, max_dot_tokens;  // With more tokens, expanding panels for `block` pays.
 
   /// sums[token][kBlockRows] for up to kBlockStrips strips. `x` is [tile][column][block_floats][tile_tokens].
   void (*block)(const char* strips, int count, int64_t columns, const float* x, int tiles, float* sums);
@@ -26,8 +26,8 @@ struct Kernels {
 };
 
 /// `in_integers` is for FP4 weights, and an input that `int8` has rounded.
-Kernels portable_kernels(Format format, bool in_integers);
-Kernels avx2_kernels(Format format, bool in_integers);
-Kernels avx512_kernels(Format format, bool in_integers);
+Loops portable_loops(Format format, bool in_integers);
+Loops avx2_loops(Format format, bool in_integers);
+Loops avx512_loops(Format format, bool in_integers);
 
 }  // namespace nybble::cpu

@@ -1,55 +1,13 @@
-// FP8 tensor cores: the operands on the host, and the kernel against the FP64 product of what it multiplies.
+// FP8 tensor cores: the kernel against the FP64 product of what it multiplies.
 #include <set>
 
-#include "formats/fold.h"
-#include "formats/widen.h"
 #include "ops/staged_operands.h"
 #include "../support/products.h"
+#include "cuda/linear/launch.h"
+#include "cuda/plan/kernels.h"
 
 namespace nybble::test {
 namespace {
-
-template <Format kFormat>
-void check_folded_word(Rng& rng, uint32_t first, uint32_t second, bool exact) {
-  const auto word = static_cast<uint32_t>(rng());
-  uint32_t out[2];
-  fold_e2m1<kFormat>(word, fold_table(kFormat, first), fold_table(kFormat, second), out);
-  for (int t = 0; t < 4; ++t) {
-    for (int e = 0; e < 8; ++e) {
-      const int k = element_k(kFormat, 0, t, 0, e), slot = fp8_slot(k, kFormat == Format::nvfp4);
-      ASSERT_EQ(slot / 4 % 4, t);  // The operand's register slot / 16 holds slots 4 t to 4 t + 3.
-      const float value = decode_e2m1(word >> 4 * e & 15) *
-                          float_of(unit_scale_bits(kFormat, k < 16 ? first : second)) / folded_unit(kFormat);
-      ASSERT_EQ(decode_e4m3(out[slot / 16] >> slot % 4 * 8 & 0xFF),
-                exact ? value : decode_e4m3(encode_e4m3(value)));
-      ASSERT_LE(std::abs(value), kE4m3Max);
-    }
-  }
-}
-
-TEST(Folding, Mxfp4IsExactToASpreadOf14AndNvfp4RoundsToNearest) {
-  Rng rng(1);
-  for (int round = 0; round < 5000; ++round) {
-    check_folded_word<Format::mxfp4>(rng, 126 - round % 15, 126 - round % 15, true);
-    check_folded_word<Format::nvfp4>(rng, uniform(rng, 104, 247), uniform(rng, 104, 247), false);
-  }
-  EXPECT_EQ(fold_table(Format::mxfp4, 126 - 15).low >> 8 & 0xFF, 0U);  // There, 0.5 is lost.
-}
-
-TEST(Folding, E4m3IsPackedInTheOperandsOrder) {
-  for (int i = 0; i < 32; ++i) {
-    const int t = i / 4 % 4, e = i % 4;
-    EXPECT_EQ(fp8_slot(element_k(Format::mxfp8, 0, t, i / 16 * 2, e), false), i);
-  }
-  Rng rng(2);
-  for (int i = 0; i < 15 * 400; ++i) {
-    const int d = i % 15, slot = i / 15 % 4;
-    uint32_t word = 0;
-    for (int byte = 0; byte < 4; ++byte)
-      word |= (byte == slot ? 126 - d : rng() % 2 * uniform(rng, 112, 126)) << 8 * byte;
-    ASSERT_EQ(decode_f16(mx_fold_multipliers(word, slot % 2) >> slot / 2 * 16 & 0xFFFF), pow2(-d));
-  }
-}
 
 class Fp8 : public Linear {
  protected:
@@ -79,19 +37,18 @@ class Fp8 : public Linear {
   static void for_each_plan(const HostWeight& weight, const Dense& x, const Dense& bias,
                             const ActivationOptions& options, std::set<int>& shared_tilings,
                             const std::function<testing::AssertionResult(const Dense&)>& check) {
-    if constexpr (cuda::kBuilt) {
       cuda::Gpu gpu = cuda::gpu(0);
       gpu.sms = 5;
       Buffer workspace(8 << 20, device());
       workspace.fill(0xFF);
       const OwnedPacked packed = pack_on(device(), weight);
-      const PrefillProblem problem =
-          prefill_problem({.weight = packed.weight, .x = x.view(), .activations = options}, GetParam());
+      const cuda::PrefillProblem problem =
+          cuda::prefill_problem({.weight = packed.weight, .x = x.view(), .activations = options}, GetParam());
       for (const auto& plan : prefill_candidates(problem, gpu)) {
         if (plan.share > 0) shared_tilings.insert(plan.tiling);
         const Dense y = run(packed.weight, x, &bias, [&](LinearArgs args) {
           args.activations = options;
-          const StagedOperands staged(args, GetParam());
+          const StagedOperands staged(args, cuda::row_of(GetParam()));
           ASSERT_LE(staged.bytes() + plan.workspace_bytes, workspace.size());
           cuda::prefill_linear(std::array{staged.prepare(args, workspace.data())}, plan,
                                workspace.data() + staged.bytes());
@@ -99,12 +56,11 @@ class Fp8 : public Linear {
         ASSERT_TRUE(check(y)) << name(weight.shape.format) << ", " << name(options.mode) << ", tiling "
                               << plan.tiling << ", shares of " << plan.share;
       }
-    }
   }
 };
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Fp8, testing::Values(Kernel::prefill_fp8),
-                         [](const auto& info) { return std::string(name(info.param)); });
+                         kernel_name);
 
 TEST_P(Fp8, EveryPairOnRandomShapes) {
   Rng rng(3);

@@ -1,0 +1,25 @@
+// What the operations need to know of a kernel. Each back end extends this to the rows of its own table.
+#pragma once
+
+#include "backend/product.h"
+#include "formats/input.h"
+
+namespace nybble {
+
+struct KernelTraits {
+  Kernel id;
+  InputForm form = InputForm::wide;          // In which it takes a quantised input.
+  bool (*can_read)(const Matrix&) = nullptr;  // Null if any plain input will do. Others are copied first.
+  bool rounds_weight = false;                // For w8a8. The other kernels get a rounded copy.
+
+  // Up to so many tokens, one launch can take several parts; apply an Epilogue; and finish a split norm.
+  int64_t joined_tokens = 0, epilogue_tokens = 0, split_norm_tokens = 0;
+
+  /// The weight that the kernel reads.
+  WeightShape weight_for(const LinearArgs& args) const {
+    const WeightShape& shape = args.weight.shape;
+    return nybble::rounds_weight(args) && !rounds_weight ? WeightShape{Format::fp8, shape.rows, shape.cols} : shape;
+  }
+};
+
+}  // namespace nybble

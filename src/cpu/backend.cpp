@@ -1,0 +1,90 @@
+#include "cpu/backend.h"
+
+#include <omp.h>
+
+#include <cstdlib>
+
+#include "backend/prologue.h"
+#include "cpu/operations.h"
+#include "formats/slices.h"
+
+namespace nybble::cpu {
+namespace {
+
+class CpuBackend final : public Backend {
+ public:
+  std::string describe(const Device& /*device*/) const override {
+    return formatted("CPU, {} threads", omp_get_max_threads());
+  }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes, const Device& /*device*/) const override {
+    void* memory = nullptr;
+    if (posix_memalign(&memory, 256, bytes) != 0) fail("could not allocate {} bytes", bytes);
+    return {static_cast<std::byte*>(memory), std::free};
+  }
+
+  void fill(void* data, int byte, size_t bytes, const Device& /*device*/) const override { std::memset(data, byte, bytes); }
+
+  void copy(void* to, const void* from, size_t bytes, const Device& /*device*/) const override { std::memcpy(to, from, bytes); }
+
+  void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& /*device*/) const override {
+    for (int64_t row = 0; row < from.rows; ++row)
+      std::memcpy(element_address(to, row, 0), element_address(from, row, 0), from.cols * size_of(from.dtype));
+  }
+
+  void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces, const Device& /*device*/) const override {
+    cpu::run_pass(pass, rows, pieces);
+  }
+
+  size_t input_alignment() const override { return 16; }
+
+  void quantize_input(const InputQuantizer& quantizer, const Device& device) const override {
+    clear_for(quantizer, device);
+    cpu::quantize_input(quantizer);
+  }
+
+  /// The values are stored first, and then quantised.
+  void run_prologue(const Prologue& given, Arena arena, const Device& device) const override {
+    Prologue job = given;
+    std::vector<InputQuantizer> quantizers;
+    for (Target& target : std::span(job.targets, job.count)) {
+      if (!target.is_quantized()) continue;
+      MutableMatrix& values = job.values_of(target);
+      if (values.data == nullptr) values = arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
+      quantizers.emplace_back(std::exchange(target.quantizer, {})).x = values;
+    }
+    if (!arena.is_live()) return;
+    produce(job);
+    for (const InputQuantizer& quantizer : quantizers) quantize_input(quantizer, device);
+  }
+
+  const KernelTraits& choose_kernel(const LinearArgs& args) const override {
+    return cpu::choose_kernel(args.kernel, features());
+  }
+
+  size_t workspace_bytes(Products parts, Kernel /*kernel*/) const override { return cpu::workspace_bytes(parts[0]); }
+
+  /// No CPU kernel joins parts or has an epilogue.
+  void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue /*epilogue*/, const Fusion& /*fusion*/) const override {
+    linear(parts[0], cpu::choose_kernel(kernel, features()), reinterpret_cast<float*>(workspace));
+  }
+
+  void multiply_dense(const DenseProduct& product, Arena arena, const Device& /*device*/) const override {
+    if (arena.is_live()) add_dense_product(product.x, product.weight, product.addend, product.y);
+  }
+
+  void append_to_cache(const Attention& attention, const Device& /*device*/) const override { cpu::append_to_cache(attention); }
+
+  void attend(const Attention& attention, bool /*batch_invariant*/, std::byte* /*scratch*/, const Device& /*device*/) const override {
+    cpu::attend(attention);
+  }
+};
+
+}  // namespace
+
+const Backend& backend() {
+  static const CpuBackend kBackend;
+  return kBackend;
+}
+
+}  // namespace nybble::cpu

@@ -1,0 +1,26 @@
+// The work behind the CPU's back end.
+#pragma once
+
+#include "backend/backend.h"
+#include "cpu/kernels.h"
+
+namespace nybble::cpu {
+
+void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces);
+
+/// The maximum must be zero, if it is measured.
+void quantize_input(const InputQuantizer& quantizer);
+
+/// It quantises nothing: every target must have values.
+void produce(const Prologue& job);
+
+size_t workspace_bytes(const LinearArgs& args);
+void linear(const Product& args, const CpuKernel& kernel, float* workspace);
+
+float dot(const float* a, const float* b, int64_t count);
+void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y);
+
+void append_to_cache(const Attention& attention);
+void attend(const Attention& attention);
+
+}  // namespace nybble::cpu

@@ -1,0 +1,102 @@
+#include "cuda/backend.h"
+
+#include "cuda/attention/launch.h"
+#include "cuda/experts/launch.h"
+#include "cuda/linear/launch.h"
+#include "cuda/plan/kernels.h"
+#include "cuda/produce/launch.h"
+#include "cuda/produce/prologue.h"
+#include "cuda/runtime/blas.h"
+#include "cuda/runtime/runtime.h"
+
+namespace nybble::cuda {
+namespace {
+
+const Gpu& gpu_of(const Device& device) { return gpu(device.cuda_index); }
+
+class CudaBackend final : public Backend {
+ public:
+  std::string describe(const Device& device) const override { return gpu_of(device).name; }
+
+  void check_type(DType dtype) const override { cuda::check_type(dtype); }
+
+  void check_mode(Activations mode) const override {
+    if (mode == Activations::int8) fail("activations int8 expect the CPU, found a GPU");
+  }
+
+  std::shared_ptr<std::byte> allocate(size_t bytes, const Device& device) const override {
+    return {static_cast<std::byte*>(cuda::allocate(bytes, device)), release};
+  }
+
+  void fill(void* data, int byte, size_t bytes, const Device& device) const override { cuda::fill(data, byte, bytes, device); }
+
+  void copy(void* to, const void* from, size_t bytes, const Device& device) const override { cuda::copy(to, from, bytes, device); }
+
+  void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& device) const override { cuda::copy_rows(to, from, device); }
+
+  std::shared_ptr<const void> capture(const Device& device) const override { return cuda::capture(device); }
+
+  void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces, const Device& device) const override {
+    cuda::run_pass(pass, rows, pieces, device);
+  }
+
+  InputForm shared_form(Activations mode, const Device& device) const override { return cuda::shared_form(mode, gpu_of(device)); }
+
+  size_t input_alignment() const override { return 256; }
+
+  void quantize_input(const InputQuantizer& quantizer, const Device& device) const override {
+    clear_for(quantizer, device);
+    cuda::quantize_input(quantizer, device);
+  }
+
+  void run_prologue(const Prologue& job, Arena arena, const Device& device) const override { cuda::run_prologue(*this, job, arena, device); }
+
+  const KernelTraits& choose_kernel(const LinearArgs& args) const override { return row_of(cuda::choose_kernel(args, gpu_of(args.device))); }
+
+  int widest_spread(const LinearArgs& args) const override { return cuda::widest_spread(args, gpu_of(args.device)); }
+
+  size_t workspace_bytes(Products parts, Kernel kernel) const override { return cuda::workspace_bytes(parts, kernel); }
+
+  void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue epilogue, const Fusion& fusion) const override {
+    cuda::multiply(parts, kernel, workspace, epilogue, fusion);
+  }
+
+  void multiply_dense(const DenseProduct& product, Arena arena, const Device& device) const override {
+    constexpr size_t kBlasBytes = 4 << 20;
+    if (product.batch_invariant)
+      fail("a dense weight or a correction cannot be batch-invariant on a GPU: cuBLASLt orders its own sums");
+    const std::span workspace(arena.take(kBlasBytes), kBlasBytes);
+    if (arena.is_live()) add_dense_product(product.x, product.weight, product.addend, product.y, workspace, device);
+  }
+
+  bool run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena) const override {
+    cuda::run_experts(args, ids, arena);
+    return true;
+  }
+
+  void append_to_cache(const Attention& attention, const Device& device) const override { cuda::append_to_cache(attention, device); }
+
+  std::byte* begin_step(const AttentionShape& shape, int64_t tokens, bool batch_invariant, Arena& arena, const Device& device) const override {
+    const size_t bytes = plan_attention(shape, tokens, batch_invariant, gpu_of(device)).mailbox_bytes;
+    std::byte* mailboxes = arena.take(bytes);
+    // No kernel starts before this, so attention may also read the positions and the cache early.
+    if (arena.is_live()) fill(mailboxes, 0xFF, bytes, device);
+    return mailboxes;
+  }
+
+  void attend(const Attention& attention, bool batch_invariant, std::byte* scratch, const Device& device) const override {
+    cuda::attend(attention, plan_attention(attention, attention.qkv.rows, batch_invariant, gpu_of(device)), scratch, device);
+  }
+};
+
+}  // namespace
+
+int device_count() { return visible_devices(); }
+
+const Backend& backend(int index) {
+  static const CudaBackend kBackend;
+  gpu(index);
+  return kBackend;
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,32 @@
+// The launchers for experts.
+#pragma once
+
+#include "backend/grouped.h"
+#include "cuda/plan/experts.h"
+
+namespace nybble {
+class Arena;
+}
+
+namespace nybble::cuda {
+
+/// At most kMaxDecodePairs pairs, which it sorts by itself. It lets the next launch start only once its own
+/// input has come. So that launch may read the ids early, and fetch its weights: `follows_decode` says so.
+void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool follows_decode,
+                    const Device& device);
+
+/// The same for one token, on Hopper. Down takes the routing's weights, and its y is the weighted sum.
+void token_experts(const GroupedProduct& product, const Matrix& weights, const DecodePlan& plan,
+                   const Device& device);
+
+/// prefill_experts() and mma_experts() take their pairs from these tables.
+void sort_pairs(const PairIds& ids, const GroupTables& tables, const Device& device);
+void prefill_experts(const GroupedProduct& product, const GroupTables& tables, Loop loop,
+                     const Device& device);
+
+void mix_experts(const Mixture& mixture, bool follows_decode, const Device& device);
+
+/// All the launches of one call.
+void run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena);
+
+}  // namespace nybble::cuda

@@ -1,0 +1,14 @@
+// The steps of linear() that fused layers share.
+#pragma once
+
+#include "backend/kernel.h"
+
+namespace nybble {
+
+/// Throws unless the call's shapes and types are right.
+const KernelTraits& checked_kernel(const LinearArgs& args);
+
+/// Several parts make one launch.
+void multiply(Products parts, const KernelTraits& kernel, std::byte* workspace, Epilogue epilogue = Epilogue::none, const Fusion& fusion = {});
+
+}  // namespace nybble
