@@ -60,7 +60,7 @@ void sweep(const WeightShape& shape, Activations mode, const std::vector<int64_t
     linear(args, workspace.span());
     const std::vector<uint16_t> expected = tail_of(y, device);
     args.kernel = mode == Activations::automatic ? Kernel::prefill_sm90 : Kernel::prefill_fp8;
-    const StagedOperands staged(args, cuda::row_of(args).kernel);
+    const StagedOperands staged(args, cuda::row_of(args.kernel));
     Product product = staged.prepare(args, workspace.data());
     const cuda::PrefillProblem problem = cuda::prefill_problem(args, args.kernel);
     const cuda::PrefillPlan chosen = plan_prefill(problem, gpu);

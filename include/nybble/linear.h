@@ -90,7 +90,8 @@ struct LinearPlan {
   size_t workspace_bytes;
 };
 
-/// Checks shapes and types, and says how linear() would run. It looks at no data, and does nothing on the device.
+/// Checks shapes and types, and says how linear() would run. It looks at no data, and does nothing on the
+/// device.
 LinearPlan plan_linear(const LinearArgs& args);
 
 /// `workspace` is device memory of at least the planned size, with any contents and alignment. On a GPU the

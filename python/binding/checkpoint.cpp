@@ -1,12 +1,12 @@
 // Checkpoints for Python: reading them into tensors, and writing a model's packed layers.
 #include <algorithm>
 
-#include "checkpoint/layers/dense.h"
 #include "checkpoint/dialects/dialect.h"
-#include "checkpoint/layers/runnable.h"
-#include "checkpoint/layers/names.h"
-#include "checkpoint/layers/storage.h"
 #include "checkpoint/jobs/verify.h"
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/names.h"
+#include "checkpoint/layers/runnable.h"
+#include "checkpoint/layers/storage.h"
 #include "formats/format.h"
 #include "layers.h"
 #include "quant/pack_transform.h"

@@ -9,7 +9,7 @@
 #include "formats/format.h"
 #include "nybble/nybble.h"
 #include "ops/buffer.h"
-#include "quant/comfy_rule.h"
+#include "ops/weights/comfy_rule.h"
 #include "quant/search.h"
 #include "support/fail.h"
 

@@ -4,9 +4,9 @@
 
 #include <span>
 
+#include <utility>
 #include "formats/elements.h"
 #include "support/fail.h"
-#include <utility>
 
 namespace nybble {
 

@@ -1,8 +1,8 @@
 // One block's attention as the kernels see it.
 #pragma once
 
-#include "nybble/decoder.h"
 #include "backend/prologue.h"
+#include "nybble/decoder.h"
 
 namespace nybble {
 

@@ -1,7 +1,7 @@
 // What a kind of device has to provide. The operations check their arguments, and then call only this.
 //
-// Every call takes its Device, and only enqueues work on its stream unless it says otherwise. A call that takes an
-// Arena comes twice: first to measure, when it must launch nothing.
+// Every call takes its Device, and only enqueues work on its stream unless it says otherwise. A call that
+// takes an Arena comes twice: first to measure, when it must launch nothing.
 #pragma once
 
 #include <memory>
@@ -58,7 +58,9 @@ class Backend {
   // ---- Before a product ----
 
   /// What the fastest kernel for a mode takes, and the alignment of its memory.
-  virtual InputForm shared_form(Activations /*mode*/, const Device& /*device*/) const { return InputForm::wide; }
+  virtual InputForm shared_form(Activations /*mode*/, const Device& /*device*/) const {
+    return InputForm::wide;
+  }
   virtual size_t input_alignment() const = 0;
 
   virtual void quantize_input(const InputQuantizer& quantizer, const Device& device) const = 0;
@@ -78,7 +80,9 @@ class Backend {
   virtual void multiply_dense(const DenseProduct& product, Arena arena, const Device& device) const = 0;
 
   /// False if there are no kernels for experts. They then go through linear() in turn.
-  virtual bool run_experts(const ExpertsArgs& /*args*/, const PairIds& /*ids*/, Arena /*arena*/) const { return false; }
+  virtual bool run_experts(const ExpertsArgs& /*args*/, const PairIds& /*ids*/, Arena /*arena*/) const {
+    return false;
+  }
 
   // ---- Attention. Both calls store the tokens' keys and values. ----
 
@@ -86,9 +90,12 @@ class Backend {
   virtual void append_to_cache(const Attention& attention, const Device& device) const = 0;
 
   /// Comes before all other work of a step, and returns the scratch memory that its calls of attend() share.
-  virtual std::byte* begin_step(const AttentionShape& /*shape*/, int64_t /*tokens*/, bool /*batch_invariant*/, Arena& /*arena*/,
-                                const Device& /*device*/) const { return nullptr; }
-  virtual void attend(const Attention& attention, bool batch_invariant, std::byte* scratch, const Device& device) const = 0;
+  virtual std::byte* begin_step(const AttentionShape& /*shape*/, int64_t /*tokens*/, bool /*batch_invariant*/,
+                                Arena& /*arena*/, const Device& /*device*/) const {
+    return nullptr;
+  }
+  virtual void attend(const Attention& attention, bool batch_invariant, std::byte* scratch,
+                      const Device& device) const = 0;
 
   /// Zeros what a quantiser's kernels take to be zero.
   void clear_for(const InputQuantizer& quantizer, const Device& device) const;

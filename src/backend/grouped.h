@@ -5,9 +5,9 @@
 // pairs are never written.
 #pragma once
 
+#include "backend/prologue.h"
 #include "formats/packed.h"
 #include "nybble/experts.h"
-#include "backend/prologue.h"
 
 namespace nybble {
 

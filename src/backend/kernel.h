@@ -8,9 +8,9 @@ namespace nybble {
 
 struct KernelTraits {
   Kernel id;
-  InputForm form = InputForm::wide;          // In which it takes a quantised input.
+  InputForm form = InputForm::wide;           // In which it takes a quantised input.
   bool (*can_read)(const Matrix&) = nullptr;  // Null if any plain input will do. Others are copied first.
-  bool rounds_weight = false;                // For w8a8. The other kernels get a rounded copy.
+  bool rounds_weight = false;                 // For w8a8. The other kernels get a rounded copy.
 
   // Up to so many tokens, one launch can take several parts; apply an Epilogue; and finish a split norm.
   int64_t joined_tokens = 0, epilogue_tokens = 0, split_norm_tokens = 0;
@@ -18,7 +18,8 @@ struct KernelTraits {
   /// The weight that the kernel reads.
   WeightShape weight_for(const LinearArgs& args) const {
     const WeightShape& shape = args.weight.shape;
-    return nybble::rounds_weight(args) && !rounds_weight ? WeightShape{Format::fp8, shape.rows, shape.cols} : shape;
+    return nybble::rounds_weight(args) && !rounds_weight ? WeightShape{Format::fp8, shape.rows, shape.cols}
+                                                         : shape;
   }
 };
 

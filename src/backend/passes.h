@@ -19,9 +19,9 @@ struct InEveryFormat {
 
 struct AnyPass {
   InEveryFormat<PackAtomsPass, UnpackPass, FeedbackPass>::With<
-      MeasurePass, QuantizePass, SearchPass<Format::nvfp4>, SearchPass<Format::mxfp4>, DequantizePass, ComparePass, PackRowsPass,
-      WidenInputPass, RepeatRowPass, GatingPass, FoldWeightPass, NativeWeightPass<Format::nvfp4>,
-      NativeWeightPass<Format::mxfp8>>
+      MeasurePass, QuantizePass, SearchPass<Format::nvfp4>, SearchPass<Format::mxfp4>, DequantizePass,
+      ComparePass, PackRowsPass, WidenInputPass, RepeatRowPass, GatingPass, FoldWeightPass,
+      NativeWeightPass<Format::nvfp4>, NativeWeightPass<Format::mxfp8>>
       pass;
 };
 

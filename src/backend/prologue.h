@@ -1,5 +1,5 @@
-// A prologue is all that comes before a product: a producer, and for each target a transform and a quantiser. The
-// CPU and the GPU share its arithmetic.
+// A prologue is all that comes before a product: a producer, and for each target a transform and a quantiser.
+// The CPU and the GPU share its arithmetic.
 #pragma once
 
 #include "formats/transform.h"
@@ -27,7 +27,9 @@ struct Prologue {
   uint64_t* maximum;  // If given, produce_by_token() raises it to the bits of the result's finite_max().
 
   /// Where a target's values go, or could go, before they are quantised.
-  MutableMatrix& values_of(Target& target) { return target.transform.data != nullptr ? target.values : plain; }
+  MutableMatrix& values_of(Target& target) {
+    return target.transform.data != nullptr ? target.values : plain;
+  }
 
   /// Whether every row of every matrix is whole chunks of 16 bytes.
   bool is_aligned() const {

@@ -1,6 +1,5 @@
 #include "bench/bench.h"
 
-
 #include <algorithm>
 
 #include "bench/harness.h"
@@ -140,9 +139,7 @@ Subject parse_subject(std::string_view text) {
                                                    : parse_activations(text.substr(colon + 1))};
 }
 
-std::string describe(const Device& device) {
-  return backend_of(device).describe(device);
-}
+std::string describe(const Device& device) { return backend_of(device).describe(device); }
 
 void run(const Request& request, const Device& device, const Sink& sink) {
   const LayerBench bench(request, device, sink);

@@ -7,7 +7,7 @@
 
 #include "bench/random.h"
 #include "ops/backends.h"
-#include "ops/weight.h"
+#include "ops/weights/weight.h"
 #if NYBBLE_CUDA
 #include "cuda/runtime/runtime.h"
 #endif

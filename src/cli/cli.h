@@ -1,47 +1,71 @@
-// The `nybble` command, as a function: the native program and the Python package both run this.
+// The commands that work on files. The native program runs them as they are parsed. The Python one first
+// turns hub names into paths, and does the part of `quantize` that needs PyTorch.
 #pragma once
 
-#include <functional>
-#include <string>
-#include <vector>
+#include <variant>
 
-namespace nybble {
-struct Plan;
-struct Prepared;
-}  // namespace nybble
+#include "checkpoint/jobs/quantize.h"
 
 namespace nybble::cli {
 
-struct QuantizeRequest {
-  std::string source, method = "search", text, device = "auto";
-  std::string scaling_report, learned_rounding;
+/// The arguments of any command, as typed. Those that it does not have keep these values.
+struct Command {
+  std::string name, source, revision, destination;
+  ReadOptions reading;
+  bool overwrite = false, json = false;
+  std::string format, dialect, device = "auto";
+
+  // quantize
+  std::string policy, activations, method = "search", report, text, scaling_report, learned_rounding;
+  std::vector<std::string> ignore;
   int tokens = 0;  // Zero suits them to the model.
-  double budget = 0;
+
+  bool requantize = false;                  // convert
+  std::string original, original_revision;  // verify
+
+  // bench
+  std::vector<std::string> layers, formats{"nvfp4", "mxfp4", "mxfp8", "fp8"};
+  std::vector<int64_t> batches{1, 16};
+  std::string kernel = "automatic";
 };
 
-struct GenerateRequest {
-  std::string model, prompt;
-  std::string device = "auto";
-  int max_new_tokens = 128;
-  bool raw = false;
+/// For arguments that do not go together, which is exit code 2.
+class UsageError : public Error {
+ public:
+  using Error::Error;
 };
 
-struct EvalRequest {
-  std::string model, original, text, plot;
-  std::string device = "auto", activations = "auto";
-  int tokens = 8192, context = 512;
-  bool by_layer = true, json = false;
+/// `arguments` leaves out the program's name. After help or bad usage, which it prints, the result is the
+/// exit code.
+std::variant<Command, int> parse(std::vector<std::string> arguments);
+
+/// `quantize` in two steps, so that a caller can do its own part of the plan in between.
+class Quantization {
+ public:
+  /// It refuses all that it can before any work is done.
+  explicit Quantization(Command command);
+
+  const Plan& plan() const { return plan_; }
+  double budget() const { return policy_.budget(); }
+  bool runs_model() const { return command_.method == "calibrated" || budget() > 0; }
+  bool needs_pytorch() const;
+
+  void finish(const Prepared& prepared) const;
+
+ private:
+  Command command_;
+  Policy policy_;
+  Checkpoint source_;
+  Plan plan_;
 };
 
-/// What Python adds. The native program leaves these empty. They report bad input by throwing.
-struct Extensions {
-  std::function<std::string(const std::string&)> resolve_source;   // A hub name to a local path.
-  std::function<Prepared(const QuantizeRequest&, Plan&)> prepare;  // A budget changes the plan's recipes.
-  std::function<void(const GenerateRequest&)> generate;
-  std::function<void(const EvalRequest&)> evaluate;
-};
+/// Throws for bad input.
+void run(const Command& command);
 
-/// Returns 0 on success, 1 for bad input and 2 for bad usage. `arguments` leaves out the program's name.
-int run(std::vector<std::string> arguments, const Extensions& extensions = {});
+/// Keeps a closed stdout or stderr, and a limit on file sizes, from ending the process.
+void prepare_process();
+
+/// The native program. Returns 0 on success, 1 for bad input and 2 for bad usage.
+int run_program(std::vector<std::string> arguments);
 
 }  // namespace nybble::cli

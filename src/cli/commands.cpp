@@ -1,0 +1,178 @@
+// What each command does. What it prints is in report.cpp.
+#include <fcntl.h>
+
+#include <algorithm>
+#include <csignal>
+
+#include "checkpoint/jobs/convert.h"
+#include "checkpoint/write/destination.h"
+#include "checkpoint/write/output.h"
+#include "cli/cli.h"
+#include "cli/report.h"
+
+namespace nybble::cli {
+namespace {
+
+[[noreturn]] void needs_python(std::string_view what) {
+  throw UsageError(formatted("{}: use the `nybble` command that pip installs", what));
+}
+
+RewriteOptions options_for(const Command& command) {
+  return {.dialect = command.dialect,
+          .overwrite = command.overwrite,
+          .search = command.method != "rtn",
+          .reports = !command.report.empty(),
+          .progress = progress_on_stderr()};
+}
+
+Policy policy_for(const Command& command) {
+  Recipe defaults{command.format.empty() ? Format::nvfp4 : parse_format(command.format)};
+  if (!command.activations.empty()) defaults.activations = parse_activations(command.activations);
+  const Policy policy = command.policy.empty() ? Policy(defaults) : Policy::load(command.policy, defaults);
+  const bool runs_model = command.method == "calibrated" || policy.budget() > 0;
+  if (!runs_model && (!command.text.empty() || command.tokens > 0))
+    throw UsageError("--text and --tokens: only --method calibrated and a budget read a text");
+  if (runs_model && (!command.scaling_report.empty() || !command.learned_rounding.empty()))
+    throw UsageError(
+        "--scaling-report and --learned-rounding: they take the place of calibration and a budget");
+  return policy;
+}
+
+/// The report may go into the new checkpoint's folder.
+void check_report_path(const Command& command, const Checkpoint& source) {
+  const fs::path report = command.report, folder = fs::absolute(report).parent_path();
+  if (fs::is_directory(report) ||
+      !(resolved(folder) == resolved(command.destination) || fs::is_directory(folder)))
+    fail("{}: expected a file in a folder that exists for the report", command.report);
+  check_is_no_checkpoint_file(report, command.destination);
+
+  std::vector<fs::path> inputs{command.policy, command.text, command.scaling_report,
+                               source.folder / "config.json"};
+  for (const fs::path& name : companions_of(source).files) inputs.push_back(source.folder / name);
+  for (const auto& [name, file] : source.shards) inputs.push_back(source.folder / name);
+  std::error_code absent;
+  if (std::ranges::any_of(inputs,
+                          [&](const fs::path& input) { return fs::equivalent(input, report, absent); }))
+    fail("{}: expected a file for the report that this command does not read", command.report);
+}
+
+void convert(const Command& command) {
+  const std::string& target = command.dialect;
+  const bool plain = target == "bf16" || target == "f32";
+  if (plain && !command.format.empty()) throw UsageError("--format: plain weights have none");
+  const Checkpoint source(command.source, command.reading);
+  print_warnings(source.warnings);
+  if (plain) {
+    const DType dtype = target == "f32" ? DType::f32 : DType::bf16;
+    return print_summary(dequantize_checkpoint(source, command.destination, dtype, options_for(command)),
+                         target, command.destination);
+  }
+  Conversion conversion{.requantize = command.requantize};
+  if (!command.format.empty()) conversion.format = parse_format(command.format);
+  const RewriteSummary summary =
+      convert_checkpoint(source, command.destination, conversion, options_for(command));
+  print_warnings(suspicions(Checkpoint(command.destination)));
+  print_summary(summary, target, command.destination);
+}
+
+void verify_source(const Command& command) {
+  const Checkpoint source(command.source, command.reading);
+  const auto original = command.original.empty() ? nullptr : std::make_unique<Checkpoint>(command.original);
+  const Verdict verdict = verify(source, original.get(), options_for(command));
+  print_verdict(source, verdict, command.json);
+  if (!verdict.faults.empty()) fail("{}: expected no fault, found {}", command.source, verdict.faults.size());
+}
+
+void time_layers(const Command& command) {
+  const bool gpu = command.device == "cuda" || (command.device == "auto" && cuda_device_count() > 0);
+  std::vector<std::string> layers = command.layers;
+  if (layers.empty()) layers = gpu ? std::vector<std::string>{"4B", "70B"} : std::vector<std::string>{"4B"};
+  std::vector<bench::Request> requests;
+  for (const bench::Layer& layer : bench::kLayers) {
+    if (std::ranges::count(layers, layer.name) == 0) continue;
+    bench::Request& request =
+        requests.emplace_back(bench::Request{layer, {}, command.batches, parse_kernel(command.kernel)});
+    for (const std::string& format : command.formats)
+      request.subjects.push_back(bench::parse_subject(format));
+  }
+  print_bench(requests, gpu ? Device::cuda() : Device::cpu(), command.json);
+}
+
+void quantize_source(const Command& command) {
+  const Quantization job(command);
+  if (job.needs_pytorch()) needs_python("calibration, budgets, options and S2-Pro's files");
+  job.finish({});
+}
+
+}  // namespace
+
+Quantization::Quantization(Command command)
+    : command_(std::move(command)),
+      policy_(policy_for(command_)),
+      source_(command_.source, command_.reading),
+      plan_(plan_quantization(source_, policy_, command_.ignore, command_.dialect)) {
+  if (!command_.report.empty()) check_report_path(command_, source_);
+  if (!needs_pytorch()) return;
+  check_destination(source_, command_.destination, command_.overwrite);
+  source_.check_plain_values();
+  if (runs_model() && source_.has_file("adapter_config.json"))
+    fail(
+        "{}: expected a model without an adapter to measure, found adapter_config.json: merge it, or move it "
+        "away",
+        command_.source);
+  if (budget() > 0 && !command_.dialect.empty() &&
+      std::ranges::count(find_dialect(command_.dialect).formats, Format::fp8) == 0)
+    fail("expected a dialect that has fp8 for a budget, found {}", command_.dialect);
+}
+
+bool Quantization::needs_pytorch() const {
+  return runs_model() || !command_.scaling_report.empty() || !command_.learned_rounding.empty() ||
+         std::ranges::any_of(plan_.layers,
+                             [](const PlannedLayer& layer) { return layer.recipe.has_options(); });
+}
+
+void Quantization::finish(const Prepared& prepared) const {
+  const RewriteSummary summary =
+      quantize_checkpoint(source_, command_.destination, plan_, prepared, options_for(command_));
+  std::vector<std::string_view> formats;
+  for (const Format format : summary.formats) formats.push_back(name(format));
+  print_summary(summary, formatted("{}", fmt::join(formats, " and ")), command_.destination);
+  if (!command_.report.empty()) write_report(summary, command_.report);
+}
+
+void run(const Command& command) {
+  static const std::map<std::string, void (*)(const Command&)> kCommands{
+      {"quantize", quantize_source},
+      {"convert", convert},
+      {"inspect", [](const Command& c) { print_inspection(Checkpoint(c.source, c.reading), c.json); }},
+      {"verify", verify_source},
+      {"bench", time_layers}};
+  if (!kCommands.contains(command.name)) needs_python(command.name);
+  kCommands.at(command.name)(command);
+}
+
+void prepare_process() {
+  std::signal(SIGPIPE, SIG_IGN), std::signal(SIGXFSZ, SIG_IGN);  // The write then fails instead.
+  // Or the next file to be opened would take a closed one's number, and be printed into.
+  for (int descriptor = 0; descriptor <= 2; ++descriptor) {
+    if (fcntl(descriptor, F_GETFD) < 0) open("/dev/null", O_RDWR);
+  }
+}
+
+int run_program(std::vector<std::string> arguments) {
+  prepare_process();
+  try {
+    const std::variant<Command, int> parsed = parse(std::move(arguments));
+    const auto* command = std::get_if<Command>(&parsed);
+    if (command == nullptr) return std::get<int>(parsed);
+    if (!command->revision.empty() || !command->original_revision.empty())
+      needs_python("hub names and their revisions");
+    run(*command);
+    return 0;
+  } catch (const std::exception& error) {
+    remark("nybble: {}", error.what());
+    return dynamic_cast<const UsageError*>(&error) != nullptr ? 2 : 1;
+  }
+}
+
+}  // namespace nybble::cli

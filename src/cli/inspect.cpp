@@ -49,24 +49,24 @@ struct Inspection {
   std::map<std::array<std::string, 3>, Tally> groups;  // By name, format and details.
   Tally total, quantised;
   size_t memory = 0;  // Once loaded, with the weights packed.
-  std::set<std::string> obstacles;
+  std::set<std::string> unsupported;
 
   explicit Inspection(const Checkpoint& checkpoint) {
     std::set<std::string> shared;
     for (const Layer& layer : checkpoint.layers) {
-      Tally& group =
-          groups[{pattern_of(layer.module), std::string(name(layer.shape.format)), details_of(layer)}];
+      Tally& group = groups[{printable(pattern_of(layer.module)), std::string(name(layer.shape.format)),
+                             details_of(layer)}];
       for (Tally* tally : {&group, &quantised, &total}) tally->add(layer.elements(), layer.bytes());
       memory += layer.matrices() * weight_sizes(layer.shape).packed;
       memory += running_bytes(layer, shared);
       if (layer.has(Part::bias)) add_plain(layer[Part::bias]);
-      if (const std::string obstacle = layer.why_unsupported(); !obstacle.empty()) obstacles.insert(obstacle);
+      if (const std::string reason = layer.why_unsupported(); !reason.empty()) unsupported.insert(reason);
     }
     for (const auto& [name, tensor] : checkpoint.plain) add_plain(tensor);
   }
 
   void add_plain(const Tensor& tensor) {
-    for (Tally* tally : {&groups[{pattern_of(tensor.name), tensor.dtype, ""}], &total})
+    for (Tally* tally : {&groups[{printable(pattern_of(tensor.name)), tensor.dtype, ""}], &total})
       tally->add(tensor.elements(), tensor.bytes());
     memory += tensor.bytes();
   }
@@ -80,31 +80,33 @@ void print_inspection(const Checkpoint& checkpoint, bool json) {
   if (json) {
     Json out{{"dialect", checkpoint.dialect}, {"files", checkpoint.shards.size()},
              {"total", found.total.json()},   {"quantized", found.quantised.json()},
-             {"memory_bytes", found.memory},  {"cannot_run", found.obstacles},
+             {"memory_bytes", found.memory},  {"cannot_run", found.unsupported},
              {"warnings", warnings},          {"groups", Json::array()}};
     for (const auto& [key, tally] : found.groups) {
       out["groups"]
           .emplace_back(tally.json())
           .update({{"name", key[0]}, {"format", key[1]}, {"details", key[2]}});
     }
-    return fmt::print("{}\n", out.dump(2));
+    return print_json(out);
   }
   size_t width = 9;
   for (const auto& [key, tally] : found.groups) width = std::max(width, key[0].size());
   const auto row = [&](const std::array<std::string, 3>& key, const Tally& tally) {
-    fmt::print("{:{}}  {:10} {:5} {:15} {:>10} {:6.2f}{}\n", key[0], width, key[1], tally.count,
-               tally.parameters, size_text(tally.bytes), tally.bits(), key[2].empty() ? "" : "  " + key[2]);
+    result("{:{}}  {:10} {:5} {:15} {:>10} {:6.2f}{}", key[0], width, key[1], tally.count, tally.parameters,
+           size_text(tally.bytes), tally.bits(), key[2].empty() ? "" : "  " + key[2]);
   };
-  fmt::print("dialect: {}\nfiles: {}\nmemory for the weights: {}\n", checkpoint.dialect,
-             checkpoint.shards.size(), size_text(found.memory));
-  if (!found.obstacles.empty())
-    fmt::print("converts, but does not run: it has {}\n", fmt::join(found.obstacles, "; "));
-  fmt::print("\n{:{}}  {:10} {:>5} {:>15} {:>10} {:>6}\n", "name", width, "format", "count", "parameters",
-             "size", "bits");
+  result("dialect: {}", checkpoint.dialect);
+  result("files: {}", checkpoint.shards.size());
+  result("memory for the weights: {}", size_text(found.memory));
+  if (!found.unsupported.empty())
+    result("converts, but does not run: it has {}", fmt::join(found.unsupported, "; "));
+  result("");
+  result("{:{}}  {:10} {:>5} {:>15} {:>10} {:>6}", "name", width, "format", "count", "parameters", "size",
+         "bits");
   for (const auto& [key, tally] : found.groups) row(key, tally);
   if (found.quantised.count > 0) row({"quantised"}, found.quantised);
   row({"total"}, found.total);
-  for (const std::string& warning : warnings) fmt::print("suspicious: {}\n", warning);
+  for (const std::string& warning : warnings) result("suspicious: {}", warning);
 }
 
 }  // namespace nybble::cli

@@ -1,3 +1,3 @@
 #include "cli/cli.h"
 
-int main(int argc, char** argv) { return nybble::cli::run({argv + 1, argv + argc}); }
+int main(int argc, char** argv) { return nybble::cli::run_program({argv + 1, argv + argc}); }

@@ -13,14 +13,23 @@ namespace nybble::cli {
 namespace {
 
 void print_errors(const std::vector<LayerError>& layers) {
-  fmt::print("{:>14} {:>9}  layer\n", "relative error", "cosine");
+  result("{:>14} {:>9}  layer", "relative error", "cosine");
   for (const LayerError& layer : layers) {
-    fmt::print("{:14.3e} {:9.6f}  {}{}\n", layer.relative_error, layer.cosine, layer.module,
-               layer.change.empty() ? "" : " (" + layer.change + ")");
+    result("{:14.3e} {:9.6f}  {}{}", layer.relative_error, layer.cosine, layer.module,
+           layer.change.empty() ? "" : " (" + layer.change + ")");
   }
 }
 
 }  // namespace
+
+void write_out(const std::string& text) {
+  const bool failed = std::fputs(text.c_str(), stdout) < 0 || std::fflush(stdout) != 0;
+  if (failed && errno != EPIPE) fail_system("write", "standard output");
+}
+
+void print_json(const Json& value) {
+  write_out(value.dump(2, ' ', true, Json::error_handler_t::replace) + "\n");
+}
 
 std::string size_text(size_t bytes) {
   const auto value = static_cast<double>(bytes);
@@ -44,18 +53,18 @@ Progress progress_on_stderr() {
   const bool terminal = isatty(STDERR_FILENO) != 0;
   return [terminal, shown = size_t{0}, last_phase = std::string()](std::string_view phase, size_t done,
                                                                    size_t total) mutable {
-    if (total == 1) return fmt::print(stderr, "{}\n", phase);
+    if (total == 1) return remark("{}", phase);
     if (std::exchange(last_phase, phase) != phase) shown = 0;
     const size_t percent = total == 0 ? 100 : done * 100 / total, step = terminal ? 1 : 20;
     if (percent / step == shown / step) return;
     shown = percent;
-    fmt::print(stderr, "{}: {:3}% of {}{}", phase, percent, size_text(total),
-               terminal && percent < 100 ? '\r' : '\n');
+    const char end = terminal && percent < 100 ? '\r' : '\n';
+    std::fputs(formatted("{}: {:3}% of {}{}", phase, percent, size_text(total), end).c_str(), stderr);
   };
 }
 
 void print_warnings(const std::vector<std::string>& warnings) {
-  for (const std::string& warning : warnings) fmt::print(stderr, "warning: {}\n", warning);
+  for (const std::string& warning : warnings) remark("warning: {}", warning);
 }
 
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination) {
@@ -69,18 +78,18 @@ void print_summary(const RewriteSummary& summary, std::string_view format, std::
     for (const auto& [pattern, members] : alike) {
       names.push_back(members.size() == 1 ? members[0] : formatted("{} of {}", members.size(), pattern));
     }
-    fmt::print(stderr, "not quantised ({}): {}\n", reason, fmt::join(names, ", "));
+    remark("not quantised ({}): {}", reason, fmt::join(names, ", "));
   }
   if (!summary.files_left_out.empty()) {
-    fmt::print(stderr, "not copied: {}\n", fmt::join(summary.files_left_out, ", "));
+    remark("not copied: {}", fmt::join(summary.files_left_out, ", "));
   }
-  for (const std::string& note : summary.notes) fmt::print(stderr, "note: {}\n", note);
+  for (const std::string& note : summary.notes) remark("note: {}", note);
   if (!summary.requantised.empty()) {
-    fmt::print("requantised {} of {} layers, which added:\n", summary.requantised.size(), summary.layers);
+    result("requantised {} of {} layers, which added:", summary.requantised.size(), summary.layers);
     print_errors(summary.requantised);
   }
-  fmt::print("{}: {} layers in {}, {} -> {}\n", destination, summary.layers, format,
-             size_text(summary.source_bytes), size_text(summary.written_bytes));
+  result("{}: {} layers in {}, {} -> {}", destination, summary.layers, format,
+         size_text(summary.source_bytes), size_text(summary.written_bytes));
 }
 
 void write_report(const RewriteSummary& summary, const fs::path& path) {
@@ -90,9 +99,9 @@ void write_report(const RewriteSummary& summary, const fs::path& path) {
   file << report.dump(2, ' ', false, Json::error_handler_t::replace) << '\n';
   if (!file.flush()) fail("{}: cannot write the report", path.string());
   const Json& total = report["total"];
-  fmt::print("{}: {:.3f} bits a weight, relative error {:.4f}, least probe cosine {:.5f}\n", path.string(),
-             total.value("bits_per_weight", 0.0), total.value("relative_error", 0.0),
-             total.value("probe_cosine", 0.0));
+  result("{}: {:.3f} bits a weight, relative error {:.4f}, least probe cosine {:.5f}", path.string(),
+         total.value("bits_per_weight", 0.0), total.value("relative_error", 0.0),
+         total.value("probe_cosine", 0.0));
 }
 
 void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool json) {
@@ -107,45 +116,44 @@ void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool js
       out["layers"].push_back(
           {{"name", layer.module}, {"relative_error", layer.relative_error}, {"cosine", layer.cosine}});
     }
-    return fmt::print("{}\n", out.dump(2, ' ', false, Json::error_handler_t::replace));
+    return print_json(out);
   }
   if (!verdict.layers.empty()) print_errors(verdict.layers);
   print_warnings(verdict.warnings);
-  for (const std::string& fault : verdict.faults) fmt::print(stderr, "fault: {}\n", fault);
+  for (const std::string& fault : verdict.faults) remark("fault: {}", fault);
   if (!verdict.faults.empty()) return;
-  fmt::print("ok: {}, {} quantised layers, {} other tensors, {} checksums\n", checkpoint.dialect,
-             checkpoint.layers.size(), checkpoint.plain.size(), checkpoint.checksums.size());
+  result("ok: {}, {} quantised layers, {} other tensors, {} checksums", checkpoint.dialect,
+         checkpoint.layers.size(), checkpoint.plain.size(), checkpoint.checksums.size());
 }
 
 void print_bench(const std::vector<bench::Request>& requests, const Device& device, bool json) {
   Json out{{"device", bench::describe(device)}, {"results", Json::array()}};
   if (!json) {
-    fmt::print("{}; BF16 activations, cold weights, microseconds\n", bench::describe(device));
-    fmt::print("{:5} {:28} {:16} {:>6} {:>9} {:>9} {:>9} {:>9} {:>9} {:>9} {:>7}\n", "layer", "subject",
-               "kernel", "tokens", "qkv", "o", "gate_up", "down", "sum", "chain", "GB/s");
+    result("{}; BF16 activations, cold weights, microseconds", bench::describe(device));
+    result("{:5} {:28} {:16} {:>6} {:>9} {:>9} {:>9} {:>9} {:>9} {:>9} {:>7}", "layer", "subject", "kernel",
+           "tokens", "qkv", "o", "gate_up", "down", "sum", "chain", "GB/s");
   }
   for (const bench::Request& request : requests) {
     for (const bench::Projection& projection : request.layer.projections) {
       out["layers"][request.layer.name].push_back({projection.rows, projection.cols});
     }
-    bench::run(request, device, [&](const bench::Result& result) {
-      const double sum = std::accumulate(result.alone.begin(), result.alone.end(), 0.0);
+    bench::run(request, device, [&](const bench::Result& timing) {
+      const double sum = std::accumulate(timing.alone.begin(), timing.alone.end(), 0.0);
       out["results"].push_back({{"layer", request.layer.name},
-                                {"subject", result.subject},
-                                {"kernel", result.kernel},
-                                {"tokens", result.tokens},
-                                {"bytes", result.bytes},
-                                {"alone_us", result.alone},
+                                {"subject", timing.subject},
+                                {"kernel", timing.kernel},
+                                {"tokens", timing.tokens},
+                                {"bytes", timing.bytes},
+                                {"alone_us", timing.alone},
                                 {"sum_us", sum},
-                                {"chain_us", result.chain}});
+                                {"chain_us", timing.chain}});
       if (json) return;
-      fmt::print("{:5} {:28} {:16} {:6} {:9.1f} {:9.1f} {:9.1f} {:7.0f}\n", request.layer.name,
-                 result.subject, result.kernel, result.tokens, fmt::join(result.alone, " "), sum,
-                 result.chain, result.bytes / sum / 1e3);
-      std::fflush(stdout);
+      result("{:5} {:28} {:16} {:6} {:9.1f} {:9.1f} {:9.1f} {:7.0f}", request.layer.name, timing.subject,
+             timing.kernel, timing.tokens, fmt::join(timing.alone, " "), sum, timing.chain,
+             timing.bytes / sum / 1e3);
     });
   }
-  if (json) fmt::print("{}\n", out.dump(2));
+  if (json) print_json(out);
 }
 
 }  // namespace nybble::cli

@@ -6,6 +6,22 @@
 
 namespace nybble::cli {
 
+/// Throws if stdout cannot take it, unless its reader has gone.
+void write_out(const std::string& text);
+
+/// One line on stdout, and one on stderr. Both escape control characters, and the second never fails.
+template <class... Values>
+void result(fmt::format_string<Values...> format, Values&&... values) {
+  write_out(printable(formatted(format, std::forward<Values>(values)...)) + "\n");
+}
+
+template <class... Values>
+void remark(fmt::format_string<Values...> format, Values&&... values) {
+  std::fputs((printable(formatted(format, std::forward<Values>(values)...)) + "\n").c_str(), stderr);
+}
+
+void print_json(const Json& value);
+
 std::string size_text(size_t bytes);
 
 /// layers.12.mlp becomes layers.*.mlp.

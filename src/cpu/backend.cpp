@@ -23,13 +23,18 @@ class CpuBackend final : public Backend {
     return {static_cast<std::byte*>(memory), std::free};
   }
 
-  void fill(void* data, int byte, size_t bytes, const Device& /*device*/) const override { std::memset(data, byte, bytes); }
+  void fill(void* data, int byte, size_t bytes, const Device& /*device*/) const override {
+    std::memset(data, byte, bytes);
+  }
 
-  void copy(void* to, const void* from, size_t bytes, const Device& /*device*/) const override { std::memcpy(to, from, bytes); }
+  void copy(void* to, const void* from, size_t bytes, const Device& /*device*/) const override {
+    std::memcpy(to, from, bytes);
+  }
 
   void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& /*device*/) const override {
     for (int64_t row = 0; row < from.rows; ++row)
-      std::memcpy(element_address(to, row, 0), element_address(from, row, 0), from.cols * size_of(from.dtype));
+      std::memcpy(element_address(to, row, 0), element_address(from, row, 0),
+                  from.cols * size_of(from.dtype));
   }
 
   void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces, const Device& /*device*/) const override {
@@ -62,10 +67,13 @@ class CpuBackend final : public Backend {
     return cpu::choose_kernel(args.kernel, features());
   }
 
-  size_t workspace_bytes(Products parts, Kernel /*kernel*/) const override { return cpu::workspace_bytes(parts[0]); }
+  size_t workspace_bytes(Products parts, Kernel /*kernel*/) const override {
+    return cpu::workspace_bytes(parts[0]);
+  }
 
   /// No CPU kernel joins parts or has an epilogue.
-  void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue /*epilogue*/, const Fusion& /*fusion*/) const override {
+  void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue /*epilogue*/,
+                const Fusion& /*fusion*/) const override {
     linear(parts[0], cpu::choose_kernel(kernel, features()), reinterpret_cast<float*>(workspace));
   }
 
@@ -73,9 +81,12 @@ class CpuBackend final : public Backend {
     if (arena.is_live()) add_dense_product(product.x, product.weight, product.addend, product.y);
   }
 
-  void append_to_cache(const Attention& attention, const Device& /*device*/) const override { cpu::append_to_cache(attention); }
+  void append_to_cache(const Attention& attention, const Device& /*device*/) const override {
+    cpu::append_to_cache(attention);
+  }
 
-  void attend(const Attention& attention, bool /*batch_invariant*/, std::byte* /*scratch*/, const Device& /*device*/) const override {
+  void attend(const Attention& attention, bool /*batch_invariant*/, std::byte* /*scratch*/,
+              const Device& /*device*/) const override {
     cpu::attend(attention);
   }
 };

@@ -1,4 +1,5 @@
-// The CPU's back end. It runs on OpenMP's threads, which are PyTorch's too, and no result depends on their number.
+// The CPU's back end. It runs on OpenMP's threads, which are PyTorch's too, and no result depends on their
+// number.
 #pragma once
 
 #include "backend/backend.h"

@@ -3,8 +3,8 @@
 #include <array>
 #include <vector>
 
-#include "cpu/operations.h"
 #include "backend/prologue.h"
+#include "cpu/operations.h"
 
 namespace nybble::cpu {
 namespace {

@@ -5,7 +5,9 @@
 namespace nybble::cuda {
 namespace {
 
-[[noreturn]] void refuse(int index) { fail("expected the CPU, found GPU {}: this nybble was built without nvcc", index); }
+[[noreturn]] void refuse(int index) {
+  fail("expected the CPU, found GPU {}: this nybble was built without nvcc", index);
+}
 
 }  // namespace
 

@@ -28,11 +28,17 @@ class CudaBackend final : public Backend {
     return {static_cast<std::byte*>(cuda::allocate(bytes, device)), release};
   }
 
-  void fill(void* data, int byte, size_t bytes, const Device& device) const override { cuda::fill(data, byte, bytes, device); }
+  void fill(void* data, int byte, size_t bytes, const Device& device) const override {
+    cuda::fill(data, byte, bytes, device);
+  }
 
-  void copy(void* to, const void* from, size_t bytes, const Device& device) const override { cuda::copy(to, from, bytes, device); }
+  void copy(void* to, const void* from, size_t bytes, const Device& device) const override {
+    cuda::copy(to, from, bytes, device);
+  }
 
-  void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& device) const override { cuda::copy_rows(to, from, device); }
+  void copy_rows(const MutableMatrix& to, const Matrix& from, const Device& device) const override {
+    cuda::copy_rows(to, from, device);
+  }
 
   std::shared_ptr<const void> capture(const Device& device) const override { return cuda::capture(device); }
 
@@ -40,7 +46,9 @@ class CudaBackend final : public Backend {
     cuda::run_pass(pass, rows, pieces, device);
   }
 
-  InputForm shared_form(Activations mode, const Device& device) const override { return cuda::shared_form(mode, gpu_of(device)); }
+  InputForm shared_form(Activations mode, const Device& device) const override {
+    return cuda::shared_form(mode, gpu_of(device));
+  }
 
   size_t input_alignment() const override { return 256; }
 
@@ -49,15 +57,24 @@ class CudaBackend final : public Backend {
     cuda::quantize_input(quantizer, device);
   }
 
-  void run_prologue(const Prologue& job, Arena arena, const Device& device) const override { cuda::run_prologue(*this, job, arena, device); }
+  void run_prologue(const Prologue& job, Arena arena, const Device& device) const override {
+    cuda::run_prologue(*this, job, arena, device);
+  }
 
-  const KernelTraits& choose_kernel(const LinearArgs& args) const override { return row_of(cuda::choose_kernel(args, gpu_of(args.device))); }
+  const KernelTraits& choose_kernel(const LinearArgs& args) const override {
+    return row_of(cuda::choose_kernel(args, gpu_of(args.device)));
+  }
 
-  int widest_spread(const LinearArgs& args) const override { return cuda::widest_spread(args, gpu_of(args.device)); }
+  int widest_spread(const LinearArgs& args) const override {
+    return cuda::widest_spread(args, gpu_of(args.device));
+  }
 
-  size_t workspace_bytes(Products parts, Kernel kernel) const override { return cuda::workspace_bytes(parts, kernel); }
+  size_t workspace_bytes(Products parts, Kernel kernel) const override {
+    return cuda::workspace_bytes(parts, kernel);
+  }
 
-  void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue epilogue, const Fusion& fusion) const override {
+  void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue epilogue,
+                const Fusion& fusion) const override {
     cuda::multiply(parts, kernel, workspace, epilogue, fusion);
   }
 
@@ -66,7 +83,8 @@ class CudaBackend final : public Backend {
     if (product.batch_invariant)
       fail("a dense weight or a correction cannot be batch-invariant on a GPU: cuBLASLt orders its own sums");
     const std::span workspace(arena.take(kBlasBytes), kBlasBytes);
-    if (arena.is_live()) add_dense_product(product.x, product.weight, product.addend, product.y, workspace, device);
+    if (arena.is_live())
+      add_dense_product(product.x, product.weight, product.addend, product.y, workspace, device);
   }
 
   bool run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena) const override {
@@ -74,9 +92,12 @@ class CudaBackend final : public Backend {
     return true;
   }
 
-  void append_to_cache(const Attention& attention, const Device& device) const override { cuda::append_to_cache(attention, device); }
+  void append_to_cache(const Attention& attention, const Device& device) const override {
+    cuda::append_to_cache(attention, device);
+  }
 
-  std::byte* begin_step(const AttentionShape& shape, int64_t tokens, bool batch_invariant, Arena& arena, const Device& device) const override {
+  std::byte* begin_step(const AttentionShape& shape, int64_t tokens, bool batch_invariant, Arena& arena,
+                        const Device& device) const override {
     const size_t bytes = plan_attention(shape, tokens, batch_invariant, gpu_of(device)).mailbox_bytes;
     std::byte* mailboxes = arena.take(bytes);
     // No kernel starts before this, so attention may also read the positions and the cache early.
@@ -84,8 +105,10 @@ class CudaBackend final : public Backend {
     return mailboxes;
   }
 
-  void attend(const Attention& attention, bool batch_invariant, std::byte* scratch, const Device& device) const override {
-    cuda::attend(attention, plan_attention(attention, attention.qkv.rows, batch_invariant, gpu_of(device)), scratch, device);
+  void attend(const Attention& attention, bool batch_invariant, std::byte* scratch,
+              const Device& device) const override {
+    cuda::attend(attention, plan_attention(attention, attention.qkv.rows, batch_invariant, gpu_of(device)),
+                 scratch, device);
   }
 };
 

@@ -5,14 +5,25 @@
 namespace nybble::cuda {
 namespace {
 
-[[noreturn]] void refuse_hopper() { throw Error("expected a GPU that this nybble was built for, found sm_90"); }
+[[noreturn]] void refuse_hopper() {
+  throw Error("expected a GPU that this nybble was built for, found sm_90");
+}
 
 }  // namespace
 
-#define NYBBLE_WITHOUT_WGMMA(format) \
-  template <> const void* prefill_kernel<Format::format>(DType, int) { refuse_hopper(); } \
-  template <> const void* prefill_fp8_kernel<Format::format>(int) { refuse_hopper(); } \
-  template <> const void* prefill_experts_kernel<Format::format>(DType, Loop) { refuse_hopper(); }
+#define NYBBLE_WITHOUT_WGMMA(format)                                \
+  template <>                                                       \
+  const void* prefill_kernel<Format::format>(DType, int) {          \
+    refuse_hopper();                                                \
+  }                                                                 \
+  template <>                                                       \
+  const void* prefill_fp8_kernel<Format::format>(int) {             \
+    refuse_hopper();                                                \
+  }                                                                 \
+  template <>                                                       \
+  const void* prefill_experts_kernel<Format::format>(DType, Loop) { \
+    refuse_hopper();                                                \
+  }
 
 NYBBLE_WITHOUT_WGMMA(nvfp4)
 NYBBLE_WITHOUT_WGMMA(mxfp4)

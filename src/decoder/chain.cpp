@@ -50,21 +50,24 @@ decltype(auto) in_block(size_t index, const char* layer, const Work& work) {
 
 }  // namespace
 
-Chain::Chain(const DecoderArgs& args, Arena arena) : args_(args), backend_(backend_of(args.device)), arena_(arena), stream_(args.x) {
+Chain::Chain(const DecoderArgs& args, Arena arena)
+    : args_(args), backend_(backend_of(args.device)), arena_(arena), stream_(args.x) {
   const Matrix& x = args.x;
   const AttentionShape& a = args.attention;
   check_input(x, args.device);
   check_matrix("the input", x, x.rows, x.cols, x.dtype);
   check_matrix("the output", args.y, x.rows, x.cols, x.dtype);
   check_apart("the output", args.y, x, {});
-  if (is_given(args.final_norm.weight)) check_norm("the final norm's weight", args.final_norm, x.cols, x.dtype);
+  if (is_given(args.final_norm.weight))
+    check_norm("the final norm's weight", args.final_norm, x.cols, x.dtype);
   if (x.rows == 0) return;
   check_attention(args, is_prompt());
 
   for (MutableMatrix* buffer : {&streams_[0], &streams_[1], &update_}) *buffer = matrix(x.cols);
   qkv_ = matrix(int64_t{a.heads + 2 * a.kv_heads} * a.head_dim);
   attended_ = is_prompt() ? args.prompt.queries : matrix(int64_t{a.heads} * a.head_dim);
-  if (!is_prompt()) attention_scratch_ = backend_.begin_step(a, x.rows, args.batch_invariant, arena_, args.device);
+  if (!is_prompt())
+    attention_scratch_ = backend_.begin_step(a, x.rows, args.batch_invariant, arena_, args.device);
 }
 
 Matrix Chain::begin_block(size_t index) {
@@ -78,21 +81,25 @@ void Chain::end_block(size_t index, const Matrix& attended) {
   const DecoderBlock& block = args_.blocks[index];
   const int64_t width = outputs_of(block.gate_up[0]);
   if (width != outputs_of(block.gate_up[1])) {
-    fail("block {}: expected gate and up of equal height, found {} and {}", index, width, outputs_of(block.gate_up[1]));
+    fail("block {}: expected gate and up of equal height, found {} and {}", index, width,
+         outputs_of(block.gate_up[1]));
   }
   const Arena before = arena_;
   const MutableMatrix both = matrix(2 * width);
 
-  const Norm* split = in_block(index, "gate and up", [&] { return to_split(block.gate_up, block.mlp_norm, both); });
+  const Norm* split =
+      in_block(index, "gate and up", [&] { return to_split(block.gate_up, block.mlp_norm, both); });
   in_block(index, "out", [&] { add_to_stream(block.out, attended, {}, split); });
-  const bool gated = in_block(index, "gate and up", [&] { return read_stream(block.gate_up, block.mlp_norm, both, true); });
+  const bool gated =
+      in_block(index, "gate and up", [&] { return read_stream(block.gate_up, block.mlp_norm, both, true); });
 
   split = nullptr;
   if (index + 1 < args_.blocks.size()) {
     const DecoderBlock& next = args_.blocks[index + 1];
     split = in_block(index + 1, "qkv", [&] { return to_split(next.qkv, next.attention_norm, qkv_); });
   }
-  const Producer swiglu = gated ? Producer{} : Producer{ProducerKind::silu_product, column_slice(both, width, width)};
+  const Producer swiglu =
+      gated ? Producer{} : Producer{ProducerKind::silu_product, column_slice(both, width, width)};
   in_block(index, "down", [&] { add_to_stream(block.down, column_slice(both, 0, width), swiglu, split); });
   arena_ = before;
 }
@@ -104,16 +111,24 @@ void Chain::finish() {
   backend_.run_prologue(last, arena_, args_.device);
 }
 
-FusedArgs Chain::call(std::span<const Projection> parts, const Matrix& x, const MutableMatrix& y, const Producer& producer) const {
-  return {.parts = parts, .x = x, .y = y, .device = args_.device, .producer = producer, .batch_invariant = args_.batch_invariant};
+FusedArgs Chain::call(std::span<const Projection> parts, const Matrix& x, const MutableMatrix& y,
+                      const Producer& producer) const {
+  return {.parts = parts,
+          .x = x,
+          .y = y,
+          .device = args_.device,
+          .producer = producer,
+          .batch_invariant = args_.batch_invariant};
 }
 
 Producer Chain::take_update(ProducerKind kind) const {
   if (state_ != Update::addend) return {kind};
-  return kind == ProducerKind::none ? Producer{ProducerKind::add, update_} : Producer{kind, update_, {}, spare_stream()};
+  return kind == ProducerKind::none ? Producer{ProducerKind::add, update_}
+                                    : Producer{kind, update_, {}, spare_stream()};
 }
 
-bool Chain::read_stream(std::span<const Projection> parts, const Norm& norm, const MutableMatrix& y, bool swiglu) {
+bool Chain::read_stream(std::span<const Projection> parts, const Norm& norm, const MutableMatrix& y,
+                        bool swiglu) {
   Producer producer = take_update(ProducerKind::rms_norm);
   producer.norm = norm;
   FusedArgs args = call(parts, stream_, y, producer);
@@ -129,11 +144,15 @@ bool Chain::read_stream(std::span<const Projection> parts, const Norm& norm, con
   return layer.finishes_in_kernel();
 }
 
-const Norm* Chain::to_split(std::span<const Projection> parts, const Norm& norm, const MutableMatrix& y) const {
-  return FusedLayer(call(parts, spare_stream(), y, {ProducerKind::rms_norm, {}, norm})).takes_split_norm() ? &norm : nullptr;
+const Norm* Chain::to_split(std::span<const Projection> parts, const Norm& norm,
+                            const MutableMatrix& y) const {
+  return FusedLayer(call(parts, spare_stream(), y, {ProducerKind::rms_norm, {}, norm})).takes_split_norm()
+             ? &norm
+             : nullptr;
 }
 
-void Chain::add_to_stream(const Projection& part, const Matrix& x, const Producer& producer, const Norm* split_norm) {
+void Chain::add_to_stream(const Projection& part, const Matrix& x, const Producer& producer,
+                          const Norm* split_norm) {
   FusedArgs args = call({&part, 1}, x, update_, producer);
   if (const FusedLayer alone(args); !alone.finishes_in_kernel()) {
     alone.run(arena_);
@@ -153,7 +172,14 @@ void Chain::add_to_stream(const Projection& part, const Matrix& x, const Produce
 void Chain::attend(const DecoderBlock& block) const {
   check_cache(block, args_);
   if (!arena_.is_live()) return;
-  Attention a{args_.attention, qkv_, attended_, block.query_norm, block.key_norm, block.keys, block.values, args_.positions,
+  Attention a{args_.attention,
+              qkv_,
+              attended_,
+              block.query_norm,
+              block.key_norm,
+              block.keys,
+              block.values,
+              args_.positions,
               is_prompt() ? args_.prompt.sequences : nullptr};
   a.window = static_cast<int>(block.window > 0 ? std::min<int64_t>(block.window, a.capacity) : a.capacity);
   if (a.scale == 0) a.scale = 1 / std::sqrt(static_cast<float>(a.head_dim));

@@ -10,8 +10,8 @@
 
 namespace nybble {
 
-/// One call of the decoder. It stops at each block's attention, so that for a prompt the caller can bring its own:
-/// begin_block() and end_block() for each block in turn, and then finish().
+/// One call of the decoder. It stops at each block's attention, so that for a prompt the caller can bring its
+/// own: begin_block() and end_block() for each block in turn, and then finish().
 class Chain {
  public:
   /// Throws unless the call is right. `args.prompt.attend` marks a prompt, but is never called.
@@ -30,19 +30,22 @@ class Chain {
   MutableMatrix matrix(int64_t cols) { return arena_.matrix(args_.x.dtype, args_.x.rows, cols); }
   const MutableMatrix& spare_stream() const { return streams_[stream_.data == streams_[0].data]; }
 
-  FusedArgs call(std::span<const Projection> parts, const Matrix& x, const MutableMatrix& y, const Producer& producer) const;
+  FusedArgs call(std::span<const Projection> parts, const Matrix& x, const MutableMatrix& y,
+                 const Producer& producer) const;
 
   /// A producer on the stream, which adds what is still owed to it.
   Producer take_update(ProducerKind kind) const;
 
-  /// Runs the layer that reads the stream through a norm. With SwiGLU, y has room for both parts. Returns whether the kernel
-  /// finished its own work.
-  bool read_stream(std::span<const Projection> parts, const Norm& norm, const MutableMatrix& y, bool swiglu = false);
+  /// Runs the layer that reads the stream through a norm. With SwiGLU, y has room for both parts. Returns
+  /// whether the kernel finished its own work.
+  bool read_stream(std::span<const Projection> parts, const Norm& norm, const MutableMatrix& y,
+                   bool swiglu = false);
 
   /// `norm` if the layer that reads the stream through it can do its second half, and otherwise null.
   const Norm* to_split(std::span<const Projection> parts, const Norm& norm, const MutableMatrix& y) const;
 
-  void add_to_stream(const Projection& part, const Matrix& x, const Producer& producer, const Norm* split_norm);
+  void add_to_stream(const Projection& part, const Matrix& x, const Producer& producer,
+                     const Norm* split_norm);
   void attend(const DecoderBlock& block) const;
 
   const DecoderArgs& args_;

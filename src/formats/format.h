@@ -37,7 +37,9 @@ NYBBLE_HD constexpr FormatTraits traits_of(Format format) {
 
 NYBBLE_HD constexpr bool is_fp4(Format f) { return traits_of(f).element_bits == 4; }
 NYBBLE_HD constexpr bool is_mx(Format f) { return traits_of(f).block_scale == BlockScale::e8m0; }
-NYBBLE_HD constexpr bool has_byte_scales(Format f) { return traits_of(f).block_scale == BlockScale::e4m3 || is_mx(f); }
+NYBBLE_HD constexpr bool has_byte_scales(Format f) {
+  return traits_of(f).block_scale == BlockScale::e4m3 || is_mx(f);
+}
 NYBBLE_HD constexpr bool has_tensor_scale(Format f) { return traits_of(f).row_scale == RowScale::per_tensor; }
 
 /// A row's length must be a multiple of this: the columns under one scale byte, where there are any.
@@ -47,10 +49,13 @@ NYBBLE_HD constexpr int64_t code_bytes(Format f, int64_t elements) {
   return is_fp4(f) ? elements / 2 : elements;
 }
 
-/// value / size, for the side of a block. Those are powers of two, and a true division would be the slowest step
-/// of a pass.
+/// value / size, for the side of a block. Those are powers of two, and a true division would be the slowest
+/// step of a pass.
 NYBBLE_HD constexpr int64_t in_blocks(int64_t value, int size) {
-  return size == 16 ? value / 16 : size == 32 ? value / 32 : size == kScaleTile ? value / kScaleTile : value / size;
+  return size == 16           ? value / 16
+         : size == 32         ? value / 32
+         : size == kScaleTile ? value / kScaleTile
+                              : value / size;
 }
 
 NYBBLE_HD int64_t scale_rows(const WeightShape& s) {
@@ -60,14 +65,17 @@ NYBBLE_HD int64_t scale_rows(const WeightShape& s) {
 
 NYBBLE_HD int64_t scale_cols(const WeightShape& s) {
   const FormatTraits traits = traits_of(s.format);
-  return traits.block_scale == BlockScale::none ? 0 : in_blocks(s.cols + traits.block_cols - 1, traits.block_cols);
+  return traits.block_scale == BlockScale::none
+             ? 0
+             : in_blocks(s.cols + traits.block_cols - 1, traits.block_cols);
 }
 
 /// The index of the block scale that covers (row, col).
 NYBBLE_HD int64_t scale_index(const WeightShape& s, int64_t row, int64_t col) {
   const FormatTraits traits = traits_of(s.format);
   if (traits.block_scale == BlockScale::none) return 0;
-  return (traits.block_rows == 1 ? row : row / kScaleTile) * scale_cols(s) + in_blocks(col, traits.block_cols);
+  return (traits.block_rows == 1 ? row : row / kScaleTile) * scale_cols(s) +
+         in_blocks(col, traits.block_cols);
 }
 
 NYBBLE_HD float element_at(const Weight& w, int64_t row, int64_t col) {

@@ -1,5 +1,4 @@
-#include "ops/check.h"
-
+// Comparing live calls with the reference.
 #include <algorithm>
 #include <cmath>
 #include <map>
@@ -7,6 +6,7 @@
 #include "formats/slices.h"
 #include "ops/buffer.h"
 #include "ops/input.h"
+#include "ops/linear.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
 #include "quant/reference.h"

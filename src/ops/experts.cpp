@@ -4,10 +4,10 @@
 #include <cmath>
 
 #include "backend/arena.h"
-#include "ops/input.h"
-#include "ops/validate.h"
 #include "backend/grouped.h"
 #include "ops/experts_in_turn.h"
+#include "ops/input.h"
+#include "ops/validate.h"
 
 namespace nybble {
 namespace {
@@ -44,8 +44,7 @@ void check_routing(const ExpertsArgs& args) {
   }
   if (args.x.rows > 0) check_pointer("the ids", ids, id_bytes);
   const int64_t width = std::max({args.x.stride, args.down.weight.shape.cols, int64_t{kInputPiece}});
-  if (const int64_t most = std::min(kMaxPairs, kMaxPairElements / width) / weights.cols;
-      args.x.rows > most) {
+  if (const int64_t most = std::min(kMaxPairs, kMaxPairElements / width) / weights.cols; args.x.rows > most) {
     fail("expected at most {} tokens in a call on these experts, found {}", most, args.x.rows);
   }
 }

@@ -61,7 +61,8 @@ void mix(const Mixture& m) {
 
 void run_experts_in_turn(const ExpertsArgs& args, const PairIds& ids, Arena arena) {
   const MutableMatrix outputs = arena.matrix(args.x.dtype, ids.pairs, args.x.cols);
-  backend_of(args.device).choose_kernel({.device = args.device, .kernel = args.kernel});  // It refuses a wrong one.
+  backend_of(args.device)
+      .choose_kernel({.device = args.device, .kernel = args.kernel});  // It refuses a wrong one.
   if (!arena.is_live()) return;
   const Mixture mixture{ids, args.routing.weights, outputs, args.y};
   std::vector<std::vector<int>> pairs_of(ids.experts);

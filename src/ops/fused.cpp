@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "formats/slices.h"
-#include "ops/check.h"
 #include "ops/input.h"
 #include "ops/linear.h"
 #include "ops/staged_operands.h"
@@ -33,7 +32,7 @@ void check_part(const Projection& part, const FusedArgs& args) {
   }
   check_transform("a transform", part.transform, x.cols);
   check_transform("an output transform", part.output_transform, rows);
-  }
+}
 
 void check_outputs(const FusedArgs& args) {
   int64_t rows = 0;
@@ -167,9 +166,9 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
   if (!arena.is_live()) return;
   using enum Epilogue;
   const Epilogue epilogue = !finishes_in_kernel_       ? none
-                                  : args_.swiglu             ? swiglu
-                                  : is_given(args_.residual) ? residual
-                                                             : none;
+                            : args_.swiglu             ? swiglu
+                            : is_given(args_.residual) ? residual
+                                                       : none;
   multiply(products, kernel, workspace, epilogue, fusion_);
   for (Part part : parts) {
     if (epilogue != none || fusion_.unnormalised.data != nullptr)

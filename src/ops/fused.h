@@ -3,8 +3,8 @@
 
 #include <vector>
 
-#include "ops/produce.h"
 #include "backend/backend.h"
+#include "ops/produce.h"
 
 namespace nybble {
 
@@ -32,7 +32,7 @@ class FusedLayer {
  private:
   struct Part {
     const Projection& projection;
-    Product call;   // Of a packed part. Its operands are filled in as they come to exist.
+    Product call;                // Of a packed part. Its operands are filled in as they come to exist.
     const KernelTraits* kernel;  // Null for a dense one.
   };
 

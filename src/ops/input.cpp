@@ -1,6 +1,5 @@
 #include "ops/input.h"
 
-
 #include "ops/validate.h"
 #include "quant/activations.h"
 
@@ -10,8 +9,7 @@ namespace {
 InputLayout shared_layout(const Matrix& x, Activations mode, const Device& device) {
   check_input(x, device);
   check_activation_options({mode}, device);
-  if (mode == Activations::automatic)
-    fail("expected a mode that quantises the input, found auto");
+  if (mode == Activations::automatic) fail("expected a mode that quantises the input, found auto");
   return {backend_of(device).shared_form(mode, device), mode, x.dtype, x.rows, x.cols};
 }
 

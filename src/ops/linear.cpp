@@ -3,9 +3,8 @@
 
 #include <tuple>
 
-#include "ops/check.h"
-#include "ops/input.h"
 #include "backend/trace.h"
+#include "ops/input.h"
 #include "ops/linear.h"
 #include "ops/staged_operands.h"
 #include "ops/validate.h"
@@ -58,7 +57,8 @@ void check_pointers(const LinearArgs& args) {
 }
 
 size_t workspace_for(const LinearArgs& args, const KernelTraits& kernel) {
-  const size_t bytes = backend_of(args.device).workspace_bytes(std::array{Product{args}}, kernel.id) + StagedOperands(args, kernel).bytes();
+  const size_t bytes = backend_of(args.device).workspace_bytes(std::array{Product{args}}, kernel.id) +
+                       StagedOperands(args, kernel).bytes();
   return bytes > 0 ? bytes + kWorkspaceAlignment : 0;
 }
 
@@ -70,7 +70,8 @@ const KernelTraits& checked_kernel(const LinearArgs& args) {
   return backend_of(args.device).choose_kernel(args);
 }
 
-void multiply(Products parts, const KernelTraits& kernel, std::byte* workspace, Epilogue epilogue, const Fusion& fusion) {
+void multiply(Products parts, const KernelTraits& kernel, std::byte* workspace, Epilogue epilogue,
+              const Fusion& fusion) {
   if (is_traced()) {
     std::vector<int64_t> rows;
     for (const Product& part : parts) rows.push_back(part.weight.shape.rows);

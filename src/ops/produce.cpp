@@ -29,10 +29,11 @@ void check_and_run(const ProduceArgs& args, Arena arena) {
   job.values_of(target) = args.y;
   if (mode != Activations::automatic) {
     check_pointer("the quantised input", args.quantized, backend_of(args.device).input_alignment());
-    target.quantizer = {x,
-                        {backend_of(args.device).shared_form(mode, args.device), mode, x.dtype, x.rows, x.cols},
-                        scale,
-                        static_cast<std::byte*>(args.quantized)};
+    target.quantizer = {
+        x,
+        {backend_of(args.device).shared_form(mode, args.device), mode, x.dtype, x.rows, x.cols},
+        scale,
+        static_cast<std::byte*>(args.quantized)};
   }
   job.count = args.transform.data != nullptr || target.is_quantized();
   backend_of(args.device).run_prologue(job, arena, args.device);

@@ -9,10 +9,11 @@ namespace nybble {
 
 StagedOperands::StagedOperands(const LinearArgs& args, const KernelTraits& kernel, bool in_form)
     : layout_{kernel.form, args.activations.mode, args.x.dtype, args.x.rows, args.x.cols} {
-  const bool usable = quantizes(args)
-                          ? args.quantized.mode != Activations::automatic &&
-                                (in_form || backend_of(args.device).shared_form(layout_.mode, args.device) == layout_.form)
-                          : kernel.can_read == nullptr || kernel.can_read(args.x);
+  const bool usable =
+      quantizes(args)
+          ? args.quantized.mode != Activations::automatic &&
+                (in_form || backend_of(args.device).shared_form(layout_.mode, args.device) == layout_.form)
+          : kernel.can_read == nullptr || kernel.can_read(args.x);
   if (!usable) input_bytes_ = layout_.bytes();
   if (const WeightShape shape = kernel.weight_for(args); shape.format != args.weight.shape.format) {
     weight_bytes_ = round_up(PackedLayout(shape).bytes(), kWorkspaceAlignment);

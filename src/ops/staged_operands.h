@@ -1,9 +1,9 @@
 // The operands as a kernel needs them: quantised if the call asks for that, and aligned if the kernel does.
 #pragma once
 
-#include "formats/input.h"
 #include "backend/arena.h"
 #include "backend/kernel.h"
+#include "formats/input.h"
 
 namespace nybble {
 

@@ -25,7 +25,9 @@ struct Difference {
   }
 
   double cosine() const {
-    return error_squares == 0 ? 1 : products == 0 ? 0 : products / std::sqrt(found_squares * expected_squares);
+    return error_squares == 0 ? 1
+           : products == 0    ? 0
+                              : products / std::sqrt(found_squares * expected_squares);
   }
 };
 

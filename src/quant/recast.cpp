@@ -47,7 +47,8 @@ void store_step(const MutableWeight& to, int64_t row, int64_t col, float step, f
     case Format::fp8: return store(to.row_scales, row, step);
     case Format::fp8_tensor: return;
     case Format::mxfp4:
-    case Format::mxfp8: return store(to.block_scales, index, static_cast<uint8_t>(lesser(bits_of(step) >> 23, 254U)));
+    case Format::mxfp8:
+      return store(to.block_scales, index, static_cast<uint8_t>(lesser(bits_of(step) >> 23, 254U)));
   }
 }
 

@@ -1,4 +1,4 @@
-// Formatted errors.
+// Formatted errors. Each is one line that is safe to print.
 #pragma once
 
 #include <utility>
@@ -10,7 +10,7 @@ namespace nybble {
 
 template <class... Args>
 [[noreturn]] void fail(fmt::format_string<Args...> format, Args&&... args) {
-  throw Error(formatted(format, std::forward<Args>(args)...));
+  throw Error(printable(formatted(format, std::forward<Args>(args)...)));
 }
 
 /// Runs `work`, and puts `subject` (a tensor or a file) in front of any error that it throws.

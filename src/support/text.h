@@ -18,6 +18,10 @@ std::string formatted(fmt::format_string<Values...> format, Values&&... values) 
   return format_list(format, fmt::make_format_args(values...));
 }
 
+/// With control characters, and bytes that are not UTF-8, written as escapes. A name from a file then cannot
+/// steer a terminal or pass for another line.
+std::string printable(std::string_view text);
+
 /// "a, b, c and 7 more"
 std::string some_of(const std::vector<std::string>& names);
 

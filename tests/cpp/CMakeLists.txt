@@ -16,6 +16,7 @@ endforeach()
 nybble_objects_of(objects ${parts})
 add_executable(nybble_tests ${objects})
 target_link_libraries(nybble_tests PRIVATE nybble_tools GTest::gtest_main)
+target_link_options(nybble_tests PRIVATE LINKER:--wrap=rename) # So that a test can fail a write at every step.
 set_target_properties(nybble_tests PROPERTIES RUNTIME_OUTPUT_DIRECTORY ${PROJECT_BINARY_DIR})
 
 include(GoogleTest)

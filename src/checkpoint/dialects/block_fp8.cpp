@@ -9,11 +9,11 @@ namespace nybble::dialect {
 namespace block_fp8 {
 namespace {
 
-bool claims(const Checkpoint& checkpoint) {
+bool claims(const Contents& checkpoint) {
   return quant_method(checkpoint) == "fp8" || quant_method(checkpoint) == "mxfp8";
 }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = checkpoint.quantization();
   const Json& tile = member(config, "weight_block_size");
   if (!tile.is_null() && tile != Json{kScaleTile, kScaleTile} && tile != Json{1, 32}) {
@@ -36,7 +36,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   compare_with_exclusions(checkpoint, excluded, !config.is_null());
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   layer.put_codes(".weight");
   layer.put_block_scales(".weight_scale_inv");
@@ -68,6 +68,7 @@ const Dialect kBlockFp8{.name = "block-fp8",
                         .claims = block_fp8::claims,
                         .read = block_fp8::read,
                         .lay_out = block_fp8::lay_out,
-                        .describe = block_fp8::describe};
+                        .describe = block_fp8::describe,
+                        .merged_by_engines = true};
 
 }  // namespace nybble::dialect

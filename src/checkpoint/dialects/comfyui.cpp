@@ -11,13 +11,13 @@ constexpr const char* kLegacyMarker = "scaled_fp8";
 
 int64_t padded_rows(Format format, int64_t rows) { return round_up(rows, block_size(format)); }
 
-bool claims(const Checkpoint& checkpoint) {
+bool claims(const Contents& checkpoint) {
   return checkpoint.metadata.contains(kMetadata) || !stems(checkpoint, ".comfy_quant").empty() ||
          !stems(checkpoint, kLegacyMarker).empty();
 }
 
 /// Each layer's {format, ...}, from wherever the file has it. Removes those marks.
-Json take_declarations(Checkpoint& checkpoint) {
+Json take_declarations(Contents& checkpoint) {
   Json layers = Json::object();
   for (const std::string& prefix : stems(checkpoint, kLegacyMarker)) {
     const bool weight_only = checkpoint.plain.extract(prefix + kLegacyMarker).mapped().elements() == 2;
@@ -85,7 +85,7 @@ void read_layer(LayerReader& layer, const Json& declared, const TensorMap& tenso
     layer.parts[Part::input_scale] = Tensor::of({"", "F32", {}}, std::vector{1.F});
 }
 
-void read(Checkpoint& checkpoint, const ReadOptions& options) {
+void read(Contents& checkpoint, const ReadOptions& options) {
   const bool from_modelopt = checkpoint.metadata.contains("quantization_config") &&
                              checkpoint.metadata["quantization_config"].find("modelopt") != std::string::npos;
   const Json declared = take_declarations(checkpoint);
@@ -105,7 +105,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& options) {
             [&](LayerReader& layer) { read_layer(layer, member(declared, layer.module), checkpoint.plain); });
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source, LayerWriter::kMatrices | LayerWriter::kStacks | LayerWriter::kE5m2);
   const Format format = source.shape.format;
   layer.put_codes(".weight", format == Format::nvfp4 ? Layout::high_nibble_first : Layout::linear);

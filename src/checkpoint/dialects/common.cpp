@@ -34,7 +34,7 @@ Shape stacked(const Layer& layer, Shape each) {
 
 }  // namespace
 
-std::vector<std::string> stems(const Checkpoint& checkpoint, std::string_view ending) {
+std::vector<std::string> stems(const Contents& checkpoint, std::string_view ending) {
   std::vector<std::string> found;
   for (const auto& [name, tensor] : checkpoint.plain) {
     if (name.ends_with(ending)) found.push_back(name.substr(0, name.size() - ending.size()));
@@ -42,7 +42,7 @@ std::vector<std::string> stems(const Checkpoint& checkpoint, std::string_view en
   return found;
 }
 
-std::vector<std::string> packed_weight_modules(const Checkpoint& checkpoint) {
+std::vector<std::string> packed_weight_modules(const Contents& checkpoint) {
   std::vector<std::string> modules = stems(checkpoint, ".weight");
   std::erase_if(modules, [&](const std::string& module) {
     const std::string& dtype = checkpoint.plain.at(module + ".weight").dtype;
@@ -51,7 +51,7 @@ std::vector<std::string> packed_weight_modules(const Checkpoint& checkpoint) {
   return modules;
 }
 
-std::vector<std::string> plain_linear_modules(const Checkpoint& checkpoint) {
+std::vector<std::string> plain_linear_modules(const Contents& checkpoint) {
   std::vector<std::string> modules = stems(checkpoint, ".weight");
   std::erase_if(modules, [&](const std::string& module) {
     return checkpoint.plain.at(module + ".weight").shape.size() != 2 || is_embedding(module);
@@ -59,11 +59,11 @@ std::vector<std::string> plain_linear_modules(const Checkpoint& checkpoint) {
   return modules;
 }
 
-std::string quant_method(const Checkpoint& checkpoint) {
+std::string quant_method(const Contents& checkpoint) {
   return text_in(checkpoint.quantization(), "quant_method");
 }
 
-void with_json(const Checkpoint& checkpoint, const char* name, const std::function<void(const Json&)>& work) {
+void with_json(const Contents& checkpoint, const char* name, const std::function<void(const Json&)>& work) {
   const Json json = read_json_object(checkpoint.folder / name);
   naming(name, [&] { work(json); });
 }
@@ -128,7 +128,7 @@ void LayerReader::take_tensor_scale(const std::string& suffix) {
   }
 }
 
-void read_each(Checkpoint& checkpoint, const std::vector<std::string>& modules,
+void read_each(Contents& checkpoint, const std::vector<std::string>& modules,
                const std::function<void(LayerReader&)>& read) {
   for (const std::string& module : modules) {
     LayerReader layer(checkpoint, module);
@@ -138,7 +138,7 @@ void read_each(Checkpoint& checkpoint, const std::vector<std::string>& modules,
   }
 }
 
-void compare_with_exclusions(Checkpoint& checkpoint, const std::vector<std::string>& entries,
+void compare_with_exclusions(Contents& checkpoint, const std::vector<std::string>& entries,
                              bool covers_the_rest) {
   const Patterns excluded(entries);
   std::vector<std::string> packed, plain;
@@ -146,7 +146,7 @@ void compare_with_exclusions(Checkpoint& checkpoint, const std::vector<std::stri
     if (excluded.mentions(layer.module)) packed.push_back(layer.module);
   }
   for (const std::string& module : plain_linear_modules(checkpoint)) {
-    if (covers_the_rest && reason_to_keep(module, {}).empty() && !excluded.mentions(module))
+    if (covers_the_rest && reserved_role(module).empty() && !excluded.mentions(module))
       plain.push_back(module);
   }
 
@@ -155,7 +155,7 @@ void compare_with_exclusions(Checkpoint& checkpoint, const std::vector<std::stri
   checkpoint.warn("patterns in the config that nybble cannot evaluate", excluded.unreadable());
 }
 
-void take_kv_scales(Checkpoint& checkpoint, const std::string& k_suffix, const std::string& v_suffix) {
+void take_kv_scales(Contents& checkpoint, const std::string& k_suffix, const std::string& v_suffix) {
   for (const auto& [suffix, key] : {std::pair{k_suffix, ".k"}, {v_suffix, ".v"}}) {
     for (const std::string& attention : stems(checkpoint, suffix)) {
       const Tensor& scale = checkpoint.plain.at(attention + suffix);
@@ -179,11 +179,11 @@ void put_kv_scales(Draft& draft, const std::string& k_suffix, const std::string&
 }
 
 LayerWriter::LayerWriter(const Layer& source, int allowed)
-    : Layer{source.module, source.shape, source.experts, source.e5m2}, source_(source) {
+    : Fit{{source.module, source.shape, source.experts, source.e5m2}}, source_(source) {
   dense_form = source.dense_form;
-  if (experts > 0 && (allowed & kStacks) == 0) fail("expected one matrix, found a stack of experts");
-  if (experts == 0 && (allowed & kMatrices) == 0) fail("expected a stack of experts, found one matrix");
-  if (e5m2 && (allowed & kE5m2) == 0) fail("expected E4M3 codes, found E5M2");
+  if (experts > 0 && (allowed & kStacks) == 0) refuse("expected one matrix, found a stack of experts");
+  if (experts == 0 && (allowed & kMatrices) == 0) refuse("expected a stack of experts, found one matrix");
+  if (e5m2 && (allowed & kE5m2) == 0) refuse("expected E4M3 codes, found E5M2");
   keep(Part::bias, ".bias");
 }
 
@@ -221,10 +221,10 @@ void LayerWriter::keep(Part part, const std::string& suffix, const std::string& 
     parts[part] = {{module + suffix, dtype.empty() ? source_[part].dtype : dtype, source_[part].shape}};
 }
 
-void LayerWriter::expect_multiples(int64_t rows, int64_t cols) const {
+void LayerWriter::expect_multiples(int64_t rows, int64_t cols) {
   if (shape.rows % rows == 0 && shape.cols % cols == 0) return;
-  fail("expected multiples of {} x {} for {}, found {} x {}", rows, cols, name(shape.format), shape.rows,
-       shape.cols);
+  refuse("expected multiples of {} x {} for {}, found {} x {}", rows, cols, name(shape.format), shape.rows,
+         shape.cols);
 }
 
 void take_qdata_nvfp4(LayerReader& layer) {

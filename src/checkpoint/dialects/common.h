@@ -9,23 +9,23 @@
 namespace nybble::dialect {
 
 /// The names of the plain tensors that end so, without the ending.
-std::vector<std::string> stems(const Checkpoint& checkpoint, std::string_view ending);
+std::vector<std::string> stems(const Contents& checkpoint, std::string_view ending);
 
 /// Those whose `.weight` is U8 or F8.
-std::vector<std::string> packed_weight_modules(const Checkpoint& checkpoint);
+std::vector<std::string> packed_weight_modules(const Contents& checkpoint);
 
 /// Those whose `.weight` is a matrix that is multiplied.
-std::vector<std::string> plain_linear_modules(const Checkpoint& checkpoint);
+std::vector<std::string> plain_linear_modules(const Contents& checkpoint);
 
-std::string quant_method(const Checkpoint& checkpoint);
+std::string quant_method(const Contents& checkpoint);
 
 /// Runs `work` on a JSON file of the checkpoint, and names that file in any error.
-void with_json(const Checkpoint& checkpoint, const char* name, const std::function<void(const Json&)>& work);
+void with_json(const Contents& checkpoint, const char* name, const std::function<void(const Json&)>& work);
 
 /// Builds a layer out of a checkpoint's plain tensors. Suffixes follow the module's name directly.
 class LayerReader : public Layer {
  public:
-  LayerReader(Checkpoint& checkpoint, const std::string& name) : Layer{name}, tensors_(checkpoint.plain) {}
+  LayerReader(Contents& checkpoint, const std::string& name) : Layer{name}, tensors_(checkpoint.plain) {}
 
   bool has_tensor(const std::string& suffix) const { return tensors_.contains(module + suffix); }
   bool take(Part part, const std::string& suffix);
@@ -47,23 +47,23 @@ class LayerReader : public Layer {
 };
 
 /// Adds a layer for each module, as `read` builds it. A bias is taken unless `read` has found one.
-void read_each(Checkpoint& checkpoint, const std::vector<std::string>& modules,
+void read_each(Contents& checkpoint, const std::vector<std::string>& modules,
                const std::function<void(LayerReader&)>& read);
 
 /// Warns where the tensors and a list of unquantised modules disagree. Only a config that claims to cover
 /// every other linear layer can be contradicted by a plain one.
-void compare_with_exclusions(Checkpoint& checkpoint, const std::vector<std::string>& entries,
+void compare_with_exclusions(Contents& checkpoint, const std::vector<std::string>& entries,
                              bool covers_the_rest);
 
 /// Moves single KV-cache scales, `<attention><k_suffix>` and `<attention><v_suffix>`, into the settings, and
 /// back.
-void take_kv_scales(Checkpoint& checkpoint, const std::string& k_suffix, const std::string& v_suffix);
+void take_kv_scales(Contents& checkpoint, const std::string& k_suffix, const std::string& v_suffix);
 void put_kv_scales(Draft& draft, const std::string& k_suffix, const std::string& v_suffix,
                    const Shape& shape);
 
 /// Builds what lay_out() returns. It starts with a bias, and otherwise no part, transform or activation
 /// setting.
-class LayerWriter : public Layer {
+class LayerWriter : public Fit {
  public:
   enum Allowed : uint8_t { kMatrices = 1, kStacks = 2, kE5m2 = 4 };
   explicit LayerWriter(const Layer& source, int allowed = kMatrices);
@@ -85,7 +85,7 @@ class LayerWriter : public Layer {
     return source_.activations == mode && source_.has(Part::input_scale);
   }
 
-  void expect_multiples(int64_t rows, int64_t cols) const;
+  void expect_multiples(int64_t rows, int64_t cols);
 
  private:
   const Layer& source_;

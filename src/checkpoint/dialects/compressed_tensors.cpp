@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/dialects/compressed_transforms.h"
+#include "checkpoint/layers/names.h"
 
 namespace nybble::dialect {
 namespace compressed_tensors {
@@ -90,9 +91,9 @@ const Group* group_of(const Layer& layer, const std::vector<Group>& groups) {
   return best;
 }
 
-bool claims(const Checkpoint& checkpoint) { return quant_method(checkpoint) == kName; }
+bool claims(const Contents& checkpoint) { return quant_method(checkpoint) == kName; }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = checkpoint.quantization();
   const std::vector<Group> groups = groups_in(config);
   if (const Json& scheme = member(config, "kv_cache_scheme"); scheme.is_object()) {
@@ -133,7 +134,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
                           }));
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   const Format format = source.shape.format;
   layer.put_codes(is_fp4(format) ? ".weight_packed" : ".weight");
@@ -154,6 +155,11 @@ Layer lay_out(const Layer& source) {
   }
   lay_out_transforms(source, layer);
   return layer;
+}
+
+bool is_weight_only_fp8_expert(const Layer& layer) {
+  return layer.activations == Activations::automatic && !has_byte_scales(layer.shape.format) &&
+         name_for_policy(layer.module) != layer.module;
 }
 
 void describe(Draft& draft) {
@@ -183,6 +189,10 @@ void describe(Draft& draft) {
     if (kinds.size() == 1) group["targets"] = Json::array({"Linear"});
     groups[formatted("group_{}", groups.size())] = group;
   }
+  if (std::ranges::any_of(draft.layers, is_weight_only_fp8_expert))
+    draft.notes.emplace_back(
+        "the experts are written as weight-only FP8, which stock vLLM does not load; --activations fp8 gives "
+        "the form that it does");
   const Json kv_cache = member(draft.settings, "kv_cache");
   config["kv_cache_scheme"] = kv_cache == "FP8" ? fp8_kv_scheme() : kv_cache.is_object() ? kv_cache : Json();
   if (!config["kv_cache_scheme"].is_null()) put_kv_scales(draft, ".k_scale", ".v_scale", {1});
@@ -200,6 +210,7 @@ const Dialect kCompressedTensors{.name = compressed_tensors::kName,
                                  .claims = compressed_tensors::claims,
                                  .read = compressed_tensors::read,
                                  .lay_out = compressed_tensors::lay_out,
-                                 .describe = compressed_tensors::describe};
+                                 .describe = compressed_tensors::describe,
+                                 .merged_by_engines = true};
 
 }  // namespace nybble::dialect

@@ -37,7 +37,7 @@ bool is_sylvester(const Tensor& matrix) {
 /// one copy.
 class TiedTensors {
  public:
-  TiedTensors(Checkpoint& checkpoint, const std::string& scheme, const char* leaf) {
+  TiedTensors(Contents& checkpoint, const std::string& scheme, const char* leaf) {
     for (const Side& side : kSides) {
       const std::string suffix = formatted(".{}_{}.{}", scheme, side.location, leaf);
       for (const std::string& module : stems(checkpoint, suffix)) {
@@ -89,7 +89,7 @@ struct Use {
 /// stored, its inverse too.
 class Scheme {
  public:
-  Scheme(Checkpoint& checkpoint, const std::string& name, const Json& json)
+  Scheme(Contents& checkpoint, const std::string& name, const Json& json)
       : json_(json),
         type_(text_in(json, "type")),
         matrices_(checkpoint, name, "weight"),
@@ -107,7 +107,7 @@ class Scheme {
     }
   }
 
-  void attach(Checkpoint& checkpoint) {
+  void attach(Contents& checkpoint) {
     for (const Use& use : uses_) {
       for (const std::string& module : plain_linear_modules(checkpoint)) {
         if (use.covers(module)) fail("expected it on quantised layers only, found it on {}", module);
@@ -160,7 +160,7 @@ class Scheme {
 
 }  // namespace
 
-void read_transforms(Checkpoint& checkpoint, const Json& transform_config) {
+void read_transforms(Contents& checkpoint, const Json& transform_config) {
   if (!transform_config.is_null() && !transform_config.is_object())
     fail("expected an object as transform_config, found {}", brief(transform_config));
   for (const auto& item : object_in(transform_config, "config_groups").items()) {
@@ -174,7 +174,7 @@ void lay_out_transforms(const Layer& source, LayerWriter& layer) {
     const BlockTransform& transform = layer.*side.transform = source.*side.transform;
     if (transform.unnormalised &&
         (transform.transposed || source.has(side.permutation) || !source.has(side.matrix))) {
-      fail("expected an unnormalised transform to be just a stored matrix");
+      layer.refuse("expected an unnormalised transform to be just a stored matrix");
     }
     for (const Part part : {side.matrix, side.permutation}) {
       if (source.has(part)) layer.parts[part] = source[part];

@@ -6,7 +6,7 @@
 
 namespace nybble::dialect::compressed_tensors {
 
-void read_transforms(Checkpoint& checkpoint, const Json& transform_config);
+void read_transforms(Contents& checkpoint, const Json& transform_config);
 
 void lay_out_transforms(const Layer& source, LayerWriter& layer);
 

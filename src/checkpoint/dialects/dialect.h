@@ -4,7 +4,7 @@
 #include <functional>
 #include <span>
 
-#include "checkpoint/read/checkpoint.h"
+#include "checkpoint/layers/contents.h"
 #include "support/fail.h"
 
 namespace nybble {
@@ -14,7 +14,7 @@ struct Draft {
   std::vector<Layer> layers;  // From the dialect's lay_out().
   std::vector<Tensor> plain;
   Json config;    // With nothing of the source's dialect left in it.
-  Json settings;  // See Checkpoint. The dialect erases those that it has written.
+  Json settings;  // See Contents. The dialect erases those that it has written.
   Metadata metadata;
   Json manifest;  // The dialect's own file.
   std::vector<std::string> notes;
@@ -23,19 +23,33 @@ struct Draft {
   std::vector<std::string> ignored() const;
 };
 
+/// A layer as a dialect stores it, or else why the dialect cannot.
+struct Fit : Layer {
+  std::string refusal;
+
+  explicit operator bool() const { return refusal.empty(); }
+
+  /// The first reason stands.
+  template <class... Values>
+  const Fit& refuse(fmt::format_string<Values...> reason, Values&&... values) {
+    if (refusal.empty()) refusal = formatted(reason, std::forward<Values>(values)...);
+    return *this;
+  }
+};
+
 struct Dialect {
   std::string_view name;
   std::vector<Format> formats;  // In the order of preference, for a layer whose own format will not do.
 
-  bool (*claims)(const Checkpoint&);
+  bool (*claims)(const Contents&);
 
   /// Moves the quantised layers out of the checkpoint's plain tensors. The tensors decide each layer's
   /// format.
-  void (*read)(Checkpoint&, const ReadOptions&);
+  void (*read)(Contents&, const ReadOptions&);
 
   /// The layer as the dialect would store it, without the parts that have no place there. Parts come back
-  /// with no data, unless the dialect has made them up. Throws if it cannot hold the weight at all.
-  Layer (*lay_out)(const Layer&);
+  /// with no data, unless the dialect has made them up.
+  Fit (*lay_out)(const Layer&);
 
   /// Fills in the draft's config, metadata and manifest.
   void (*describe)(Draft&);
@@ -44,6 +58,7 @@ struct Dialect {
   const char* checksums_key = nullptr;  // Where in that the shards' sums go.
   bool one_file = false;
   std::string (*rename)(const std::string&) = nullptr;  // For every tensor and module.
+  bool merged_by_engines = false;                       // See merge_key().
 };
 
 std::span<const Dialect* const> dialects();

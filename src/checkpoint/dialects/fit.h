@@ -5,12 +5,17 @@
 
 namespace nybble {
 
-/// The layer as the dialect stores it, with the data of every part but the codes and their scales. Throws,
-/// naming the tensor, if anything would be lost. With `lossy`, an input scale may go and a bias be rounded.
-Layer fit(const Layer& layer, const Dialect& dialect, bool lossy = false);
+/// The layer as the dialect stores it, with the data of every part but the codes and their scales. It is
+/// refused, naming the tensor, if anything would be lost. With `lossy`, an input scale may go and a bias be
+/// rounded.
+Fit fit(const Layer& layer, const Dialect& dialect, bool lossy = false);
 
-/// The description of the same layer in another format, with no codes or scales yet. Activations that only
-/// suit the old format go, which for a stored scale takes `lossy`.
-Layer in_format(const Layer& layer, Format format, bool lossy = false);
+/// The same for the layer in another format, with no codes or scales yet. Activations that only suit the old
+/// format go, which for a stored scale takes `lossy`.
+Fit fit_in_format(const Layer& layer, Format format, const Dialect& dialect, bool lossy);
+
+/// For a layer that is being quantised. In a dialect that has no place for `fp8_tensor`, the same weight is
+/// `fp8` with equal scales. Throws if it is refused.
+Layer fit_new(Layer layer, const Dialect& dialect);
 
 }  // namespace nybble

@@ -8,12 +8,12 @@ namespace nybble::dialect {
 namespace gpt_oss {
 namespace {
 
-bool claims(const Checkpoint& checkpoint) {
+bool claims(const Contents& checkpoint) {
   return quant_method(checkpoint) == "mxfp4" ||
          (checkpoint.quantization().is_null() && !stems(checkpoint, ".mlp1_weight.blocks").empty());
 }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   for (const std::string joint : {"_", "."}) {
     read_each(checkpoint, stems(checkpoint, joint + "blocks"), [&](LayerReader& layer) {
       Tensor& codes = checkpoint.plain.at(layer.module + joint + "blocks");
@@ -28,7 +28,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   compare_with_exclusions(checkpoint, texts_in(checkpoint.quantization(), "modules_to_not_convert"), false);
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source, LayerWriter::kStacks);
   const std::string joint = source.dense_form == DenseForm::bare ? "." : "_";
   layer.put(Part::codes, joint + "blocks", "U8", {source.shape.rows, scale_cols(source.shape), 16});

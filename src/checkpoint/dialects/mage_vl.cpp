@@ -27,7 +27,7 @@ std::vector<std::string> roles_in(const Json& config) {
   return roles;
 }
 
-void read_thresholds(Checkpoint& checkpoint, const Json& config) {
+void read_thresholds(Contents& checkpoint, const Json& config) {
   const std::string backend = text_in(config, "smallm_backend");
   if (backend.empty() || backend == "off") return;
   if (backend != "w4a16_gemv" && backend != "w8a16_gemv")
@@ -46,9 +46,9 @@ void read_thresholds(Checkpoint& checkpoint, const Json& config) {
   checkpoint.warn("smallm_roles that name no layer", unknown);
 }
 
-bool claims(const Checkpoint& checkpoint) { return !member(checkpoint.config, kKey).is_null(); }
+bool claims(const Contents& checkpoint) { return !member(checkpoint.config, kKey).is_null(); }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = object_in(checkpoint.config, kKey);
   const std::string format = text_in(config, "format");
   if (!format.empty() && format != kNvfp4 && format != kFp8)
@@ -73,7 +73,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   }
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   if (source.shape.format == Format::nvfp4) {
     put_qdata_nvfp4(layer);

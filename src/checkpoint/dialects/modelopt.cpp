@@ -48,7 +48,7 @@ const Algorithm& algorithm_of(const Layer& layer) {
   return found != std::end(kAlgorithms) ? *found : *std::ranges::find_if(kAlgorithms, same_format);
 }
 
-bool claims(const Checkpoint& checkpoint) {
+bool claims(const Contents& checkpoint) {
   const std::string method = quant_method(checkpoint);
   if (!method.empty()) return method.starts_with("modelopt");
   return checkpoint.has_file(kManifest) || checkpoint.quantization().contains("quant_algo");
@@ -105,7 +105,7 @@ std::string algorithm_name(const Json& config, std::string module) {
   return text_in(member(listed, module), "quant_algo");
 }
 
-void read_with(Checkpoint& checkpoint, const Json& config) {
+void read_with(Contents& checkpoint, const Json& config) {
   const std::string common = text_in(config, "quant_algo");
   if (!common.empty() && common != "MIXED_PRECISION") find_algorithm(common);
   take_kv_scales(checkpoint, ".k_proj.k_scale", ".v_proj.v_scale");
@@ -140,7 +140,7 @@ void read_with(Checkpoint& checkpoint, const Json& config) {
                           !common.empty() && common != "MIXED_PRECISION");
 }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   if (!checkpoint.has_file(kManifest)) {
     const Json& config = checkpoint.quantization();
     return read_with(checkpoint, config.contains("quantization") ? config["quantization"] : config);
@@ -149,13 +149,13 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   read_with(checkpoint, manifest.contains("quantization") ? manifest["quantization"] : manifest);
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source, LayerWriter::kMatrices | LayerWriter::kStacks);
   const Format format = source.shape.format;
   const bool stack = source.experts > 0, per_32 = source.scale_layout == Layout::per_32;
   const std::string joint = stack ? "_" : ".", scale = joint + "weight_scale";
   if (stack && !has_tensor_scale(format))
-    fail("expected nvfp4 or fp8_tensor in a stack of experts, found {}", name(format));
+    return layer.refuse("expected nvfp4 or fp8_tensor in a stack of experts, found {}", name(format));
   layer.put_codes(stack ? "" : ".weight", stack ? Layout::transposed : Layout::linear);
 
   const bool static_fp8 =
@@ -177,7 +177,7 @@ Layer lay_out(const Layer& source) {
       break;
     case Format::fp8_tensor:
       // Loaders of "FP8" expect an input scale. Without one, the same weight goes out with a scale per row.
-      if (!static_fp8 && !stack) fail("expected an input scale for fp8_tensor, found none");
+      if (!static_fp8 && !stack) return layer.refuse("expected an input scale for fp8_tensor, found none");
       layer.put_scale(Part::row_scales, scale);
       break;
     case Format::fp8: layer.put(Part::row_scales, scale, "F32", {source.shape.rows}); break;
@@ -229,6 +229,7 @@ const Dialect kModelOpt{.name = "modelopt",
                         .read = modelopt::read,
                         .lay_out = modelopt::lay_out,
                         .describe = modelopt::describe,
-                        .manifest = modelopt::kManifest};
+                        .manifest = modelopt::kManifest,
+                        .merged_by_engines = true};
 
 }  // namespace nybble::dialect

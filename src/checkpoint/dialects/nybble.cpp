@@ -66,7 +66,7 @@ Layer read_layer(const std::string& module, const Json& entry, const TensorMap& 
   return layer;
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source, LayerWriter::kMatrices | LayerWriter::kStacks | LayerWriter::kE5m2);
   const Format format = source.shape.format;
   layer.row_scales_divide = source.row_scales_divide, layer.input_scale_divides = source.input_scale_divides;
@@ -104,11 +104,11 @@ void expect_our_shapes(const Layer& layer) {
   }
 }
 
-bool claims(const Checkpoint& checkpoint) {
+bool claims(const Contents& checkpoint) {
   return checkpoint.has_file(kManifest) || member(checkpoint.quantization(), "manifest") == kManifest;
 }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   with_json(checkpoint, kManifest, [&](const Json& manifest) {
     if (member(manifest, "format") != "nybble" || member(manifest, "version") != kVersion) {
       fail(

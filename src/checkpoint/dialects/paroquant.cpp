@@ -14,9 +14,9 @@ bool is_all(const Tensor& tensor, float value) {
   return std::ranges::all_of(tensor.floats(), [&](float found) { return found == value; });
 }
 
-bool claims(const Checkpoint& checkpoint) { return quant_method(checkpoint) == kMethod; }
+bool claims(const Contents& checkpoint) { return quant_method(checkpoint) == kMethod; }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = checkpoint.quantization();
   if (count_in(config, "bits", 4) != 4 || count_in(config, "group_size", kRotationGroup) != kRotationGroup) {
     fail("expected 4 bits and a group_size of {}, found {}", kRotationGroup, brief(config));
@@ -39,7 +39,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   checkpoint.warn("not with as many rotations as krot gives", contradicted);
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   layer.expect_multiples(1, kRotationGroup);
   layer.put_codes(".weight");

@@ -56,9 +56,9 @@ const Json& config_of(const Json& config, const std::string& module) {
   return by_type.is_null() ? member(config, "global_quant_config") : by_type;
 }
 
-bool claims(const Checkpoint& checkpoint) { return quant_method(checkpoint) == "quark"; }
+bool claims(const Contents& checkpoint) { return quant_method(checkpoint) == "quark"; }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = checkpoint.quantization();
   const std::string stored = text_in(member(config, "export"), "weight_format");
   if (!stored.empty() && stored != "real_quantized")
@@ -85,7 +85,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
   compare_with_exclusions(checkpoint, texts_in(config, "exclude"), !config.is_null());
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   const Format format = source.shape.format;
   layer.put_codes(".weight");
@@ -139,6 +139,7 @@ const Dialect kQuark{.name = "quark",
                      .claims = quark::claims,
                      .read = quark::read,
                      .lay_out = quark::lay_out,
-                     .describe = quark::describe};
+                     .describe = quark::describe,
+                     .merged_by_engines = true};
 
 }  // namespace nybble::dialect

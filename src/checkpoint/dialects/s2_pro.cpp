@@ -40,7 +40,7 @@ bool mentions_hadamard(const Json& json) {  // NOLINT(misc-no-recursion): the pa
   return false;
 }
 
-bool claims(const Checkpoint& checkpoint) {
+bool claims(const Contents& checkpoint) {
   if (stems(checkpoint, ".weight_fp8").empty() && stems(checkpoint, ".qdata").empty()) return false;
   if (member(checkpoint.config, "model_type") == "fish_qwen3_omni" &&
       !checkpoint.config.contains("mage_vl_quantization"))
@@ -52,7 +52,7 @@ bool claims(const Checkpoint& checkpoint) {
   return claimed;
 }
 
-void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
+void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   Json modules = Json::object();
   if (checkpoint.has_file(kManifest)) {
     with_json(checkpoint, kManifest, [&](Json manifest) {
@@ -85,7 +85,7 @@ void read(Checkpoint& checkpoint, const ReadOptions& /*options*/) {
       undescribed);
 }
 
-Layer lay_out(const Layer& source) {
+Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   if (source.shape.format == Format::mxfp8) {
     layer.expect_multiples(128, 128);

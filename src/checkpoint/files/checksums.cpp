@@ -4,6 +4,7 @@
 
 #include <algorithm>
 
+#include "checkpoint/files/interrupts.h"
 #include "support/fail.h"
 
 namespace nybble {
@@ -18,6 +19,7 @@ std::string sha256_of(const fs::path& path) {
     const std::string_view chunk = file.bytes().substr(at, kChunk);
     good = EVP_DigestUpdate(context.get(), chunk.data(), chunk.size()) == 1;
     file.release_pages();
+    throw_if_interrupted();
   }
   std::array<unsigned char, 32> digest{};
   if (!good || EVP_DigestFinal_ex(context.get(), digest.data(), nullptr) != 1)
@@ -47,7 +49,7 @@ std::vector<Checksum> parse_checksums(const Json& files, const fs::path& folder)
   std::vector<Checksum> sums;
   for (const auto& item : files.items()) {
     const fs::path name = item.key();
-    if (name.is_absolute() || std::ranges::count(name, fs::path("..")) > 0) {
+    if (!stays_inside(name)) {
       fail("expected checksums of files in its own folder, found one of '{}'", item.key());
     }
     std::string sum = text_in(item.value(), "sha256");

@@ -1,61 +1,16 @@
 #include "checkpoint/files/files.h"
 
 #include <fcntl.h>
-#include <sys/file.h>
 #include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cstring>
-#include <random>
 
+#include "checkpoint/files/interrupts.h"
 #include "support/fail.h"
 
 namespace nybble {
-namespace {
-
-[[noreturn]] void fail_system(const char* action, const fs::path& path) {
-  fail("{}: cannot {}: {}", path.string(), action, std::strerror(errno));
-}
-
-int open_folder(const fs::path& path) {
-  return open(path.c_str(), O_RDONLY | O_DIRECTORY | O_NOFOLLOW | O_CLOEXEC);
-}
-
-/// Makes a folder's entries survive a power cut, where the file system can.
-void sync_folder(const fs::path& path) {
-  const int descriptor = open_folder(path);
-  if (descriptor < 0) return;
-  fsync(descriptor);
-  close(descriptor);
-}
-
-/// A folder that nobody has locked has lost its process. An empty one may be about to get its lock.
-void remove_abandoned(const fs::path& parent, const std::string& prefix) {
-  std::error_code ignored;
-  for (const auto& entry : fs::directory_iterator(parent, ignored)) {
-    const std::string name = entry.path().filename();
-    if (!name.starts_with(prefix) || name.size() != prefix.size() + 8 || fs::is_empty(entry, ignored))
-      continue;
-    const int descriptor = open_folder(entry);
-    if (descriptor < 0) continue;
-    if (flock(descriptor, LOCK_EX | LOCK_NB) == 0) fs::remove_all(entry, ignored);
-    close(descriptor);
-  }
-}
-
-bool holds_safetensors(const fs::path& folder) {
-  return fs::is_directory(folder) &&
-         std::ranges::any_of(fs::directory_iterator(folder),
-                             [](const auto& entry) { return entry.path().extension() == ".safetensors"; });
-}
-
-fs::path resolved(const fs::path& path) {
-  const fs::path full = fs::weakly_canonical(fs::absolute(path));
-  return full.has_filename() ? full : full.parent_path();
-}
-
-}  // namespace
 
 MappedFile::MappedFile(const fs::path& path) {
   std::error_code error;
@@ -96,7 +51,9 @@ OutputFile::~OutputFile() { close(descriptor_); }
 
 void OutputFile::write_at(size_t offset, std::string_view bytes) {
   while (!bytes.empty()) {
-    const ssize_t written = pwrite(descriptor_, bytes.data(), bytes.size(), static_cast<off_t>(offset));
+    throw_if_interrupted();
+    const ssize_t written = pwrite(descriptor_, bytes.data(), std::min<size_t>(bytes.size(), 64 << 20),
+                                   static_cast<off_t>(offset));
     if (written < 0 && errno == EINTR) continue;
     if (written < 0) fail_system("write", path_);
     // The disk starts on it now, while we compute, and not in finish().
@@ -117,60 +74,25 @@ void write_file(const fs::path& path, std::string_view bytes) {
   file.finish();
 }
 
-bool is_within(const fs::path& path, const fs::path& folder) {
-  std::error_code ignored;
-  for (fs::path at = resolved(path);; at = at.parent_path()) {
-    if (fs::equivalent(at, folder, ignored)) return true;
-    if (!at.has_relative_path()) return false;
-  }
+void sync_folder(const fs::path& path) {
+  const int descriptor = open(path.c_str(), O_RDONLY | O_DIRECTORY | O_CLOEXEC);
+  if (descriptor < 0) return;
+  fsync(descriptor);
+  close(descriptor);
 }
 
-StagedFolder::StagedFolder(const fs::path& destination, bool replace)
-    : destination_(resolved(destination)),
-      replaces_(fs::exists(destination_) && !(fs::is_directory(destination_) && fs::is_empty(destination_))) {
-  if (replaces_ && !replace) {
-    fail("{}: expected a new or empty folder to write to, found it in use; --overwrite replaces a checkpoint",
-         destination.string());
-  }
-  if (replaces_ && !holds_safetensors(destination_)) {
-    fail("{}: expected a folder with a checkpoint to replace, found no safetensors file there",
-         destination.string());
-  }
-  const fs::path parent = destination_.parent_path();
-  const std::string prefix = formatted(".{}.partial-", destination_.filename().string());
-  fs::create_directories(parent);
-  remove_abandoned(parent, prefix);
-  do {
-    path_ = parent / formatted("{}{:08x}", prefix, std::random_device()());
-  } while (!fs::create_directory(path_));
-  lock_ = open_folder(path_);
-  if (lock_ >= 0) flock(lock_, LOCK_EX);
+fs::path resolved(const fs::path& path) {
+  const fs::path full = fs::weakly_canonical(fs::absolute(path));
+  return full.has_filename() ? full : full.parent_path();
 }
 
-StagedFolder::~StagedFolder() {
-  std::error_code ignored;
-  fs::remove_all(path_, ignored);  // After a replacement, this is the old checkpoint.
-  if (lock_ >= 0) close(lock_);
+bool stays_inside(const fs::path& relative) {
+  return !relative.empty() && relative.is_relative() && std::ranges::count(relative, fs::path("..")) == 0 &&
+         relative.native().find('\0') == std::string::npos;
 }
 
-void StagedFolder::commit() {
-  const auto move = [](const fs::path& from, const fs::path& to, unsigned flags = 0) {
-    return renameat2(AT_FDCWD, from.c_str(), AT_FDCWD, to.c_str(), flags) == 0;
-  };
-  sync_folder(path_);
-  if (!move(path_, destination_, replaces_ ? RENAME_EXCHANGE : 0)) {
-    // Network file systems cannot exchange. Under this other name, a kill does not cost the old checkpoint.
-    const fs::path old = fs::path(path_) += ".old";
-    if (!replaces_ || !move(destination_, old)) fail_system("move the finished folder here", destination_);
-    if (!move(path_, destination_)) {
-      const int error = errno;
-      move(old, destination_);
-      errno = error;
-      fail_system("move the finished folder here", destination_);
-    }
-    path_ = old;
-  }
-  sync_folder(destination_.parent_path());
+void fail_system(const char* action, const fs::path& path) {
+  fail("{}: cannot {}: {}", path.string(), action, std::strerror(errno));
 }
 
 }  // namespace nybble

@@ -1,4 +1,4 @@
-// File plumbing: mapped input, and output that appears whole or not at all.
+// File plumbing: mapped input, and output that is synced.
 #pragma once
 
 #include <filesystem>
@@ -48,26 +48,16 @@ class OutputFile {
 
 void write_file(const fs::path& path, std::string_view bytes);
 
-/// Whether `path` is `folder` or lies in it, once links are followed.
-bool is_within(const fs::path& path, const fs::path& folder);
+/// Makes a folder's entries survive a power cut, where the file system can.
+void sync_folder(const fs::path& path);
 
-/// A hidden folder beside `destination` that takes its name on commit(), and is removed otherwise. Those that
-/// killed processes left are removed too.
-class StagedFolder {
- public:
-  /// Refuses a destination that holds anything, unless it is a checkpoint and may be replaced.
-  StagedFolder(const fs::path& destination, bool replace);
-  ~StagedFolder();
-  StagedFolder(const StagedFolder&) = delete;
-  StagedFolder& operator=(const StagedFolder&) = delete;
+/// Absolute, with links followed as far as it exists.
+fs::path resolved(const fs::path& path);
 
-  const fs::path& path() const { return path_; }
-  void commit();
+/// Whether a name from a file stays inside the folder that it is relative to.
+bool stays_inside(const fs::path& relative);
 
- private:
-  fs::path destination_, path_;
-  bool replaces_;
-  int lock_ = -1;  // Held on the folder for as long as this process writes it.
-};
+/// Throws with errno's text.
+[[noreturn]] void fail_system(const char* action, const fs::path& path);
 
 }  // namespace nybble

@@ -58,7 +58,36 @@ Tensor parse_entry(const std::string& name, const Json& entry, std::string_view 
   return tensor;
 }
 
+/// The first element whose bits, without the sign, are above `infinity`; or `count`.
+template <class Bits>
+int64_t first_nan(const char* data, int64_t count, Bits infinity) {
+  constexpr int64_t kPiece = 1 << 16;
+  const auto magnitude = [data](int64_t i) {
+    return static_cast<Bits>(load<Bits>(data, i) & std::numeric_limits<Bits>::max());
+  };
+  int64_t first = count;
+#pragma omp parallel for reduction(min : first) if (count > 16 * kPiece)
+  for (int64_t begin = 0; begin < count; begin += kPiece) {
+    const int64_t end = std::min(begin + kPiece, count);
+    Bits largest = 0;  // No early exit, so that the loop vectorises.
+    for (int64_t i = begin; i < end; ++i) largest = std::max(largest, magnitude(i));
+    for (int64_t i = begin; largest > infinity && i < end; ++i)
+      first = magnitude(i) > infinity ? std::min(first, i) : first;
+  }
+  return first;
+}
+
 }  // namespace
+
+void Tensor::check_no_nan() const {
+  const int64_t count = elements();
+  const int64_t first = dtype == "BF16"  ? first_nan<int16_t>(data, count, 0x7F80)
+                        : dtype == "F16" ? first_nan<int16_t>(data, count, 0x7C00)
+                        : dtype == "F32" ? first_nan<int32_t>(data, count, 0x7F800000)
+                        : dtype == "F64" ? first_nan<int64_t>(data, count, int64_t{0x7FF} << 52)
+                                         : count;
+  if (first < count) fail("{}: expected numbers, found NaN at element {}", name, first);
+}
 
 int64_t TensorSpec::elements() const {
   int64_t count = 1;
@@ -95,6 +124,12 @@ std::vector<float> Tensor::floats() const {
     values[i] = exponents ? decode_e8m0(load<uint8_t>(data, i)) : static_cast<float>(load<double>(data, i));
   }
   return values;
+}
+
+std::vector<float> floats_at(const Tensor& tensor, int64_t first, int64_t count) {
+  return Tensor{{tensor.name, tensor.dtype, {count}},
+                tensor.data + tensor.bytes() / tensor.elements() * first}
+      .floats();
 }
 
 std::vector<int64_t> Tensor::integers() const {
@@ -181,8 +216,7 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
   }
   // Some file systems report no size at all.
   if (const fs::space_info space = fs::space(folder); space.capacity > 0 && space.free < total) {
-    fail("{}: expected room for {} bytes, found {} free", folder.parent_path().string(), total,
-         space.available);
+    fail("{}: expected room for {} bytes, found {} free", folder.string(), total, space.available);
   }
   if (shards.size() == 1) {
     start_shard(folder / "model.safetensors", shards[0]);

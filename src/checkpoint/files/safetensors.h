@@ -42,6 +42,9 @@ struct Tensor : TensorSpec {
   /// I16, I32 and I64. Throws for other types.
   std::vector<int64_t> integers() const;
 
+  /// Throws on NaN. Infinities pass, since masks hold them.
+  void check_no_nan() const;
+
   /// For one of two dimensions that has a float_type().
   Matrix matrix() const { return {data, float_type().value(), shape[0], shape[1]}; }
 
@@ -50,6 +53,9 @@ struct Tensor : TensorSpec {
   static Tensor of(const TensorSpec& spec, const std::vector<int64_t>& values);
   static Tensor of(const TensorSpec& spec, std::string bytes);
 };
+
+/// Some of floats().
+std::vector<float> floats_at(const Tensor& tensor, int64_t first, int64_t count);
 
 using TensorMap = std::map<std::string, Tensor>;
 using Metadata = std::map<std::string, std::string>;

@@ -1,12 +1,14 @@
-// From one dialect to another, or to plain weights.
+#include "checkpoint/jobs/convert.h"
+
 #include <algorithm>
 #include <list>
 
-#include "checkpoint/layers/dense.h"
 #include "checkpoint/dialects/fit.h"
-#include "checkpoint/jobs/output.h"
-#include "checkpoint/layers/names.h"
 #include "checkpoint/jobs/verify.h"
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/names.h"
+#include "checkpoint/read/merged.h"
+#include "checkpoint/write/output.h"
 #include "formats/format.h"
 #include "quant/recast.h"
 
@@ -34,17 +36,18 @@ OwnedWeight read_checked(const Layer& layer, const Piece& piece) {
 void add_dense(Output& output, const Layer& layer, DType dtype, const RewriteOptions& options,
                Difference* rounding = nullptr) {
   if (layer.has(Part::bias)) output.add(dense_bias(layer));
-  output.add(layer.dense_spec(dtype),
-             maker_for(layer, options, [&layer, dtype, rounding](auto& writer, const Piece& piece) {
-               const int64_t count = piece.rows * layer.shape.cols;
-               const auto bytes = std::make_unique_for_overwrite<char[]>(count * size_of(dtype));
-               const MutableMatrix values{bytes.get(), dtype, piece.rows, layer.shape.cols};
-               read_dense(layer, piece, values);
-               write_dense_piece(writer, layer, piece, values);
-               if (rounding != nullptr)
-                 rounding->add(difference_of(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
-                               read_dense(layer, piece)));
-             }));
+  output.add(
+      layer.dense_spec(dtype),
+      maker_for(layer, options, [&layer, dtype, rounding](auto& writer, const Piece& piece) {
+        const int64_t count = piece.rows * layer.shape.cols;
+        const auto bytes = std::make_unique_for_overwrite<char[]>(count * size_of(dtype));
+        const MutableMatrix values{bytes.get(), dtype, piece.rows, layer.shape.cols};
+        read_dense(layer, piece, values);
+        write_dense_piece(writer, layer, piece, values);
+        if (rounding != nullptr)
+          rounding->add(difference_of(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
+                                      read_dense(layer, piece)));
+      }));
 }
 
 void expect_layers(const Checkpoint& source) {
@@ -71,12 +74,24 @@ class Converter {
       if (layer.shape.format == Format::mxfp4)
         largest_steps_.add(layer.module, [this, &layer] { return steps_of(layer).most; });
     }
+    if (!dialect_.merged_by_engines || !conversion.requantize) return;
+    for (const MergeConflict& conflict : merge_conflicts(layers_, {})) at_odds_.insert(conflict.key);
   }
 
-  RewriteSummary run() {
+  /// Returns why the dialect cannot hold the layers, or nothing.
+  std::string plan() {
     for (const auto& [name, tensor] : source_.plain) output_.add(tensor);
-    for (const Layer& layer : layers_) place(layer), planned_bytes_ += layer.bytes();
+    for (const Layer& layer : layers_) {
+      if (!place(layer))
+        return formatted("{}: {} cannot hold it without loss: {}", layer.module, dialect_.name,
+                         fmt::join(refusals_, "; "));
+      planned_bytes_ += layer.bytes();
+    }
     if (!steps_.empty()) options_.progress("comparing scales", total_bytes_, total_bytes_);
+    return "";
+  }
+
+  RewriteSummary write() {
     output_.describe(conversion_.requantize);
     RewriteSummary summary = output_.write({.layers = layers_.size(), .notes = notes()});
     for (const Loss& loss : losses_)
@@ -104,39 +119,37 @@ class Converter {
     return formats;
   }
 
-  /// Empty if the dialect has no place for the description; the reason goes to `refusals_`.
-  template <class Describe>
-  std::optional<Layer> try_fit(Describe describe, bool lossy) {
-    try {
-      return fit(describe(), dialect_, lossy);
-    } catch (const Error& error) {
-      refuse(error.what());
-      return {};
-    }
+  /// Keeps the reason, if it is refused.
+  Fit noting(Fit target) {
+    if (!target) refuse(target.refusal);
+    return target;
+  }
+
+  bool is_merged(const Layer& layer) const {
+    return dialect_.merged_by_engines && merge_key(layer.module, true) != layer.module;
   }
 
   void refuse(const std::string& reason) {
     if (std::ranges::count(refusals_, reason) == 0) refusals_.push_back(reason);
   }
 
-  void place(const Layer& layer) {
+  bool place(const Layer& layer) {
     refusals_.clear();
-    if (place_exactly(layer, false)) return;
-    if (!conversion_.requantize) {
-      fail("{}: {} cannot hold it without loss: {}. --requantize allows the loss, and reports it",
-           layer.module, dialect_.name, fmt::join(refusals_, "; "));
-    }
-    if (place_exactly(layer, true) || place_rounded(layer)) return;
+    const bool may_stay = !at_odds_.contains(merge_key(layer.module, true));
+    if (may_stay && place_exactly(layer, false)) return true;
+    if (!conversion_.requantize) return false;
+    if ((may_stay && place_exactly(layer, true)) || place_rounded(layer)) return true;
     add_dense(output_, layer, DType::bf16, options_, &loss_of(layer, "bf16", layer.has_extras()));
+    return true;
   }
 
   bool place_exactly(const Layer& layer, bool lossy) {
     for (const Format format : formats_for(layer)) {
       if (format == layer.shape.format) {
-        const auto target = try_fit([&] { return layer; }, lossy);
+        const Fit target = noting(fit(layer, dialect_, lossy));
         if (!target) continue;
-        add(layer, *target, [&layer, to = *target](auto& writer, const Piece& piece) {
-          write_piece(writer, to, piece, read_checked(layer, piece).view);
+        add(layer, target, [&layer, target](auto& writer, const Piece& piece) {
+          write_piece(writer, target, piece, read_checked(layer, piece).view);
         });
         return true;
       }
@@ -146,19 +159,23 @@ class Converter {
                            layer.e5m2 ? "E5M2" : name(layer.shape.format)));
         continue;
       }
-      const auto target = try_fit([&] { return in_format(layer, format, lossy); }, lossy);
-      if (target && place_recast(layer, *target)) return true;
+      const Fit target = noting(fit_in_format(layer, format, dialect_, lossy));
+      if (target && place_recast(layer, target)) return true;
     }
     return false;
+  }
+
+  float shared_scale(const Layer& layer) {
+    return tensor_scale_for(Format::nvfp4, {0, largest_steps_.of(layer.module)});
   }
 
   bool place_recast(const Layer& layer, const Layer& target) {
     const Format format = target.shape.format;
     const StepRange steps = steps_of(layer);
     // Engines that fuse layers take one tensor scale for all of them, so that is tried first.
-    std::vector<float> scales{tensor_scale_for(format, steps)};
-    if (format == Format::nvfp4)
-      scales.insert(scales.begin(), tensor_scale_for(format, {0, largest_steps_.of(layer.module)}));
+    std::vector<float> scales;
+    if (format == Format::nvfp4) scales.push_back(shared_scale(layer));
+    if (format != Format::nvfp4 || !is_merged(layer)) scales.push_back(tensor_scale_for(format, steps));
     for (const float scale : scales) {
       const auto recast_piece = [&layer, format, scale](const Piece& piece, const auto& use) {
         const OwnedWeight from = read_checked(layer, piece);
@@ -191,9 +208,9 @@ class Converter {
         Layer wanted = fold ? layer.without_extras() : layer;
         if (fold) wanted.parts.erase(Part::input_scale);
         if (fold && layer.has(Part::bias)) wanted.parts[Part::bias] = dense_bias(layer);
-        const auto target = try_fit([&] { return in_format(wanted, format, true); }, true);
+        const Fit target = noting(fit_in_format(wanted, format, dialect_, true));
         if (!target) continue;
-        add_rounded(layer, fold ? layer : stored_only_.emplace_back(layer.without_extras()), *target);
+        add_rounded(layer, fold ? layer : stored_only_.emplace_back(layer.without_extras()), target);
         return true;
       }
     }
@@ -203,8 +220,8 @@ class Converter {
   /// Rounds the dense form of `values`, which is the layer with or without its extras.
   void add_rounded(const Layer& layer, const Layer& values, const Layer& target) {
     const Format format = target.shape.format;
-    const bool narrows =
-        !values.has_extras() && layer.shape.format == Format::mxfp4 && format == Format::nvfp4;
+    const bool narrows = !values.has_extras() && layer.shape.format == Format::mxfp4 &&
+                         format == Format::nvfp4 && !at_odds_.contains(merge_key(layer.module, true));
     if (!narrows) maxima_.add(layer.module, [this, &values] { return largest_value(values); });
     Difference& difference = loss_of(layer, name(format), values.has_extras());
     add(layer, target, [=, this, &layer, &values, &difference](auto& writer, const Piece& piece) {
@@ -213,7 +230,8 @@ class Converter {
       OwnedWeight rounded;
       const MutableWeight out = rounded.allocate({format, rows, cols});
       if (narrows) {
-        narrow_to_nvfp4(read_piece(layer, piece).view, out, tensor_scale_for(format, steps_of(layer)));
+        narrow_to_nvfp4(read_piece(layer, piece).view, out,
+                        is_merged(layer) ? shared_scale(layer) : tensor_scale_for(format, steps_of(layer)));
       } else {
         rounded.view = quantize({before.data(), DType::f32, rows, cols}, out, {},
                                 {.tensor_max = has_tensor_scale(format) ? maxima_.of(layer.module) : 0});
@@ -290,6 +308,7 @@ class Converter {
   std::vector<const Layer*> placed_;  // The source of each of the draft's layers.
   std::map<const Layer*, StepRange> steps_;
   SharedMaxima largest_steps_, maxima_;
+  std::set<std::string> at_odds_;  // Merged groups that have to be rounded again, to agree.
   std::list<Loss> losses_;
   std::vector<std::string> refusals_;
   std::map<std::string, std::vector<std::string>> changes_;
@@ -305,7 +324,18 @@ RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& dest
   if (conversion.format && std::ranges::count(formats, *conversion.format) == 0) {
     fail("expected a format that {} has, found {}", options.dialect, name(*conversion.format));
   }
-  return Converter(source, destination, conversion, options).run();
+  Converter converter(source, destination, conversion, options);
+  const std::string refusal = converter.plan();
+  if (refusal.empty()) return converter.write();
+  if (!conversion.or_own_dialect) fail("{}. --requantize allows the loss, and reports it", refusal);
+
+  RewriteOptions own = options;
+  own.dialect = dialect::kNybble.name;
+  Converter fallback(source, destination, conversion, own);
+  if (const std::string reason = fallback.plan(); !reason.empty()) fail("{}", reason);
+  RewriteSummary summary = fallback.write();
+  summary.notes.push_back("saved in nybble's own dialect, because " + refusal);
+  return summary;
 }
 
 RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,

@@ -3,12 +3,12 @@
 
 #include <list>
 
-#include "checkpoint/layers/dense.h"
 #include "checkpoint/dialects/fit.h"
-#include "checkpoint/jobs/output.h"
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/write/output.h"
 #include "formats/format.h"
+#include "ops/weights/weight.h"
 #include "quant/activations.h"
-#include "ops/weight.h"
 
 namespace nybble {
 namespace {
@@ -34,17 +34,14 @@ class ExpertMaximum {
 
 /// What the dialect would change or refuse, or empty.
 std::string loss_in(const Dialect& dialect, const Layer& layer, bool activations_matter) {
-  try {
-    const Layer target = fit(layer, dialect);
-    if (activations_matter && target.activations != layer.activations) {
-      return formatted("has no {} activations{}", name(layer.activations),
-                       has_tensor_scale(layer.activations) ? " without a calibrated scale" : " there");
-    }
-    if (target.exact_tokens != layer.exact_tokens) return "has no threshold for small batches";
-  } catch (const Error& error) {
-    return layer.experts > 0 ? "has no stacks of experts" : formatted("cannot hold it: {}", error.what());
+  const Fit target = fit(layer, dialect);
+  if (!target) return layer.experts > 0 ? "has no stacks of experts" : "cannot hold it: " + target.refusal;
+  if (activations_matter && target.activations != layer.activations) {
+    return formatted("has no {} activations{}",
+                     layer.activations == Activations::automatic ? "16-bit" : name(layer.activations),
+                     has_tensor_scale(layer.activations) ? " without a calibrated scale" : " there");
   }
-  return "";
+  return target.exact_tokens != layer.exact_tokens ? "has no threshold for small batches" : "";
 }
 
 class Quantizer {
@@ -54,7 +51,11 @@ class Quantizer {
       : source_(source), prepared_(prepared), options_(options), plain_(source.plain) {
     summary_ = {.kept = plan.kept, .notes = prepared.notes, .reports = prepared.reports};
     for (const Tensor& tensor : prepared.changed) replace(tensor);
-    for (const PlannedLayer& planned : plan.layers) take(planned);
+    for (PlannedLayer planned : plan.layers) {
+      if (const auto found = prepared.recipes.find(planned.form.module); found != prepared.recipes.end())
+        planned.recipe = found->second;
+      take(planned);
+    }
   }
 
   RewriteSummary write(const fs::path& destination) {
@@ -71,17 +72,18 @@ class Quantizer {
       output.add(job.target, maker_for(job));
       summary_.formats.insert(job.layer.shape.format);
     }
-    for (const auto& [loss, modules] : losses)
-      summary_.notes.push_back(formatted("{} {}: {}", dialect.name, loss, some_of(modules)));
-    if (std::ranges::any_of(jobs_, [](const Job& job) {
-          return !job.names_activations && job.target.has(Part::input_scale);
-        })) {
-      summary_.notes.emplace_back(
-          "input scales are stored, so other engines may quantise activations too; "
-          "--activations auto leaves them out");
-    }
     for (const auto& [name, tensor] : plain_) output.add(tensor);
     output.describe(true);
+    auto written = output.draft().layers.begin();
+    for (const Job& job : jobs_) {
+      const Layer& layer = *written++;
+      if (job.layer.activations == Activations::automatic && layer.activations != Activations::automatic)
+        losses[formatted("has no weight-only form of these, so they ask engines for {} activations",
+                         name(layer.activations))]
+            .push_back(layer.module);
+    }
+    for (const auto& [loss, modules] : losses)
+      summary_.notes.push_back(formatted("{} {}: {}", dialect.name, loss, some_of(modules)));
     summary_.layers = jobs_.size();
     RewriteSummary summary = output.write(summary_);
     for (const Job& job : jobs_) {

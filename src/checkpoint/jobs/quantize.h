@@ -3,17 +3,17 @@
 #pragma once
 
 #include "checkpoint/policy/plan.h"
-#include "checkpoint/jobs/rewrite.h"
+#include "checkpoint/write/rewrite.h"
 
 namespace nybble {
 
 /// The part of a plan that has been carried out elsewhere, because it needs PyTorch.
 struct Prepared {
-  std::map<std::string, Layer> layers;  // By their modules in the source, and without biases.
-  std::vector<Tensor> changed;          // Norms and biases that have taken in channel scales.
+  std::map<std::string, Recipe> recipes;  // Those that a budget has changed.
+  std::map<std::string, Layer> layers;    // By their modules in the source, and without biases.
+  std::vector<Tensor> changed;            // Norms and biases that have taken in channel scales.
   std::vector<LayerReport> reports;
   std::vector<std::string> notes;
-  std::shared_ptr<const void> owner;  // Of the tensors' data.
 };
 
 /// The plan's other layers stream through in pieces.

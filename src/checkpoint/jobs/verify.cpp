@@ -3,9 +3,10 @@
 #include <algorithm>
 #include <cmath>
 
-#include "checkpoint/layers/dense.h"
 #include "checkpoint/dialects/dialect.h"
+#include "checkpoint/layers/dense.h"
 #include "checkpoint/layers/names.h"
+#include "checkpoint/read/merged.h"
 #include "formats/format.h"
 
 namespace nybble {
@@ -16,28 +17,24 @@ namespace {
 constexpr float kLargestLikelyMultiplier = 1;
 constexpr double kUnrelated = 0.5;  // Rounding to FP4 costs about 0.1.
 
-/// Infinities are left alone: masks hold them.
-void check_no_nan(const Tensor& tensor) {
-  const auto type = tensor.float_type();
-  const int64_t count = type ? tensor.elements() : 0;
-  std::array<float, 1024> values{};
-  for (int64_t first = 0; first < count; first += values.size()) {
-    const auto size = std::min<int64_t>(values.size(), count - first);
-    read_floats({tensor.data, *type, 1, count}, 0, first, size, values.data());
-    const auto* nan =
-        std::find_if(values.begin(), values.begin() + size, [](float value) { return std::isnan(value); });
-    if (nan != values.begin() + size)
-      fail("{}: expected numbers, found NaN at element {}", tensor.name, first + (nan - values.begin()));
-  }
-}
-
 /// The weights of an original, as layers' pieces.
 class Original {
  public:
   explicit Original(const Checkpoint& checkpoint) {
     const auto short_name = dialect::kS2Pro.rename;
     for (const auto& [name, tensor] : checkpoint.plain) plain_[short_name(name)] = &tensor;
-    for (const Layer& layer : checkpoint.layers) layers_[short_name(layer.module)] = &layer;
+    for (const Layer& layer : checkpoint.layers) {
+      layers_[short_name(layer.module)] = &layer;
+      if (layer.has(Part::bias)) plain_[short_name(layer.module + ".bias")] = &layer[Part::bias];
+    }
+  }
+
+  /// Null if it has none of that name.
+  const Tensor* plain(const std::string& name) const { return find(plain_, name); }
+
+  bool has_layer(const std::string& weight) const {
+    return find(layers_, weight) != nullptr ||
+           (weight.ends_with(".weight") && find(layers_, weight.substr(0, weight.rfind('.'))) != nullptr);
   }
 
   /// The layer that decides where pieces may be cut.
@@ -83,11 +80,58 @@ class Original {
   std::map<std::string, const Layer*> layers_;
 };
 
+/// Empty if the tensor is the original's, or that in another float type.
+std::optional<Difference> change_in(const Tensor& tensor, const Tensor& original) {
+  constexpr int64_t kPiece = 1 << 20;
+  constexpr double kCast = 0x1p-8;
+  const bool same_type = tensor.dtype == original.dtype, same_shape = tensor.shape == original.shape;
+  if (same_shape && same_type && std::equal(tensor.data, tensor.data + tensor.bytes(), original.data))
+    return {};
+  if (!same_shape || !tensor.float_type() || !original.float_type())
+    return Difference{.expected_squares = 1, .error_squares = 1};
+  Difference difference;
+  for (int64_t first = 0; first < tensor.elements(); first += kPiece) {
+    const int64_t count = std::min(kPiece, tensor.elements() - first);
+    difference.add(difference_of(floats_at(tensor, first, count), floats_at(original, first, count)));
+  }
+  if (!same_type && !(difference.relative_error() > kCast)) return {};
+  return difference;
+}
+
+/// Smoothing changes norms and biases, and rotating a model changes every matrix. Anything else is damage.
+void compare_plain(const Checkpoint& checkpoint, const Checkpoint& original_checkpoint, bool is_rotated,
+                   Verdict& verdict) {
+  const Original original(original_checkpoint), ours(checkpoint);
+  std::vector<std::string> added, changed, lost;
+  const auto compare = [&](const std::string& name, const Tensor& tensor) {
+    const Tensor* theirs = original.plain(name);
+    if (theirs == nullptr && !original.has_layer(name)) added.push_back(name);
+    const std::optional<Difference> change = theirs != nullptr ? change_in(tensor, *theirs) : std::nullopt;
+    if (!change) return;
+    if (change->found_squares > 0 && (is_rotated || tensor.shape.size() < 2)) return changed.push_back(name);
+    verdict.faults.push_back(
+        formatted("{}: expected the original's {}, found {} with a relative error of {:.3g}", name,
+                  theirs->type_and_shape(), tensor.type_and_shape(), change->relative_error()));
+  };
+  for (const auto& [name, tensor] : checkpoint.plain) compare(name, tensor);
+  for (const Layer& layer : checkpoint.layers) {
+    if (layer.has(Part::bias)) compare(layer.module + ".bias", layer[Part::bias]);
+  }
+  for (const auto& [name, tensor] : original_checkpoint.plain) {
+    if (ours.plain(name) == nullptr && !ours.has_layer(name)) lost.push_back(name);
+  }
+  for (const auto& [names, text] :
+       {std::pair{&changed, "changed, as only smoothing or rotating the model explains"},
+        {&added, "not in the original"},
+        {&lost, "only in the original"}}) {
+    if (!names->empty()) verdict.warnings.push_back(formatted("{}: {}", text, some_of(*names)));
+  }
+}
+
 }  // namespace
 
 std::vector<std::string> suspicions(const Checkpoint& checkpoint) {
   std::map<std::string, std::vector<std::string>> found;
-  std::map<std::string, std::vector<float>> fused_scales;
   for (const Layer& layer : checkpoint.layers) {
     const auto note = [&](bool applies, const char* text) {
       if (applies) found[text].push_back(layer.module);
@@ -104,14 +148,16 @@ std::vector<std::string> suspicions(const Checkpoint& checkpoint) {
     if (!valid || layer.shape.format != Format::nvfp4) continue;
     note(std::ranges::max(scales) > kLargestLikelyMultiplier,
          "a tensor scale so large that it may be inverted");
-    const bool engines_fuse = checkpoint.dialect == dialect::kCompressedTensors.name ||
-                              checkpoint.dialect == dialect::kModelOpt.name;
-    note(engines_fuse && fused_scales.try_emplace(fusion_key(layer.module), scales).first->second != scales,
-         "a tensor scale unlike that of the layers that engines fuse it with, which changes its weights in "
-         "vLLM (not in nybble)");
   }
   std::vector<std::string> lines = checkpoint.warnings;
   for (const auto& [text, modules] : found) lines.push_back(formatted("{}: {}", text, some_of(modules)));
+  if (checkpoint.dialect == "plain" || !find_dialect(checkpoint.dialect).merged_by_engines) return lines;
+  if (const auto conflicts = merge_conflicts(checkpoint.layers, checkpoint.plain); !conflicts.empty()) {
+    lines.push_back(
+        formatted("{} groups of layers that engines fuse disagree, so vLLM refuses them or changes their "
+                  "weights (nybble does neither): {}",
+                  conflicts.size(), conflicts[0].description));
+  }
   return lines;
 }
 
@@ -134,13 +180,14 @@ Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const R
     }
     options.progress("reading", done += bytes, total);
   };
-  for (const auto& entry : checkpoint.plain) check(entry.second.bytes(), [&] { check_no_nan(entry.second); });
+  for (const auto& entry : checkpoint.plain)
+    check(entry.second.bytes(), [&] { entry.second.check_no_nan(); });
 
   std::vector<std::string> unrelated;
   for (const Layer& layer : checkpoint.layers) {
     check(layer.bytes(), [&] {
       for (const auto& [part, tensor] : layer.parts) {
-        if (part == Part::bias || part > Part::input_scale) check_no_nan(tensor);
+        if (part == Part::bias || part > Part::input_scale) tensor.check_no_nan();
       }
       Difference difference;
       for (const Piece& piece :
@@ -162,6 +209,8 @@ Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const R
         "further from the original than rounding explains, unless the model was smoothed or rotated: " +
         some_of(unrelated));
   }
+  if (original != nullptr)
+    compare_plain(checkpoint, *original, 2 * unrelated.size() > checkpoint.layers.size(), verdict);
   sort_worst_first(verdict.layers);
   return verdict;
 }

@@ -1,7 +1,7 @@
 // What can be wrong with a checkpoint that opens.
 #pragma once
 
-#include "checkpoint/jobs/rewrite.h"
+#include "checkpoint/write/rewrite.h"
 
 namespace nybble {
 

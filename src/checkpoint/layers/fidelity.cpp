@@ -2,7 +2,6 @@
 
 #include <cmath>
 
-
 namespace nybble {
 
 Difference difference_of(const std::vector<float>& found, const std::vector<float>& expected) {

@@ -6,8 +6,8 @@
 #include <set>
 
 #include "checkpoint/layers/storage.h"
-#include "formats/transform.h"
 #include "formats/shape.h"
+#include "formats/transform.h"
 #include "support/fail.h"
 
 namespace nybble {
@@ -147,8 +147,8 @@ float Layer::usable_input_scale(std::optional<int64_t> expert) const {
   if (expert) scales = {scales[*expert % scales.size()]};
   float largest = 0;
   for (const float stored : scales) {
-    const float scale = input_scale_divides ? 1 / stored : stored;
-    if (!std::isnormal(scale) || scale < 0) return 0;
+    const float scale = usable_scale(stored, input_scale_divides);
+    if (scale == 0) return 0;
     largest = std::max(largest, scale);
   }
   return largest;

@@ -5,7 +5,9 @@
 //   corrections = x low_rank^T + x[indices] sparse^T
 #pragma once
 
+#include <cmath>
 #include "checkpoint/files/safetensors.h"
+#include "formats/format.h"
 #include "nybble/linear.h"
 
 namespace nybble {
@@ -95,8 +97,8 @@ struct Layer {
   /// The plain tensor that it stands for.
   TensorSpec dense_spec(DType dtype) const;
 
-  /// The input scale as a multiplier. Zero if there is none or it is of no use, as for an expert that
-  /// calibration never reached. By default, the largest of all experts'.
+  /// The input scale as a multiplier. Zero if there is none or it is of no use. By default, the largest of
+  /// all experts'.
   float usable_input_scale(std::optional<int64_t> expert = {}) const;
 };
 
@@ -105,6 +107,19 @@ inline Activations as_stored(Activations mode) {
   return mode == Activations::w8a8   ? Activations::fp8
          : mode == Activations::int8 ? Activations::automatic
                                      : mode;
+}
+
+/// Whether one stack that holds gate and up would have tiles of scales that cover rows of both.
+inline bool shares_scale_tiles(Format format, int64_t intermediate_size, bool interleaved) {
+  const int rows = traits_of(format).block_rows;
+  return rows > 1 && (interleaved || intermediate_size % rows != 0);
+}
+
+/// A stored input scale as a multiplier. Zero if it is of no use, as for an expert that calibration never
+/// reached.
+inline float usable_scale(float stored, bool divides) {
+  const float scale = divides ? 1 / stored : stored;
+  return std::isnormal(scale) && scale > 0 ? scale : 0;
 }
 
 /// Throws unless the parts fit the shape and each other. After it, no reader can leave a tensor.

@@ -24,6 +24,10 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& mo
   return std::ranges::any_of(patterns, [&](const std::string& pattern) { return matches(pattern, module); });
 }
 
+bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings) {
+  return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
+}
+
 bool is_embedding(std::string_view module) {
   // Members of a list of embeddings end in an index.
   const std::string_view name = last_part(module.substr(0, module.find_last_not_of(".0123456789") + 1));
@@ -32,8 +36,7 @@ bool is_embedding(std::string_view module) {
                           "iou_token"});
 }
 
-std::string reason_to_keep(const std::string& module, const std::vector<std::string>& ignore) {
-  if (matches_any(ignore, module)) return "ignored by request";
+std::string reserved_role(const std::string& module) {
   const std::string_view name = last_part(module);
   if (is_one_of(name, {"lm_head", "embed_out", "proj_out", "classifier", "score", "qa_outputs"}) ||
       is_one_of(module, {"output", "head", "fast_output"}) || module.ends_with("predictions.decoder")) {
@@ -50,16 +53,25 @@ std::string name_for_policy(const std::string& module) {
   return at == std::string::npos ? module : module.substr(0, at + kExperts.size() - 1);
 }
 
-std::string fusion_key(const std::string& module) {
+std::string merge_key(const std::string& module, bool only_certain) {
+  struct Group {
+    std::vector<std::string_view> always, sometimes;
+  };
+  static const Group kGroups[] = {{{"q_proj", "k_proj", "v_proj", "wq", "wk", "wv", "query", "key", "value"},
+                                   {"g_proj", "b_proj", "f_a_proj", "output_gate_proj"}},
+                                  {{"gate_proj", "up_proj", "w1", "w3"}},
+                                  {{"q_a_proj", "kv_a_proj_with_mqa"}},
+                                  {{"wq_a", "wkv"}},
+                                  {{"in_proj_qkv", "in_proj_z"}},
+                                  {{"in_proj_b", "in_proj_a"}},
+                                  {{}, {"key_proj", "value_proj"}},
+                                  {{}, {"fc1", "fc3"}}};
   const std::string_view name = last_part(module);
-  const std::string parent = module.substr(0, module.size() - name.size());
-  if (is_one_of(name, {"q_proj", "k_proj", "v_proj", "wq", "wk", "wv", "query", "key", "value"})) {
-    return parent + "<qkv>";
+  for (const Group& group : kGroups) {
+    if (std::ranges::count(group.always, name) > 0 ||
+        (!only_certain && std::ranges::count(group.sometimes, name) > 0))
+      return module.substr(0, module.size() - name.size()) + "<" + std::to_string(&group - kGroups) + ">";
   }
-  if (is_one_of(name, {"gate_proj", "up_proj", "w1", "w3"})) return parent + "<gate_up>";
-  if (is_one_of(name, {"q_a_proj", "kv_a_proj_with_mqa"})) return parent + "<qkv_a>";
-  if (is_one_of(name, {"in_proj_qkv", "in_proj_z"})) return parent + "<qkvz>";
-  if (is_one_of(name, {"in_proj_b", "in_proj_a"})) return parent + "<ba>";
   return module;
 }
 

@@ -9,7 +9,7 @@
 namespace nybble {
 namespace {
 
-using Bytes = std::vector<uint8_t>;
+using ByteVector = std::vector<uint8_t>;
 
 /// One matrix of bytes, as a file holds it.
 struct ByteMatrix {
@@ -48,12 +48,12 @@ void transpose(const void* from, int64_t from_pitch, void* to, int64_t to_pitch,
   }
 }
 
-void swap_nibbles(const uint8_t* from, Bytes& to) {
+void swap_nibbles(const uint8_t* from, ByteVector& to) {
   std::transform(from, from + to.size(), to.begin(), [](uint8_t byte) { return byte << 4 | byte >> 4; });
 }
 
 /// Returns the piece's rows in linear order: in the file if they are so there, or else in `buffer`.
-const void* read_bytes(const Layer& layer, Part part, const Piece& piece, Bytes& buffer) {
+const void* read_bytes(const Layer& layer, Part part, const Piece& piece, ByteVector& buffer) {
   const ByteMatrix m(layer, part);
   const auto* matrix = reinterpret_cast<const uint8_t*>(layer[part].data) +
                        layer[part].bytes() / layer.matrices() * piece.expert;
@@ -106,7 +106,7 @@ void write_bytes(SafetensorsWriter& writer, const Layer& layer, Part part, const
   if (m.layout == Layout::k_major)
     return write_transposed<uint32_t>(writer, name, base, m.rows, m.cols / 4, piece, data);
 
-  Bytes buffer(m.layout == Layout::linear ? 0 : size);
+  ByteVector buffer(m.layout == Layout::linear ? 0 : size);
   if (m.layout == Layout::high_nibble_first) swap_nibbles(rows, buffer);
   if (m.layout == Layout::per_32) {
     for (size_t i = 0; i < size; ++i) buffer[i] = rows[2 * i];
@@ -118,15 +118,9 @@ void write_bytes(SafetensorsWriter& writer, const Layer& layer, Part part, const
   }
   writer.write(name, base + m.bytes(piece.first), buffer.empty() ? rows : buffer.data(), size);
   if (piece.first + piece.rows == m.rows) {
-    const Bytes padding(stride - m.bytes(m.rows));
+    const ByteVector padding(stride - m.bytes(m.rows));
     writer.write(name, base + m.bytes(m.rows), padding.data(), padding.size());
   }
-}
-
-std::vector<float> floats_at(const Tensor& tensor, int64_t first, int64_t count) {
-  return Tensor{{tensor.name, tensor.dtype, {count}},
-                tensor.data + tensor.bytes() / tensor.elements() * first}
-      .floats();
 }
 
 void write_floats_at(SafetensorsWriter& writer, const Tensor& tensor, int64_t first,
@@ -216,7 +210,7 @@ void write_piece(SafetensorsWriter& writer, const Layer& layer, const Piece& pie
     if (tensor.float_type()) {
       write_floats_at(writer, tensor, first_tile(layer, piece), tiles);
     } else {
-      Bytes exponents(tiles.size());
+      ByteVector exponents(tiles.size());
       std::ranges::transform(tiles, exponents.begin(), [](float scale) { return bits_of(scale) >> 23; });
       writer.write(tensor.name, first_tile(layer, piece), exponents.data(), exponents.size());
     }
@@ -232,7 +226,7 @@ void write_piece(SafetensorsWriter& writer, const Layer& layer, const Piece& pie
   write_floats_at(writer, layer[Part::row_scales], first, scales);
 }
 
-Matrix read_dense_piece(const Tensor& dense, const Layer& layer, const Piece& piece, Bytes& buffer) {
+Matrix read_dense_piece(const Tensor& dense, const Layer& layer, const Piece& piece, ByteVector& buffer) {
   const DType dtype = dense.float_type().value();
   const auto [format, rows, cols] = layer.shape;
   const char* matrix = dense.data + piece.expert * rows * cols * size_of(dtype);

@@ -1,9 +1,9 @@
 #include "checkpoint/policy/plan.h"
 
-#include <set>
-
 #include "checkpoint/dialects/fit.h"
 #include "checkpoint/layers/names.h"
+#include "checkpoint/policy/selection.h"
+#include "checkpoint/read/merged.h"
 #include "formats/format.h"
 
 namespace nybble {
@@ -54,53 +54,37 @@ void check_can_quantize(const Checkpoint& source) {
 std::string why_not_linear(const TensorMap& tensors, const Tensor& tensor, const std::string& module) {
   if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight"))
     return "not the weight of a linear layer";
-  if (is_embedding(module) && reason_to_keep(module, {}).empty()) return "an embedding";
+  if (is_embedding(module) && reserved_role(module).empty()) return "an embedding";
   if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
   return is_just_linear(tensors, module) ? "" : "its module has more than a weight and a bias";
 }
 
-std::string why_not_in(Format format, int64_t width) {
-  if (width % block_size(format) == 0) return "";
-  return formatted("its width is not a multiple of {}", block_size(format));
+Candidate candidate_for(const Layer& form, const TensorMap& tensors) {
+  if (form.experts == 0)
+    return {.names = {form.module},
+            .rows = form.shape.rows,
+            .cols = form.shape.cols,
+            .is_expert = name_for_policy(form.module) != form.module};
+  const std::string parent = parent_of(form.module), gate_up = parent + ".gate_up_proj",
+                    down = parent + ".down_proj";
+  const auto is_usable = [&](const std::string& name) {
+    return tensors.at(name).float_type() && tensors.at(name).elements() > 0;
+  };
+  const WeightShape shape = as_stack(tensors, down).value().shape;
+  return {.names = {form.module, gate_up, down, parent},
+          .rows = shape.rows,
+          .cols = shape.cols,
+          .stacking = form.dense_form == DenseForm::bare ? Stacking::halves : Stacking::interleaved,
+          .is_expert = true,
+          .why_unsupported = is_usable(gate_up) && is_usable(down) ? "" : "empty, or not F32, F16 or BF16"};
 }
 
-/// A block's two stacks run as one operation, so they are quantised or left together.
-std::string why_not_as_stack(const Layer& stack, const TensorMap& tensors, const Dialect& dialect,
-                             const std::vector<std::string>& ignore) {
-  const std::string parent = parent_of(stack.module);
-  for (const std::string& module : {parent + ".gate_up_proj", parent + ".down_proj"}) {
-    if (matches_any(ignore, module) || matches_any(ignore, parent)) return "ignored by request";
-    const Tensor& tensor = tensors.at(module);
-    if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
-  }
-  const Layer down = as_stack(tensors, parent + ".down_proj").value();
-  for (const int64_t width : {down.shape.rows, down.shape.cols}) {
-    if (std::string reason = why_not_in(stack.shape.format, width); !reason.empty()) return reason;
-  }
-  if (stack.shape.format == Format::fp8_block &&
-      (down.shape.cols % kScaleTile != 0 || down.dense_form != DenseForm::bare))
-    return "gate and up would share tiles of scales";
-  try {
-    dialect.lay_out(stack);
-  } catch (const Error&) {
-    return formatted("{} has no such stacks of experts; --dialect nybble has", dialect.name);
-  }
-  return "";
-}
-
-std::string why_kept(const Layer& form, const std::optional<Recipe>& recipe, const TensorMap& tensors,
-                     const Dialect& dialect, const std::vector<std::string>& ignore) {
-  if (!recipe) {
-    const std::string reason = reason_to_keep(form.module, ignore);
-    return reason.empty() ? "no rule of the policy matches it" : reason;
-  }
-  if (!recipe->format) return "kept by the policy";
-  Layer layer = form;
-  layer.shape.format = *recipe->format;
-  if (form.experts > 0) return why_not_as_stack(layer, tensors, dialect, ignore);
-  if (matches_any(ignore, form.module)) return "ignored by request";
-  if (&dialect == &dialect::kGptOss) return "gpt-oss quantises only experts";
-  return why_not_in(*recipe->format, form.shape.cols);
+/// Some dialects are for stacks alone, and most have none.
+std::string why_not_in(const Dialect& dialect, const PlannedLayer& layer) {
+  if (layer.form.experts == 0) return &dialect == &dialect::kGptOss ? "gpt-oss quantises only experts" : "";
+  return dialect.lay_out(layer.outline())
+             ? ""
+             : formatted("{} has no such stacks of experts; --dialect nybble has", dialect.name);
 }
 
 }  // namespace
@@ -132,66 +116,61 @@ Layer PlannedLayer::outline() const {
   return layer;
 }
 
+size_t PlannedLayer::stored_bytes() const {
+  Layer layer = outline();
+  layer.parts.erase(Part::row_scales);
+  const WeightSizes sizes = weight_sizes(layer.shape);
+  const RowScale row_scale = traits_of(layer.shape.format).row_scale;
+  const size_t row_scales = row_scale == RowScale::per_row      ? sizes.row_scales
+                            : row_scale == RowScale::per_tensor ? sizeof(float)
+                                                                : 0;
+  return layer.matrices() * (sizes.codes + sizes.block_scales + row_scales) + layer.bytes();
+}
+
 Plan plan_quantization(const Checkpoint& source, const Policy& policy, const std::vector<std::string>& ignore,
                        const std::string& dialect_name) {
   check_can_quantize(source);
   const Dialect& dialect = dialect_name.empty() ? dialect::kNybble : find_dialect(dialect_name);
   Plan plan;
-  std::vector<Layer> forms;
-  std::vector<Policy::Candidate> candidates;
-  std::set<std::string> unmatched(ignore.begin(), ignore.end());
-  for (const auto& entry : source.plain) {
-    const auto& [name, tensor] = entry;
+  std::vector<Layer> forms, outlines;
+  std::vector<Candidate> candidates;
+  std::vector<std::string> others;
+  for (const auto& [name, tensor] : source.plain) {
     const std::string module = name.ends_with(".weight") ? parent_of(name) : name;
     const std::optional<Layer> stack = as_stack(source.plain, name);
-    std::erase_if(unmatched, [&](const std::string& pattern) {
-      return matches(pattern, module) || (stack && matches(pattern, parent_of(module)));
-    });
     if (const std::string reason = stack ? "" : why_not_linear(source.plain, tensor, module);
         !reason.empty()) {
       if (tensor.shape.size() >= 2 && tensor.float_type()) plan.kept[reason].push_back(module);
+      others.push_back(module);
       continue;
     }
     forms.push_back(stack ? *stack : Layer{module, {{}, tensor.shape[0], tensor.shape[1]}});
-    candidates.push_back({name_for_policy(module), !reason_to_keep(module, {}).empty()});
+    candidates.push_back(candidate_for(forms.back(), source.plain));
   }
-  if (!unmatched.empty())
-    fail("{}: no module matches the pattern '{}'", source.path.string(), *unmatched.begin());
 
-  const std::vector<std::optional<Recipe>> recipes = policy.assign(candidates);
+  const std::vector<Choice> choices = select_layers(candidates, policy, ignore, others);
+  TensorMap left = source.plain;
   for (size_t i = 0; i < forms.size(); ++i) {
-    const Layer& form = forms[i];
-    if (const std::string reason = why_kept(form, recipes[i], source.plain, dialect, ignore);
+    const PlannedLayer layer{forms[i], choices[i].recipe};
+    if (const std::string reason =
+            choices[i].why_kept.empty() ? why_not_in(dialect, layer) : choices[i].why_kept;
         !reason.empty()) {
-      plan.kept[reason].push_back(form.module);
+      plan.kept[reason].push_back(layer.form.module);
       continue;
     }
-    const PlannedLayer& layer = plan.layers.emplace_back(form, recipes[i].value_or(Recipe{}));
-    naming(form.module, [&] {
-      check_recipe(layer.recipe, form.shape.rows, form.shape.cols, candidates[i].module != form.module);
-    });
-    fit_new(layer.outline(), dialect);
+    plan.layers.push_back(layer);
+    outlines.push_back(fit_new(layer.outline(), dialect));
+    left.erase(layer.form.module + ".weight");
   }
   if (plan.layers.empty()) {
     std::vector<std::string> reasons;
     for (const auto& [reason, modules] : plan.kept)
-      reasons.push_back(formatted("\n  {}: {}", reason, some_of(modules)));
+      reasons.push_back(formatted("; {}: {}", reason, some_of(modules)));
     fail("{}: expected linear layers to quantise, found none{}", source.path.string(),
          fmt::join(reasons, ""));
   }
+  if (dialect_name.empty() || dialect.merged_by_engines) refuse_merge_conflicts(outlines, left);
   return plan;
-}
-
-Layer fit_new(Layer layer, const Dialect& dialect) {
-  try {
-    return fit(layer, dialect);
-  } catch (const Error& error) {
-    if (layer.shape.format == Format::fp8_tensor && std::ranges::count(dialect.formats, Format::fp8) > 0) {
-      layer.shape.format = Format::fp8;
-      return fit(layer, dialect);
-    }
-    fail("{}: {} cannot hold it: {}", layer.module, dialect.name, error.what());
-  }
 }
 
 }  // namespace nybble

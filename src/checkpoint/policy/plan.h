@@ -3,6 +3,7 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/policy/policy.h"
+#include "checkpoint/read/checkpoint.h"
 
 namespace nybble {
 
@@ -12,6 +13,9 @@ struct PlannedLayer {
 
   /// The layer that the recipe makes, with no codes and with zeros for its other parts.
   Layer outline() const;
+
+  /// What it takes in a checkpoint, without its bias.
+  size_t stored_bytes() const;
 };
 
 struct Plan {
@@ -20,11 +24,8 @@ struct Plan {
 };
 
 /// `ignore` holds shell patterns of modules to leave. Throws if the dialect, unless that is empty, could not
-/// hold a layer.
+/// hold a layer; and if layers that engines merge would differ, unless the dialect allows that.
 Plan plan_quantization(const Checkpoint& source, const Policy& policy, const std::vector<std::string>& ignore,
                        const std::string& dialect);
-
-/// As fit(), but in a dialect that has no place for `fp8_tensor`, the same weight is `fp8` with equal scales.
-Layer fit_new(Layer layer, const Dialect& dialect);
 
 }  // namespace nybble

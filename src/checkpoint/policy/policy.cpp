@@ -102,10 +102,10 @@ std::pair<int64_t, int64_t> Policy::Span::in(int64_t depth) const {
   return {begin, end};
 }
 
-bool Policy::Rule::names(const Candidate& candidate) const {
-  if (matches_any(except, candidate.module)) return false;
-  if (candidate.reserved) return std::ranges::count(modules, candidate.module) > 0;
-  return modules.empty() || matches_any(modules, candidate.module);
+bool Policy::Rule::names(const Subject& subject) const {
+  if (matches_any(except, subject.module)) return false;
+  if (subject.reserved) return std::ranges::count(modules, subject.module) > 0;
+  return modules.empty() || matches_any(modules, subject.module);
 }
 
 Policy::Policy(const Recipe& recipe) : rules_{{.recipe = recipe}} {}
@@ -143,19 +143,19 @@ Policy Policy::load(const std::string& name, const Recipe& defaults) {
   return {naming(name, [&] { return parse_json_object(file.bytes(), true); }), defaults, name};
 }
 
-std::vector<std::optional<Recipe>> Policy::assign(const std::vector<Candidate>& candidates) const {
+std::vector<std::optional<Recipe>> Policy::assign(const std::vector<Subject>& subjects) const {
   std::map<std::string, int64_t> depths;
-  for (const Candidate& candidate : candidates) {
-    const Place place(candidate.module);
+  for (const Subject& subject : subjects) {
+    const Place place(subject.module);
     depths[place.stack] = std::max(depths[place.stack], place.index + 1);
   }
-  std::vector<std::optional<Recipe>> recipes(candidates.size());
+  std::vector<std::optional<Recipe>> recipes(subjects.size());
   for (const Rule& rule : rules_) {
     naming(formatted("{}: rule {}", origin_, &rule - rules_.data() + 1), [&] {
       size_t matched = 0, taken = 0;
-      for (size_t i = 0; i < candidates.size(); ++i) {
-        const Place place(candidates[i].module);
-        if (!rule.names(candidates[i]) || (!rule.layers.empty() && place.index < 0)) continue;
+      for (size_t i = 0; i < subjects.size(); ++i) {
+        const Place place(subjects[i].module);
+        if (!rule.names(subjects[i]) || (!rule.layers.empty() && place.index < 0)) continue;
         bool inside = rule.layers.empty();
         for (const Span& span : rule.layers) {
           const auto [begin, end] = naming(place.stack + "*", [&] { return span.in(depths[place.stack]); });

@@ -18,6 +18,7 @@ struct Recipe {
   int64_t hadamard = 0, rotations = 0, low_rank = 0, sparse_channels = 0;
 
   bool has_options() const { return clip != 1 || hadamard + rotations + low_rank + sparse_channels > 0; }
+  bool operator==(const Recipe&) const = default;
 };
 
 /// Throws unless the options suit such a weight.
@@ -35,13 +36,13 @@ class Policy {
   /// A preset's name, or else a file.
   static Policy load(const std::string& name, const Recipe& defaults);
 
-  struct Candidate {
+  struct Subject {
     std::string module;
     bool reserved;  // Only a rule that spells out its name takes it.
   };
 
   /// The first rule that matches decides. Empty where none does. Throws if a rule takes nothing.
-  std::vector<std::optional<Recipe>> assign(const std::vector<Candidate>& candidates) const;
+  std::vector<std::optional<Recipe>> assign(const std::vector<Subject>& subjects) const;
 
   /// In bits for each weight that the rules quantise. Zero if there is none.
   double budget() const { return budget_; }
@@ -61,7 +62,7 @@ class Policy {
     Recipe recipe;
     std::string text;
 
-    bool names(const Candidate& candidate) const;
+    bool names(const Subject& subject) const;
   };
 
   std::vector<Rule> rules_;

@@ -1,8 +1,8 @@
 // The policies that have names: S2-Pro's, for any depth and either naming style, and budgets.
 #include <charconv>
 
-#include "checkpoint/policy/policy.h"
 #include "checkpoint/layers/names.h"
+#include "checkpoint/policy/policy.h"
 
 namespace nybble {
 namespace {

@@ -4,29 +4,91 @@
 #include <set>
 
 #include "checkpoint/dialects/dialect.h"
+#include "checkpoint/files/scratch.h"
 #include "checkpoint/layers/names.h"
 #include "formats/format.h"
 
 namespace nybble {
 namespace {
 
-/// The file of this name, or else the only one that ends like it. Empty if there is none.
-fs::path preferred_or_only(const fs::path& folder, const char* preferred, std::string_view ending) {
-  if (is_present(folder / preferred)) return preferred;
+constexpr const char *kSingleFile = "model.safetensors", *kIndex = "model.safetensors.index.json";
+constexpr std::string_view kIndexEnding = ".safetensors.index.json";
+
+std::vector<std::string> files_ending(const fs::path& folder, std::string_view ending) {
   std::vector<std::string> found;
   for (const auto& entry : fs::directory_iterator(folder)) {
     const std::string name = entry.path().filename();
     if (name.ends_with(ending) && !name.starts_with(".")) found.push_back(name);
   }
   std::ranges::sort(found);
-  if (found.size() > 1) {
-    fail("{}: expected an index of shards or one {} file, found {}", folder.string(), ending, some_of(found));
-  }
-  return found.empty() ? "" : found[0];
+  return found;
 }
 
+bool is_file_name(const fs::path& name) { return stays_inside(name) && !name.has_parent_path(); }
+
 bool is_one_of_several_shards(const fs::path& name) {
-  return matches("*-[0-9][0-9][0-9][0-9][0-9]-of-*.safetensors", name) && !matches("*-of-00001.*", name);
+  return matches("*-[0-9][0-9][0-9][0-9][0-9]-of-*.safetensors", name) &&
+         !matches("*-00001-of-00001.*", name);
+}
+
+/// The file or index that a folder's weights are read from. As far as Transformers knows the names, this is
+/// its order.
+fs::path entry_file(const Checkpoint& checkpoint) {
+  const fs::path& folder = checkpoint.folder;
+  if (const std::string named = text_in(checkpoint.config, "transformers_weights"); !named.empty()) {
+    if (!is_file_name(named))
+      fail("{}: expected transformers_weights in its own folder, found '{}'", folder.string(), named);
+    return named;
+  }
+  for (const char* name : {kSingleFile, kIndex}) {
+    if (checkpoint.has_file(name)) return name;
+  }
+  for (const std::string_view ending : {kIndexEnding, std::string_view(".safetensors")}) {
+    const std::vector<std::string> found = files_ending(folder, ending);
+    if (found.size() > 1)
+      fail("{}: expected an index of shards or one {} file, found {}", folder.string(), ending,
+           some_of(found));
+    if (found.size() == 1) return found[0];
+  }
+  fail("{}: expected a .safetensors file, found none (pickled weights are never read)", folder.string());
+}
+
+Json json_if_any(const fs::path& file) {
+  return fs::is_regular_file(file) ? Json::parse(MappedFile(file).bytes(), nullptr, false) : Json();
+}
+
+std::set<fs::path> listed_shards(const fs::path& index) {
+  std::set<fs::path> shards;
+  const Json json = json_if_any(index);
+  for (const Json& shard : member(json, "weight_map")) {
+    const std::string name = shard.is_string() ? shard.get<std::string>() : "";
+    if (is_file_name(name) && name.ends_with(".safetensors")) shards.insert(name);
+  }
+  return shards;
+}
+
+/// Half a model would be written with the config of a whole one. A series may skip numbers, as some published
+/// ones do.
+void refuse_missing_shards(const Checkpoint& checkpoint) {
+  const std::string first = checkpoint.shards.begin()->first;
+  if (checkpoint.index.empty()) {
+    const auto lists_it = [&](const std::string& index) {
+      const std::set<fs::path> shards = listed_shards(checkpoint.folder / index);
+      return shards.size() > 1 && shards.contains(first);
+    };
+    if (is_one_of_several_shards(first) ||
+        std::ranges::any_of(files_ending(checkpoint.folder, kIndexEnding), lists_it))
+      fail("{}: expected a folder with every shard and their index, found only {}", checkpoint.path.string(),
+           first);
+  }
+  if (!is_one_of_several_shards(first)) return;
+  const size_t of = first.rfind("-of-");
+  for (const std::string& name : files_ending(checkpoint.folder, first.substr(of))) {
+    if (name.size() == first.size() && name.starts_with(first.substr(0, of - 5)) &&
+        !checkpoint.shards.contains(name))
+      fail("{}: expected it to list every shard, found nothing of {}",
+           (checkpoint.folder / checkpoint.index).string(), name);
+  }
 }
 
 void add_shard(Checkpoint& checkpoint, const fs::path& name) {
@@ -52,7 +114,7 @@ void add_indexed_shards(Checkpoint& checkpoint) {
   std::set<std::string> shards;
   for (const Json& shard : weight_map) shards.insert(shard.get<std::string>());
   for (const std::string& shard : shards) {
-    if (shard.empty() || shard == ".." || shard.find_first_of({"/\0", 2}) != std::string::npos) {
+    if (!is_file_name(shard)) {
       fail("{}: expected shards in its own folder, found '{}'", index, shard);
     }
     add_shard(checkpoint, shard);
@@ -63,22 +125,11 @@ void add_indexed_shards(Checkpoint& checkpoint) {
 }
 
 void add_shards(Checkpoint& checkpoint) {
-  const fs::path& path = checkpoint.path;
-  if (!fs::is_directory(path)) {
-    if (is_one_of_several_shards(path.filename()))
-      checkpoint.warnings.emplace_back("this is one shard of several; give its folder to read them all");
-    return add_shard(checkpoint, path.filename());
-  }
-  if (checkpoint.has_file("model.safetensors.index.json") || !checkpoint.has_file("model.safetensors")) {
-    checkpoint.index = preferred_or_only(path, "model.safetensors.index.json", ".safetensors.index.json");
-  }
-  if (!checkpoint.index.empty()) return add_indexed_shards(checkpoint);
-  const fs::path name = preferred_or_only(path, "model.safetensors", ".safetensors");
-  if (name.empty())
-    fail("{}: expected a .safetensors file, found none (pickled weights are never read)", path.string());
-  if (is_one_of_several_shards(name))
-    fail("{}: expected every shard and their index, found only {}", path.string(), name.string());
-  add_shard(checkpoint, name);
+  const fs::path entry =
+      fs::is_directory(checkpoint.path) ? entry_file(checkpoint) : checkpoint.path.filename();
+  if (entry.native().ends_with(kIndexEnding)) checkpoint.index = entry;
+  checkpoint.index.empty() ? add_shard(checkpoint, entry) : add_indexed_shards(checkpoint);
+  refuse_missing_shards(checkpoint);
 }
 
 const Dialect* detect(const Checkpoint& checkpoint) {
@@ -95,10 +146,6 @@ const Dialect* detect(const Checkpoint& checkpoint) {
   if (checkpoint.quantization().is_null()) return nullptr;
   fail("expected a quant_method that nybble reads in config.json, found {}",
        brief(member(checkpoint.quantization(), "quant_method")));
-}
-
-bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings) {
-  return std::ranges::any_of(endings, [&](std::string_view ending) { return name.ends_with(ending); });
 }
 
 /// Passing such a tensor on as if it were plain would give a model that loads, and is wrong.
@@ -157,23 +204,16 @@ void read_layers(Checkpoint& checkpoint, const ReadOptions& options) {
   refuse_leftovers(checkpoint);
 }
 
-std::vector<Checksum> shard_sums(const Checkpoint& checkpoint) {
-  std::vector<Checksum> sums;
-  std::ranges::copy_if(checkpoint.checksums, std::back_inserter(sums), [&](const Checksum& sum) {
-    return checkpoint.shards.contains(sum.file.lexically_relative(checkpoint.folder));
-  });
-  return sums;
-}
-
 }  // namespace
 
-Checkpoint::Checkpoint(const fs::path& source, const ReadOptions& options) : path(source) {
-  if (!is_present(path)) fail("{}: expected a folder or a safetensors file, found nothing", path.string());
+Checkpoint::Checkpoint(const fs::path& source, const ReadOptions& options) : Contents{source} {
   folder = fs::is_directory(path) ? path : path.has_parent_path() ? path.parent_path() : ".";
-  add_shards(*this);
+  settle(folder);
+  if (!is_present(path)) fail("{}: expected a folder or a safetensors file, found nothing", path.string());
   if (has_file("config.json")) config = read_json_object(folder / "config.json");
+  add_shards(*this);
   naming(path.string(), [&] { read_layers(*this, options); });
-  const std::vector<Checksum> sums = shard_sums(*this);
+  const std::vector<Checksum> sums = shard_sums();
   if (!checksums.empty() && sums.size() < shards.size()) {
     fail("{}: expected a checksum for each of {} shards in the manifest, found {}", path.string(),
          shards.size(), sums.size());
@@ -181,36 +221,25 @@ Checkpoint::Checkpoint(const fs::path& source, const ReadOptions& options) : pat
   std::ranges::for_each(sums, check_size);
 }
 
-const Json& Checkpoint::quantization() const {
-  const Json& top = member(config, "quantization_config");
-  return top.is_null() ? member(member(config, "text_config"), "quantization_config") : top;
-}
-
-void Checkpoint::warn(std::string_view what, const std::vector<std::string>& modules) {
-  if (!modules.empty()) warnings.push_back(formatted("{}: {}", what, some_of(modules)));
-}
-
-void Checkpoint::check_shard_sums() const {
-  if (const auto failures = failed_checksums(shard_sums(*this)); !failures.empty()) throw Error(failures[0]);
-}
-
-void Checkpoint::release_pages() const {
-  for (const auto& [name, file] : shards) file.release_pages();
-}
-
-const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module, std::string_view allowed) {
-  const std::string prefix = module + ".";
-  for (auto at = tensors.lower_bound(prefix); at != tensors.end() && at->first.starts_with(prefix); ++at) {
-    const std::string_view leaf = std::string_view(at->first).substr(prefix.size());
-    const size_t dot = leaf.find('.');
-    const bool submodule = dot != std::string_view::npos &&
-                           !ends_with_any(leaf.substr(0, dot), {"_input", "_output", "_quantizer"});
-    if (submodule || leaf == allowed ||
-        ends_with_any(leaf, {"k_scale", "v_scale", "k_bias", "v_bias", "output_scale"}))
-      continue;
-    return &at->second;
+std::set<fs::path> weight_files_in(const fs::path& folder) {
+  std::set<fs::path> entries{kSingleFile, kIndex}, files;
+  const Json config = json_if_any(folder / "config.json");
+  if (const Json& named = member(config, "transformers_weights"); named.is_string())
+    entries.insert(named.get<std::string>());
+  const std::vector<std::string> indices = files_ending(folder, kIndexEnding);
+  if (indices.size() == 1 && !is_present(folder / kSingleFile)) entries.insert(indices[0]);
+  for (const fs::path& entry : entries) {
+    if (!is_file_name(entry) || !ends_with_any(entry.native(), {".safetensors", kIndexEnding})) continue;
+    files.insert(entry);
+    if (entry.native().ends_with(kIndexEnding)) files.merge(listed_shards(folder / entry));
   }
-  return nullptr;
+  for (const std::string& name : files_ending(folder, ".safetensors")) {
+    if (matches("model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*", name)) files.insert(name);
+  }
+  std::erase_if(files, [&](const fs::path& name) {
+    return !is_present(folder / name) || fs::is_directory(folder / name);
+  });
+  return files;
 }
 
 }  // namespace nybble

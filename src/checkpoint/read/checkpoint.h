@@ -1,58 +1,19 @@
-// An open checkpoint, whatever its dialect: all mapped and none copied.
+// Opening a checkpoint: which files make it up, and which dialect reads them.
 #pragma once
 
-#include "checkpoint/files/checksums.h"
-#include "checkpoint/layers/layer.h"
+#include <set>
+#include "checkpoint/layers/contents.h"
 
 namespace nybble {
 
-/// For files that do not say what they are.
-struct ReadOptions {
-  std::string dialect;  // Empty to detect it; "plain" for none.
-  std::string
-      nibbles;  // "low" or "high": the half of a byte that holds the even column. Empty for the dialect's.
-};
-
-struct Checkpoint {
+struct Checkpoint : Contents {
   /// `source` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
   explicit Checkpoint(const fs::path& source, const ReadOptions& options = {});
-
-  fs::path path, folder;
-  std::map<fs::path, MappedFile> shards;  // By file name.
-  fs::path index;                         // The name of the shards' index, if there is one.
-  Metadata metadata;                      // Of the shards.
-  Json config = Json::object();           // config.json
-  std::string_view dialect = "plain";
-
-  std::vector<Layer> layers;
-  TensorMap plain;
-
-  /// Settings that belong to no layer.
-  ///   kv_cache   "FP8", "NVFP4", or a scheme of compressed-tensors that has no such name
-  ///   kv_scales  {"<attention module>.k": number, "<attention module>.v": number}
-  ///   mage_vl    the hints of that runtime that change no result
-  Json settings = Json::object();
-
-  std::vector<Checksum> checksums;
-  std::vector<std::string> warnings;
-
-  /// Adds a warning about these modules, if there are any.
-  void warn(std::string_view what, const std::vector<std::string>& modules);
-
-  bool has_file(const char* name) const { return is_present(folder / name); }
-
-  /// quantization_config, or null.
-  const Json& quantization() const;
-
-  /// Throws unless the shards have the sums that a manifest gives for them.
-  void check_shard_sums() const;
-
-  void release_pages() const;
 };
 
-/// A tensor of the module that could change its result, as zero points, column orders and rotations do. Those
-/// of the KV cache and of submodules could not.
-const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module,
-                           std::string_view allowed = "");
+/// The names of all weight files that a checkpoint in this folder has or once had: the file or index that
+/// would be read, and the shards. It is for replacing them, so it opens none and takes a damaged index for
+/// empty.
+std::set<fs::path> weight_files_in(const fs::path& folder);
 
 }  // namespace nybble

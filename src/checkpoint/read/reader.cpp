@@ -2,9 +2,9 @@
 #include <algorithm>
 #include <list>
 
-#include "checkpoint/read/checkpoint.h"
 #include "checkpoint/layers/runnable.h"
 #include "checkpoint/layers/storage.h"
+#include "checkpoint/read/checkpoint.h"
 #include "formats/input.h"
 #include "nybble/checkpoint.h"
 #include "ops/buffer.h"
@@ -91,7 +91,8 @@ LoadedLayer CheckpointReader::load(const std::string& module, DType dtype, const
     fail("{}: expected a quantised layer out of {}; found '{}'", files_->path.string(), some_of(layers()),
          module);
   return naming(module, [&] {
-    if (!layer->why_unsupported().empty()) fail("expected a layer that runs, found {}", layer->why_unsupported());
+    if (!layer->why_unsupported().empty())
+      fail("expected a layer that runs, found {}", layer->why_unsupported());
     if (expert < 0 || expert >= layer->matrices())
       fail("expected an expert from 0 to {}, found {}", layer->matrices() - 1, expert);
     const auto memory = std::make_shared<LayerMemory>(device);

@@ -7,7 +7,7 @@
 namespace nybble::cpu {
 
 template <class Simd, Format kFormat, template <class, Format> class Kind>
-class Loops {
+class LoopsOf {
   using Products = Kind<Simd, kFormat>;
   using Reader = Atoms<Simd, kFormat>;
 

@@ -11,9 +11,9 @@
 // from their mailboxes, by polling the data itself. It waits only for CTAs with a lower index.
 #include "backend/attention.h"
 
+#include "cuda/attention/launch.h"
 #include "cuda/device/chunks.cuh"
 #include "cuda/runtime/runtime.h"
-#include "cuda/attention/launch.h"
 
 namespace nybble::cuda {
 namespace {

@@ -1,8 +1,8 @@
 // For the short kernels between two products. On GPUs before Hopper these do nothing.
 #pragma once
 
-#include "cuda/device/ptx.cuh"
 #include "backend/prologue.h"
+#include "cuda/device/ptx.cuh"
 
 namespace nybble::cuda {
 

@@ -1,8 +1,8 @@
 #include "cuda/experts/experts.h"
 
+#include "cuda/experts/launch.h"
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/tensor_map.h"
-#include "cuda/experts/launch.h"
 
 namespace nybble::cuda {
 namespace {

@@ -3,8 +3,8 @@
 
 #include <cuda.h>
 
-#include "cuda/plan/experts.h"
 #include "backend/grouped.h"
+#include "cuda/plan/experts.h"
 
 namespace nybble::cuda {
 

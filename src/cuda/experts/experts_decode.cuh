@@ -5,8 +5,8 @@
 // With two parts, a tile's strips are gate's and up's in turn, so a warp finishes both rows of an output.
 #pragma once
 
-#include "cuda/linear/decode/decode_loop.cuh"
 #include "cuda/experts/experts.cuh"
+#include "cuda/linear/decode/decode_loop.cuh"
 
 namespace nybble::cuda {
 

@@ -1,8 +1,8 @@
 // The launches before and after the experts' products: pairs into groups, and outputs into tokens.
 #include "cuda/device/chunks.cuh"
 #include "cuda/experts/experts.cuh"
-#include "cuda/runtime/runtime.h"
 #include "cuda/experts/launch.h"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {

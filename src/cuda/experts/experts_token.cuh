@@ -10,8 +10,8 @@
 // A share does not depend on the ids, so only their load lies between the previous kernel and the weights.
 #pragma once
 
-#include "cuda/linear/decode/decode_loop.cuh"
 #include "cuda/experts/experts.cuh"
+#include "cuda/linear/decode/decode_loop.cuh"
 
 namespace nybble::cuda {
 

@@ -62,7 +62,7 @@ class GpuExperts {
     if (!arena_.is_live()) return;
     trace_experts(problem_of(product), Kernel::decode_sm90);
     token_experts(product, args_.routing.weights, plan_token_experts(problem_of(product), gpu_),
-                        args_.device);
+                  args_.device);
   }
 
   void project(GroupedProduct product) {
@@ -118,8 +118,8 @@ class GpuExperts {
       slice.y.data = element_address(product.y, pair, 0);
       if (slice.token_scales != nullptr) slice.token_scales += pair / product.repeats;
       const bool hopper = kernel == Kernel::decode_sm90;
-      decode_experts(slice, plan_decode_experts(problem, hopper, gpu_),
-                           std::exchange(has_decoded_, hopper), args_.device);
+      decode_experts(slice, plan_decode_experts(problem, hopper, gpu_), std::exchange(has_decoded_, hopper),
+                     args_.device);
     }
   }
 
@@ -155,6 +155,8 @@ class GpuExperts {
 
 }  // namespace
 
-void run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena) { GpuExperts(args, ids, arena).run(); }
+void run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena) {
+  GpuExperts(args, ids, arena).run();
+}
 
 }  // namespace nybble::cuda

@@ -25,10 +25,9 @@ const auto& cached(const Key& key, const Make& make) {
 const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue) {
   const Product& args = parts[0];
   const int index = args.device.cuda_index;
-  const DecodeProblem problem{args.weight.shape,
-                              args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
-                              kernel == Kernel::decode_sm90,
-                              epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue};
+  const DecodeProblem problem{
+      args.weight.shape, args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
+      kernel == Kernel::decode_sm90, epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue};
   const auto& [format, rows, cols] = problem.shape;
   return cached(
       std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue, index},
@@ -69,10 +68,12 @@ ExpandPlan expand_plan(const Product& args) {
 size_t workspace_bytes(Products parts, Kernel kernel) {
   const Product& args = parts[0];
   if (args.x.rows == 0) return 0;
-  if (kernel == Kernel::prefill_sm90 || kernel == Kernel::prefill_fp8) return prefill_plan(parts, kernel).workspace_bytes;
+  if (kernel == Kernel::prefill_sm90 || kernel == Kernel::prefill_fp8)
+    return prefill_plan(parts, kernel).workspace_bytes;
   if (kernel == Kernel::prefill_sm80) return mma_plan(args).workspace_bytes;
   if (kernel == Kernel::expand_cublaslt) return expand_plan(args).workspace_bytes();
-  return kernel == Kernel::native_cublaslt ? plan_native(args.weight.shape, args.x.rows).workspace_bytes() : 0;
+  return kernel == Kernel::native_cublaslt ? plan_native(args.weight.shape, args.x.rows).workspace_bytes()
+                                           : 0;
 }
 
 void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue epilogue, const Fusion& fusion) {

@@ -7,7 +7,7 @@
 namespace nybble::cuda {
 
 AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant,
-                                   const Gpu& gpu) {
+                             const Gpu& gpu) {
   constexpr int kMaxSplits = 17;  // Their collector then takes two rounds.
   AttentionPlan plan{.head_groups = ceil_div(shape.heads / shape.kv_heads, kAttentionHeads)};
   const int64_t of_token = int64_t{shape.kv_heads} * plan.head_groups;

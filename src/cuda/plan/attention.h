@@ -1,4 +1,4 @@
-// How a step's attention divides its work. 
+// How a step's attention divides its work.
 #pragma once
 
 #include <cstddef>
@@ -18,6 +18,7 @@ struct AttentionPlan {
   size_t mailbox_bytes;
 };
 
-AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant, const Gpu& gpu);
+AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant,
+                             const Gpu& gpu);
 
 }  // namespace nybble::cuda

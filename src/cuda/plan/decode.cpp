@@ -9,7 +9,6 @@
 namespace nybble::cuda {
 namespace {
 
-
 using PartCounts = std::array<int64_t, kMostParts>;
 
 PartCounts strips_of(const DecodeProblem& problem) {

@@ -1,11 +1,11 @@
-// How a decode launch divides its work and its shared memory. 
+// How a decode launch divides its work and its shared memory.
 #pragma once
 
-#include "formats/portable.h"
-#include "nybble/fused.h"
 #include <vector>
 #include "backend/product.h"
 #include "cuda/plan/gpu.h"
+#include "formats/portable.h"
+#include "nybble/fused.h"
 
 namespace nybble::cuda {
 

@@ -16,8 +16,7 @@ int64_t piece(int64_t total, int64_t most, int64_t granule) {
                   round_up(ceil_div(total, ceil_div(total, std::max(most / unit, int64_t{1}) * unit)), unit));
 }
 
-ExpandPlan plan_pieces(int64_t all_rows, int64_t granule, int64_t row_bytes, int terms,
-                             int64_t tokens) {
+ExpandPlan plan_pieces(int64_t all_rows, int64_t granule, int64_t row_bytes, int terms, int64_t tokens) {
   const int64_t max_rows = std::min<int64_t>(kPieceBytes / (terms * row_bytes), 8192);
   const int64_t rows = piece(round_up(all_rows, granule), max_rows, granule);
   const int64_t piece_tokens = piece(tokens, kPieceBytes / (rows * 4), granule);
@@ -49,25 +48,27 @@ std::vector<NativeGemm> native_pieces(const Product& args, std::byte* workspace)
   std::vector<NativeGemm> pieces;
   for (int64_t row = 0; row < shape.rows; row += plan.piece_rows) {
     for (int64_t token = 0; token < args.x.rows; token += plan.piece_tokens) {
-      pieces.push_back({.first_token = token,
-                .tokens = std::min(plan.piece_tokens, args.x.rows - token),
-                .first_row = row,
-                .rows = std::min(plan.piece_rows, round_up(shape.rows - row, kNativeScaleRows)),
-                .cols = cols,
-                .w = workspace,
-                .w_scales = workspace + plan.piece_rows * row_bytes,
-                .x = static_cast<const std::byte*>(args.x.data) + token * row_bytes,
-                .x_scales = args.block_scales + native_scale_index(token, 0, cols / block_size(shape.format)),
-                .alpha = native_unit(shape.format),
-                .sums = reinterpret_cast<float*>(workspace + plan.term_bytes),
-                .workspace = {workspace + plan.term_bytes + plan.sums_bytes, plan.blas_bytes}});
+      pieces.push_back(
+          {.first_token = token,
+           .tokens = std::min(plan.piece_tokens, args.x.rows - token),
+           .first_row = row,
+           .rows = std::min(plan.piece_rows, round_up(shape.rows - row, kNativeScaleRows)),
+           .cols = cols,
+           .w = workspace,
+           .w_scales = workspace + plan.piece_rows * row_bytes,
+           .x = static_cast<const std::byte*>(args.x.data) + token * row_bytes,
+           .x_scales = args.block_scales + native_scale_index(token, 0, cols / block_size(shape.format)),
+           .alpha = native_unit(shape.format),
+           .sums = reinterpret_cast<float*>(workspace + plan.term_bytes),
+           .workspace = {workspace + plan.term_bytes + plan.sums_bytes, plan.blas_bytes}});
     }
   }
   return pieces;
 }
 
 AnyPass native_copy(const PackedWeight& weight, const NativeGemm& piece) {
-  if (weight.shape.format == Format::nvfp4) return {NativeWeightPass<Format::nvfp4>{weight, piece.first_row, piece.w, piece.w_scales}};
+  if (weight.shape.format == Format::nvfp4)
+    return {NativeWeightPass<Format::nvfp4>{weight, piece.first_row, piece.w, piece.w_scales}};
   return {NativeWeightPass<Format::mxfp8>{weight, piece.first_row, piece.w, piece.w_scales}};
 }
 

@@ -1,4 +1,4 @@
-// How the paths through cuBLASLt divide their work and their workspace. 
+// How the paths through cuBLASLt divide their work and their workspace.
 #pragma once
 
 #include <cstddef>
@@ -39,8 +39,8 @@ struct NativeGemm {
 ExpandPlan plan_expand(const WeightShape& shape, int64_t tokens);
 ExpandPlan plan_native(const WeightShape& shape, int64_t tokens);
 
-/// Blackwell's product in pieces. Before each whose `first_token` is zero, its rows of the weight have to be copied by
-/// native_copy(), over rows x (cols / kAtomCols).
+/// Blackwell's product in pieces. Before each whose `first_token` is zero, its rows of the weight have to be
+/// copied by native_copy(), over rows x (cols / kAtomCols).
 std::vector<NativeGemm> native_pieces(const Product& args, std::byte* workspace);
 AnyPass native_copy(const PackedWeight& weight, const NativeGemm& piece);
 

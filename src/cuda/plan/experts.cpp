@@ -21,14 +21,13 @@ bool is_large(const ExpertsProblem& problem) {
 std::string why_not_for_experts(Kernel kernel, const LinearArgs& call, const Gpu& gpu) {
   if (row_of(kernel).uses_blas) return "runs no experts";
   if (!row_of(kernel).rounds_weight && rounds_weight(call)) return "cannot round a stack of experts for w8a8";
-  if (prefill_problem(call, kernel).loop == Loop::fp8_scaled)
-    return "takes no F32 block scales for experts";
+  if (prefill_problem(call, kernel).loop == Loop::fp8_scaled) return "takes no F32 block scales for experts";
   return row_of(kernel).why_not(call, gpu);
 }
 
 /// A CTA has `share` strips of each of `ways` matrices, and a stage `x_rows` tokens.
-DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& gpu,
-                           int64_t share, int ways, int x_rows, int table_bytes) {
+DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& gpu, int64_t share, int ways,
+                     int x_rows, int table_bytes) {
   const PackedLayout layout(problem.call.weight.shape);
   plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
   plan.ring_offset = round_up(table_bytes + 16, 128);
@@ -75,9 +74,8 @@ Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
 
 bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
   const LinearArgs& call = problem.call;
-  return call.x.rows == 1 && problem.top_k <= kDecodeGroupPairs &&
-         call.weight.shape.cols % kAtomCols == 0 && !quantizes(call) &&
-         choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
+  return call.x.rows == 1 && problem.top_k <= kDecodeGroupPairs && call.weight.shape.cols % kAtomCols == 0 &&
+         !quantizes(call) && choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
 }
 
 DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {

@@ -1,4 +1,4 @@
-// How launches on experts divide their work and their shared memory. 
+// How launches on experts divide their work and their shared memory.
 //
 // A group is some pairs of one expert, few enough for one tile. Only the device knows how many groups there
 // are, so the grid is sized for the largest possible number.

@@ -1,8 +1,8 @@
-// How a launch with transforms divides its work. 
+// How a launch with transforms divides its work.
 #pragma once
 
-#include "cuda/plan/gpu.h"
 #include "backend/prologue.h"
+#include "cuda/plan/gpu.h"
 namespace nybble::cuda {
 
 constexpr int kMaxTokenCols = 32768;  // For produce_by_token.cu.

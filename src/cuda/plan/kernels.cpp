@@ -23,10 +23,14 @@ int any_spread(Format /*format*/, DType /*dtype*/) { return kMaxScaleSpread; }
 int expanded_spread(Format /*format*/, DType dtype) { return dtype == DType::f16 ? 16 : kMaxScaleSpread; }
 
 /// With F32 block scales, sums in units of the current scale must not overflow.
-int prefill_spread(Format format, DType dtype) { return format == Format::fp8_block ? 40 : expanded_spread(format, dtype); }
+int prefill_spread(Format format, DType dtype) {
+  return format == Format::fp8_block ? 40 : expanded_spread(format, dtype);
+}
 
 /// An MXFP8 block that is 2^10 down still has steps of 2^-7 of its own largest element.
-int e4m3_spread(Format format, DType /*dtype*/) { return format == Format::mxfp4 ? 14 : format == Format::mxfp8 ? 10 : 40; }
+int e4m3_spread(Format format, DType /*dtype*/) {
+  return format == Format::mxfp4 ? 14 : format == Format::mxfp8 ? 10 : 40;
+}
 
 bool pairs_in_fp8(const LinearArgs& args) {
   return quantizes(args) && is_fp8(args.activations.mode) &&
@@ -42,28 +46,44 @@ bool has_whole_chunks(const Matrix& x) { return has_aligned_rows(x) && x.cols % 
 
 /// For a split norm every CTA measures all tokens, one to a warp. A second round does not pay.
 constexpr KernelTraits decoding(Kernel id) {
-  return {.id = id, .joined_tokens = kDecodeTokens, .epilogue_tokens = kDecodeTokens, .split_norm_tokens = kDecodeWarps};
+  return {.id = id,
+          .joined_tokens = kDecodeTokens,
+          .epilogue_tokens = kDecodeTokens,
+          .split_norm_tokens = kDecodeWarps};
 }
 
 constexpr GpuKernel kGpuKernels[] = {
     {decoding(Kernel::decode_sm90), Generation::hopper, false, any_spread},
     {decoding(Kernel::decode_sm80), Generation::any, false, any_spread},
-    {{.id = Kernel::prefill_sm90, .can_read = has_aligned_rows, .joined_tokens = INT64_MAX}, Generation::hopper, false, prefill_spread},
-    {{.id = Kernel::prefill_fp8, .form = InputForm::e4m3, .rounds_weight = true, .joined_tokens = INT64_MAX}, Generation::hopper, false, e4m3_spread,
-     pairs_in_fp8, "E4M3 activations, and w8a8 for a weight in nvfp4"},
+    {{.id = Kernel::prefill_sm90, .can_read = has_aligned_rows, .joined_tokens = INT64_MAX},
+     Generation::hopper,
+     false,
+     prefill_spread},
+    {{.id = Kernel::prefill_fp8, .form = InputForm::e4m3, .rounds_weight = true, .joined_tokens = INT64_MAX},
+     Generation::hopper,
+     false,
+     e4m3_spread,
+     pairs_in_fp8,
+     "E4M3 activations, and w8a8 for a weight in nvfp4"},
     {{.id = Kernel::prefill_sm80, .can_read = has_whole_chunks}, Generation::any, false, prefill_spread},
     {{.id = Kernel::expand_cublaslt}, Generation::any, true, expanded_spread},
     // It has not run on its hardware, so it is never chosen unless it is asked for.
-    {{.id = Kernel::native_cublaslt, .form = InputForm::native}, Generation::blackwell, true, any_spread,
-     pairs_natively, "both operands in nvfp4 or both in mxfp8"},
+    {{.id = Kernel::native_cublaslt, .form = InputForm::native},
+     Generation::blackwell,
+     true,
+     any_spread,
+     pairs_natively,
+     "both operands in nvfp4 or both in mxfp8"},
 };
 
 }  // namespace
 
 std::string GpuKernel::why_not(const LinearArgs& args, const Gpu& gpu) const {
   const Format format = args.weight.shape.format;
-  if ((generation == Generation::hopper && !gpu.is_hopper()) || (generation == Generation::blackwell && !gpu.is_blackwell())) {
-    return formatted("expects {}, found {} (sm_{})", generation == Generation::hopper ? "sm_90" : "sm_100 or later", gpu.name, gpu.compute);
+  if ((generation == Generation::hopper && !gpu.is_hopper()) ||
+      (generation == Generation::blackwell && !gpu.is_blackwell())) {
+    return formatted("expects {}, found {} (sm_{})",
+                     generation == Generation::hopper ? "sm_90" : "sm_100 or later", gpu.name, gpu.compute);
   }
   if (takes != nullptr && !takes(args)) {
     return formatted("expects {}, found a weight in {} and activations {}", operands, name(format),
@@ -117,7 +137,8 @@ InputForm shared_form(Activations mode, const Gpu& gpu) {
 int widest_spread(const LinearArgs& args, const Gpu& gpu) {
   int widest = kMaxScaleSpread;
   for (const GpuKernel& kernel : kGpuKernels) {
-    if (kernel.why_not(args, gpu).empty()) widest = std::min(widest, kernel.widest_spread(args.weight.shape.format, args.x.dtype));
+    if (kernel.why_not(args, gpu).empty())
+      widest = std::min(widest, kernel.widest_spread(args.weight.shape.format, args.x.dtype));
   }
   return widest;
 }

@@ -1,5 +1,5 @@
-// The table of GPU kernels, and the choice among them. Like all planning, it is a pure function of the call and a
-// description of the GPU.
+// The table of GPU kernels, and the choice among them. Like all planning, it is a pure function of the call
+// and a description of the GPU.
 #pragma once
 
 #include "backend/kernel.h"

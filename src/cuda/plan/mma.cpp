@@ -2,7 +2,6 @@
 
 #include <algorithm>
 
-
 namespace nybble::cuda {
 
 MmaPlan plan_mma(const PrefillProblem& problem, const Gpu& gpu) {

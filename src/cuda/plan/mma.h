@@ -1,8 +1,8 @@
-// How a launch of prefill_sm80 divides its work. 
+// How a launch of prefill_sm80 divides its work.
 #pragma once
 
-#include "formats/packed.h"
 #include "cuda/plan/prefill.h"
+#include "formats/packed.h"
 
 namespace nybble::cuda {
 

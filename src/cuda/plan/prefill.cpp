@@ -9,7 +9,6 @@
 namespace nybble::cuda {
 namespace {
 
-
 constexpr int kMaxShares = 31;            // Of one tile: a lane waits for each.
 constexpr int kMaxSharedSteps = 1 << 20;  // Of a tile; those of all shared tiles are counted in an int.
 

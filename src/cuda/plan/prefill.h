@@ -1,9 +1,9 @@
-// How a prefill launch divides its work and its shared memory. 
+// How a prefill launch divides its work and its shared memory.
 #pragma once
 
-#include "formats/packed.h"
 #include <vector>
 #include "cuda/plan/gpu.h"
+#include "formats/packed.h"
 
 namespace nybble::cuda {
 

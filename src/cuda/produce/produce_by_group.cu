@@ -7,9 +7,9 @@
 //
 // Each CTA sums a token's squares for itself. A token's maximum is only known after the transform, so the
 // CTAs that share a token are then a cluster.
-#include "cuda/runtime/runtime.h"
-#include "cuda/produce/table.cuh"
 #include "cuda/produce/launch.h"
+#include "cuda/produce/table.cuh"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {

@@ -3,9 +3,9 @@
 //
 // Four lanes share 128 channels. For the quantiser each takes 32 in a row; otherwise they take turns of 8, so
 // that every access fills whole sectors.
+#include "cuda/produce/launch.h"
 #include "cuda/produce/operands.cuh"
 #include "cuda/runtime/runtime.h"
-#include "cuda/produce/launch.h"
 
 namespace nybble::cuda {
 namespace {
@@ -69,7 +69,7 @@ __global__ void __launch_bounds__(kMaxThreads) by_token(const __grid_constant__ 
 
 void produce_by_token(const Prologue& job, const Device& device) {
   void (*const kernels[2][2])(Prologue) = {{by_token<DType::bf16, false>, by_token<DType::bf16, true>},
-                                             {by_token<DType::f16, false>, by_token<DType::f16, true>}};
+                                           {by_token<DType::f16, false>, by_token<DType::f16, true>}};
   const Launch shape{.blocks = static_cast<int>(job.x.rows),
                      .threads = static_cast<int>(round_up(ceil_div(job.x.cols, kInputRun), 32)),
                      .shared_bytes = 64 * sizeof(float)};

@@ -39,7 +39,8 @@ MutableMatrix in_place(const InputQuantizer& quantizer) {
 
 void run_prologue(const Backend& backend, Prologue job, Arena arena, const Device& device) {
   if (normalises_apart(job)) {
-    const MutableMatrix plain = job.plain.data != nullptr ? job.plain : arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
+    const MutableMatrix plain =
+        job.plain.data != nullptr ? job.plain : arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
     const Prologue norm{job.x, job.producer, plain};
     if (arena.is_live()) launch_prologue(norm, group_plan(norm, device), device);
     job.x = plain, job.producer = {}, job.plain = {};

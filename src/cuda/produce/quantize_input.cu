@@ -3,12 +3,12 @@
 // still.
 #include <algorithm>
 
+#include "backend/grouped.h"
 #include "cuda/device/atom.cuh"
 #include "cuda/device/chain.cuh"
-#include "cuda/runtime/runtime.h"
-#include "backend/grouped.h"
-#include "quant/pass.h"
 #include "cuda/produce/launch.h"
+#include "cuda/runtime/runtime.h"
+#include "quant/pass.h"
 
 namespace nybble::cuda {
 namespace {

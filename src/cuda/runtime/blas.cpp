@@ -6,8 +6,8 @@
 #include <map>
 #include <mutex>
 
-#include "cuda/runtime/runtime.h"
 #include "backend/passes.h"
+#include "cuda/runtime/runtime.h"
 #include "support/fail.h"
 
 namespace nybble::cuda {

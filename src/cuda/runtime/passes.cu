@@ -1,8 +1,8 @@
 // The passes of quant/ as CUDA grids: a thread per piece.
 #include <algorithm>
 
-#include "cuda/runtime/runtime.h"
 #include "backend/passes.h"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {

@@ -91,7 +91,8 @@ std::shared_ptr<const void> capture(const Device& device) {
   last = token = std::make_shared<unsigned long long>(id);
   const auto destroy = [](void* held) { delete static_cast<Token*>(held); };
   cudaUserObject_t object = nullptr;
-  check(cudaUserObjectCreate(&object, new Token(token), destroy, 1, cudaUserObjectNoDestructorSync), "marking a graph");
+  check(cudaUserObjectCreate(&object, new Token(token), destroy, 1, cudaUserObjectNoDestructorSync),
+        "marking a graph");
   check(cudaGraphRetainUserObject(graph, object, 1, cudaGraphUserObjectMove), "marking a graph");
   return token;
 }

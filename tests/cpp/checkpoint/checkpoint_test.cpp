@@ -58,10 +58,11 @@ TEST(Safetensors, MalformedFilesAreRefusedWithTheCause) {
 
 TEST_F(Checkpoints, ABadIndexIsRefused) {
   const fs::path model = small_model();
+  fs::rename(model / "model.safetensors", model / "shard.safetensors");
   const std::pair<const char*, const char*> cases[] = {
       {R"({"weight_map":{"fc.weight":"../in/model.safetensors"}})", "in its own folder"},
       {R"({"weight_map":{"fc.weight":"gone.safetensors"}})", "gone.safetensors: cannot read"},
-      {R"({"weight_map":{"other":"model.safetensors"}})", "lists other, which no shard holds"},
+      {R"({"weight_map":{"other":"shard.safetensors"}})", "lists other, which no shard holds"},
       {R"({"weight_map":{"fc.weight":"/model.safetensors"}})", "in its own folder"},
       {"version https://git-lfs.github.com/spec/v1",
        "index.json: expected the file's contents, found a Git LFS pointer"},
@@ -78,11 +79,11 @@ TEST_F(Checkpoints, ShardsWithoutTheirIndexAreRefused) {
              model / "diffusion_pytorch_model.safetensors.index.json");
   EXPECT_EQ(Checkpoint(model).plain.size(), 2U);
   fs::remove(model / "diffusion_pytorch_model.safetensors.index.json");
-  EXPECT_TRUE(refuses("expected an index of shards", [&] { const Checkpoint checkpoint(model); }));
+  EXPECT_TRUE(refuses("every shard", [&] { const Checkpoint checkpoint(model); }));
   fs::remove(model / "model-00002-of-00002.safetensors");
-  EXPECT_TRUE(refuses("expected every shard", [&] { const Checkpoint checkpoint(model); }));
-  EXPECT_TRUE(
-      mentions(Checkpoint(model / "model-00001-of-00002.safetensors").warnings, "one shard of several"));
+  EXPECT_TRUE(refuses("every shard", [&] { const Checkpoint checkpoint(model); }));
+  EXPECT_TRUE(refuses("every shard",
+                      [&] { const Checkpoint checkpoint(model / "model-00001-of-00002.safetensors"); }));
 }
 
 TEST_F(Checkpoints, QuantisedTensorsAreNeverMisread) {
@@ -178,6 +179,7 @@ TEST_F(Checkpoints, CompanionFilesAndOddConfigValuesComeAlong) {
   fs::create_symlink(at("blob"), model / "tokenizer.json");
   fs::create_directory(model / "pooling");
   write_file(model / "pooling/config.json", "{}");
+  write_file(model / "modules.json", R"([{"path": ""}, {"path": "pooling"}])");
   write_file(model / "pytorch_model.bin", "old");
   const RewriteSummary summary = quantize_checkpoint(Checkpoint(model), at("out/"), Format::fp8, {});
   EXPECT_EQ(summary.files_left_out, std::vector<std::string>{"pytorch_model.bin"});
@@ -220,29 +222,29 @@ TEST_F(Checkpoints, AFailureNamesTheTensorAndLeavesNothing) {
 
 TEST_F(Checkpoints, TheCommandsExitCodes) {
   const std::string in = small_model(), out = at("out");
-  EXPECT_EQ(cli::run({"quantize", in, out, "--format", "mxfp4", "--method", "rtn", "--dialect",
-                      "compressed-tensors"}),
+  EXPECT_EQ(cli::run_program({"quantize", in, out, "--format", "mxfp4", "--method", "rtn", "--dialect",
+                              "compressed-tensors"}),
             0);
-  EXPECT_EQ(cli::run({"inspect", out + "/model.safetensors"}), 0);
-  EXPECT_EQ(cli::run({"convert", out, at("back"), "--to", "bf16"}), 0);
-  EXPECT_EQ(cli::run({"convert", out, at("back"), "--to", "quark", "--overwrite"}), 0);
-  EXPECT_EQ(cli::run({"verify", at("back"), "--against", in}), 0);
-  EXPECT_EQ(cli::run({"--help"}), 0);
+  EXPECT_EQ(cli::run_program({"inspect", out + "/model.safetensors"}), 0);
+  EXPECT_EQ(cli::run_program({"convert", out, at("back"), "--to", "bf16"}), 0);
+  EXPECT_EQ(cli::run_program({"convert", out, at("back"), "--to", "quark", "--overwrite"}), 0);
+  EXPECT_EQ(cli::run_program({"verify", at("back"), "--against", in}), 0);
+  EXPECT_EQ(cli::run_program({"--help"}), 0);
 
-  EXPECT_EQ(cli::run({"quantize", in, in, "--format", "nvfp4"}), 1);
-  EXPECT_EQ(cli::run({"quantize", out, at("again"), "--format", "nvfp4"}), 1);
-  EXPECT_EQ(cli::run({"convert", in, at("again"), "--to", "f32"}), 1);
-  EXPECT_EQ(cli::run({"convert", out, at("again"), "--to", "block-fp8"}), 1);
-  EXPECT_EQ(cli::run({"verify", in, "--against", out}), 1);
-  EXPECT_EQ(cli::run({"inspect", at("nowhere")}), 1);
+  EXPECT_EQ(cli::run_program({"quantize", in, in, "--format", "nvfp4"}), 1);
+  EXPECT_EQ(cli::run_program({"quantize", out, at("again"), "--format", "nvfp4"}), 1);
+  EXPECT_EQ(cli::run_program({"convert", in, at("again"), "--to", "f32"}), 1);
+  EXPECT_EQ(cli::run_program({"convert", out, at("again"), "--to", "block-fp8"}), 1);
+  EXPECT_EQ(cli::run_program({"verify", in, "--against", out}), 1);
+  EXPECT_EQ(cli::run_program({"inspect", at("nowhere")}), 1);
   EXPECT_EQ(Checkpoint(in).dialect, "plain");
 
-  EXPECT_EQ(cli::run({}), 2);
-  EXPECT_EQ(cli::run({"quantize", in, at("again")}), 2);
-  EXPECT_EQ(cli::run({"quantize", in, at("again"), "--format", "int4"}), 2);
-  EXPECT_EQ(cli::run({"convert", out, at("again"), "--to", "gguf"}), 2);
-  EXPECT_EQ(cli::run({"bench", "--tokens", "0"}), 2);
-  EXPECT_EQ(cli::run({"generate", in, "Hello"}), 2);
+  EXPECT_EQ(cli::run_program({}), 2);
+  EXPECT_EQ(cli::run_program({"quantize", in, at("again")}), 2);
+  EXPECT_EQ(cli::run_program({"quantize", in, at("again"), "--format", "int4"}), 2);
+  EXPECT_EQ(cli::run_program({"convert", out, at("again"), "--to", "gguf"}), 2);
+  EXPECT_EQ(cli::run_program({"bench", "--tokens", "0"}), 2);
+  EXPECT_EQ(cli::run_program({"generate", in, "Hello"}), 2);
 }
 
 }  // namespace

@@ -1,10 +1,10 @@
 // Conversions between dialects, and the ways in which checkpoints mislead their readers.
 #include <fstream>
 
-#include "checkpoint/layers/dense.h"
 #include "checkpoint/dialects/dialect.h"
-#include "checkpoint/layers/patterns.h"
 #include "checkpoint/jobs/verify.h"
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/patterns.h"
 #include "folders.h"
 #include "samples.h"
 
@@ -34,7 +34,7 @@ testing::AssertionResult same_weight(const Layer& found, const Layer& expected) 
     }
   }
   Difference difference;
-  difference.add(values_of(found), values_of(expected));
+  difference.add(difference_of(values_of(found), values_of(expected)));
   if (difference.relative_error() > 0x1p-22)
     return testing::AssertionFailure() << "an error of " << difference.relative_error();
   if (std::abs(found.usable_input_scale() - expected.usable_input_scale()) >
@@ -91,7 +91,7 @@ TEST_F(Dialects, TheReadersLayersComputeTheirDenseWeights) {
         for (int64_t k = 0; k < cols; ++k) expected[row] += dense[row * cols + k] * x.at(0, k);
       }
       Difference difference;
-      difference.add(found, expected);
+      difference.add(difference_of(found, expected));
       EXPECT_LT(difference.relative_error(), 1e-5);
       if (layer.has(Part::bias) && layer.output_blocks.size == 0) {
         EXPECT_EQ(bias, layer[Part::bias].floats());

@@ -1,8 +1,9 @@
 // A fixture for tests that work on files.
 #pragma once
 
-#include "checkpoint/jobs/quantize.h"
 #include "../support/support.h"
+#include "checkpoint/jobs/convert.h"
+#include "checkpoint/jobs/quantize.h"
 
 namespace nybble::test {
 

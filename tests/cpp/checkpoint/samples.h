@@ -4,7 +4,8 @@
 #include <random>
 #include <set>
 
-#include "checkpoint/jobs/rewrite.h"
+#include "checkpoint/jobs/convert.h"
+#include "checkpoint/write/rewrite.h"
 
 namespace nybble::test {
 

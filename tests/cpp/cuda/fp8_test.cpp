@@ -1,10 +1,10 @@
 // FP8 tensor cores: the kernel against the FP64 product of what it multiplies.
 #include <set>
 
-#include "ops/staged_operands.h"
 #include "../support/products.h"
 #include "cuda/linear/launch.h"
 #include "cuda/plan/kernels.h"
+#include "ops/staged_operands.h"
 
 namespace nybble::test {
 namespace {
@@ -37,30 +37,29 @@ class Fp8 : public Linear {
   static void for_each_plan(const HostWeight& weight, const Dense& x, const Dense& bias,
                             const ActivationOptions& options, std::set<int>& shared_tilings,
                             const std::function<testing::AssertionResult(const Dense&)>& check) {
-      cuda::Gpu gpu = cuda::gpu(0);
-      gpu.sms = 5;
-      Buffer workspace(8 << 20, device());
-      workspace.fill(0xFF);
-      const OwnedPacked packed = pack_on(device(), weight);
-      const cuda::PrefillProblem problem =
-          cuda::prefill_problem({.weight = packed.weight, .x = x.view(), .activations = options}, GetParam());
-      for (const auto& plan : prefill_candidates(problem, gpu)) {
-        if (plan.share > 0) shared_tilings.insert(plan.tiling);
-        const Dense y = run(packed.weight, x, &bias, [&](LinearArgs args) {
-          args.activations = options;
-          const StagedOperands staged(args, cuda::row_of(GetParam()));
-          ASSERT_LE(staged.bytes() + plan.workspace_bytes, workspace.size());
-          cuda::prefill_linear(std::array{staged.prepare(args, workspace.data())}, plan,
-                               workspace.data() + staged.bytes());
-        });
-        ASSERT_TRUE(check(y)) << name(weight.shape.format) << ", " << name(options.mode) << ", tiling "
-                              << plan.tiling << ", shares of " << plan.share;
-      }
+    cuda::Gpu gpu = cuda::gpu(0);
+    gpu.sms = 5;
+    Buffer workspace(8 << 20, device());
+    workspace.fill(0xFF);
+    const OwnedPacked packed = pack_on(device(), weight);
+    const cuda::PrefillProblem problem =
+        cuda::prefill_problem({.weight = packed.weight, .x = x.view(), .activations = options}, GetParam());
+    for (const auto& plan : prefill_candidates(problem, gpu)) {
+      if (plan.share > 0) shared_tilings.insert(plan.tiling);
+      const Dense y = run(packed.weight, x, &bias, [&](LinearArgs args) {
+        args.activations = options;
+        const StagedOperands staged(args, cuda::row_of(GetParam()));
+        ASSERT_LE(staged.bytes() + plan.workspace_bytes, workspace.size());
+        cuda::prefill_linear(std::array{staged.prepare(args, workspace.data())}, plan,
+                             workspace.data() + staged.bytes());
+      });
+      ASSERT_TRUE(check(y)) << name(weight.shape.format) << ", " << name(options.mode) << ", tiling "
+                            << plan.tiling << ", shares of " << plan.share;
+    }
   }
 };
 
-INSTANTIATE_TEST_SUITE_P(Kernel, Fp8, testing::Values(Kernel::prefill_fp8),
-                         kernel_name);
+INSTANTIATE_TEST_SUITE_P(Kernel, Fp8, testing::Values(Kernel::prefill_fp8), kernel_name);
 
 TEST_P(Fp8, EveryPairOnRandomShapes) {
   Rng rng(3);

@@ -15,31 +15,31 @@ INSTANTIATE_TEST_SUITE_P(Kernel, Decode, testing::Values(Kernel::decode_sm80, Ke
 /// Pretending to have 2 SMs makes a small weight wrap the ring
 /// and span tiles.
 TEST_P(Decode, EveryTiling) {
-    Rng rng(11);
-    cuda::Gpu gpu = cuda::gpu(0);
-    gpu.sms = 2;
-    int tilings = 0;
-    for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 140, 16},
-                                               {Format::mxfp4, 490, 3},
-                                               {Format::nvfp4, 250, 8},
-                                               {Format::mxfp8, 70, 9}}) {
-      const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
-      const OwnedPacked packed = pack_on(device(), weight);
-      const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng),
-                  bias = Dense(DType::f32, 1, rows).randomize(rng);
-      const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
-      for (const auto& plan :
-           cuda::decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
-        ++tilings;
-        ASSERT_TRUE(
-            matches(run(packed.weight, x, &bias,
-                        [&](const auto& args) { cuda::decode_linear(std::array{Product{args}}, plan); }),
-                    expected))
-            << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns, "
-            << plan.tile_strips << " strips";
-      }
+  Rng rng(11);
+  cuda::Gpu gpu = cuda::gpu(0);
+  gpu.sms = 2;
+  int tilings = 0;
+  for (const auto& [format, rows, tokens] : {std::tuple{Format::nvfp4, 140, 16},
+                                             {Format::mxfp4, 490, 3},
+                                             {Format::nvfp4, 250, 8},
+                                             {Format::mxfp8, 70, 9}}) {
+    const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
+    const OwnedPacked packed = pack_on(device(), weight);
+    const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng),
+                bias = Dense(DType::f32, 1, rows).randomize(rng);
+    const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
+    for (const auto& plan :
+         cuda::decode_candidates({weight.shape, tokens, GetParam() == Kernel::decode_sm90}, gpu)) {
+      ++tilings;
+      ASSERT_TRUE(
+          matches(run(packed.weight, x, &bias,
+                      [&](const auto& args) { cuda::decode_linear(std::array{Product{args}}, plan); }),
+                  expected))
+          << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns, "
+          << plan.tile_strips << " strips";
     }
-    EXPECT_GE(tilings, 12);
+  }
+  EXPECT_GE(tilings, 12);
 }
 
 class Prefill : public Linear {};
@@ -49,43 +49,44 @@ INSTANTIATE_TEST_SUITE_P(Kernel, Prefill, testing::Values(Kernel::prefill_sm90),
 /// With 5 SMs, a small weight has whole and shared tiles. One
 /// workspace serves all the calls, as it comes from the last.
 TEST_P(Prefill, EveryTiling) {
-    Rng rng(15);
-    cuda::Gpu gpu = cuda::gpu(0);
-    gpu.sms = 5;
-    Buffer workspace(4 << 20, device());
-    workspace.fill(0xFF);
-    std::set<int> shared_tilings;
-    for (const auto& [format, dtype, rows, tokens] : {std::tuple{Format::nvfp4, DType::bf16, 392, 270},
-                                                      {Format::mxfp8, DType::f16, 60, 17},
-                                                      {Format::fp8_block, DType::bf16, 300, 40}}) {
-      const HostWeight weight = HostWeight({format, rows, 1312}).randomize(rng);
-      const OwnedPacked packed = pack_on(device(), weight);
-      const Dense x = Dense(dtype, tokens, 1312).randomize(rng),
-                  bias = Dense(DType::f32, 1, rows).randomize(rng);
-      const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
-      for (const auto& plan : cuda::prefill_candidates({weight.shape, tokens}, gpu)) {
-        ASSERT_LE(plan.workspace_bytes, workspace.size());
-        if (plan.share > 0) shared_tilings.insert(plan.tiling);
-        ASSERT_TRUE(matches(run(packed.weight, x, &bias,
-                                [&](const auto& args) {
-                                  cuda::prefill_linear(std::array{Product{args}}, plan, workspace.data());
-                                }),
-                            expected))
-            << name(format) << ", tiling " << plan.tiling << ", " << plan.workers << " CTAs, shares of "
-            << plan.share;
-      }
+  Rng rng(15);
+  cuda::Gpu gpu = cuda::gpu(0);
+  gpu.sms = 5;
+  Buffer workspace(4 << 20, device());
+  workspace.fill(0xFF);
+  std::set<int> shared_tilings;
+  for (const auto& [format, dtype, rows, tokens] : {std::tuple{Format::nvfp4, DType::bf16, 392, 270},
+                                                    {Format::mxfp8, DType::f16, 60, 17},
+                                                    {Format::fp8_block, DType::bf16, 300, 40}}) {
+    const HostWeight weight = HostWeight({format, rows, 1312}).randomize(rng);
+    const OwnedPacked packed = pack_on(device(), weight);
+    const Dense x = Dense(dtype, tokens, 1312).randomize(rng),
+                bias = Dense(DType::f32, 1, rows).randomize(rng);
+    const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
+    for (const auto& plan : cuda::prefill_candidates({weight.shape, tokens}, gpu)) {
+      ASSERT_LE(plan.workspace_bytes, workspace.size());
+      if (plan.share > 0) shared_tilings.insert(plan.tiling);
+      ASSERT_TRUE(matches(run(packed.weight, x, &bias,
+                              [&](const auto& args) {
+                                cuda::prefill_linear(std::array{Product{args}}, plan, workspace.data());
+                              }),
+                          expected))
+          << name(format) << ", tiling " << plan.tiling << ", " << plan.workers << " CTAs, shares of "
+          << plan.share;
     }
-    EXPECT_EQ(std::ssize(shared_tilings),
-              std::ranges::count(cuda::kTilings, cuda::Loop::wide, &cuda::Tiling::loop));
+  }
+  EXPECT_EQ(std::ssize(shared_tilings),
+            std::ranges::count(cuda::kTilings, cuda::Loop::wide, &cuda::Tiling::loop));
 }
 
 TEST_P(Prefill, TooSmallAWorkspaceIsAnErrorAndNoOtherKernel) {
   Rng rng(16);
   const HostWeight weight = HostWeight({Format::nvfp4, 256, 8192}).randomize(rng);
-  run(pack_on(device(), weight).weight, Dense(DType::bf16, 40, 8192).randomize(rng), nullptr, [](LinearArgs args) {
-    args.kernel = Kernel::automatic;
-    EXPECT_TRUE(refuses("prefill_sm90 expects a workspace", [&] { linear(args); }));
-  });
+  run(pack_on(device(), weight).weight, Dense(DType::bf16, 40, 8192).randomize(rng), nullptr,
+      [](LinearArgs args) {
+        args.kernel = Kernel::automatic;
+        EXPECT_TRUE(refuses("prefill_sm90 expects a workspace", [&] { linear(args); }));
+      });
 }
 
 /// It is the only test of Blackwell's product itself.
@@ -100,7 +101,8 @@ TEST_P(NativeProduct, IsThatOfTheRoundedOperands) {
     const Dense x = Dense(DType::bf16, 200, 544).randomize(rng);  // A whole tile of scales and part of one.
     const ActivationOptions options{mode_like(format)};
     EXPECT_TRUE(matches(run(pack_on(device(), weight).weight, x, nullptr, beforehand(options)),
-                        reference_linear(weight.view(), rounded(x, options).view(), {}), 0x1p-10)) << name(format);
+                        reference_linear(weight.view(), rounded(x, options).view(), {}), 0x1p-10))
+        << name(format);
   }
 }
 
@@ -109,28 +111,28 @@ class Portable : public Linear {};
 INSTANTIATE_TEST_SUITE_P(Kernel, Portable, testing::Values(Kernel::prefill_sm80), kernel_name);
 
 TEST_P(Portable, EveryWidthWholeAndInSlices) {
-    Rng rng(19);
-    Buffer workspace(4 << 20, device());
-    workspace.fill(0xFF);
-    for (const Format format : kFormats) {
-      const int rows = static_cast<int>(uniform(rng, 129, 256));
-      const HostWeight weight = HostWeight({format, rows, 672}).randomize(rng);
-      const OwnedPacked packed = pack_on(device(), weight);
-      for (const DType dtype : dtypes()) {
-        const Dense x = Dense(dtype, 141, 672).randomize(rng), bias = Dense(dtype, 1, rows).randomize(rng);
-        const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
-        for (const int width : cuda::kMmaWidths) {
-          for (const int slices : {1, 4, 11}) {
-            const cuda::MmaPlan plan{width, 2, ceil_div(141, width), slices, ceil_div(11, slices)};
-            const Launcher planned = [&](const auto& args) {
-              cuda::mma_linear({args}, plan, workspace.data());
-            };
-            ASSERT_TRUE(matches(run(packed.weight, x, &bias, planned), expected))
-                << name(format) << " " << width << " " << slices;
-          }
+  Rng rng(19);
+  Buffer workspace(4 << 20, device());
+  workspace.fill(0xFF);
+  for (const Format format : kFormats) {
+    const int rows = static_cast<int>(uniform(rng, 129, 256));
+    const HostWeight weight = HostWeight({format, rows, 672}).randomize(rng);
+    const OwnedPacked packed = pack_on(device(), weight);
+    for (const DType dtype : dtypes()) {
+      const Dense x = Dense(dtype, 141, 672).randomize(rng), bias = Dense(dtype, 1, rows).randomize(rng);
+      const ReferenceProduct expected = reference_linear(weight.view(), x.view(), bias.view());
+      for (const int width : cuda::kMmaWidths) {
+        for (const int slices : {1, 4, 11}) {
+          const cuda::MmaPlan plan{width, 2, ceil_div(141, width), slices, ceil_div(11, slices)};
+          const Launcher planned = [&](const auto& args) {
+            cuda::mma_linear({args}, plan, workspace.data());
+          };
+          ASSERT_TRUE(matches(run(packed.weight, x, &bias, planned), expected))
+              << name(format) << " " << width << " " << slices;
         }
       }
     }
+  }
 }
 
 }  // namespace

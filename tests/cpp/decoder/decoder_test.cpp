@@ -1,6 +1,6 @@
 // Attention by itself, and whole blocks, against FP64.
-#include "backend/attention.h"
 #include "../support/steps.h"
+#include "backend/attention.h"
 #include "ops/backends.h"
 
 namespace nybble::test {

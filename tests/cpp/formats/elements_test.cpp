@@ -1,9 +1,9 @@
 // Every code of every codec, against the formats' definitions written out in FP64.
 #include <cmath>
 
+#include "../support/support.h"
 #include "formats/packed.h"
 #include "formats/widen.h"
-#include "../support/support.h"
 
 namespace nybble::test {
 namespace {

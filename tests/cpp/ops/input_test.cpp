@@ -1,7 +1,7 @@
 // The forms of a quantised input. The rules of each mode are compared with its runtime in
 // test_activations.py.
-#include "ops/passes.h"
 #include "../support/products.h"
+#include "ops/passes.h"
 #include "quant/activations.h"
 
 namespace nybble::test {

@@ -1,8 +1,8 @@
 // Quantising, packing and their inverses, on the CPU and on the GPU.
 #include <cmath>
 
-#include "quant/reference.h"
 #include "../support/support.h"
+#include "quant/reference.h"
 
 namespace nybble::test {
 namespace {

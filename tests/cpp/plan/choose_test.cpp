@@ -1,12 +1,12 @@
 // The choice of kernels, on described machines.
 #include "cuda/plan/kernels.h"
 
-#include "formats/packed.h"
 #include "../support/support.h"
 #include "cpu/kernels.h"
 #include "cuda/plan/expand.h"
 #include "cuda/plan/experts.h"
 #include "cuda/plan/mma.h"
+#include "formats/packed.h"
 
 namespace nybble::test {
 namespace {
@@ -133,7 +133,7 @@ TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
   Rng rng(3);
   for (int round = 0; round < 2000; ++round) {
     const cuda::PrefillProblem problem{any_shape(rng), uniform(rng, 1, int64_t{1} << uniform(rng, 1, 16)),
-                                 static_cast<cuda::Loop>(round % 3)};
+                                       static_cast<cuda::Loop>(round % 3)};
     const cuda::MmaPlan portable = plan_mma(problem, rtx4090());
     ASSERT_EQ(portable.slices, ceil_div(PackedLayout(problem.shape).columns, portable.slice_columns));
     ASSERT_LE(cuda::kMmaStages * cuda::mma_stage_bytes(problem.shape.format, portable.width),
@@ -175,7 +175,7 @@ TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
     const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
     const auto top_k = static_cast<int>(uniform(rng, 1, 16));
     cuda::ExpertsProblem problem{call(uniform(rng, 1, cuda::kMaxDecodePairs / top_k)),
-                           uniform(rng, 1, kMostExperts), top_k, rng() % 2 == 0};
+                                 uniform(rng, 1, kMostExperts), top_k, rng() % 2 == 0};
     problem.call.weight.shape = any_shape(rng);
     const cuda::DecodePlan plan = plan_decode_experts(problem, round % 4 == 0, gpu);
     ASSERT_TRUE(plan.tile_strips > 0 && (!problem.gated || plan.tile_strips % 2 == 0));

@@ -2,11 +2,11 @@
 // them.
 #include <numeric>
 
-#include "ops/staged_operands.h"
 #include "../support/products.h"
 #include "cuda/plan/expand.h"
 #include "cuda/plan/kernels.h"
 #include "ops/passes.h"
+#include "ops/staged_operands.h"
 
 namespace nybble::test {
 namespace {
@@ -54,7 +54,8 @@ int simulate(const LinearArgs& args, Dense& y) {
   for (const cuda::NativeGemm& piece : cuda::native_pieces(product, workspace.data() + staged.bytes())) {
     ++pieces;
     if (piece.first_token == 0)
-      backend_of(args.device).run_pass(native_copy(args.weight, piece), piece.rows, piece.cols / kAtomCols, args.device);
+      backend_of(args.device)
+          .run_pass(native_copy(args.weight, piece), piece.rows, piece.cols / kAtomCols, args.device);
     EXPECT_TRUE(piece.cols % 32 == 0 && piece.rows % 16 == 0);
     EXPECT_LE(reinterpret_cast<std::byte*>(piece.sums + piece.tokens * piece.rows), piece.workspace.data());
     EXPECT_LE(piece.w_scales + piece.rows * piece.cols / block_size(format),

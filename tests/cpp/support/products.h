@@ -71,9 +71,12 @@ inline HostWeight in_e4m3(const HostWeight& weight) {
   return result;
 }
 
-inline std::string kernel_name(const testing::TestParamInfo<Kernel>& info) { return std::string(name(info.param)); }
+inline std::string kernel_name(const testing::TestParamInfo<Kernel>& info) {
+  return std::string(name(info.param));
+}
 
-/// What this machine lacks for a kernel, if anything. It does not ask the planners, whose errors must fail a test.
+/// What this machine lacks for a kernel, if anything. It does not ask the planners, whose errors must fail a
+/// test.
 inline std::string_view missing_hardware(Kernel kernel) {
   using enum Kernel;
   if (kernel == cpu_portable) return "";

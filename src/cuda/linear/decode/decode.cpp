@@ -1,9 +1,9 @@
 #include "cuda/linear/decode/decode.h"
 
+#include "cuda/linear/launch.h"
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/tensor_map.h"
 #include "formats/packed.h"
-#include "cuda/linear/launch.h"
 
 namespace nybble::cuda {
 

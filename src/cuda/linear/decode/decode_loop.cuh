@@ -14,8 +14,8 @@
 #pragma once
 
 #include "cuda/device/atom.cuh"
-#include "cuda/plan/decode.h"
 #include "cuda/device/ring.cuh"
+#include "cuda/plan/decode.h"
 
 namespace nybble::cuda {
 

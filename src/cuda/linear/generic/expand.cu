@@ -4,10 +4,10 @@
 #include <algorithm>
 
 #include "cuda/device/atom.cuh"
-#include "cuda/runtime/blas.h"
 #include "cuda/linear/generic/finish.h"
-#include "cuda/runtime/runtime.h"
 #include "cuda/linear/launch.h"
+#include "cuda/runtime/blas.h"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {

@@ -5,11 +5,11 @@
 // it that way puts neighbouring rows in one thread, and the result can be stored as it is.
 //
 // For experts, a tile's tokens are a group. There is a CTA for each that there could be.
+#include "backend/grouped.h"
 #include "cuda/device/atom.cuh"
 #include "cuda/linear/generic/finish.h"
-#include "cuda/runtime/runtime.h"
-#include "backend/grouped.h"
 #include "cuda/linear/launch.h"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {

@@ -1,9 +1,9 @@
 // Blackwell's block-scaled products, through cuBLASLt. This has not run on that hardware.
 #include "backend/passes.h"
-#include "cuda/linear/launch.h"
-#include "cuda/runtime/runtime.h"
-#include "cuda/runtime/blas.h"
 #include "cuda/linear/generic/finish.h"
+#include "cuda/linear/launch.h"
+#include "cuda/runtime/blas.h"
+#include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 
@@ -35,7 +35,8 @@ void native_gemm(const Product& args, const NativeGemm& piece) {
 
 void native_linear(const Product& args, std::byte* workspace) {
   for (const NativeGemm& piece : native_pieces(args, workspace)) {
-    if (piece.first_token == 0) run_pass(native_copy(args.weight, piece), piece.rows, piece.cols / kAtomCols, args.device);
+    if (piece.first_token == 0)
+      run_pass(native_copy(args.weight, piece), piece.rows, piece.cols / kAtomCols, args.device);
     native_gemm(args, piece);
   }
 }

@@ -1,9 +1,9 @@
 #include "cuda/linear/prefill/prefill.h"
 
+#include "cuda/linear/launch.h"
 #include "cuda/runtime/runtime.h"
 #include "cuda/runtime/tensor_map.h"
 #include "formats/input.h"
-#include "cuda/linear/launch.h"
 
 namespace nybble::cuda {
 namespace {

@@ -13,9 +13,9 @@
 
 #include "cuda/device/atom.cuh"
 #include "cuda/device/outbox.cuh"
-#include "cuda/linear/prefill/prefill.h"
 #include "cuda/device/ring.cuh"
 #include "cuda/device/wgmma.cuh"
+#include "cuda/linear/prefill/prefill.h"
 
 namespace nybble::cuda {
 

@@ -2,8 +2,9 @@
 #pragma once
 
 #include "checkpoint/dialects/dialect.h"
-#include "checkpoint/jobs/rewrite.h"
 #include "checkpoint/layers/storage.h"
+#include "checkpoint/read/companions.h"
+#include "checkpoint/write/rewrite.h"
 
 namespace nybble {
 
@@ -41,16 +42,21 @@ class Output {
   RewriteSummary write(RewriteSummary summary);
 
  private:
+  void write_weights(const fs::path& folder, RewriteSummary& summary);
+
   const Checkpoint& source_;
   const Dialect* dialect_;
   const RewriteOptions& options_;
   fs::path destination_;
-  StagedFolder folder_;
+  Companions companions_;
   Draft draft_;
   std::map<std::string, Maker> makers_;  // By the name of the codes, or of the dense tensor.
 };
 
-/// The maxima that fused layers share. A group is measured when its first member's turn comes, so the others
+/// Throws unless a checkpoint from `source` could be written there. It is for asking before long work.
+void check_destination(const Checkpoint& source, const fs::path& destination, bool overwrite);
+
+/// The maxima that merged layers share. A group is measured when its first member's turn comes, so the others
 /// are still in the page cache when theirs does.
 class SharedMaxima {
  public:

@@ -1,13 +1,13 @@
 // The load-time operations: check the arguments, run passes on the device, and turn their faults into errors.
 #include "nybble/weight.h"
 
+#include <random>
 #include "ops/buffer.h"
 #include "ops/passes.h"
 #include "ops/validate.h"
-#include "ops/weight.h"
+#include "ops/weights/weight.h"
 #include "quant/pack.h"
 #include "quant/search.h"
-#include <random>
 
 namespace nybble {
 namespace {
@@ -152,7 +152,9 @@ Fidelity compare(const Matrix& found, const Matrix& expected, const Device& devi
   std::vector<Fidelity> rows(shape.rows);
   Buffer probe(signs.size() * sizeof(float), device), sums(rows.size() * sizeof(Fidelity), device);
   probe.copy_from(signs.data());
-  run_pass(ComparePass{found, expected, reinterpret_cast<float*>(probe.data()), reinterpret_cast<Fidelity*>(sums.data())}, shape.rows, 1, device);
+  run_pass(ComparePass{found, expected, reinterpret_cast<float*>(probe.data()),
+                       reinterpret_cast<Fidelity*>(sums.data())},
+           shape.rows, 1, device);
   sums.copy_to(rows.data(), sums.size());
   Fidelity total;
   for (const Fidelity& row : rows) total.add(row);

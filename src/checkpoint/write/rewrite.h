@@ -4,8 +4,8 @@
 #include <functional>
 #include <set>
 
-#include "checkpoint/read/checkpoint.h"
 #include "checkpoint/layers/fidelity.h"
+#include "checkpoint/read/checkpoint.h"
 
 namespace nybble {
 
@@ -38,17 +38,5 @@ struct RewriteSummary {
   std::vector<LayerReport> reports;
   std::set<Format> formats;  // That layers were quantised to.
 };
-
-struct Conversion {
-  std::optional<Format> format;  // For every layer. By default each keeps its own if the dialect has it.
-  bool requantize = false;       // Whether what the dialect cannot hold may be rounded again, or dropped.
-};
-
-RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& destination,
-                                  const Conversion& conversion = {}, const RewriteOptions& options = {});
-
-/// Quantised layers become plain tensors, with transforms and corrections folded in.
-RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
-                                     const RewriteOptions& options = {});
 
 }  // namespace nybble

@@ -1,4 +1,4 @@
-#include "quant/comfy_rule.h"
+#include "ops/weights/comfy_rule.h"
 
 #include <cmath>
 

@@ -1,61 +1,35 @@
-#include "checkpoint/jobs/output.h"
+#include "checkpoint/write/output.h"
 
 #include <algorithm>
 #include <future>
 #include <set>
 
+#include "checkpoint/files/scratch.h"
 #include "checkpoint/layers/names.h"
+#include "checkpoint/read/merged.h"
+#include "checkpoint/write/destination.h"
 
 namespace nybble {
 namespace {
 
-fs::path apart_from(const Checkpoint& source, const fs::path& destination) {
-  const auto inside = [&](const auto& shard) { return is_within(source.folder / shard.first, destination); };
-  if (is_within(source.folder, destination) || std::ranges::any_of(source.shards, inside)) {
-    fail("{}: expected a folder to write to that does not hold the source, {}", destination.string(),
-         source.path.string());
-  }
-  return destination;
+/// Transformers and vLLM read no JSON that has a byte order mark, and some of it they then pass over in
+/// silence.
+void copy_companion(const fs::path& from, const fs::path& to) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  const MappedFile file(from);
+  const bool has_mark = from.extension() == ".json" && file.bytes().starts_with(kMark);
+  fs::create_directories(to.parent_path());
+  write_file(to, file.bytes().substr(has_mark ? kMark.size() : 0));
 }
 
-/// Files that would contradict the new checkpoint: other copies of the weights, and other dialects'
-/// manifests.
-bool is_stale(const Checkpoint& source, const fs::path& relative) {
-  static const std::set<fs::path> kOtherWeights{".bin",  ".ckpt",      ".gguf", ".h5", ".msgpack",
-                                                ".onnx", ".onnx_data", ".ot",   ".pt", ".pth"};
-  const std::string name = relative.string();
-  if (name == "codec.pth" ||
-      std::ranges::count(source.checksums, source.folder / relative, &Checksum::file) > 0)
-    return false;
-  return kOtherWeights.contains(relative.extension()) || name.ends_with(".bin.index.json") ||
-         (!relative.has_parent_path() && name.find(".safetensors") != std::string::npos) ||
-         std::ranges::any_of(dialects(),
-                             [&](const Dialect* d) { return d->manifest != nullptr && name == d->manifest; });
-}
-
-/// Tokenizers, generation settings, model code and the like. Returns the files that it leaves out.
-std::vector<std::string> copy_companions(const Checkpoint& source, const fs::path& to,
-                                         const fs::path& destination) {
-  const char* manifest = source.dialect == "plain" ? nullptr : find_dialect(source.dialect).manifest;
-  std::vector<std::string> left_out;
-  std::error_code ignored;
-  for (fs::recursive_directory_iterator entry(source.folder), end; entry != end; ++entry) {
-    const fs::path relative = entry->path().lexically_relative(source.folder);
-    const bool rewritten = relative == "config.json" || relative == source.index ||
-                           source.shards.contains(relative) || (manifest != nullptr && relative == manifest);
-    if (relative.filename().string().starts_with(".") || fs::equivalent(*entry, destination, ignored)) {
-      entry.disable_recursion_pending();
-    } else if (rewritten || (entry->is_directory() && !entry->is_symlink())) {
-      continue;
-    } else if (is_stale(source, relative) || !entry->is_regular_file() || is_present(to / relative)) {
-      left_out.push_back(relative);
-    } else {
-      fs::create_directories((to / relative).parent_path());
-      write_file(to / relative, MappedFile(entry->path()).bytes());
-    }
-  }
-  std::ranges::sort(left_out);
-  return left_out;
+Companions checked_companions(const Checkpoint& source, const fs::path& destination, bool overwrite) {
+  check_apart(source, destination);
+  settle(destination);
+  Companions companions = companions_of(source);
+  std::vector<fs::path> incoming(companions.files.begin(), companions.files.end());
+  incoming.emplace_back("config.json");
+  files_to_replace(destination, incoming, overwrite);
+  return companions;
 }
 
 /// Tensors that stay in one shard: those that have their data, and perhaps some that a Maker writes.
@@ -67,17 +41,21 @@ struct Group {
 
 }  // namespace
 
+void check_destination(const Checkpoint& source, const fs::path& destination, bool overwrite) {
+  checked_companions(source, destination, overwrite);
+  const ScratchFolder trial(destination);
+}
+
 Output::Output(const Checkpoint& source, const fs::path& destination, const Dialect* dialect,
                const RewriteOptions& options)
     : source_(source),
       dialect_(dialect),
       options_(options),
       destination_(destination),
-      folder_(apart_from(source, destination), options.overwrite),
+      companions_(checked_companions(source, destination, options.overwrite)),
       draft_{.config = source.config, .settings = source.settings, .metadata = source.metadata} {
-  if (!source.checksums.empty()) options.progress("checking sums", 0, 1);
-  source.check_shard_sums();
-  for (const char* key : {"quantization_config", "compression_config", "mage_vl_quantization"})
+  for (const char* key :
+       {"quantization_config", "compression_config", "mage_vl_quantization", "transformers_weights"})
     draft_.config.erase(key);
   if (member(draft_.config, "text_config").is_object())
     draft_.config["text_config"].erase("quantization_config");
@@ -115,9 +93,11 @@ void Output::describe(bool may_drop) {
     draft_.notes.emplace_back("the KV cache is no longer marked as quantised");
 }
 
-RewriteSummary Output::write(RewriteSummary summary) {
+void Output::write_weights(const fs::path& folder, RewriteSummary& summary) {
   std::multimap<std::string, Group> groups;
   std::map<std::string, const char*> seen;  // Layers may share a tensor.
+  std::set<const Tensor*>
+      input_scales;  // Published ones are NaN where calibration saw no token, and are then not used.
   const auto add_to = [&](Group& group, const Tensor& tensor) {
     const auto [earlier, is_new] = seen.emplace(tensor.name, tensor.data);
     if (!is_new && tensor.data != nullptr && earlier->second == tensor.data) return;
@@ -133,6 +113,7 @@ RewriteSummary Output::write(RewriteSummary summary) {
   for (const Layer& layer : draft_.layers) {
     Group& group = groups.emplace(layer.module, Group{})->second;
     for (const auto& [part, tensor] : layer.parts) add_to(group, tensor);
+    if (layer.has(Part::input_scale)) input_scales.insert(&layer[Part::input_scale]);
   }
   std::vector<std::vector<TensorSpec>> specs;
   for (const auto& [name, group] : groups) {
@@ -142,8 +123,7 @@ RewriteSummary Output::write(RewriteSummary summary) {
   }
 
   const bool one_file = dialect_ != nullptr && dialect_->one_file;
-  SafetensorsWriter writer(folder_.path(), specs, one_file ? SIZE_MAX : options_.shard_bytes,
-                           draft_.metadata);
+  SafetensorsWriter writer(folder, specs, one_file ? SIZE_MAX : options_.shard_bytes, draft_.metadata);
   std::future<void> storing;
   size_t done = 0, released = 0;
   const auto reach = [&](size_t position) {
@@ -152,7 +132,9 @@ RewriteSummary Output::write(RewriteSummary summary) {
   };
   for (const auto& [name, group] : groups) {
     for (const Tensor* tensor : group.tensors) {
-      if (tensor->data != nullptr) writer.write(tensor->name, 0, tensor->data, tensor->bytes());
+      if (tensor->data == nullptr) continue;
+      if (!input_scales.contains(tensor)) tensor->check_no_nan();
+      writer.write(tensor->name, 0, tensor->data, tensor->bytes());
     }
     for (size_t i = 0; group.maker != nullptr && i < group.maker->pieces.size(); ++i) {
       reach(done + group.source_bytes / group.maker->pieces.size() * i);
@@ -169,28 +151,41 @@ RewriteSummary Output::write(RewriteSummary summary) {
   if (storing.valid()) storing.get();
   writer.finish();
 
-  write_json(folder_.path() / "config.json", draft_.config);
-  if (dialect_ != nullptr && dialect_->manifest != nullptr) {
-    if (dialect_->checksums_key != nullptr)
-      draft_.manifest[dialect_->checksums_key] = checksums_of(writer.shards());
-    write_json(folder_.path() / dialect_->manifest, draft_.manifest);
-  }
-  if (fs::is_directory(source_.path))
-    summary.files_left_out = copy_companions(source_, folder_.path(), destination_);
+  if (dialect_ == nullptr || dialect_->manifest == nullptr) return;
+  if (dialect_->checksums_key != nullptr)
+    draft_.manifest[dialect_->checksums_key] = checksums_of(writer.shards());
+  write_json(folder / dialect_->manifest, draft_.manifest);
+}
+
+RewriteSummary Output::write(RewriteSummary summary) {
+  const ScratchFolder scratch(destination_);
+  if (!source_.checksums.empty()) options_.progress("checking sums", 0, 1);
+  source_.check_shard_sums();
+  const fs::path folder = scratch.files();
+  write_weights(folder, summary);
+  write_json(folder / "config.json", draft_.config);
+  for (const fs::path& name : companions_.files) copy_companion(source_.folder / name, folder / name);
+  summary.files_left_out = companions_.left_out;
   summary.notes.insert(summary.notes.end(), draft_.notes.begin(), draft_.notes.end());
 
-  // What cannot be opened is never put in place.
-  naming("the new checkpoint would not open", [&] { return Checkpoint(folder_.path()); });
-  folder_.commit();
+  // What cannot be opened, or would be misread, is never put in place.
+  const Checkpoint written = naming("the new checkpoint would not open", [&] { return Checkpoint(folder); });
+  if (dialect_ != nullptr && dialect_->merged_by_engines)
+    refuse_merge_conflicts(written.layers, written.plain);
+  scratch.commit(
+      [&](const std::vector<fs::path>& incoming) {
+        return files_to_replace(destination_, incoming, options_.overwrite);
+      },
+      "config.json");
   return summary;
 }
 
 void SharedMaxima::add(const std::string& module, std::function<float()> measure) {
-  groups_[fusion_key(module)].members.push_back(std::move(measure));
+  groups_[merge_key(module)].members.push_back(std::move(measure));
 }
 
 float SharedMaxima::of(const std::string& module) {
-  Group& group = groups_.at(fusion_key(module));
+  Group& group = groups_.at(merge_key(module));
   for (; !group.members.empty(); group.members.pop_back())
     group.maximum = std::max(group.maximum, group.members.back()());
   return group.maximum;

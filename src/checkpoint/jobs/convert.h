@@ -1,0 +1,21 @@
+// From one dialect to another, or to plain weights.
+#pragma once
+
+#include "checkpoint/write/rewrite.h"
+
+namespace nybble {
+
+struct Conversion {
+  std::optional<Format> format;  // For every layer. By default each keeps its own if the dialect has it.
+  bool requantize = false;       // Whether what the dialect cannot hold may be rounded again, or dropped.
+  bool or_own_dialect = false;   // Whether nybble's own takes the place of one that cannot hold it all.
+};
+
+RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& destination,
+                                  const Conversion& conversion = {}, const RewriteOptions& options = {});
+
+/// Quantised layers become plain tensors, with transforms and corrections folded in.
+RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
+                                     const RewriteOptions& options = {});
+
+}  // namespace nybble
