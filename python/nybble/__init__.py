@@ -3,20 +3,20 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from ._core import Error, set_batch_invariant
-from ._core import version as __version__
+from nybble._core import Error, set_batch_invariant
+from nybble._core import version as __version__
 
 if TYPE_CHECKING:
-    from ._check import check_layers
-    from ._decoder import Block, Decoder
-    from ._experts import Experts
-    from ._fused import Norm, fused_linear, gated_rms_norm, rms_norm, sigmoid_gate, silu_product
-    from ._gating import Gating
-    from ._generate import generate
-    from ._linear import Linear, QuantizedInput
-    from ._load_into import load_into
-    from ._quantize import quantize_
-    from ._transformers import from_pretrained
+    from nybble._measure.check import check_layers
+    from nybble._runtime.decoder import Block, Decoder
+    from nybble._layers.experts import Experts
+    from nybble._layers.fused import Norm, fused_linear, gated_rms_norm, rms_norm, sigmoid_gate, silu_product
+    from nybble._ops.gating import Gating
+    from nybble._runtime.generate import generate
+    from nybble._layers.linear import Linear, QuantizedInput
+    from nybble._hf.load_into import load_into
+    from nybble._quantize.model import quantize_
+    from nybble._hf.load import from_pretrained
 
 __all__ = [
     "Block",

@@ -1,3 +1,3 @@
-from ._cli import main
+from nybble._cli.main import main
 
 raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Errors, terminals, the hub, and questions about any module."""

@@ -1,0 +1,90 @@
+"""`nybble eval`: the figures go to stdout, and progress to stderr."""
+
+import json
+import sys
+from dataclasses import asdict
+from typing import Any
+
+import torch
+import transformers
+
+from nybble._base import hub as _hub
+from nybble._measure import texts as _texts
+from nybble._measure.blame import Blame, LayerBlame
+from nybble._measure.blame_report import check_can_plot, plot, print_layers
+from nybble._cli.device import choose_device
+from nybble._core import Error
+from nybble._measure.divergence import Divergence, measure
+from nybble._base.terminal import counted
+from nybble._hf.load import from_pretrained
+
+_SEED = 1
+_MOST_LAYER_ERROR = 0.5  # Rounding to any of our formats stays far below this.
+
+
+def _load(source: str, device: str, activations: str) -> Any:
+    """In float32 on the CPU, which keeps the model's own rounding out of the figures."""
+    dtype = torch.float32 if device == "cpu" else torch.bfloat16
+    model = from_pretrained(source, activations=activations, device_map=device, dtype=dtype)
+    if not model.can_generate() or model.config.is_encoder_decoder:
+        raise Error(f"{source}: expected a causal language model, found {type(model).__name__}")
+    return model.requires_grad_(False)
+
+
+def _print_totals(totals: Divergence, text: str) -> None:
+    error = "" if totals.kl_standard_error is None else f" +- {totals.kl_standard_error:.2g}"
+    print(
+        f"tokens           {totals.tokens}, of {text or 'text that the original sampled'}\n"
+        f"KL divergence    {totals.kl:.4g}{error} nats a token\n"
+        f"top-1 agreement  {totals.top1_agreement:.1%}\n"
+        f"perplexity       {totals.perplexity:.3f}, against {totals.original_perplexity:.3f}"
+    )
+
+
+def _warn_if_unlike(layers: list[LayerBlame]) -> None:
+    worst = max(layers, key=lambda layer: layer.relative_error, default=None)
+    if worst is not None and worst.relative_error > _MOST_LAYER_ERROR:
+        print(
+            f"warning: {worst.name} is {worst.relative_error:.0%} off the original's layer. "
+            "It is damaged, or the model is rotated or has another original, and the shares mean nothing.",
+            file=sys.stderr,
+        )
+
+
+def evaluate(
+    source: str,
+    against: str,
+    text: str,
+    device: str,
+    activations: str,
+    picture: str,
+    tokens: int,
+    context: int,
+    by_layer: bool,
+    as_json: bool,
+) -> None:
+    transformers.logging.disable_progress_bar()
+    if picture:
+        check_can_plot(picture)
+    folder, device = _hub.resolve(against), choose_device(device)
+    model, original = _load(source, device, activations), _load(folder, device, "auto")
+    if context > (longest := getattr(original.config, "max_position_embeddings", context)):
+        raise Error(f"{against}: expected a --context of at most {longest}, found {context}")
+    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    if text:
+        windows = _texts.from_file(text, tokenizer, tokens, context)
+    else:
+        windows = _texts.sampled(original, tokenizer, tokens, context, _SEED)
+
+    blame = Blame(model, original, len(windows)) if by_layer else None
+    totals = measure(model, original, counted(windows, "measuring"), blame)
+    layers = blame.layers() if blame else []
+    _warn_if_unlike(layers)
+    if as_json:
+        print(json.dumps(asdict(totals) | {"layers": [asdict(layer) for layer in layers]}, indent=2))
+    else:
+        _print_totals(totals, text)
+        print_layers(layers)
+    sys.stdout.flush()
+    if picture:
+        plot(layers, picture)

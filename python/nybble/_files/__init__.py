@@ -1,0 +1,1 @@
+"""From a checkpoint's layers to packed modules, and back."""

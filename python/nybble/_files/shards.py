@@ -1,0 +1,132 @@
+"""Some rows and columns of a checkpoint's layers, as one rank of tensor parallelism runs them.
+
+A cut may fall inside a block of scales or of a transform. The shard then takes that block whole, and meets
+it with zeros for the channels of other ranks, so that the partial sums add up to the layer's.
+"""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from nybble import _core
+from nybble._layers import fused as _fused
+from nybble._ops import weight as _ops
+from nybble._files.source import Source
+from nybble._base.errors import naming
+from nybble._ops.extras import Portable
+from nybble._layers.linear import Linear
+
+Stored = _core.Layer | _core.StoredTensor  # Packed or plain.
+
+_ROTATION_GROUP = 128
+
+
+def sizes_of(stored: Stored) -> Sequence[int]:
+    return stored.shape[1:] if isinstance(stored, _core.Layer) else stored.shape
+
+
+class Shard(nn.Module):
+    """`parts` gives, for each output in turn, its layer and its row there. All take the columns `cols`."""
+
+    _pick: Tensor | None  # The outputs that were asked for, if whole blocks bring more.
+
+    def __init__(
+        self,
+        source: Source,
+        parts: Sequence[tuple[Stored, Tensor]],
+        cols: range,
+        dtype: torch.dtype,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        step = math.lcm(*(_granules(stored)[1] for stored, _ in parts))
+        wide = _widened(cols, step, sizes_of(parts[0][0])[1])
+        self._padding = cols.start - wide.start, wide.stop - cols.stop
+        self.layers, picks, outputs = nn.ModuleList(), [], 0
+        for stored, wanted in parts:
+            rows, pick = wanted, torch.arange(len(wanted), device="cpu")
+            if (step := _granules(stored)[0]) > 1:
+                span = _widened(range(int(wanted.min()), int(wanted.max()) + 1), step, sizes_of(stored)[0])
+                rows, pick = torch.arange(span.start, span.stop, device="cpu"), wanted - span.start
+            self.layers.append(_cut(source, stored, rows, wide, dtype, device))
+            picks.append(pick + outputs)
+            outputs += len(rows)
+        pick = torch.cat(picks)
+        is_whole = pick.tolist() == list(range(outputs))
+        self.register_buffer("_pick", None if is_whole else pick.to(device), persistent=False)
+        self.out_features, self.swiglu = len(pick), False
+        self._parts = [_fused.projection(layer, dtype) for layer in self.layers]
+
+    def end_in_swiglu(self) -> bool:
+        """From now on gives silu(first) * second, if it has two such parts."""
+        if self._pick is None and len(self.layers) == 2 and len({m.out_features for m in self.layers}) == 1:
+            self.out_features, self.swiglu = self.out_features // 2, True
+        return self.swiglu
+
+    def forward(self, x: Tensor, with_bias: bool = True) -> Tensor:
+        """Of the ranks whose sums are added, one takes the bias."""
+        if any(self._padding):
+            x = functional.pad(x, self._padding)
+        parts = self._parts
+        if not with_bias:
+            parts = [(*part[:3], None, *part[4:]) for part in parts]
+        first, *others = (_fused.launch(x, parts[i : i + 3], self.swiglu) for i in range(0, len(parts), 3))
+        y = torch.cat([first, *others], -1) if others else first
+        pick = self._buffers["_pick"]
+        return y if pick is None else y.index_select(-1, pick)
+
+
+def _widened(span: range, step: int, most: int) -> range:
+    return range(span.start - span.start % step, min(span.stop + -span.stop % step, most))
+
+
+def _granules(stored: Stored) -> tuple[int, int]:
+    """How many rows, and how many columns, stay together."""
+    if not isinstance(stored, _core.Layer):
+        return 1, 1
+    rows, cols = _ops.scale_tile(stored.shape[0])
+    rotated = _ROTATION_GROUP if "rotation_pairs" in dict(stored.extras) else 1
+    before, after = (max(size, 1) for size, _, _ in stored.blocks)
+    return math.lcm(rows, after), math.lcm(cols, before, rotated)
+
+
+def _cut(
+    source: Source, stored: Stored, rows: Tensor, cols: range, dtype: torch.dtype, device: torch.device
+) -> nn.Module:
+    layer: nn.Linear | Linear
+    if isinstance(stored, _core.Layer):
+        format, bias = stored.shape[0], stored.bias
+        layer = Linear(len(cols), len(rows), False, format=format, device="meta", dtype=dtype)
+        source.set_activations(layer, stored)
+        with naming(stored.module):
+            weight = _ops.cut(source.read_matrix(stored), format, rows, cols)
+            layer._set_packed(*_ops.pack(weight.to(device), layer._shape))
+            layer._set_extras(_cut_extras(source.extras_of(stored), rows, cols))
+    else:
+        bias = source.plain.get(stored.name.removesuffix("weight") + "bias")
+        layer = nn.Linear(len(cols), len(rows), False, device="meta")
+        layer.weight = nn.Parameter(
+            source.read(stored)[rows, cols.start : cols.stop].to(device, dtype), False
+        )
+    if bias is not None:
+        layer.bias = nn.Parameter(source.read(bias)[rows].to(device, dtype), False)
+    return layer
+
+
+def _cut_extras(extras: Portable, rows: Tensor, cols: range) -> Portable:
+    cut = dict(extras)
+    for name, tensor in extras.items():
+        if name in ("channel_scales", "rotation_pairs", "residual_down", "low_rank_down"):
+            cut[name] = tensor[..., cols.start : cols.stop]
+        elif name == "rotation_angles":
+            cut[name] = tensor[..., cols.start // 2 : cols.stop // 2]
+        elif name in ("residual_up", "low_rank_up", "sparse_weight"):
+            cut[name] = tensor[rows]
+    if "sparse_indices" in cut:
+        indices, weight = cut.pop("sparse_indices"), cut.pop("sparse_weight")
+        if (mine := (indices >= cols.start) & (indices < cols.stop)).any():
+            cut |= {"sparse_indices": indices[mine] - cols.start, "sparse_weight": weight[:, mine]}
+    return {name: tensor.contiguous() for name, tensor in cut.items()}

@@ -1,0 +1,1 @@
+"""Loading and saving models, with Transformers and PEFT."""

@@ -1,0 +1,158 @@
+"""Loading a checkpoint into any nn.Module."""
+
+import os
+import warnings
+from collections.abc import Container
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+
+from nybble import _core
+from nybble._files.source import Source
+from nybble._core import Error
+from nybble._layers.experts import Experts
+from nybble._layers.linear import Linear
+from nybble._quantize.selection import is_transformers_model
+
+Model = TypeVar("Model", bound=nn.Module)
+
+_WRAPPERS = ("model.diffusion_model.", "model.")
+
+
+def load_into(
+    model: Model,
+    path: str | os.PathLike[str],
+    *,
+    device: torch.device | str | None = None,
+    experts_device: torch.device | str | None = None,
+    activations: str = "auto",
+    dialect: str | None = None,
+    nibbles: str | None = None,
+    **download_options: Any,
+) -> Model:
+    """Swaps in the checkpoint's packed layers, fills every other weight, and returns `model`.
+
+    It is strict: a tensor that nothing takes and a weight that nothing fills are errors, and after an error
+    the model is unchanged. Weights on the meta device go to `device`, or else the CPU; others do not move.
+    Packed experts go to `experts_device`, if that is given.
+    """
+    source = Source(path, activations, dialect, nibbles, download_options)
+    if download_options:
+        raise TypeError(f"load_into() got an unexpected keyword argument '{next(iter(download_options))}'")
+    modules = dict(model.named_modules(remove_duplicate=False))
+    linear, experts = source.sort_layers(lambda name: modules.get(_name_among(modules, name) or name))
+    layers = _match_layers(source, linear, modules)
+    replaced = {module for old in experts for module in old.modules()}
+    slots = _slots({name: module for name, module in modules.items() if module not in replaced}, layers)
+    stored = _match_tensors(
+        source, slots, layers, {name for one in experts.values() for name in one.plain_names}
+    )
+
+    def place_of(tensor: Tensor) -> torch.device:
+        return torch.device(device or "cpu") if tensor.is_meta else tensor.device
+
+    # Packing can still fail on a value, so it comes before any change to the model.
+    source.fill([(new, layer, place_of(old.weight)) for old, (layer, new) in layers.items()])  # type: ignore[arg-type]
+    swaps: dict[nn.Module, nn.Module] = {old: new for old, (_, new) in layers.items()}
+    for old, one in experts.items():
+        home = place_of([*old.parameters(), *old.buffers()][0])
+        swaps[old] = one.fill(home if experts_device is None else torch.device(experts_device))
+    filled: dict[int, Tensor] = {}
+    for name, tensor in slots.items():
+        if id(tensor) not in filled:
+            filled[id(tensor)] = _filled(tensor, source.read(stored[id(tensor)]), place_of(tensor))
+        owner, _, leaf = name.rpartition(".")
+        setattr(
+            layers[modules[owner]][1] if modules[owner] in layers else modules[owner],
+            leaf,
+            filled[id(tensor)],
+        )
+    for name, module in modules.items():
+        if module in swaps:
+            model.set_submodule(name, swaps[module])
+
+    if unset := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
+        message = (
+            f"no checkpoint holds these buffers, so they are still on the meta device: {_core.some_of(unset)}"
+        )
+        warnings.warn(message, stacklevel=2)
+    if swaps and is_transformers_model(model):
+        from nybble._hf.load import mark_as_packed
+
+        mark_as_packed(model, source.checkpoint)
+    return model
+
+
+def _name_among(names: Container[str], name: str) -> str | None:
+    """A file's name for something, as the model spells it."""
+    spellings = (name, *(name.removeprefix(w) for w in _WRAPPERS), "model." + name, _core.s2_pro_name(name))
+    return next((spelling for spelling in spellings if spelling in names), None)
+
+
+_Layers = dict[nn.Module, tuple[_core.Layer, Linear]]  # By the module that each replaces.
+
+
+def _match_layers(source: Source, stored: list[_core.Layer], modules: dict[str, nn.Module]) -> _Layers:
+    layers: _Layers = {}
+    for layer in stored:
+        name = _name_among(modules, layer.module)
+        if not name:
+            raise Error(f"{layer.module}: expected a Linear of this name in the model, found none")
+        if modules[name] in layers:
+            raise Error(f"{layer.module}: expected one packed weight for {name}, found two")
+        layers[modules[name]] = layer, source.replacement(layer, modules[name])
+    return layers
+
+
+def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
+    """The parameters and buffers that plain tensors must fill. A tied one is there under each name."""
+    slots: dict[str, Tensor] = {}
+    for name, module in modules.items():
+        if isinstance(module, Linear | Experts) and module not in layers:
+            raise Error(f"{name}: expected a packed weight for it in the checkpoint, found none")
+        skipped = {"weight"} if module in layers else set()
+        for leaf, tensor in (module._parameters | module._buffers).items():
+            if tensor is not None and leaf not in skipped | module._non_persistent_buffers_set:
+                slots[f"{name}.{leaf}" if name else leaf] = tensor
+    return slots
+
+
+def _match_tensors(
+    source: Source, slots: dict[str, Tensor], layers: _Layers, taken: set[str]
+) -> dict[int, _core.StoredTensor]:
+    """The stored tensor for each slot, by the identity of the slot's tensor."""
+    named = [(name, tensor) for name, tensor in source.plain.items() if name not in taken]
+    named += [(f"{layer.module}.bias", layer.bias) for layer, _ in layers.values() if layer.bias is not None]
+    stored: dict[int, _core.StoredTensor] = {}
+    unused = []
+    for key, tensor in named:
+        if (name := _name_among(slots, key)) is None:
+            unused.append(key)
+            continue
+        if list(slots[name].shape) != tensor.shape:
+            raise Error(f"{tensor.name}: expected shape {list(slots[name].shape)}, found {tensor.shape}")
+        if slots[name].is_floating_point() != ("F" in tensor.dtype):
+            raise Error(f"{tensor.name}: expected values for {slots[name].dtype}, found {tensor.dtype}")
+        first = stored.setdefault(id(slots[name]), tensor)
+        if first is not tensor and not torch.equal(source.read(first), source.read(tensor)):
+            raise Error(f"{tensor.name}: expected the values of {first.name}, to which it is tied")
+    if unused:
+        raise Error(
+            f"{source.path}: expected a place for every tensor, found none for {_core.some_of(unused)}"
+        )
+    if missing := [name for name, tensor in slots.items() if id(tensor) not in stored]:
+        raise Error(
+            f"{source.path}: expected every weight of the model, found nothing for {_core.some_of(missing)}"
+        )
+    return stored
+
+
+def _filled(slot: Tensor, values: Tensor, device: torch.device) -> Tensor:
+    """In the slot's type, and in place if it has memory."""
+    if not slot.is_meta:
+        with torch.no_grad():
+            slot.copy_(values)
+        return slot
+    values = values.to(device, slot.dtype)
+    return nn.Parameter(values, slot.requires_grad) if isinstance(slot, nn.Parameter) else values

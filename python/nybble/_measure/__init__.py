@@ -1,0 +1,1 @@
+"""How far a packed model is from its original."""

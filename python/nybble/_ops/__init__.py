@@ -1,0 +1,1 @@
+"""The library's operations on tensors, as PyTorch's dispatcher knows them."""

@@ -1,0 +1,1 @@
+"""Choosing, calibrating and rounding the layers of a model."""

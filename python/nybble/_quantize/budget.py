@@ -1,0 +1,135 @@
+"""Spends a budget of bits where rounding costs most.
+
+An error d in a weight costs E[(g d)^2] / 2 nats, where g is the gradient of the log-probability of tokens
+that the model draws. Rounding errors are independent, so their costs add up, and one backward pass prices
+every layer in every format.
+"""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from nybble import _core
+from nybble._ops import weight as _ops
+from nybble._measure.blame import drawn_log_probability
+from nybble._core import Error
+from nybble._quantize.selection import Recipe, weights_of
+from nybble._base.terminal import counted
+from nybble._quantize.samples import quick_copy
+from nybble._quantize.stages import Call
+
+PASSES = 16
+
+
+class _Choice(NamedTuple):
+    recipes: dict[str, Recipe]  # Of layers that engines fuse, which should have one format.
+    size: int
+    cost: float
+
+
+def _finer(recipe: Recipe) -> Recipe:
+    has_four_bits = recipe.activations in ("nvfp4", "mxfp4", "w8a8")
+    return Recipe("fp8", "fp8" if has_four_bits else recipe.activations, recipe.exact_tokens)
+
+
+def _matrices(layer: nn.Module, weight: Tensor) -> Tensor:
+    """[matrices, outputs, inputs]"""
+    return weight[None] if weight.dim() == 2 else weight.mT if layer.is_transposed else weight
+
+
+def _drawn_loss(output: Any, generator: torch.Generator) -> Tensor:
+    """Without logits, the cost is the squared error of the first output."""
+    if (logits := getattr(output, "logits", None)) is None:
+        y: Tensor = next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
+        return (y * torch.randn(y.shape, generator=generator, device="cpu").to(y.device)).sum()
+    return drawn_log_probability(logits.flatten(0, -2).float().log_softmax(-1), generator)
+
+
+@torch.enable_grad()
+def _costs(
+    model: nn.Module, recipes: Mapping[str, Recipe], samples: list[Call]
+) -> dict[tuple[str, str], float]:
+    costs = {(name, format): 0.0 for name, recipe in recipes.items() for format in (recipe.format, "fp8")}
+
+    def price(name: str, weight: Tensor) -> None:
+        assert weight.grad is not None
+        layer = model.get_submodule(name)
+        for values, gradient in zip(
+            _matrices(layer, weight.detach()), _matrices(layer, weight.grad), strict=True
+        ):
+            for format in {recipes[name].format, "fp8"}:
+                error = _ops.dense(_ops.quantize_together([values], format)[0], format).sub_(values)
+                costs[name, format] += error.mul_(gradient).square_().sum().item()
+        weight.grad = None
+
+    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    for name in recipes:
+        for leaf, weight in weights_of(model.get_submodule(name)).items():
+            tensors[f"{name}.{leaf}"] = own = weight.detach().requires_grad_()
+            own.register_post_accumulate_grad_hook(partial(price, name))
+    generator, is_wide = torch.Generator().manual_seed(0), all(t.itemsize != 2 for t in tensors.values())
+
+    def matched(x: Tensor) -> Tensor:
+        return x.float() if is_wide and x.is_floating_point() and x.itemsize == 2 else x
+
+    for index in counted(range(PASSES), "measuring sensitivity"):
+        args, kwargs = tree_map_only(Tensor, matched, samples[index * len(samples) // PASSES])
+        _drawn_loss(torch.func.functional_call(model, tensors, args, kwargs), generator).backward()
+    if bad := [name for (name, _), cost in costs.items() if not cost < float("inf")]:
+        raise Error(f"{bad[0]}: expected finite gradients for the budget, found NaN or Inf")
+    return costs
+
+
+def spend(
+    model: nn.Module, recipes: Mapping[str, Recipe], bits: float, samples: list[Call]
+) -> dict[str, Recipe]:
+    """Each layer keeps its recipe, moves to FP8, or is left as it is."""
+    stacks = {
+        name: [_matrices(layer, weight) for weight in weights_of(layer).values()]
+        for name in recipes
+        for layer in [model.get_submodule(name)]
+    }
+
+    def size(name: str, recipe: Recipe) -> int:
+        if not recipe.format:
+            return sum(stack.nbytes for stack in stacks[name])
+        return sum(
+            len(stack) * (recipe.stored_bytes(*stack.shape[1:]) + 8 * (len(stack) > 1))
+            for stack in stacks[name]
+        )
+
+    weights = sum(stack.numel() for of_layer in stacks.values() for stack in of_layer)
+    least = sum(size(name, recipe) for name, recipe in recipes.items())
+    if (left := bits * weights / 8 - least) < 0:
+        raise Error(
+            f"expected a budget of at least {8 * least / weights + 0.0005:.3f} bits a weight, found {bits}"
+        )
+
+    costs = _costs(quick_copy(model), recipes, samples)
+    groups: dict[str, list[str]] = {}
+    for name in recipes:
+        groups.setdefault(_core.fusion_key(name), []).append(name)
+
+    def choice(given: dict[str, Recipe]) -> _Choice:
+        cost = sum(costs.get((name, recipe.format), 0) for name, recipe in given.items())
+        return _Choice(given, sum(size(name, recipe) for name, recipe in given.items()), cost)
+
+    steps = (lambda recipe: recipe), _finer, (lambda _: Recipe(""))
+    ladders = [
+        [choice({name: step(recipes[name]) for name in names}) for step in steps] for names in groups.values()
+    ]
+    while moves := [
+        ((now.cost - to.cost) / max(to.size - now.size, 1), index, rung)
+        for index, (now, *above) in enumerate(ladders)
+        for rung, to in enumerate(above, 1)
+        if to.size - now.size <= left and to.cost < now.cost
+    ]:
+        _, index, rung = max(moves)
+        left -= ladders[index][rung].size - ladders[index][0].size
+        del ladders[index][:rung]
+    chosen = {name: recipe for ladder in ladders for name, recipe in ladder[0].recipes.items()}
+    return {name: chosen[name] for name in recipes}

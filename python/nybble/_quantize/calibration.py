@@ -1,0 +1,277 @@
+"""`method="calibrated"`: runs the model on samples, and rounds each layer against the inputs that it gets.
+
+Blocks go one at a time, with two copies of the hidden states: the original's, and those of the model as far
+as it has been rounded. So a layer also makes up for the errors before it. Layers outside a chain of blocks
+are measured in passes through the whole, unchanged model.
+"""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from nybble import _core
+from nybble._layers.dense_experts import DenseExperts
+from nybble._base.errors import naming
+from nybble._quantize.feedback import Feedback
+from nybble._quantize.moments import Moments
+from nybble._quantize.packing import ExpertsPacker, Outcome, Routed, packed_linear
+from nybble._quantize.selection import Recipe, fused_groups, names_of_layers, weights_of
+from nybble._base.terminal import counted
+from nybble._quantize.rounding import round_together
+from nybble._quantize.smoothing import best_scales, find_fold
+from nybble._quantize.stages import Block, Call, Chain, Enough, Tensors, as_chain, watching
+
+_MOMENTS_BYTES = 2 << 30  # Gathered in one pass.
+_STATES_BYTES = 2 << 30  # Larger hidden states wait in host memory.
+
+Group = tuple[str, ...]  # Layers that take the same input.
+
+
+class Calibration:
+    """`foldable` names the parameters that may take in channel scales; by default, any that is not shared."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        recipes: Mapping[str, Recipe],
+        device: str | None,
+        foldable: Collection[str] | None = None,
+    ) -> None:
+        self._model, self._recipes, self._device = model, recipes, device
+        self._layers = {name: model.get_submodule(name) for name in recipes}
+        uses = Counter(parameter for _, parameter in model.named_parameters(remove_duplicate=False))
+        self._foldable = {
+            name
+            for name, p in model.named_parameters()
+            if uses[p] == 1 and (foldable is None or name in foldable)
+        }
+        self._outcome = Outcome()
+
+    @torch.no_grad()
+    def run(self, samples: list[Call]) -> Outcome:
+        shared = {names[0] for names in names_of_layers(self._model).values() if len(names) > 1}
+        device = None if self._device is None else torch.device(self._device)
+        for name, module in self._model.named_modules():
+            inside = {
+                layer for layer in self._waiting() if f".{layer}".startswith(f".{name}." if name else ".")
+            }
+            if not isinstance(module, nn.ModuleList | nn.Sequential) or not inside - shared:
+                continue
+            if chain := as_chain(self._model, name, samples, device):
+                self._run_chain(chain, inside - shared)
+
+        def run_all() -> None:
+            for args, kwargs in samples:
+                self._model(*args, **kwargs)
+
+        rest: list[Group] = [(name,) for name in self._waiting()]
+        for wave in counted(list(self._waves(rest)), "calibrating, in passes through the whole model"):
+            self._round_wave(wave, run_all, {}, {})
+        return self._outcome
+
+    def _waiting(self) -> list[str]:
+        return [name for name in self._recipes if name not in self._outcome.layers]
+
+    def _run_chain(self, chain: Chain, names: set[str]) -> None:
+        fits = sum(x.numel() for x in chain.inputs) * 8 < _STATES_BYTES
+        originals, states = list(chain.inputs), list(chain.inputs)
+        last = max(i for i, block in enumerate(chain.blocks) if not names.isdisjoint(block.modules))
+        for block in counted(chain.blocks[: last + 1], "calibrating blocks"):
+            tensors = block.tensors()
+            rounded = self._round_block(
+                block, tensors, [n for n in block.modules if n in names], originals, states
+            )
+            for stream, given in (originals, tensors), (states, rounded):
+                for batch, x in enumerate(stream):
+                    y = block.run(given, batch, x)
+                    stream[batch] = y if fits else y.cpu()
+
+    def _round_block(
+        self, block: Block, tensors: Tensors, names: list[str], originals: list[Tensor], states: list[Tensor]
+    ) -> Tensors:
+        """Adds channel scales to `tensors`, and returns a copy that has the rounded weights."""
+        order, groups, aligned = self._trace(block, tensors, names, states[0])
+        self._smooth(block, tensors, order, aligned, states)
+        rounded = dict(tensors)
+        for group in aligned:
+            moments = Moments()
+            closes = group == (order[-1],) and self._adds_to_output(block, tensors, group[0], states[0])
+            for batch, (original, state) in enumerate(zip(originals, states, strict=True)):
+                x, y = block.look(rounded, batch, state, group[0], closes)
+                x0, y0 = block.look(tensors, batch, original, group[0], closes)
+                with naming(group[0]):
+                    if x.shape != x0.shape:
+                        moments.add(x)
+                    elif closes:
+                        moments.add(x, shortfall=y0 - y)
+                    else:
+                        moments.add(x, x0)
+            self._round_linears(group, moments, tensors, rounded)
+
+        def run_all() -> None:
+            for batch, x in enumerate(states):
+                block.run(rounded, batch, x)
+
+        for wave in self._waves([group for group in groups if group not in aligned]):
+            self._round_wave(wave, run_all, tensors, rounded)
+        return rounded
+
+    def _adds_to_output(self, block: Block, tensors: Tensors, name: str, x: Tensor) -> bool:
+        """Whether a layer's result reaches the block's output as it is, as through a residual stream.
+
+        Such a layer can also make up for the errors that the stream carries.
+        """
+        layer = self._layers[name]
+        before = block.run(tensors, 0, x)
+        if layer.out_features != x.shape[-1] or before.shape != x.shape:
+            return False
+        nudge = before.abs().amax(-1, keepdim=True) * torch.linspace(-1, 1, x.shape[-1]).to(before)
+        with layer.register_forward_hook(lambda _, __, y: y + nudge.reshape(y.shape)):
+            after = block.run(tensors, 0, x)
+        return bool((after - before - nudge).norm() < 1e-4 * nudge.norm())
+
+    def _trace(
+        self, block: Block, tensors: Tensors, names: list[str], x: Tensor
+    ) -> tuple[list[str], list[Group], list[Group]]:
+        """The modules with a weight as they ran; the groups; and those that get each token once, in place."""
+        inputs: dict[str, list[Tensor | None]] = {}
+
+        def see(name: str, call: Call) -> None:
+            inputs.setdefault(name, []).append(call.on(self._layers[name])[0] if name in names else None)
+
+        with watching({name: m for name, m in block.modules.items() if f"{name}.weight" in tensors}, see):
+            block.run(tensors, 0, x)
+        sharing: dict[tuple[int, ...], Group] = {}
+        for name in filter(names.__contains__, inputs):
+            key = tuple(map(id, inputs[name]))
+            sharing[key] = (*sharing.get(key, ()), name)
+
+        def is_aligned(name: str) -> bool:
+            first, *again = inputs[name]
+            whole = first is not None and first.shape[:-1].numel() == x.shape[:-1].numel()
+            return whole and not again and _core.name_for_policy(name) == name
+
+        groups = [*sharing.values(), *((name,) for name in names if name not in inputs)]
+        return list(inputs), groups, [group for group in sharing.values() if is_aligned(group[0])]
+
+    def _smooth(
+        self, block: Block, tensors: Tensors, order: list[str], groups: list[Group], states: list[Tensor]
+    ) -> None:
+        def results_of(group: Group, given: Tensors) -> list[Tensor]:
+            results: list[Tensor] = []
+            with self._layers[group[0]].register_forward_hook(lambda _, __, y: results.append(y.clone())):
+                results.append(block.run(given, 0, states[0]))
+            return results
+
+        def may_change(name: str) -> bool:
+            own = [key for key in (f"{name}.weight", f"{name}.bias") if key in tensors]
+            is_packed = any(name in group for group in groups)
+            return (is_packed or tensors[own[0]].dim() == 1) and self._foldable.issuperset(own[is_packed:])
+
+        folds = {}
+        for group in groups:
+            recipe = self._recipes[group[0]]
+            if recipe.format.endswith("fp4") and not recipe.rotations:  # Rotations have scales of their own.
+                earlier = list(filter(may_change, order[: order.index(group[0])]))
+                if fold := find_fold(group, earlier, tensors, block.modules, partial(results_of, group)):
+                    folds[group[0]] = fold, Moments()
+        if not folds:
+            return
+
+        def see(name: str, call: Call) -> None:
+            with naming(name):
+                folds[name][1].add(call.on(self._layers[name])[0])
+            if name == next(reversed(folds)):
+                raise Enough
+
+        for batch, x in enumerate(states):
+            with watching({name: self._layers[name] for name in folds}, see):
+                block.run(tensors, batch, x)
+        for name, (fold, moments) in reversed(folds.items()):  # A producer's rows settle before its columns.
+            if not moments:
+                continue
+            format, dtype = (
+                self._recipes[name].format,
+                self._model.get_parameter(f"{fold.producer}.weight").dtype,
+            )
+            scales = best_scales(fold, tensors, Feedback(moments.hessian(), format).costs(), format)
+            tensors |= (changed := fold.applied(tensors, scales, dtype))
+            for key, value in changed.items():
+                if value.dim() == 1:
+                    self._outcome.changed[key] = value.to(self._model.get_parameter(key))
+
+    def _waves(self, groups: list[Group]) -> Iterator[list[Group]]:
+        wave: list[Group] = []
+        size = 0
+        for group in groups:
+            layer = self._layers[group[0]]
+            needs = 4 * layer.in_features**2 if isinstance(layer, nn.Linear) else _MOMENTS_BYTES
+            if wave and size + needs > _MOMENTS_BYTES:
+                yield wave
+                wave, size = [], 0
+            wave, size = [*wave, group], size + needs
+        if wave:
+            yield wave
+
+    def _round_wave(
+        self, wave: list[Group], run_all: Callable[[], None], tensors: Tensors, rounded: Tensors
+    ) -> None:
+        """For layers whose tokens may differ from the original's. `tensors` is empty outside blocks."""
+        moments = {group[0]: Moments() for group in wave}
+        routed: list[list[Tensor]] = []
+
+        def see(name: str, call: Call) -> None:
+            x, *routing = call.on(self._layers[name])
+            if routing:
+                routed.append([part.reshape(-1, part.shape[-1]).cpu() for part in (x, *routing)])
+            else:
+                with naming(name):
+                    moments[name].add(x.to(self._device or self._layers[name].get_parameter("weight").device))
+
+        with watching({name: self._layers[name] for name in moments}, see):
+            run_all()
+        for group in wave:
+            if isinstance(self._layers[group[0]], nn.Linear):
+                self._round_linears(group, moments.pop(group[0]), tensors, rounded)
+            else:
+                self._round_experts(group[0], routed, tensors, rounded)
+
+    def _round_linears(self, group: Group, moments: Moments, tensors: Tensors, rounded: Tensors) -> None:
+        self._outcome.uncalibrated += () if moments else group
+        for names in fused_groups({name: self._recipes[name] for name in group}):
+            own, recipe = (
+                [self._model.get_parameter(f"{name}.weight") for name in names],
+                self._recipes[names[0]],
+            )
+            sources = [
+                tensors.get(f"{n}.weight", w).to(self._device) for n, w in zip(names, own, strict=True)
+            ]
+            with naming(names[0]):
+                results = round_together(sources, recipe, True, moments)
+                for name, like, source, result in zip(names, own, sources, results, strict=True):
+                    self._outcome.layers[name] = packed_linear(
+                        name, like, source, result, recipe, moments.largest
+                    )
+                    if tensors:
+                        rounded[f"{name}.weight"] = result.dense
+
+    def _round_experts(
+        self, name: str, calls: list[list[Tensor]], tensors: Tensors, rounded: Tensors
+    ) -> None:
+        layer = self._layers[name]
+        packer = ExpertsPacker(name, layer, self._recipes[name], True, self._device)
+        nothing = torch.empty(0, 1, device="cpu")
+        routed = (
+            Routed(*map(torch.cat, zip(*calls, strict=True))) if calls else Routed(nothing, nothing, nothing)
+        )
+        into: tuple[Tensor, ...] = ()
+        if tensors:
+            rounded |= {
+                f"{name}.{leaf}": torch.empty_like(tensors[f"{name}.{leaf}"]) for leaf in weights_of(layer)
+            }
+            into = DenseExperts(layer).views(rounded[f"{name}.gate_up_proj"], rounded[f"{name}.down_proj"])
+        self._outcome.layers[name] = packer.pack(routed, into)
+        self._outcome.uncalibrated += packer.uncalibrated

@@ -1,0 +1,155 @@
+"""Quantising a model in memory."""
+
+from collections.abc import Iterable
+from functools import partial
+
+import torch
+from torch import Tensor, nn
+
+from nybble import _core
+from nybble._quantize import s2_pro as _s2_pro
+from nybble._quantize import samples as _samples
+from nybble._quantize.budget import PASSES, spend
+from nybble._quantize.calibration import Calibration
+from nybble._core import Error
+from nybble._layers.dense_experts import holds_experts
+from nybble._base.errors import naming
+from nybble._layers.linear import Linear
+from nybble._quantize.packing import ExpertsPacker, Outcome, Packed, packed_without_data
+from nybble._quantize.selection import Policy, Recipe, fused_groups, is_transformers_model, names_of_layers, select, weights_of
+from nybble._quantize.report import LayerReport, Report
+from nybble._base.slabs import slabs
+
+__all__ = ["LayerReport", "Report", "quantize_"]
+
+_METHODS = ("rtn", "search", "calibrated")
+
+
+@torch.no_grad()
+def quantize_(
+    model: nn.Module,
+    format: str = "nvfp4",
+    *,
+    ignore: Iterable[str] = (),
+    method: str = "search",
+    policy: Policy = None,
+    activations: str | None = None,
+    calibration: _samples.Samples = None,
+    device: torch.device | str | None = None,
+    scaling_report: _s2_pro.File = None,
+    learned_rounding: _s2_pro.File = None,
+) -> Report:
+    """Replaces `model`'s `torch.nn.Linear` layers and stacked experts with packed ones, one at a time.
+
+    `ignore` holds shell patterns of module names. `policy` is a preset, a file or a list of rules; `format`
+    and `activations` serve the rules that give none. `calibration` is a text or a list of the model's
+    inputs, and by default a text that it samples. The work is done on `device`, or where each weight is. If
+    a weight cannot be quantised, nothing is changed.
+    """
+    if isinstance(model, nn.Linear):
+        raise Error("expected a module that contains linear layers, found one alone: use Linear.from_float")
+    if holds_experts(model):
+        raise Error("expected a module that contains experts, found them alone: use Experts.from_float")
+    if method not in _METHODS:
+        raise Error(f"expected a method out of {', '.join(_METHODS)}; found {method!r}")
+    _core.block_size(format)  # An empty name would mean "keep".
+    patterns = [ignore] if isinstance(ignore, str) else list(ignore)
+    recipes, skipped, budget = select(model, policy, Recipe(format, activations or ""), patterns)
+    if not recipes:
+        raise Error(f"expected torch.nn.Linear layers to quantise, found none\n{Report([], skipped)}")
+    for name in recipes:
+        check_values(name, model.get_submodule(name))
+
+    place, outcome = None if device is None else str(device), Outcome()
+    if method == "calibrated" or budget:
+        if scaling_report or learned_rounding:
+            raise Error("expected S2-Pro's files in place of calibration and a budget, found both")
+        recipes, outcome = measure(model, recipes, method, budget, calibration, 0, place)
+        skipped |= {name: "the budget leaves room for it" for name in recipes if not recipes[name].format}
+        recipes = {name: recipe for name, recipe in recipes.items() if recipe.format}
+    elif calibration is not None:
+        raise Error(f'expected method="calibrated" or a budget to go with `calibration`, found {method!r}')
+    elif scaling_report or learned_rounding:
+        outcome = _s2_pro.apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
+
+    layers = _install(model, recipes, outcome, method != "rtn", place)
+    if layers and is_transformers_model(model):
+        from nybble._hf.load import mark_as_packed
+
+        mark_as_packed(model)
+    return Report(layers, skipped, outcome.notes, outcome.uncalibrated)
+
+
+def measure(
+    model: nn.Module,
+    recipes: dict[str, Recipe],
+    method: str,
+    budget: float,
+    samples: _samples.Samples,
+    tokens: int,
+    device: str | None,
+    foldable: set[str] | None = None,
+) -> tuple[dict[str, Recipe], Outcome]:
+    """All that runs the model: spends the budget, and calibrates. The model stays as it is."""
+    with _samples.evaluating(model):
+        wanted = _samples.enough_tokens(model, recipes) if method == "calibrated" else PASSES * 512
+        inputs = _samples.inputs_for(model, samples, tokens or wanted, recipes)
+        if budget:
+            recipes = spend(model, recipes, budget, _samples.as_calls(model, inputs, batch_tokens=1))
+        if method != "calibrated":
+            return recipes, Outcome()
+        chosen = {name: recipe for name, recipe in recipes.items() if recipe.format}
+        return recipes, Calibration(model, chosen, device, foldable).run(_samples.as_calls(model, inputs))
+
+
+def _parameter(model: nn.Module, name: str) -> Tensor:
+    try:
+        return model.get_parameter(name)
+    except AttributeError:
+        raise Error(f"{name}: expected this parameter in the model, found none") from None
+
+
+def check_values(name: str, module: nn.Module) -> None:
+    for leaf, weight in weights_of(module).items():
+        with naming(f"{name}.{leaf}"):
+            if weight.is_meta:
+                raise Error("expected a weight with values, found one on the meta device")
+            _core.max_abs(weight.detach().contiguous())
+
+
+def _install(
+    model: nn.Module, recipes: dict[str, Recipe], outcome: Outcome, search: bool, device: str | None
+) -> list[LayerReport]:
+    """Rounds what the outcome lacks as it goes, so that old weights are freed on the way."""
+    ready = outcome.layers
+    aliases = {names[0]: names for names in names_of_layers(model).values()}
+    linears = {n: r for n, r in recipes.items() if isinstance(model.get_submodule(n), nn.Linear)}
+    groups = fused_groups({name: recipe for name, recipe in linears.items() if name not in ready})
+    partners = {name: group if search else [name] for group in groups for name in group}
+
+    def request(name: str) -> tuple[int, torch.device]:
+        weight = model.get_parameter(f"{name}.weight")
+        return _core.packed_bytes((linears[name].format, len(weight), weight.shape[1])), weight.device
+
+    def packed(name: str) -> Packed:
+        if name not in ready and name not in linears:
+            return ExpertsPacker(name, model.get_submodule(name), recipes[name], search, device).pack()
+        if name not in ready:
+            ready.update(
+                packed_without_data(partners[name], model.get_parameter, recipes[name], search, device)
+            )
+        return ready.pop(name)
+
+    memory, reports = slabs([request(name) for name in linears]), []
+    for name, value in outcome.changed.items():
+        model.get_parameter(name).data = value
+    for name in recipes:
+        (new, report), old = packed(name), model.get_submodule(name)
+        if isinstance(new, Linear) and isinstance(old, nn.Linear):
+            new._packed = next(memory).copy_(new._packed)
+            if old.bias is not None:
+                new.bias = nn.Parameter(old.bias.detach().clone(), requires_grad=False)
+        for alias in aliases[name]:
+            model.set_submodule(alias, new.train(old.training))
+        reports.append(report)
+    return reports

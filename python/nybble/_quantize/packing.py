@@ -1,0 +1,169 @@
+"""From rounded weights to packed modules and their reports."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from nybble import _core
+from nybble._ops import weight as _ops
+from nybble._layers.dense_experts import DenseExperts
+from nybble._base.errors import naming
+from nybble._layers.experts import Experts
+from nybble._ops.gating import gated
+from nybble._layers.linear import Linear
+from nybble._quantize.moments import Moments
+from nybble._quantize.selection import Recipe
+from nybble._quantize.report import Fidelity, LayerReport
+from nybble._quantize.rounding import Rounded, round_together
+
+_LARGEST_INPUT = {"nvfp4": 6 * 448, "fp8_tensor": 448}  # In units of the tensor scale.
+
+
+class Packed(NamedTuple):
+    module: Linear | Experts  # A Linear has no bias yet.
+    report: LayerReport
+
+
+@dataclass
+class Outcome:
+    """Nothing in it has been applied to the model."""
+
+    layers: dict[str, Packed] = field(default_factory=dict)
+    changed: dict[str, Tensor] = field(default_factory=dict)  # Norms and biases that took in channel scales.
+    uncalibrated: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
+
+
+def _stored_activations(recipe: Recipe, largest_input: float) -> "_core._StoredActivations":
+    """Where nobody has chosen a mode, a checkpoint gets the one that its format is published with."""
+    mode = _ops.stored_mode(recipe.activations)
+    if largest_input > 2.0**-100 and (limit := _LARGEST_INPUT.get(mode or recipe.format)):
+        return mode or recipe.format, largest_input / limit, False, recipe.exact_tokens
+    return mode or "auto", None, False, recipe.exact_tokens
+
+
+def packed_linear(
+    name: str, like: Tensor, source: Tensor, rounded: Rounded, recipe: Recipe, largest_input: float = 0
+) -> Packed:
+    """`like` is the model's weight, and `source` the same with any channel scales."""
+    rows, cols = like.shape
+    layer = Linear(cols, rows, False, format=recipe.format, device="meta", dtype=like.dtype)
+    transformed = recipe.hadamard or recipe.rotations  # The input was measured before the transform.
+    layer._stored_activations = stored = _stored_activations(recipe, 0 if transformed else largest_input)
+    layer._set_activations(recipe.activations or "auto", stored[1] or 0.0, recipe.exact_tokens)
+    layer._set_packed(*_ops.pack(rounded.weight.to(like.device), layer._shape))
+    layer._set_extras(rounded.extras)
+    fidelity = Fidelity()
+    fidelity.add(rounded.dense, source)
+    held = sum(buffer.nbytes for buffer in layer.buffers())
+    sizes = like.nbytes, held, like.numel(), recipe.stored_bytes(rows, cols)
+    return Packed(layer, LayerReport(name, recipe.format, *sizes, *fidelity.figures()))
+
+
+def packed_without_data(
+    names: Sequence[str], weight_of: Callable[[str], Tensor], recipe: Recipe, search: bool, device: str | None
+) -> dict[str, Packed]:
+    """Linear layers that share a tensor scale if they can."""
+    weights = [weight_of(f"{name}.weight").detach() for name in names]
+    if len({(weight.shape[1], weight.device) for weight in weights}) > 1:
+        return {n: packed_without_data([n], weight_of, recipe, search, device)[n] for n in names}
+    with naming(" and ".join(f"{name}.weight" for name in names)):
+        rounded = round_together([weight.to(device) for weight in weights], recipe, search)
+        return {n: packed_linear(n, w, w, r, recipe) for n, w, r in zip(names, weights, rounded, strict=True)}
+
+
+class Routed(NamedTuple):
+    """All that calibration gave a module of experts."""
+
+    x: Tensor
+    ids: Tensor
+    weights: Tensor
+
+
+class ExpertsPacker:
+    """Rounds one expert at a time, each against its own tokens if there are any."""
+
+    def __init__(
+        self, name: str, module: nn.Module, recipe: Recipe, search: bool, device: str | None
+    ) -> None:
+        self._name, self._dense, self._recipe = name, DenseExperts(module), recipe
+        self._search, self._device = search, device
+        self.uncalibrated: list[str] = []
+
+    def pack(self, routed: Routed | None = None, into: Sequence[Tensor] = ()) -> Packed:
+        """`into` are stacks of gate, up and down that receive the rounded values."""
+        dense, recipe = self._dense, self._recipe
+        count, inner, hidden = dense.weights[0].shape
+        experts = Experts(
+            count,
+            hidden,
+            inner,
+            format=recipe.format,
+            gating=dense.gating,
+            activations=recipe.activations or "auto",
+            exact_tokens=recipe.exact_tokens,
+            device="meta",
+        )
+        experts._stored_transposed, experts._stored_interleaved = dense.transposed, dense.interleaved
+        experts._allocate(dense.weights[0].device, dense.biases)
+        fidelity, largest_inputs = Fidelity(), []
+        for expert in range(count):
+            sources = [stack[expert].detach().to(self._device) for stack in dense.weights]
+            with naming(f"{self._name}: expert {expert}"):
+                rounded, largest = self._round(expert, sources, routed)
+            experts._put(expert, [part.weight for part in rounded])
+            largest_inputs.append(largest)
+            for role, part in enumerate(rounded):
+                fidelity.add(part.dense, sources[role])
+                if into:
+                    into[role][expert] = part.dense
+        self._set_input_scales(experts, largest_inputs)
+        sizes = (
+            sum(stack.nbytes for stack in dense.weights),
+            sum(stack._packed.nbytes for stack in experts._stacks),
+            3 * count * inner * hidden,
+            count * (2 * recipe.stored_bytes(inner, hidden) + recipe.stored_bytes(hidden, inner)),
+        )
+        return Packed(experts, LayerReport(self._name, recipe.format, *sizes, *fidelity.figures()))
+
+    def _round(
+        self, expert: int, sources: list[Tensor], routed: Routed | None
+    ) -> tuple[list[Rounded], list[float]]:
+        """Also returns the largest inputs of gate and up, and of down."""
+        first, second, largest = Moments(), Moments(), [0.0, 0.0]
+        tokens, choices = (routed.ids == expert).nonzero(as_tuple=True) if routed else ((), ())
+        if routed is None or len(tokens) == 0:
+            rounded = round_together(sources[:2], self._recipe, self._search)
+        else:  # A token counts by its routing weight, as its error does.
+            x, share = (
+                t.to(sources[0].device).float()
+                for t in (routed.x[tokens], routed.weights[tokens, choices, None])
+            )
+            first.add(x * share)
+            rounded = round_together(sources[:2], self._recipe, self._search, first)
+            biases = [bias[expert].to(x) for bias in self._dense.biases[:2]] if self._dense.biases else [0, 0]
+            inner = gated(
+                self._dense.gating, x @ rounded[0].dense.T + biases[0], x @ rounded[1].dense.T + biases[1]
+            )[0]
+            second.add(inner * share)
+            largest = [x.abs().max().item(), inner.abs().max().item()]
+        if routed and not (first and second):
+            self.uncalibrated.append(f"{self._name}.{expert}")
+        return rounded + round_together(sources[2:], self._recipe, self._search, second), largest
+
+    def _set_input_scales(self, experts: Experts, largest_inputs: list[list[float]]) -> None:
+        """An expert that saw nothing takes the largest of the others' scales."""
+        first, second = (
+            [_stored_activations(self._recipe, value or max(side)) for value in side]
+            for side in zip(*largest_inputs, strict=True)
+        )
+        if any(scale is None for _, scale, _, _ in first + second):
+            return
+        experts._stored_activations = [first, first, second]
+        if experts.activations in _LARGEST_INPUT:
+            scales = [[scale for _, scale, _, _ in side] for side in (first, second)]
+            device = experts.down_proj._packed.device
+            experts._input_scales = torch.tensor(scales, dtype=torch.float32, device=device).view(torch.int32)

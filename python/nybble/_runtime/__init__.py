@@ -1,0 +1,1 @@
+"""Whole models: the decoder, the families that it stands for, and generation."""

@@ -1,0 +1,133 @@
+"""A checkpoint as vLLM's loader gets it.
+
+Models rename, merge, split and reorder rows as they load. So that all of that holds for a packed weight, it
+goes through the loader as a stand-in of its shape, in which each row is filled with a number of its own. The
+numbers that reach a layer say which rows to read.
+"""
+
+import json
+from bisect import bisect_right
+from collections.abc import Iterator
+from itertools import accumulate, groupby
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from vllm.model_executor.models.utils import is_pp_missing_parameter
+
+from nybble import _core
+from nybble._ops import extras as _extras
+from nybble._files.source import Source
+from nybble._core import Error
+from nybble._files.shards import Stored, sizes_of
+from nybble._files.stored_experts import owner_of
+
+
+def _weight_name(stored: Stored) -> str:
+    return f"{stored.module}.weight" if isinstance(stored, _core.Layer) else stored.name
+
+
+class Contents:
+    def __init__(
+        self, model: str, revision: str | None, cache: str | None, activations: str, mapper: Any
+    ) -> None:
+        self.source = source = Source(
+            model, activations, None, None, {"revision": revision, "cache_dir": cache}
+        )
+        if not source.layers:
+            raise Error(f"{model}: expected a quantised checkpoint, found a plain one; see `nybble quantize`")
+        self._mapper = mapper
+        self.cache_scales: dict[str, float] = json.loads(source.checkpoint.settings).get("kv_scales", {})
+        # By vLLM's name for a block's experts: the checkpoint's name, and their layers.
+        self.experts: dict[str, tuple[str, list[_core.Layer]]] = {}
+        for layer in source.layers:
+            if owner := owner_of(layer):
+                theirs = self._renamed(f"{owner}.0").rpartition(".")[0]
+                _, layers = self.experts.setdefault(theirs, (owner, []))
+                layers.append(layer)
+
+        plain = [
+            tensor
+            for name, tensor in source.plain.items()
+            if len(tensor.shape) == 2 and name.endswith("weight")
+        ]
+        self._matrices: list[Stored] = [*(layer for layer in source.layers if not layer.experts), *plain]
+        self._by_name = {self._renamed(_weight_name(stored)): stored for stored in self._matrices}
+        self._firsts = list(accumulate((sizes_of(stored)[0] for stored in self._matrices), initial=1))
+        self._sent: set[str] = set()
+        self._arrived: set[str] = set()
+
+    def parts(self, modules: list[str]) -> list[Stored]:
+        """The weights of vLLM's modules, if any of them is packed."""
+        found = [self._by_name[name] for module in modules if (name := f"{module}.weight") in self._by_name]
+        return found if any(isinstance(stored, _core.Layer) for stored in found) else []
+
+    def for_loader(
+        self, model: nn.Module, taken: list[Stored], in_experts: set[str], dtype: torch.dtype
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Our linear layers read `taken` themselves, and our experts the modules `in_experts`."""
+        source, names = self.source, {_weight_name(stored) for stored in taken}
+        firsts = {
+            _weight_name(stored): first for stored, first in zip(self._matrices, self._firsts, strict=False)
+        }
+        expanded = []
+
+        def stand_in(stored: Stored) -> Tensor:
+            (rows, cols), first = sizes_of(stored), firsts[_weight_name(stored)]
+            self._sent.add(_weight_name(stored))
+            return torch.arange(first, first + rows, dtype=torch.int32, device="cpu")[:, None].expand(
+                rows, cols
+            )
+
+        stack_biases = {f"{layer.module}_bias" for layer in source.layers if layer.experts}
+        for name, tensor in source.plain.items():
+            if name not in stack_biases:
+                yield name, stand_in(tensor) if name in names else source.read(tensor)
+        for name, scale in self.cache_scales.items():
+            yield f"{name}_scale", torch.tensor(scale, dtype=torch.float32, device="cpu")
+        for layer in source.layers:
+            name = _weight_name(layer)
+            if layer.module in in_experts or is_pp_missing_parameter(self._renamed(name), model):
+                continue
+            if layer.experts:
+                raise Error(
+                    f"{layer.module}: expected experts of this name in {type(model).__name__}, found none"
+                )
+            if name not in names:
+                expanded.append(layer.module)
+            yield name, stand_in(layer) if name in names else self._dense(layer).to(dtype)
+            if layer.bias is not None:
+                yield f"{layer.module}.bias", source.read(layer.bias)
+        if expanded:
+            source.warn(
+                f"vLLM has no packed layer for these, so they are expanded: {_core.some_of(expanded)}"
+            )
+
+    def received(self, numbers: Tensor) -> None:
+        self._arrived.update(_weight_name(stored) for stored, _ in self.rows_of(numbers))
+
+    def check_arrivals(self) -> None:
+        """A stand-in that went anywhere else would be taken for a weight."""
+        if lost := sorted(self._sent - self._arrived):
+            raise Error(f"expected vLLM to load these into packed layers, found not: {_core.some_of(lost)}")
+
+    def rows_of(self, numbers: Tensor) -> list[tuple[Stored, Tensor]]:
+        runs = []
+        for index, run in groupby(numbers.tolist(), lambda number: bisect_right(self._firsts, number) - 1):
+            if not 0 <= index < len(self._matrices):
+                raise Error("expected vLLM's default loader to fill every row, found some that it did not")
+            runs.append((self._matrices[index], torch.tensor(list(run), device="cpu") - self._firsts[index]))
+        return runs
+
+    def _renamed(self, name: str) -> str:
+        return name if self._mapper is None else next(iter(self._mapper.apply_list([name])), name)
+
+    def _dense(self, layer: _core.Layer) -> Tensor:
+        if layer.bias is not None and layer.blocks[1][0]:
+            raise Error(
+                f"{layer.module}: expected a packed layer in vLLM for a bias under an output transform"
+            )
+        weight, extras = self.source.read_matrix(layer), _extras.described(self.source.extras_of(layer))
+        dense = torch.empty(layer.shape[1:], dtype=torch.float32, device="cpu")
+        _core.fold(("", layer.shape, weight.arrays, weight.divide, layer.activations, extras, None), dense)
+        return dense

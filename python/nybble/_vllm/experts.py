@@ -1,0 +1,73 @@
+"""vLLM's routed experts, on packed weights. Routing, shared experts and the sum over ranks stay vLLM's."""
+
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
+
+from nybble import _core
+from nybble._core import Error
+from nybble._base.errors import naming
+from nybble._layers.experts import Experts
+from nybble._ops.gating import Gating
+from nybble._files.stored_experts import StoredExperts
+from nybble._vllm.contents import Contents
+
+
+def _gating(layer: Any) -> Gating:
+    name, given = layer.activation.value, (layer.swiglu_alpha, layer.swiglu_limit, layer.swiglu_beta)
+    if layer.apply_router_weight_on_input:
+        raise Error("expected experts whose outputs are weighted, found that their inputs are")
+    if name == "swigluoai":
+        alpha, limit, shift = (
+            a if a is not None else b for a, b in zip(given, (1.702, 7.0, 1.0), strict=True)
+        )
+        return Gating("silu", alpha, limit, shift)
+    if name == "silu" and given[0] is None and given[2] is None:
+        return Gating(limit=given[1] or math.inf)
+    if name in ("gelu", "gelu_tanh") and given == (None, None, None):
+        return Gating(name)
+    raise Error(f"expected a gating of silu, gelu, gelu_tanh or swigluoai, found {name} with {given}")
+
+
+def _local_experts(layer: Any) -> range:
+    if layer.expert_map is None:
+        return range(layer.global_num_experts)
+    mine = (layer.expert_map >= 0).nonzero().flatten().tolist()
+    if not mine or mine[-1] - mine[0] >= len(mine):
+        raise Error(f"expected a run of consecutive experts on each rank, found {mine}")
+    return range(mine[0], mine[-1] + 1)
+
+
+class ExpertsMethod(FusedMoEMethodBase):
+    def __init__(self, moe: Any, contents: Contents, owner: str, layers: list[_core.Layer]) -> None:
+        super().__init__(moe)
+        self.contents, self._owner, self.layers = contents, owner, layers
+
+    def maybe_roundup_sizes(
+        self, hidden_size: int, intermediate_size_per_partition: int, *_: Any, **__: Any
+    ) -> tuple[int, int]:
+        return hidden_size, intermediate_size_per_partition
+
+    def create_weights(self, layer: Any, params_dtype: torch.dtype, **_: Any) -> None:
+        self._like = torch.empty(0, dtype=params_dtype)
+
+    def get_fused_moe_quant_config(self, layer: Any) -> None:
+        return None
+
+    def process_weights_after_loading(self, layer: Any) -> None:
+        moe = self.moe
+        with naming(self._owner):
+            gating, experts = _gating(layer), _local_experts(layer)
+        sizes = moe.num_experts, moe.hidden_dim, moe.intermediate_size
+        whole = Experts(
+            *sizes, moe.has_bias, format="fp8", gating=gating, device="meta", dtype=self._like.dtype
+        )
+        whole._stored_interleaved = layer.activation.value == "swigluoai"
+        stored = StoredExperts(self.contents.source, self._owner, self.layers, whole)
+        self._experts = stored.fill(self._like.device, experts, moe.tp_rank, moe.tp_size)
+
+    def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        return self._experts.forward(x, topk_ids, topk_weights)
