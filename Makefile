@@ -1,12 +1,16 @@
 # `make demo` and `make test` install whatever they need. CMAKE_ARGS goes to CMake, e.g. -DNYBBLE_CUDA=OFF.
 SHELL := bash
-export CMAKE_ARGS
-
-# ccache lets the Python package's build reuse what the native build compiled, if both call the compiler by one name.
 export CXX
-CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
+
 MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
 PROMPT ?= What is the capital of France? Tell me a little about it.
+
+# A checkout builds kernels only for the GPUs that are here. With none, they are compiled for Hopper, except for the demo.
+GPUS = $(shell nvidia-smi --query-gpu=compute_cap --format=csv,noheader 2>/dev/null | grep -xE '[0-9]+\.[0-9]' | tr -d . | sort -u)
+ARCHITECTURES = $(shell printf '%s-real\n' $(or $(GPUS),90) | paste -sd ';')
+CUDA = $(if $(or $(CUDACXX),$(shell command -v nvcc)),ON,OFF)
+demo: CUDA := $(if $(GPUS),$(CUDA),OFF)
+CCACHE = $(if $(shell command -v ccache),-DCMAKE_CXX_COMPILER_LAUNCHER=ccache -DCMAKE_CUDA_COMPILER_LAUNCHER=ccache)
 
 .PHONY: build demo test lint format venv configure system-packages
 
@@ -14,28 +18,27 @@ build: configure
 	cmake --build build --target nybble_cli
 
 demo: build venv
-	rm -rf build/demo-model
-	.venv/bin/nybble quantize $(MODEL) build/demo-model --format nvfp4
+	.venv/bin/nybble quantize $(MODEL) build/demo-model --format nvfp4 --overwrite
 	.venv/bin/nybble generate build/demo-model "$(PROMPT)"
 
-test: build venv
+test: venv
 	cmake --build build
-	ctest --test-dir build --output-on-failure --no-tests=error
-	.venv/bin/pytest
+	scripts/run-tests
 
-lint: configure venv
+lint: venv
 	scripts/lint
 
 format: venv
 	scripts/lint --fix
 
-venv: system-packages
+# pip builds in the same tree, so it only adds the binding.
+venv: configure
 	scripts/make-venv
-	CMAKE_ARGS="$(CCACHE) $$CMAKE_ARGS" .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps \
-	  --config-settings=build-dir=build/python --editable .
+	CMAKE_ARGS= .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --config-settings=build-dir=build --editable .
 
 configure: system-packages
-	cmake -S . -B build -G Ninja -DNYBBLE_TESTS=ON $(CCACHE) $(CMAKE_ARGS)
+	cmake -S . -B build -G Ninja -DNYBBLE_TESTS=ON -DNYBBLE_CUDA=$(CUDA) -DCMAKE_CUDA_ARCHITECTURES='$(ARCHITECTURES)' \
+	  --no-warn-unused-cli $(CCACHE) $(CMAKE_ARGS)
 
 system-packages:
 	@scripts/install-packages

@@ -17,7 +17,10 @@ from typing import Any
 import nybble
 import torch
 import transformers
-from nybble import _hub, _policy, _samples, _texts
+from nybble._base import hub
+from nybble._core import Recipe
+from nybble._measure import texts
+from nybble._quantize import samples, selection
 from torch import Tensor
 
 TOKENS, CONTEXT = 8192, 512
@@ -110,9 +113,9 @@ def main() -> None:
     parser.add_argument("--windows", type=Path, help="keeps the sampled calibration text for further runs")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
-    folder, device = _hub.resolve(arguments.model), "cuda" if torch.cuda.is_available() else "cpu"
+    folder, device = hub.resolve(arguments.model), "cuda" if torch.cuda.is_available() else "cpu"
     original = nybble.from_pretrained(folder, device_map=device)
-    text = _texts.from_file(
+    text = texts.from_file(
         arguments.text, transformers.AutoTokenizer.from_pretrained(folder), TOKENS, CONTEXT
     )
     batches = torch.stack(text).to(device).split(2)
@@ -139,9 +142,9 @@ def main() -> None:
     else:
         start, layers = (
             time.perf_counter(),
-            _policy.select(original, None, _policy.Recipe("nvfp4"), []).recipes,
+            selection.select(original, None, Recipe("nvfp4"), []).recipes,
         )
-        windows = _samples.inputs_for(original, None, _samples.enough_tokens(original, layers), layers)
+        windows = samples.inputs_for(original, None, samples.enough_tokens(original, layers), layers, [])
         print(f"| sampling {sum(map(len, windows))} tokens | | | | {time.perf_counter() - start:.0f} |")
         if arguments.windows:
             torch.save(windows, arguments.windows)

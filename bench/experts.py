@@ -223,7 +223,7 @@ def measure(name: str, sizes: list[int], with_peers: bool) -> None:
             check(calls["PyTorch BF16"][sizes[-1]][0], calls["nybble"][sizes[-1]][0])
     rounded = [copy.copy(layer) for layer in layers]
     for layer in rounded:
-        layer._set_activations("w8a8", 0)
+        layer.set_input_mode(layer.input_mode._replace(mode="w8a8"))
     calls[f"nybble, `{rounded[0].activations}`"] = {t: [own_call(rounded, given[t])] for t in sizes}
 
     def fastest(tokens: int, variants: list[Call]) -> float:

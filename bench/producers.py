@@ -5,6 +5,7 @@ from typing import Any
 
 import nybble
 import torch
+from nybble._layers.input_mode import InputMode
 from timing import COLD_BYTES, graph_microseconds, print_table
 
 TOKENS = 4096
@@ -52,7 +53,7 @@ def main() -> None:
         row = [f"{name}, {width} channels", f"{copy_speed / 1e6:.2f}"]
         for mode, scale, written in OUTPUTS.values():
             layer = nybble.Linear(width, 16, format="fp8", device="cuda")
-            layer._set_activations(mode, scale)
+            layer.set_input_mode(InputMode(mode, 0, [(mode, scale, False, 0)]))
             time = microseconds(call, inputs, inputs[0, 0, 0], layer)
             row.append(f"{time:.1f} ({(read + written) * elements / time / copy_speed:.0%})")
         rows.append(row)

@@ -2,65 +2,72 @@
 
 #include <algorithm>
 
-#include "formats/format.h"
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/runnable.h"
+#include "formats/input.h"
+#include "quant/pack_transform.h"
 
 namespace nybble::python {
 
+Tensor stored_tensor(const std::string& name, const TorchTensor& given) {
+  const std::shared_ptr<TorchTensor> held(new TorchTensor(contiguous(given)), [](TorchTensor* tensor) {
+    const nb::gil_scoped_acquire gil;  // Writers run without it.
+    delete tensor;
+  });
+  const TensorView view(*held, "a tensor to store");
+  const TensorSpec spec{name, view.stored_type(), view.shape()};
+  return {spec, static_cast<const char*>(host_bytes(*held, "a tensor to store", spec.bytes())), held};
+}
+
+namespace {
+
+/// Transforms and corrections by the names of their parts, and "blocks", which is I64 [input, output][size,
+/// transposed, unnormalised].
+using Extras = std::map<std::string, TorchTensor>;
+constexpr const char* kBlocks = "blocks";
+
+/// What a checkpoint says of one matrix's input.
+struct StoredActivations {
+  Activations mode;
+  std::optional<float> scale;
+  bool divides;
+  int64_t exact_tokens;
+
+  float scale_for(Activations running) const {
+    return scale && running == mode && has_tensor_scale(mode) ? usable_scale(*scale, divides) : 0;
+  }
+};
+
 std::vector<Part> extra_parts() {
   std::vector<Part> parts;
-  for (int i = static_cast<int>(Part::channel_scales); i <= static_cast<int>(Part::output_permutation); ++i) {
+  for (int i = static_cast<int>(Part::channel_scales); i <= static_cast<int>(Part::output_permutation); ++i)
     parts.push_back(static_cast<Part>(i));
-  }
   return parts;
 }
 
 Layer with_extras(Layer layer, const Extras& extras) {
-  const auto& [parts, input, output] = extras;
-  layer.input_blocks = std::make_from_tuple<BlockTransform>(input);
-  layer.output_blocks = std::make_from_tuple<BlockTransform>(output);
+  const auto named = [&](std::string_view part) {
+    return formatted("{}{}weight_{}", layer.module, layer.module.empty() ? "" : ".", part);
+  };
+  if (const auto found = extras.find(kBlocks); found != extras.end()) {
+    const Tensor blocks = stored_tensor(named(kBlocks), found->second);
+    if (blocks.dtype != "I64" || blocks.shape != Shape{2, 3})
+      fail("expected blocks of I64 [2, 3], found {}", blocks.type_and_shape());
+    const std::vector<int64_t> v = blocks.integers();
+    layer.input_blocks = {v[0], v[1] != 0, v[2] != 0}, layer.output_blocks = {v[3], v[4] != 0, v[5] != 0};
+  }
   for (const Part part : extra_parts()) {
-    for (const auto& [role, dtype, shape, tensor] : parts) {
-      if (role != name(part)) continue;
-      const TensorSpec spec{formatted("{}{}weight_{}", layer.module, layer.module.empty() ? "" : ".", role),
-                            dtype, shape};
-      layer.parts[part] = {
-          spec, static_cast<const char*>(host_bytes(tensor, "a transform or correction", spec.bytes()))};
-    }
+    if (const auto found = extras.find(std::string(name(part))); found != extras.end())
+      layer.parts[part] = stored_tensor(named(name(part)), found->second);
   }
   check_extras(layer);
   return layer;
 }
 
-Layer layer_of(const LayerTuple& tuple) {
-  const auto& [module, shape_tuple, arrays, divide, activations, extras, stacking] = tuple;
-  const auto& [mode, input_scale, input_scale_divides, exact_tokens] = activations;
-  Layer layer{.module = module,
-              .shape = shape_of(shape_tuple),
-              .row_scales_divide = divide,
-              .input_scale_divides = input_scale_divides,
-              .activations = parse_activations(mode),
-              .exact_tokens = exact_tokens};
-  if (stacking) {
-    const auto& [experts, transposed, scales] = *stacking;
-    layer.experts = experts, layer.dense_form = transposed ? DenseForm::bare_transposed : DenseForm::bare;
-    if (!scales.empty())
-      layer.parts[Part::input_scale] =
-          Tensor::of({module + ".input_scale", "F32", {std::ssize(scales)}}, scales);
-  }
+/// Row scales that say nothing, or all say the same, shrink as dialects expect.
+void shrink_row_scales(Layer& layer) {
   Format& format = layer.shape.format;
-  const WeightSizes sizes = weight_sizes(layer.shape);
-  const auto part = [&](Part which, const char* dtype, size_t count, nb::handle tensor) -> Tensor& {
-    const TensorSpec spec{formatted("{}.weight_{}", std::get<0>(tuple), name(which)),
-                          dtype,
-                          {layer.matrices() * static_cast<int64_t>(count)}};
-    return layer.parts[which] = {spec,
-                                 static_cast<const char*>(host_bytes(tensor, "a weight", spec.bytes()))};
-  };
-  part(Part::codes, "U8", sizes.codes, std::get<0>(arrays));
-  if (has_byte_scales(format)) part(Part::block_scales, "U8", sizes.block_scales, std::get<1>(arrays));
-  if (format == Format::fp8_block)
-    part(Part::block_scales, "F32", sizes.block_scales / 4, std::get<1>(arrays));
-  Tensor& row_scales = part(Part::row_scales, "F32", layer.shape.rows, std::get<2>(arrays));
+  Tensor& row_scales = layer.parts[Part::row_scales];
   const std::vector<float> scales = row_scales.floats();
   const auto [least, most] = std::ranges::minmax(scales);
   std::vector<float> of_experts;
@@ -74,12 +81,166 @@ Layer layer_of(const LayerTuple& tuple) {
     row_scales = Tensor::of({row_scales.name, "F32", {layer.matrices()}}, of_experts);
     if (least == most) row_scales.shape = {};
   }
-  if (least == 1 && most == 1 && format != Format::fp8 && !has_tensor_scale(format))
+  if (least == 1 && most == 1 && traits_of(format).row_scale == RowScale::none)
     layer.parts.erase(Part::row_scales), layer.row_scales_divide = false;
-  if (input_scale)
+}
+
+/// A stack has an entry of `activations` for each expert.
+void make_layer(Layer* self, const std::string& module, const WeightValue& weight,
+                const std::vector<StoredActivations>& activations, const Extras& extras, bool is_stack,
+                bool transposed) {
+  const StoredActivations& first = activations.at(0);
+  Layer layer{.module = module,
+              .shape = weight.shape,
+              .experts = is_stack ? std::ssize(activations) : 0,
+              .row_scales_divide = weight.divide,
+              .input_scale_divides = first.divides,
+              .activations = first.mode,
+              .exact_tokens = first.exact_tokens,
+              .dense_form = !is_stack    ? DenseForm::weight
+                            : transposed ? DenseForm::bare_transposed
+                                         : DenseForm::bare};
+  const WeightSizes sizes = weight_sizes(layer.shape);
+  const auto put = [&](Part part, const TorchTensor& tensor, size_t bytes) {
+    if (bytes == 0) return;
+    Tensor& stored = layer.parts[part] = stored_tensor(formatted("{}.weight_{}", module, name(part)), tensor);
+    if (stored.bytes() != layer.matrices() * bytes)
+      fail("{}: expected {} bytes, found {}", stored.name, layer.matrices() * bytes, stored.bytes());
+    stored.shape = {stored.elements()};
+  };
+  put(Part::codes, weight.codes, sizes.codes);
+  put(Part::block_scales, weight.block_scales, sizes.block_scales);
+  put(Part::row_scales, weight.row_scales, sizes.row_scales);
+  shrink_row_scales(layer);
+  if (std::ranges::any_of(activations, [](const StoredActivations& one) { return one.scale.has_value(); })) {
+    std::vector<float> scales;
+    for (const StoredActivations& one : activations) scales.push_back(one.scale.value_or(0));
     layer.parts[Part::input_scale] =
-        Tensor::of({module + ".input_scale", "F32", {}}, std::vector{*input_scale});
-  return with_extras(std::move(layer), extras);
+        Tensor::of({module + ".input_scale", "F32", is_stack ? Shape{layer.experts} : Shape{}}, scales);
+  }
+  new (self) Layer(with_extras(std::move(layer), extras));
+}
+
+TorchTensor tensor_of(const Tensor& stored) {
+  TorchTensor tensor = naming(stored.name, [&] { return empty_on_cpu(stored.shape, stored.dtype); });
+  if (stored.bytes() > 0)
+    std::memcpy(host_bytes(tensor, "the output", stored.bytes()), stored.data, stored.bytes());
+  return tensor;
+}
+
+std::map<std::string, Tensor> stored_extras(const Layer& layer) {
+  std::map<std::string, Tensor> extras;
+  for (const Part part : extra_parts()) {
+    if (layer.has(part)) extras.emplace(name(part), layer[part]);
+  }
+  const BlockTransform &in = layer.input_blocks, &out = layer.output_blocks;
+  if (in.size > 0 || out.size > 0)
+    extras[kBlocks] =
+        Tensor::of({"", "I64", {2, 3}}, std::vector<int64_t>{in.size, in.transposed, in.unnormalised,
+                                                             out.size, out.transposed, out.unnormalised});
+  return extras;
+}
+
+StoredActivations activations_of(const Layer& layer, size_t expert) {
+  const std::vector<float> scales =
+      layer.has(Part::input_scale) ? layer[Part::input_scale].floats() : std::vector<float>();
+  return {layer.activations, scales.empty() ? std::nullopt : std::optional(scales[expert % scales.size()]),
+          layer.input_scale_divides, layer.exact_tokens};
+}
+
+TorchTensor dense_weight(const Layer& layer) {
+  const auto [format, rows, cols] = layer.shape;
+  TorchTensor dense = empty_on_cpu({rows, cols}, "F32");
+  read_dense(layer, {0, 0, rows}, TensorView(dense, "the output").matrix());
+  return dense;
+}
+
+std::optional<TransformValue> packed_transform(const WeightShape& shape, const Extras& extras,
+                                               bool of_output) {
+  const Layer layer = with_extras({.shape = shape}, extras);
+  const OwnedTransform owned = of_output ? output_transform(layer) : input_transform(layer);
+  if (owned.is_empty()) return {};
+  const std::vector<std::byte> bytes = packed_bytes(owned.spec());
+  return TransformValue{
+      tensor_of({{"", "U8", {std::ssize(bytes)}}, reinterpret_cast<const char*>(bytes.data())}),
+      describe(owned.spec())};
+}
+
+std::optional<std::pair<TorchTensor, TorchTensor>> correction(const WeightShape& shape,
+                                                              const Extras& extras) {
+  const Correction c = correction_of(with_extras({.shape = shape}, extras));
+  if (c.rank == 0) return {};
+  return std::pair(tensor_of(Tensor::of({"", "F32", {c.rank, shape.cols}}, c.down)),
+                   tensor_of(Tensor::of({"", "F32", {shape.rows, c.rank}}, c.up)));
+}
+
+}  // namespace
+
+void bind_layers(nb::module_& m) {
+  nb::class_<StoredActivations>(m, "StoredActivations", "What a checkpoint says of one matrix's input.")
+      .def(
+          "__init__",
+          [](StoredActivations* self, std::string_view mode, std::optional<float> scale, bool divides,
+             int64_t exact_tokens) {
+            new (self) StoredActivations{as_stored(parse_activations(mode)), scale, divides, exact_tokens};
+          },
+          "mode"_a, "scale"_a = nb::none(), "divides"_a = false, "exact_tokens"_a = 0)
+      .def_prop_ro("mode", [](const StoredActivations& stored) { return name(stored.mode); })
+      .def_ro("scale", &StoredActivations::scale)
+      .def_ro("divides", &StoredActivations::divides)
+      .def_ro("exact_tokens", &StoredActivations::exact_tokens)
+      .def(
+          "scale_for",
+          [](const StoredActivations& stored, std::string_view mode) {
+            return stored.scale_for(parse_activations(mode));
+          },
+          "mode"_a, "The multiplier for running in that mode. Zero if it has to be measured.");
+  nb::class_<Tensor>(m, "StoredTensor")
+      .def_ro("name", &Tensor::name)
+      .def_ro("shape", &Tensor::shape)
+.def_ro("stored_type", &Tensor::dtype)
+      .def_prop_ro(
+          "dtype",
+          [](const Tensor& tensor) { return naming(tensor.name, [&] { return torch_type(tensor.dtype); }); })
+      .def("read", tensor_of);
+  nb::class_<Layer>(m, "Layer")
+      .def("__init__", make_layer, "module"_a, "weight"_a, "activations"_a, "extras"_a, "is_stack"_a = false,
+           "transposed"_a = false)
+      .def_ro("module", &Layer::module)
+      .def_ro("shape", &Layer::shape)
+      .def_ro("experts", &Layer::experts)
+      .def_prop_ro("why_unsupported", &Layer::why_unsupported)
+      .def_prop_ro(
+          "bias",
+          [](const Layer& layer) {
+            return layer.has(Part::bias) ? std::optional(layer[Part::bias]) : std::nullopt;
+          },
+          nb::rv_policy::move)
+      .def_prop_ro("extras", stored_extras, nb::rv_policy::move)
+      .def_prop_ro("input_block", [](const Layer& layer) { return layer.input_blocks.size; })
+      .def_prop_ro("output_block", [](const Layer& layer) { return layer.output_blocks.size; })
+      .def_prop_ro("tensor_names",
+                   [](const Layer& layer) {
+                     std::vector<std::string> names;
+                     for (const auto& [part, tensor] : layer.parts) names.push_back(tensor.name);
+                     return names;
+                   })
+      .def("activations", activations_of, "expert"_a = 0)
+      .def("dense", dense_weight, "In float32, with its transforms and corrections folded in.");
+  m.def("extra_names", [] {
+    std::vector<std::string_view> names{kBlocks};
+    for (const Part part : extra_parts()) names.push_back(name(part));
+    return names;
+  });
+  m.def("packed_transform", packed_transform, "shape"_a, "extras"_a, "of_output"_a);
+  m.def("correction", correction, "shape"_a, "extras"_a,
+        "All corrections as one pair of matrices: down and up.");
+  m.def(
+      "shares_scale_tiles",
+      [](std::string_view format, int64_t inner, bool interleaved) {
+        return shares_scale_tiles(parse_format(format), inner, interleaved);
+      },
+      "format"_a, "intermediate_size"_a, "interleaved"_a);
 }
 
 }  // namespace nybble::python

@@ -1,5 +1,6 @@
 """Makes, converts and runs NVFP4, MXFP4, MXFP8 and FP8 checkpoints of LLMs."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -7,16 +8,17 @@ from nybble._core import Error, set_batch_invariant
 from nybble._core import version as __version__
 
 if TYPE_CHECKING:
-    from nybble._measure.check import check_layers
-    from nybble._runtime.decoder import Block, Decoder
+    from nybble._hf.load import from_pretrained
+    from nybble._hf.load_into import load_into
     from nybble._layers.experts import Experts
     from nybble._layers.fused import Norm, fused_linear, gated_rms_norm, rms_norm, sigmoid_gate, silu_product
-    from nybble._ops.gating import Gating
-    from nybble._runtime.generate import generate
     from nybble._layers.linear import Linear, QuantizedInput
-    from nybble._hf.load_into import load_into
+    from nybble._measure.check import check_layers
+    from nybble._ops.gating import Gating
     from nybble._quantize.model import quantize_
-    from nybble._hf.load import from_pretrained
+    from nybble._runtime.decoder import Decoder
+    from nybble._runtime.generate import generate
+    from nybble._runtime.spec import Block
 
 __all__ = [
     "Block",
@@ -42,27 +44,37 @@ __all__ = [
 ]
 
 # Imported on first use, so that the command's work on files never waits for PyTorch.
-_MODULES = {
-    "Linear": "._linear",
-    "QuantizedInput": "._linear",
-    "Experts": "._experts",
-    "Gating": "._gating",
-    "check_layers": "._check",
-    "quantize_": "._quantize",
-    "from_pretrained": "._transformers",
-    "load_into": "._load_into",
-    "generate": "._generate",
-    "Block": "._decoder",
-    "Decoder": "._decoder",
-} | dict.fromkeys(
-    ("Norm", "fused_linear", "gated_rms_norm", "rms_norm", "sigmoid_gate", "silu_product"), "._fused"
-)
+_NAMES_BY_MODULE = {
+    "_hf.load": ["from_pretrained"],
+    "_hf.load_into": ["load_into"],
+    "_hf.lora": ["LoraLinear"],
+    "_hf.quantizer": ["_Config", "_Quantizer"],
+    "_hf.save": ["save_pretrained"],
+    "_layers.experts": ["Experts"],
+    "_layers.fused": ["Norm", "fused_linear", "gated_rms_norm", "rms_norm", "sigmoid_gate", "silu_product"],
+    "_layers.linear": ["Linear", "QuantizedInput"],
+    "_layers.stack": ["Stack"],
+    "_measure.check": ["CheckReport", "LayerCheck", "check_layers"],
+    "_ops.gating": ["Gating"],
+    "_quantize.model": ["quantize_"],
+    "_quantize.report": ["LayerReport", "Report"],
+    "_runtime.decoder": ["Decoder"],
+    "_runtime.generate": ["generate"],
+    "_runtime.spec": ["Block"],
+}
+_MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
+
+# The names that are not in __all__ are there for pickles, which name every class of ours as `nybble.X`. Those
+# of the first release name these modules instead.
+for _name in ("check", "decoder", "fused", "linear", "peft", "report", "save", "stack", "transformers"):
+    sys.modules[f"nybble._{_name}"] = sys.modules[__name__]
 
 
 def __getattr__(name: str) -> Any:
     if name not in _MODULES:
         raise AttributeError(f"module 'nybble' has no attribute '{name}'")
-    globals()[name] = getattr(import_module(_MODULES[name], __name__), name)
+    globals()[name] = getattr(import_module(f"nybble.{_MODULES[name]}"), name)
+    import_module("nybble._patches").install()
     return globals()[name]
 
 

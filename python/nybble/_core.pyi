@@ -1,180 +1,509 @@
-from collections.abc import Callable
-from types import ModuleType
-from typing import TypeAlias
+from collections.abc import Mapping, Sequence
+import enum
 
-from torch import Tensor
+import torch
 
-_Shape: TypeAlias = tuple[str, int, int]  # Format, rows, columns.
-_Arrays: TypeAlias = tuple[Tensor, Tensor, Tensor]  # Codes, block scales, row scales.
-_StoredActivations: TypeAlias = tuple[str, float | None, bool, int]  # Mode, scale, divides, exact tokens.
-_Rounding: TypeAlias = tuple[str, float, int]  # Mode, scale, exact tokens.
-_Blocks: TypeAlias = tuple[int, bool, bool]  # Size, transposed, unnormalised.
-_Extras: TypeAlias = tuple[list[tuple[str, str, list[int], Tensor]], _Blocks, _Blocks]
-_Stacking: TypeAlias = tuple[int, bool, list[float]] | None  # Experts, transposed, input scales.
-_SavedLayer: TypeAlias = tuple[str, _Shape, _Arrays, bool, _StoredActivations, _Extras, _Stacking]
-_TransformShape: TypeAlias = tuple[int, int, bool, int]  # Columns, block, has a matrix, rotation layers.
-_Transform: TypeAlias = tuple[Tensor, _TransformShape] | None
-_Norm: TypeAlias = tuple[Tensor, float, str] | None
-# Weight, its shape unless it is dense, spread, bias, rounding, transform, down, up, output transform.
-_Projection: TypeAlias = tuple[
-    Tensor, _Shape | None, int, Tensor | None, _Rounding, _Transform, Tensor | None, Tensor | None, _Transform
-]
-_Recipe: TypeAlias = tuple[str, str, int, float, int, int, int, int]  # See _policy.Recipe.
-# Name, format, weights, bytes, relative error, probe's cosine, changed weights.
-_Report: TypeAlias = tuple[str, str, int, int, float, float, int | None]
+class Error(ValueError):
+    pass
 
-version: str
+class UsageError(Error):
+    pass
 
-class Error(ValueError): ...
+version: str = "0.1.0"
 
-class StoredTensor:
-    name: str
-    dtype: str
-    shape: list[int]
-    def read_into(self, out: Tensor, /) -> None: ...
-
-class Layer:
-    module: str
-    shape: _Shape
-    experts: int
-    has_extras: bool
-    input_scales: list[float]
-    obstacle: str
-    activations: _StoredActivations
-    usable_input_scale: float
-    bias: StoredTensor | None
-    tensor_names: list[str]
-    extras: list[tuple[str, StoredTensor]]
-    blocks: tuple[_Blocks, _Blocks]
-
-class Checkpoint:
-    dialect: str
-    layers: list[Layer]
-    plain: list[StoredTensor]
-    folder: str
-    entry_file: str
-    settings: str
-    warnings: list[str]
-    def __init__(self, path: str, dialect: str, nibbles: str, /) -> None: ...
-    def check_sums(self) -> None: ...
-    def release_pages(self) -> None: ...
-    def read_matrix(self, layer: Layer, expert: int, out: _Arrays, /) -> bool: ...
-    def pack(self, layer: Layer, rows: int, packed: Tensor, /) -> int: ...
-
-def save(
-    rest: str, layers: list[_SavedLayer], settings: str, destination: str, shard_bytes: int, dialect: str, /
-) -> list[str]: ...
-def manifest_names() -> list[str]: ...
-def s2_pro_name(name: str, /) -> str: ...
-def some_of(names: list[str], /) -> str: ...
-def check_activations(mode: str, /) -> None: ...
-def attach_torch(torch: ModuleType, allow_exchange_api: bool, /) -> bool: ...
 def cuda_device_count() -> int: ...
-def block_size(format: str, /) -> int: ...
-def packed_bytes(shape: _Shape, /) -> int: ...
-def array_shapes(shape: _Shape, /) -> tuple[tuple[int, int], tuple[int, int]]: ...
-def max_abs(source: Tensor, /) -> float: ...
-def quantize(source: Tensor, shape: _Shape, out: _Arrays, tensor_max: float, search: bool, /) -> bool: ...
-def quantize_as_comfy(source: Tensor, out: _Arrays, tensor_scale: float, /) -> None: ...
+def allow_exchange_api(allowed: bool) -> bool: ...
+def printable(text: str) -> str: ...
+def some_of(names: Sequence[str]) -> str: ...
+
+class Format:
+    def __init__(self, name: str) -> None: ...
+    @property
+    def element_bits(self) -> int: ...
+    @property
+    def scale_tile(self) -> tuple[int, int]:
+        """
+        The rows and columns that share a block scale; 1 and 1 if there are none.
+        """
+
+    @property
+    def block_size(self) -> int:
+        """A row's length must be a multiple of this."""
+
+    @property
+    def has_tensor_scale(self) -> bool: ...
+
+class WeightShape:
+    def __init__(self, format: str, rows: int, cols: int) -> None: ...
+    @property
+    def format(self) -> str: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def cols(self) -> int: ...
+    @property
+    def packed_bytes(self) -> int: ...
+    def __str__(self) -> str: ...
+    def matches(self, other: WeightShape) -> bool: ...
+
+class Weight:
+    """The portable form of a weight; docs/formats.md has its layout."""
+
+    def __init__(
+        self,
+        shape: WeightShape,
+        codes: torch.Tensor,
+        block_scales: torch.Tensor,
+        row_scales: torch.Tensor,
+        divide: bool,
+    ) -> None: ...
+    @staticmethod
+    def empty(shape: WeightShape, device: torch.device | str) -> Weight: ...
+    @property
+    def shape(self) -> WeightShape: ...
+    @property
+    def codes(self) -> torch.Tensor: ...
+    @property
+    def block_scales(self) -> torch.Tensor: ...
+    @property
+    def row_scales(self) -> torch.Tensor: ...
+    @property
+    def divide(self) -> bool: ...
+    def pack(self, into: torch.Tensor | None = None) -> PackedWeight: ...
+    def dequantize(self, dtype: torch.dtype) -> torch.Tensor: ...
+
+class PackedWeight:
+    """The kernels' form of a weight. It is never stored."""
+
+    def __init__(self, shape: WeightShape, data: torch.Tensor, spread: int) -> None: ...
+    @property
+    def shape(self) -> WeightShape: ...
+    @property
+    def data(self) -> torch.Tensor: ...
+    @property
+    def spread(self) -> int: ...
+    def unpack(self) -> Weight: ...
+
+class Fidelity:
+    """What rounding has cost a layer, added up over its matrices."""
+
+    def __init__(self) -> None: ...
+    def add(self, found: torch.Tensor, expected: torch.Tensor) -> None: ...
+    @property
+    def relative_error(self) -> float: ...
+    @property
+    def probe_cosine(self) -> float: ...
+
+def max_abs(source: torch.Tensor) -> float: ...
+def quantize(source: torch.Tensor, format: str, tensor_max: float = 0.0, search: bool = False) -> Weight: ...
+def quantize_as_comfy(source: torch.Tensor, tensor_scale: float = 0.0) -> Weight: ...
 def round_with_feedback(
-    values: Tensor, factor: Tensor, order: Tensor, shape: _Shape, out: _Arrays, /
+    values: torch.Tensor, factor: torch.Tensor, order: torch.Tensor, weight: Weight
 ) -> None: ...
-def dequantize(shape: _Shape, arrays: _Arrays, divide: bool, out: Tensor, /) -> None: ...
-def pack(shape: _Shape, arrays: _Arrays, divide: bool, packed: Tensor, /) -> int: ...
-def unpack(packed: Tensor, shape: _Shape, out: _Arrays, /) -> bool: ...
+
+class ActivationOptions:
+    def __init__(self, mode: str = "auto", scale: float = 0.0, exact_tokens: int = 0) -> None: ...
+    @property
+    def mode(self) -> str: ...
+    @property
+    def scale(self) -> float: ...
+    @property
+    def exact_tokens(self) -> int: ...
+
+class Transform:
+    def __init__(
+        self, data: torch.Tensor, cols: int, block: int, has_matrix: int, rotation_layers: int
+    ) -> None: ...
+    @property
+    def data(self) -> torch.Tensor: ...
+    @property
+    def geometry(self) -> list[int]:
+        """The constructor's other arguments."""
+
+class Norm:
+    def __init__(self, weight: torch.Tensor, eps: float, style: str) -> None: ...
+
+class Gating:
+    def __init__(self, function: str, alpha: float, limit: float, shift: float) -> None: ...
+
+class ExpertStack:
+    def __init__(self, weight: PackedWeight, bias: torch.Tensor | None) -> None: ...
+
+class Projection:
+    """A layer as the kernels take it. Its tensors must keep their memory."""
+
+    def __init__(
+        self,
+        weight: PackedWeight,
+        bias: torch.Tensor | None = None,
+        activations: ActivationOptions | None = None,
+        transform: Transform | None = None,
+        down: torch.Tensor | None = None,
+        up: torch.Tensor | None = None,
+        output_transform: Transform | None = None,
+    ) -> None: ...
+    @staticmethod
+    def dense(weight: torch.Tensor, bias: torch.Tensor | None) -> Projection: ...
+    @property
+    def outputs(self) -> int: ...
+    def without_bias(self) -> Projection: ...
+
+class LinearError:
+    @property
+    def kernel(self) -> float: ...
+    @property
+    def total(self) -> float: ...
+
 def linear(
-    x: Tensor | None,
-    packed: Tensor,
-    bias: Tensor | None,
-    y: Tensor,
-    shape: _Shape,
-    scale_spread: int,
-    rounding: _Rounding,
-    quantized: Tensor | None,
-    workspace: Tensor | None,
-) -> int: ...
-def set_batch_invariant(on: bool) -> bool: ...
-def check_linear(
-    x: Tensor,
-    packed: Tensor,
-    bias: Tensor | None,
-    y: Tensor,
-    shape: _Shape,
-    scale_spread: int,
-    rounding: _Rounding,
-) -> tuple[float, float] | None: ...
-def quantized_bytes(x: Tensor, mode: str, /) -> int: ...
-def quantize_input(x: Tensor, rounding: _Rounding, out: Tensor, /) -> None: ...
-def extra_names() -> list[str]: ...
-def packed_transform(
-    shape: _Shape, extras: _Extras, of_output: bool, /
-) -> tuple[bytearray, _TransformShape] | None: ...
-def correction(shape: _Shape, extras: _Extras, /) -> tuple[bytearray, bytearray]: ...
-def fold(layer: _SavedLayer, out: Tensor, /) -> None: ...
+    x: torch.Tensor | None, y: torch.Tensor, projection: Projection, quantized: torch.Tensor | None = None
+) -> None:
+    """Only the product: no transform or correction."""
+
+def check_linear(x: torch.Tensor, y: torch.Tensor, projection: Projection) -> LinearError | None: ...
+def kernel_for(x: torch.Tensor, weight: PackedWeight, activations: ActivationOptions) -> str: ...
+def quantize_input(x: torch.Tensor, activations: ActivationOptions) -> torch.Tensor: ...
 def produce(
     kind: str,
-    x: Tensor,
-    other: Tensor | None,
-    norm: _Norm,
-    sum: Tensor | None,
-    transform: _Transform,
-    y: Tensor | None,
-    rounding: _Rounding,
-    quantized: Tensor | None,
-    workspace: Tensor | None,
-    /,
-) -> int: ...
-def fused(
-    x: Tensor,
-    parts: list[_Projection],
-    y: Tensor,
-    swiglu: bool,
-    residual: Tensor | None,
-    norm: _Norm,
-    workspace: Tensor | None,
-    /,
-) -> int: ...
+    x: torch.Tensor,
+    other: torch.Tensor | None,
+    norm: Norm | None,
+    sum: torch.Tensor | None,
+    transform: Transform | None,
+    activations: ActivationOptions,
+    y: torch.Tensor | None,
+) -> torch.Tensor | None: ...
+def fused_linear(
+    x: torch.Tensor,
+    y: torch.Tensor,
+    parts: Sequence[Projection],
+    swiglu: bool = False,
+    residual: torch.Tensor | None = None,
+    norm: Norm | None = None,
+) -> None: ...
 def experts(
-    x: Tensor,
-    ids: Tensor,
-    weights: Tensor,
-    experts: int,
+    x: torch.Tensor,
+    y: torch.Tensor,
+    ids: torch.Tensor,
+    weights: torch.Tensor,
     first_expert: int,
-    stacks: list[tuple[Tensor, _Shape, int, Tensor | None]],
-    gating: tuple[str, float, float, float],
-    rounding: _Rounding,
-    input_scales: Tensor | None,
-    y: Tensor,
-    workspace: Tensor | None,
-    /,
-) -> int: ...
-def run_decoder(
-    x: Tensor,
-    blocks: list[tuple[object, ...]],
-    attention: tuple[int, int, int, int, int, Tensor, Tensor, bool],
-    y: Tensor,
-    positions: Tensor,
-    final_norm: _Norm,
-    prompt: tuple[Tensor, Tensor, Callable[[int], Tensor]] | None,
-    workspace: Tensor | None,
-    /,
-) -> int: ...
-def kernel_for(x: Tensor, shape: _Shape, scale_spread: int, rounding: _Rounding, /) -> str: ...
-def matches(pattern: str, module: str, /) -> bool: ...
-def reason_to_keep(module: str, /) -> str: ...
-def tensors_in(path: str, /) -> list[StoredTensor]: ...
-def fusion_key(module: str, /) -> str: ...
-def name_for_policy(module: str, /) -> str: ...
-def assign(
-    name: str | None, json: str | None, defaults: _Recipe, modules: list[tuple[str, bool]]
-) -> tuple[list[_Recipe | None], float]: ...
-def check_recipe(recipe: _Recipe, rows: int, cols: int, of_experts: bool, /) -> None: ...
-def probe_input(cols: int, /) -> bytearray: ...
-def describe_reports(layers: list[_Report], kept: dict[str, list[str]], /) -> str: ...
-def run_cli(
-    arguments: list[str],
-    resolve_source: Callable[[str], str],
-    generate: Callable[[str, str, str, int, bool], None],
-    evaluate: Callable[[str, str, str, str, str, str, int, int, bool, bool], None],
-    /,
-) -> int: ...
+    gate: ExpertStack,
+    up: ExpertStack,
+    down: ExpertStack,
+    gating: Gating,
+    activations: ActivationOptions,
+    input_scales: torch.Tensor | None,
+) -> None: ...
+def captured_spread(packed: torch.Tensor) -> int | None: ...
+def mode_for(mode: str, format: str) -> str: ...
+def scaled_range(mode: str) -> float: ...
+def rounds_to_four_bits(mode: str) -> bool: ...
+def set_batch_invariant(on: bool) -> bool:
+    """
+    Gives a token the same bits in any batch, from now on. Returns the previous setting.
+    """
+
+class DecoderBlock:
+    def __init__(
+        self,
+        *,
+        attention_norm: Norm,
+        qkv: Sequence[Projection],
+        query_norm: Norm | None,
+        key_norm: Norm | None,
+        out: Projection,
+        mlp_norm: Norm,
+        gate: Projection,
+        up: Projection,
+        down: Projection,
+        window: int,
+    ) -> None: ...
+
+class Decoder:
+    def __init__(
+        self,
+        blocks: Sequence[DecoderBlock],
+        final_norm: Norm | None,
+        cache: torch.Tensor,
+        heads: int,
+        cos: torch.Tensor,
+        sin: torch.Tensor,
+        adjacent_pairs: bool,
+    ) -> None: ...
+    def step(self, x: torch.Tensor, y: torch.Tensor, positions: torch.Tensor) -> None: ...
+
+class PromptRun:
+    def __init__(
+        self,
+        decoder: Decoder,
+        x: torch.Tensor,
+        y: torch.Tensor,
+        positions: torch.Tensor,
+        sequences: torch.Tensor,
+        queries: torch.Tensor,
+    ) -> None: ...
+    def begin_block(self) -> None: ...
+    def end_block(self, attended: torch.Tensor) -> None: ...
+
+class StoredActivations:
+    """What a checkpoint says of one matrix's input."""
+
+    def __init__(
+        self, mode: str, scale: float | None = None, divides: bool = False, exact_tokens: int = 0
+    ) -> None: ...
+    @property
+    def mode(self) -> str: ...
+    @property
+    def scale(self) -> float | None: ...
+    @property
+    def divides(self) -> bool: ...
+    @property
+    def exact_tokens(self) -> int: ...
+    def scale_for(self, mode: str) -> float:
+        """
+        The multiplier for running in that mode. Zero if it has to be measured.
+        """
+
+class StoredTensor:
+    @property
+    def name(self) -> str: ...
+    @property
+    def shape(self) -> list[int]: ...
+    @property
+    def stored_type(self) -> str: ...
+    @property
+    def dtype(self) -> torch.dtype: ...
+    def read(self) -> torch.Tensor: ...
+
+class Layer:
+    def __init__(
+        self,
+        module: str,
+        weight: Weight,
+        activations: Sequence[StoredActivations],
+        extras: Mapping[str, torch.Tensor],
+        is_stack: bool = False,
+        transposed: bool = False,
+    ) -> None: ...
+    @property
+    def module(self) -> str: ...
+    @property
+    def shape(self) -> WeightShape: ...
+    @property
+    def experts(self) -> int: ...
+    @property
+    def why_unsupported(self) -> str: ...
+    @property
+    def bias(self) -> StoredTensor | None: ...
+    @property
+    def extras(self) -> dict[str, StoredTensor]: ...
+    @property
+    def input_block(self) -> int: ...
+    @property
+    def output_block(self) -> int: ...
+    @property
+    def tensor_names(self) -> list[str]: ...
+    def activations(self, expert: int = 0) -> StoredActivations: ...
+    def dense(self) -> torch.Tensor:
+        """In float32, with its transforms and corrections folded in."""
+
+def extra_names() -> list[str]: ...
+def packed_transform(
+    shape: WeightShape, extras: Mapping[str, torch.Tensor], of_output: bool
+) -> Transform | None: ...
+def correction(
+    shape: WeightShape, extras: Mapping[str, torch.Tensor]
+) -> tuple[torch.Tensor, torch.Tensor] | None:
+    """All corrections as one pair of matrices: down and up."""
+
+def shares_scale_tiles(format: str, intermediate_size: int, interleaved: bool) -> bool: ...
+
+class Checkpoint:
+    def __init__(self, path: str, dialect: str = "", nibbles: str = "") -> None: ...
+    @property
+    def dialect(self) -> str: ...
+    @property
+    def layers(self) -> list[Layer]: ...
+    @property
+    def plain(self) -> dict[str, StoredTensor]: ...
+    @property
+    def folder(self) -> str: ...
+    @property
+    def settings(self) -> str: ...
+    @property
+    def warnings(self) -> list[str]: ...
+    def weight_map(self) -> dict[str, str]: ...
+    def check_sums(self) -> None: ...
+    def check_plain_values(self) -> None: ...
+    def release_pages(self) -> None: ...
+    def holds_rows(self, layer: Layer, rows: int) -> bool: ...
+    def lacks_input_scale(self, layer: Layer) -> bool: ...
+    def read_matrix(self, layer: Layer, expert: int = 0) -> Weight: ...
+    def pack(self, layer: Layer, rows: int, into: torch.Tensor) -> PackedWeight: ...
+
+class ScratchFolder:
+    """A hidden folder for a write to `destination`. Closing removes it."""
+
+    def __init__(self, destination: str) -> None: ...
+    @property
+    def path(self) -> str: ...
+    def close(self) -> None: ...
+
+def save(
+    plain: str,
+    layers: Sequence[Layer],
+    settings: str,
+    destination: str,
+    shard_bytes: int,
+    dialect: str,
+    or_own_dialect: bool = False,
+) -> list[str]:
+    """
+    Writes the checkpoint at `plain` together with `layers`, and returns the notes.
+    """
+
+def tensors_in(path: str) -> list[StoredTensor]: ...
+def companion_patterns() -> list[str]: ...
+def check_is_no_checkpoint_file(path: str) -> None: ...
+def s2_pro_name(name: str) -> str: ...
+
+class Recipe:
+    """
+    With no format, the layer is kept. Its activations are None if nobody has chosen them.
+    """
+
+    def __init__(
+        self,
+        format: str | None,
+        activations: str | None = None,
+        exact_tokens: int = 0,
+        low_rank: int = 0,
+        sparse_channels: int = 0,
+    ) -> None: ...
+    @property
+    def format(self) -> str:
+        """Empty if the layer is kept."""
+
+    @property
+    def activations(self) -> str | None: ...
+    @property
+    def exact_tokens(self) -> int: ...
+    @property
+    def clip(self) -> float: ...
+    @property
+    def hadamard(self) -> int: ...
+    @property
+    def rotations(self) -> int: ...
+    @property
+    def low_rank(self) -> int: ...
+    @property
+    def sparse_channels(self) -> int: ...
+    @property
+    def has_options(self) -> bool: ...
+    def matches(self, other: Recipe) -> bool: ...
+    def stored_bytes(self, rows: int, cols: int) -> int: ...
+
+class Policy:
+    def __init__(self, recipe: Recipe) -> None: ...
+    @staticmethod
+    def load(name: str, defaults: Recipe) -> Policy: ...
+    @staticmethod
+    def from_json(text: str, defaults: Recipe) -> Policy: ...
+    @property
+    def budget(self) -> float: ...
+
+class Stacking(enum.Enum):
+    none = 0
+
+    apart = 1
+
+    halves = 2
+
+    interleaved = 3
+
+class Candidate:
+    def __init__(
+        self,
+        names: Sequence[str],
+        rows: int,
+        cols: int,
+        stacking: Stacking,
+        is_expert: bool,
+        goes_by_name: bool,
+        why_unsupported: str,
+    ) -> None: ...
+
+class Choice:
+    @property
+    def recipe(self) -> Recipe: ...
+    @property
+    def why_kept(self) -> str: ...
+
+class LayerReport:
+    def __init__(
+        self,
+        name: str,
+        format: str,
+        weights: int,
+        bytes: int,
+        relative_error: float,
+        probe_cosine: float,
+        changed_weights: int | None,
+    ) -> None: ...
+
+def select_layers(candidates: Sequence[Candidate], policy: Policy, ignore: Sequence[str]) -> list[Choice]: ...
+def merge_key(module: str) -> str: ...
+def name_for_policy(module: str) -> str: ...
+def describe_reports(layers: Sequence[LayerReport], kept: Mapping[str, Sequence[str]]) -> str: ...
+
+class Command:
+    @property
+    def name(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @source.setter
+    def source(self, arg: str, /) -> None: ...
+    @property
+    def revision(self) -> str: ...
+    @property
+    def original(self) -> str: ...
+    @original.setter
+    def original(self, arg: str, /) -> None: ...
+    @property
+    def original_revision(self) -> str: ...
+    @property
+    def method(self) -> str: ...
+    @property
+    def text(self) -> str: ...
+    @property
+    def tokens(self) -> int: ...
+    @property
+    def device(self) -> str: ...
+    @property
+    def scaling_report(self) -> str: ...
+    @property
+    def learned_rounding(self) -> str: ...
+    def run(self) -> None: ...
+
+class Quantization:
+    def __init__(self, command: Command) -> None: ...
+    @property
+    def recipes(self) -> dict[str, Recipe]: ...
+    @property
+    def budget(self) -> float: ...
+    @property
+    def runs_model(self) -> bool: ...
+    @property
+    def needs_pytorch(self) -> bool: ...
+    def finish(
+        self,
+        recipes: Mapping[str, Recipe],
+        layers: Sequence[Layer],
+        changed: Mapping[str, torch.Tensor],
+        reports: Sequence[LayerReport],
+        notes: Sequence[str],
+    ) -> None: ...
+
+def parse_command(arguments: Sequence[str]) -> Command | int:
+    """After help or bad usage, which it prints, the result is the exit code."""
+
+def prepare_process() -> None: ...

@@ -114,7 +114,7 @@ Quantization::Quantization(Command command)
   if (!command_.report.empty()) check_report_path(command_, source_);
   if (!needs_pytorch()) return;
   check_destination(source_, command_.destination, command_.overwrite);
-  source_.check_plain_values();
+  if (!runs_model()) source_.check_plain_values();  // Loading the model does the same.
   if (runs_model() && source_.has_file("adapter_config.json"))
     fail(
         "{}: expected a model without an adapter to measure, found adapter_config.json: merge it, or move it "

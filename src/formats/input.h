@@ -46,6 +46,16 @@ constexpr Activations mode_like(Format format) {
   return Activations::automatic;
 }
 
+/// `w8a8` is `fp8` for every weight but NVFP4, since no other needs rounding for FP8 tensor cores.
+constexpr Activations mode_for(Activations mode, Format format) {
+  return mode == Activations::w8a8 && format != Format::nvfp4 ? Activations::fp8 : mode;
+}
+
+/// The largest input of a mode that has a tensor scale, in units of that scale. Zero for the other modes.
+constexpr float scaled_range(Activations mode) {
+  return mode == Activations::nvfp4 ? kE2m1Max * kE4m3Max : mode == Activations::fp8_tensor ? kE4m3Max : 0;
+}
+
 /// Whether Blackwell multiplies it with a weight that is rounded in the same way.
 NYBBLE_HD constexpr bool has_native_form(Activations mode) {
   return mode == Activations::nvfp4 || mode == Activations::mxfp8;

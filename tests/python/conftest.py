@@ -1,10 +1,12 @@
 import os
+import re
 
 import pytest
 import torch
 import transformers
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
-from nybble import _core, _hub
+from nybble import _core
+from nybble._base import hub
 
 import gpt2_as_opt
 
@@ -14,6 +16,28 @@ HAS_GPU = torch.cuda.is_available() and _core.cuda_device_count() > 0
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+
+
+def _may_skip(report):
+    """Only missing hardware and an unreachable hub excuse a test."""
+    if report.skipped and not re.match(
+        r"Skipped: needs (a GPU|Hopper|the hub)", reason := str(report.longrepr[-1])
+    ):
+        report.outcome, report.longrepr = (
+            "failed",
+            f"skipped for another reason than hardware or the hub: {reason}",
+        )
+    return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return _may_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return _may_skip((yield))
 
 
 @pytest.fixture(autouse=True)
@@ -66,11 +90,11 @@ def language_model():
     """The demo's model; likewise with NYBBLE_TEST_LANGUAGE_MODEL. Not every mirror of the hub has it."""
     name = os.environ.get("NYBBLE_TEST_LANGUAGE_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
     try:
-        _hub.resolve(name)
+        hub.resolve(name)
     except _core.Error as error:
         if not isinstance(error.__cause__, LocalEntryNotFoundError | HfHubHTTPError):
             raise
-        pytest.skip(str(error))
+        pytest.skip(f"needs the hub: {error}")
     return name
 
 

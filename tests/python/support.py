@@ -3,15 +3,13 @@ import json
 import nybble
 import torch
 import transformers
-from nybble import _cli, _core, _hub
+from nybble._cli import main
 from safetensors.torch import load_file, save_file
 
 
 def run(*arguments):
     """The `nybble` command, in this process. Returns its exit code."""
-    return _core.run_cli(
-        [str(argument) for argument in arguments], _hub.resolve, _cli.generate, _cli.evaluate
-    )
+    return main.run([str(argument) for argument in arguments])
 
 
 def quantized(source, folder, format, dialect=None):

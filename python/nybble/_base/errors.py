@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from nybble._core import Error
+from nybble._core import Error, printable
 
 
 @contextmanager
@@ -10,4 +10,10 @@ def naming(subject: str) -> Iterator[None]:
     try:
         yield
     except Error as error:
-        raise Error(f"{subject}: {error}") from None
+        raise Error(f"{printable(subject)}: {error}") from None
+
+
+def refuse(reason: str) -> None:
+    """For the answer of a `why_...` function, which is empty if there is no obstacle."""
+    if reason:
+        raise Error(reason)

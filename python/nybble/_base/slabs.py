@@ -17,11 +17,11 @@ def slabs(requests: list[tuple[int, torch.device]]) -> Iterator[Tensor]:
     start = 0
     while start < len(requests):
         device, offsets = requests[start][1], [0]
-        for size, place in requests[start:]:
+        for size, place in map(requests.__getitem__, range(start, len(requests))):
             if offsets[-1] and (place != device or device.type != "cuda" or offsets[-1] >= _SLAB_BYTES):
                 break
             offsets.append(offsets[-1] + size + -size % 512)
         slab = torch.empty(offsets.pop(), dtype=torch.uint8, device=device)
-        for offset, (size, _) in zip(offsets, requests[start:], strict=False):
+        for offset, (size, _) in zip(offsets, requests[start : start + len(offsets)], strict=True):
             yield slab[offset : offset + size]
         start += len(offsets)

@@ -1,10 +1,9 @@
 """What the commands that run a model share."""
 
-import sys
-
 import torch
 
 from nybble import _core
+from nybble._base.terminal import say
 from nybble._core import Error
 
 
@@ -18,5 +17,5 @@ def choose_device(requested: str) -> str:
         reason = "this nybble was built without nvcc, or for a newer driver"
     if requested == "cuda":
         raise Error(f"expected a usable GPU, but {reason}")
-    print(f"running on the CPU: {reason}", file=sys.stderr)
+    say(f"running on the CPU: {reason}")
     return "cpu"

@@ -8,15 +8,16 @@ from typing import Any
 import torch
 import transformers
 
-from nybble._base import hub as _hub
-from nybble._measure import texts as _texts
+from nybble._base import hub
+from nybble._base.terminal import counted, say
+from nybble._cli.device import choose_device
+from nybble._core import Error, printable
+from nybble._hf.folder import tokenizer_of
+from nybble._hf.load import from_pretrained
+from nybble._measure import texts
 from nybble._measure.blame import Blame, LayerBlame
 from nybble._measure.blame_report import check_can_plot, plot, print_layers
-from nybble._cli.device import choose_device
-from nybble._core import Error
 from nybble._measure.divergence import Divergence, measure
-from nybble._base.terminal import counted
-from nybble._hf.load import from_pretrained
 
 _SEED = 1
 _MOST_LAYER_ERROR = 0.5  # Rounding to any of our formats stays far below this.
@@ -31,10 +32,11 @@ def _load(source: str, device: str, activations: str) -> Any:
     return model.requires_grad_(False)
 
 
-def _print_totals(totals: Divergence, text: str) -> None:
+def _print_totals(totals: Divergence, text: str | None) -> None:
     error = "" if totals.kl_standard_error is None else f" +- {totals.kl_standard_error:.2g}"
     print(
-        f"tokens           {totals.tokens}, of {text or 'text that the original sampled'}\n"
+        f"tokens           {totals.tokens}, of "
+        f"{printable(text) if text else 'text that the original sampled'}\n"
         f"KL divergence    {totals.kl:.4g}{error} nats a token\n"
         f"top-1 agreement  {totals.top1_agreement:.1%}\n"
         f"perplexity       {totals.perplexity:.3f}, against {totals.original_perplexity:.3f}"
@@ -44,20 +46,21 @@ def _print_totals(totals: Divergence, text: str) -> None:
 def _warn_if_unlike(layers: list[LayerBlame]) -> None:
     worst = max(layers, key=lambda layer: layer.relative_error, default=None)
     if worst is not None and worst.relative_error > _MOST_LAYER_ERROR:
-        print(
+        say(
             f"warning: {worst.name} is {worst.relative_error:.0%} off the original's layer. "
-            "It is damaged, or the model is rotated or has another original, and the shares mean nothing.",
-            file=sys.stderr,
+            "It is damaged, or the model is rotated or has another original, and the shares mean nothing."
         )
 
 
 def evaluate(
     source: str,
+    revision: str | None,
     against: str,
-    text: str,
+    against_revision: str | None,
+    text: str | None,
     device: str,
     activations: str,
-    picture: str,
+    picture: str | None,
     tokens: int,
     context: int,
     by_layer: bool,
@@ -66,15 +69,18 @@ def evaluate(
     transformers.logging.disable_progress_bar()
     if picture:
         check_can_plot(picture)
-    folder, device = _hub.resolve(against), choose_device(device)
-    model, original = _load(source, device, activations), _load(folder, device, "auto")
+    folder, device = hub.resolve(against, revision=against_revision), choose_device(device)
+    model, original = (
+        _load(hub.resolve(source, revision=revision), device, activations),
+        _load(folder, device, "auto"),
+    )
     if context > (longest := getattr(original.config, "max_position_embeddings", context)):
         raise Error(f"{against}: expected a --context of at most {longest}, found {context}")
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+    tokenizer = tokenizer_of(original)
     if text:
-        windows = _texts.from_file(text, tokenizer, tokens, context)
+        windows = texts.from_file(text, tokenizer, tokens, context)
     else:
-        windows = _texts.sampled(original, tokenizer, tokens, context, _SEED)
+        windows = texts.sampled(original, tokenizer, tokens, context, _SEED)
 
     blame = Blame(model, original, len(windows)) if by_layer else None
     totals = measure(model, original, counted(windows, "measuring"), blame)

@@ -1,31 +1,81 @@
-"""The `nybble` command: the native one, plus hub names, calibration, `generate` and `eval`."""
+"""The command's entry point. The library parses and runs the commands that work on files; those that run a
+model are Python's.
 
+PyTorch is imported only by those that need it.
+"""
+
+import io
 import signal
 import sys
-from collections.abc import Callable
-from importlib import import_module
+from collections.abc import Sequence
 from typing import Any
 
 from nybble import _core
-from nybble._base import hub as _hub
+from nybble._base import hub
+from nybble._base.terminal import say
+from nybble._cli import arguments
 
 
-def _command(name: str, module: str, function: str) -> Callable[..., Any]:
-    """It imports PyTorch only when it runs."""
-
-    def run(*arguments: Any) -> Any:
+class _Forgiving(io.FileIO):
+    def write(self, data: Any) -> int:
         try:
-            return getattr(import_module(module, __package__), function)(*arguments)
-        except ModuleNotFoundError as error:
-            raise _core.Error(f"{name} needs {error.name}: `pip install nybble[transformers]`") from None
-
-    return run
-
-
-generate, evaluate = _command("generate", "._answer", "answer"), _command("eval", "._evaluate", "evaluate")
-prepare = _command("this way to quantise", "._prepare", "prepare")  # The binding looks it up.
+            return super().write(data)
+        except OSError:
+            return len(data)
 
 
 def main() -> int:
-    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for the C++ to return.
-    return _core.run_cli(sys.argv[1:], _hub.resolve, generate, evaluate)
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Python's handler would wait for the library to return.
+    _core.prepare_process()
+    # A reader of stderr that has gone must not end the job, whichever library writes there.
+    sys.stderr = io.TextIOWrapper(
+        _Forgiving(2, "w", closefd=False), errors="backslashreplace", write_through=True
+    )
+    return run(sys.argv[1:])
+
+
+def run(words: Sequence[str]) -> int:
+    """Returns 0 on success, 1 for bad input and 2 for bad usage."""
+    try:
+        return _run_model(words) if words and words[0] in ("generate", "eval") else _run_on_files(words)
+    except SystemExit as stop:  # After help or bad usage.
+        return 2 if stop.code else 0
+    except ModuleNotFoundError as error:
+        say(f"nybble: this needs {error.name}: `pip install nybble[transformers]`")
+        return 1
+    except Exception as error:  # Other libraries' errors share no base class, and a traceback is no message.
+        first, *others = str(error).splitlines() or [type(error).__name__]
+        for line in (f"nybble: {first}", *others):
+            say(line)
+        return 2 if isinstance(error, _core.UsageError) else 1
+
+
+def _run_model(words: Sequence[str]) -> int:
+    options = vars(arguments.parser().parse_args(words))
+    if options.pop("command") == "generate":
+        from nybble._cli.generate import answer
+
+        answer(**options)
+    else:
+        from nybble._cli.evaluate import evaluate
+
+        evaluate(**options)
+    return 0
+
+
+def _run_on_files(words: Sequence[str]) -> int:
+    if isinstance(command := _core.parse_command(words), int):
+        return command
+    if command.source:
+        command.source = hub.resolve(command.source, revision=command.revision)
+    if command.original:
+        command.original = hub.resolve(command.original, revision=command.original_revision)
+    if command.name != "quantize":
+        command.run()
+    elif (job := _core.Quantization(command)).needs_pytorch:
+        from nybble._cli.prepare import quantize
+
+        quantize(command, job)
+    else:
+        job.finish({}, [], {}, [], [])
+    return 0

@@ -12,12 +12,12 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from nybble import _core
-from nybble._layers import fused as _fused
-from nybble._ops import weight as _ops
-from nybble._files.source import Source
 from nybble._base.errors import naming
-from nybble._ops.extras import Portable
+from nybble._files.source import Source
+from nybble._layers.fused import launch, projection
 from nybble._layers.linear import Linear
+from nybble._ops.extras import Extras
+from nybble._ops.weight import cut, moved
 
 Stored = _core.Layer | _core.StoredTensor  # Packed or plain.
 
@@ -25,7 +25,7 @@ _ROTATION_GROUP = 128
 
 
 def sizes_of(stored: Stored) -> Sequence[int]:
-    return stored.shape[1:] if isinstance(stored, _core.Layer) else stored.shape
+    return (stored.shape.rows, stored.shape.cols) if isinstance(stored, _core.Layer) else stored.shape
 
 
 class Shard(nn.Module):
@@ -58,7 +58,8 @@ class Shard(nn.Module):
         is_whole = pick.tolist() == list(range(outputs))
         self.register_buffer("_pick", None if is_whole else pick.to(device), persistent=False)
         self.out_features, self.swiglu = len(pick), False
-        self._parts = [_fused.projection(layer, dtype) for layer in self.layers]
+        self._parts = [projection(layer, dtype) for layer in self.layers]
+        self._parts_without_bias = [part.without_bias() for part in self._parts]
 
     def end_in_swiglu(self) -> bool:
         """From now on gives silu(first) * second, if it has two such parts."""
@@ -70,10 +71,8 @@ class Shard(nn.Module):
         """Of the ranks whose sums are added, one takes the bias."""
         if any(self._padding):
             x = functional.pad(x, self._padding)
-        parts = self._parts
-        if not with_bias:
-            parts = [(*part[:3], None, *part[4:]) for part in parts]
-        first, *others = (_fused.launch(x, parts[i : i + 3], self.swiglu) for i in range(0, len(parts), 3))
+        parts = self._parts if with_bias else self._parts_without_bias
+        first, *others = (launch(x, parts[i : i + 3], self.swiglu) for i in range(0, len(parts), 3))
         y = torch.cat([first, *others], -1) if others else first
         pick = self._buffers["_pick"]
         return y if pick is None else y.index_select(-1, pick)
@@ -87,9 +86,9 @@ def _granules(stored: Stored) -> tuple[int, int]:
     """How many rows, and how many columns, stay together."""
     if not isinstance(stored, _core.Layer):
         return 1, 1
-    rows, cols = _ops.scale_tile(stored.shape[0])
-    rotated = _ROTATION_GROUP if "rotation_pairs" in dict(stored.extras) else 1
-    before, after = (max(size, 1) for size, _, _ in stored.blocks)
+    rows, cols = _core.Format(stored.shape.format).scale_tile
+    rotated = _ROTATION_GROUP if "rotation_pairs" in stored.extras else 1
+    before, after = max(stored.input_block, 1), max(stored.output_block, 1)
     return math.lcm(rows, after), math.lcm(cols, before, rotated)
 
 
@@ -98,13 +97,10 @@ def _cut(
 ) -> nn.Module:
     layer: nn.Linear | Linear
     if isinstance(stored, _core.Layer):
-        format, bias = stored.shape[0], stored.bias
-        layer = Linear(len(cols), len(rows), False, format=format, device="meta", dtype=dtype)
-        source.set_activations(layer, stored)
+        bias, mode = stored.bias, source.input_mode([stored.activations()])
         with naming(stored.module):
-            weight = _ops.cut(source.read_matrix(stored), format, rows, cols)
-            layer._set_packed(*_ops.pack(weight.to(device), layer._shape))
-            layer._set_extras(_cut_extras(source.extras_of(stored), rows, cols))
+            weight = moved(cut(source.checkpoint.read_matrix(stored), rows, cols), device)
+            layer = Linear.from_weight(weight, dtype, mode, _cut_extras(source.extras_of(stored), rows, cols))
     else:
         bias = source.plain.get(stored.name.removesuffix("weight") + "bias")
         layer = nn.Linear(len(cols), len(rows), False, device="meta")
@@ -116,17 +112,17 @@ def _cut(
     return layer
 
 
-def _cut_extras(extras: Portable, rows: Tensor, cols: range) -> Portable:
-    cut = dict(extras)
+def _cut_extras(extras: Extras, rows: Tensor, cols: range) -> Extras:
+    own = dict(extras)
     for name, tensor in extras.items():
         if name in ("channel_scales", "rotation_pairs", "residual_down", "low_rank_down"):
-            cut[name] = tensor[..., cols.start : cols.stop]
+            own[name] = tensor[..., cols.start : cols.stop]
         elif name == "rotation_angles":
-            cut[name] = tensor[..., cols.start // 2 : cols.stop // 2]
+            own[name] = tensor[..., cols.start // 2 : cols.stop // 2]
         elif name in ("residual_up", "low_rank_up", "sparse_weight"):
-            cut[name] = tensor[rows]
-    if "sparse_indices" in cut:
-        indices, weight = cut.pop("sparse_indices"), cut.pop("sparse_weight")
+            own[name] = tensor[rows]
+    if "sparse_indices" in own:
+        indices, weight = own.pop("sparse_indices"), own.pop("sparse_weight")
         if (mine := (indices >= cols.start) & (indices < cols.stop)).any():
-            cut |= {"sparse_indices": indices[mine] - cols.start, "sparse_weight": weight[:, mine]}
-    return {name: tensor.contiguous() for name, tensor in cut.items()}
+            own |= {"sparse_indices": indices[mine] - cols.start, "sparse_weight": weight[:, mine]}
+    return {name: tensor.contiguous() for name, tensor in own.items()}

@@ -9,11 +9,14 @@ import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._files.source import Source
+from nybble._base import hub
+from nybble._base.errors import naming, refuse
+from nybble._base.modules import is_transformers_model, why_not_replaceable
 from nybble._core import Error
+from nybble._files.source import Source
+from nybble._files.stored_experts import sort_layers
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
-from nybble._quantize.selection import is_transformers_model
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -37,12 +40,17 @@ def load_into(
     the model is unchanged. Weights on the meta device go to `device`, or else the CPU; others do not move.
     Packed experts go to `experts_device`, if that is given.
     """
-    source = Source(path, activations, dialect, nibbles, download_options)
-    if download_options:
-        raise TypeError(f"load_into() got an unexpected keyword argument '{next(iter(download_options))}'")
+    if unknown := download_options.keys() - hub.OPTIONS:
+        raise TypeError(f"load_into() got an unexpected keyword argument '{min(unknown)}'")
+    source = Source(hub.resolve(path, **download_options), activations, dialect, nibbles)
+    source.checkpoint.check_plain_values()
     modules = dict(model.named_modules(remove_duplicate=False))
-    linear, experts = source.sort_layers(lambda name: modules.get(_name_among(modules, name) or name))
+    linear, experts = sort_layers(source, lambda name: modules.get(_name_among(modules, name) or name))
     layers = _match_layers(source, linear, modules)
+    for name, module in modules.items():
+        if module in layers or module in experts:
+            with naming(name):
+                refuse(why_not_replaceable(module))
     replaced = {module for old in experts for module in old.modules()}
     slots = _slots({name: module for name, module in modules.items() if module not in replaced}, layers)
     stored = _match_tensors(
@@ -78,7 +86,7 @@ def load_into(
         )
         warnings.warn(message, stacklevel=2)
     if swaps and is_transformers_model(model):
-        from nybble._hf.load import mark_as_packed
+        from nybble._hf.quantizer import mark_as_packed
 
         mark_as_packed(model, source.checkpoint)
     return model
@@ -112,7 +120,8 @@ def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
         if isinstance(module, Linear | Experts) and module not in layers:
             raise Error(f"{name}: expected a packed weight for it in the checkpoint, found none")
         skipped = {"weight"} if module in layers else set()
-        for leaf, tensor in (module._parameters | module._buffers).items():
+        own = module._parameters | dict(module.named_buffers(recurse=False, remove_duplicate=False))
+        for leaf, tensor in own.items():
             if tensor is not None and leaf not in skipped | module._non_persistent_buffers_set:
                 slots[f"{name}.{leaf}" if name else leaf] = tensor
     return slots
@@ -132,8 +141,8 @@ def _match_tensors(
             continue
         if list(slots[name].shape) != tensor.shape:
             raise Error(f"{tensor.name}: expected shape {list(slots[name].shape)}, found {tensor.shape}")
-        if slots[name].is_floating_point() != ("F" in tensor.dtype):
-            raise Error(f"{tensor.name}: expected values for {slots[name].dtype}, found {tensor.dtype}")
+        if slots[name].is_floating_point() != tensor.dtype.is_floating_point:
+            raise Error(f"{tensor.name}: expected values for {slots[name].dtype}, found {tensor.stored_type}")
         first = stored.setdefault(id(slots[name]), tensor)
         if first is not tensor and not torch.equal(source.read(first), source.read(tensor)):
             raise Error(f"{tensor.name}: expected the values of {first.name}, to which it is tied")

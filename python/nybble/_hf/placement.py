@@ -11,18 +11,18 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.accelerate import get_device
 
-from nybble._layers.experts import Experts
+from nybble._core import PackedWeight
 from nybble._layers.linear import Linear
 
 
 class _Room(nn.Module):
     """Stands in for experts."""
 
-    _packed: Tensor
+    data: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__()
-        self.register_buffer("_packed", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
+        self.register_buffer("data", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
 class Placement:
@@ -36,9 +36,8 @@ class Placement:
         self._waiting.append(layer)
         return layer
 
-    def of_experts(self, experts: Experts) -> nn.Module:
-        size = sum(buffer.nbytes for buffer in experts.buffers()) if self._experts_device is None else 0
-        self._waiting.append(room := _Room(size))
+    def of_experts(self, size: int) -> nn.Module:
+        self._waiting.append(room := _Room(size if self._experts_device is None else 0))
         return room
 
     def settle(self, device_map: dict[str, Any] | str | None) -> None:
@@ -47,14 +46,18 @@ class Placement:
             return
         self._device_map = device_map
         for module in self._waiting:
-            module._packed = module._packed.new_empty(0)
+            nothing = torch.empty(0, dtype=torch.uint8, device="meta")
+            if isinstance(module, Linear):
+                module.adopt(PackedWeight(module.weight_shape, nothing, 0))
+            else:
+                module.data = nothing
 
     def claim(self, model: nn.Module, name: str) -> torch.device:
         """The device of a module that is about to be filled. From now on it runs there."""
         module = model.get_submodule(name)
         if isinstance(module, _Room) and self._experts_device is not None:
             return self._experts_device
-        place = get_device(self._device_map, f"{name}._packed")
+        place = get_device(self._device_map, f"{name}.weight")
         if place == "disk":
             self.on_disk.append(name)
         device = torch.device("cpu" if place in ("disk", "meta", torch.device("meta")) else place)

@@ -6,20 +6,24 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
-from nybble import _core
-from nybble._ops import experts as _experts_op
-from nybble._ops import weight as _ops
-from nybble._core import Error
-from nybble._layers.dense_experts import DenseExperts
-from nybble._ops.dispatcher import autocast, is_observed
-from nybble._base.errors import naming
-from nybble._ops.gating import Gating
+from nybble._base.errors import naming, refuse
+from nybble._base.modules import pickled, why_not_replaceable
+from nybble._core import Error, Weight, WeightShape
+from nybble._layers import input_mode, state
+from nybble._layers.dense_experts import DenseExperts, Layout
+from nybble._layers.input_mode import InputMode
+from nybble._layers.linear import Linear
 from nybble._layers.stack import Stack
+from nybble._ops.dispatcher import autocast, is_observed
+from nybble._ops.experts import experts as run_experts
+from nybble._ops.gating import Gating
+from nybble._ops.weight import quantize_together
 
 ROLES = ("gate_proj", "up_proj", "down_proj")
 _SWIGLU = Gating()
 
 
+@pickled
 class Experts(nn.Module):
     """For each token, the sum over its choices of weight * down(gating(gate(x), up(x))), with packed weights.
 
@@ -27,12 +31,14 @@ class Experts(nn.Module):
     `exact_tokens` are as for Linear. A new module's weights are zero: see `from_float` and `from_weights`.
     """
 
+    # The names of the attributes are the format of pickles.
     gate_proj: Stack
     up_proj: Stack
     down_proj: Stack
     _input_scales: Tensor | None  # [2, experts]: the bits of float32, which `to(dtype)` leaves alone.
 
-    _stored_transposed = _stored_interleaved = False  # How the model's own class holds them, for saving.
+    _stored_activations: list[Sequence[input_mode.Stored]]  # For each projection and expert.
+    _stored_transposed = _stored_interleaved = False
 
     def __init__(
         self,
@@ -62,12 +68,9 @@ class Experts(nn.Module):
             sizes = (
                 (hidden_size, intermediate_size) if role == "down_proj" else (intermediate_size, hidden_size)
             )
-            self.add_module(role, Stack(num_experts, (format, *sizes), bias, device, dtype))
+            self.add_module(role, Stack(num_experts, WeightShape(format, *sizes), bias, device, dtype))
         self.register_buffer("_input_scales", None, persistent=False)
-        self._set_activations(activations, exact_tokens)
-        # What a saved checkpoint says, for each projection and expert.
-        stored = _ops.stored_mode(activations), None, False, exact_tokens
-        self._stored_activations: list[list[_core._StoredActivations]] = [[stored] * num_experts] * 3
+        self.set_input_mode(InputMode.chosen(activations, exact_tokens, 3 * num_experts))
 
     @classmethod
     def from_weights(
@@ -91,12 +94,12 @@ class Experts(nn.Module):
             raise Error("expected weights with values, found them on the meta device")
         count, inner, hidden = gate.shape
         experts = cls(count, hidden, inner, format=format, device="meta", **options)
-        experts._allocate(gate.device, biases)
+        experts.allocate(gate.device, biases)
         for expert in range(count):
             with naming(f"expert {expert}"):
-                parts = _ops.quantize_together([gate[expert], up[expert]], format)
-                parts += _ops.quantize_together([down[expert]], format)
-            experts._put(expert, parts)
+                parts = quantize_together([gate[expert], up[expert]], format)
+                parts += quantize_together([down[expert]], format)
+            experts.put(expert, parts)
         return experts
 
     @classmethod
@@ -104,6 +107,8 @@ class Experts(nn.Module):
         cls, module: nn.Module, format: str = "nvfp4", activations: str = "auto", exact_tokens: int = 0
     ) -> Self:
         """From the module in which a Transformers model keeps a block's experts."""
+        with naming("expected plain experts"):
+            refuse(why_not_replaceable(module))
         dense = DenseExperts(module)
         experts = cls.from_weights(
             *dense.weights,
@@ -113,7 +118,7 @@ class Experts(nn.Module):
             activations=activations,
             exact_tokens=exact_tokens,
         )
-        experts._stored_transposed, experts._stored_interleaved = dense.transposed, dense.interleaved
+        experts.layout = dense.layout
         return experts.train(module.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -131,19 +136,19 @@ class Experts(nn.Module):
                 f"expected ids and weights of {[*x.shape[:-1], 'k']}, "
                 f"found {list(ids.shape)} and {list(weights.shape)}"
             )
-        stacks = self._stacks
-        packed = [stack._buffers["_packed"] for stack in stacks]
+        stacks = self.stacks
+        packed = [stack.data for stack in stacks]
         wants_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
-        call: Any = torch.ops.nybble._experts if wants_grad or is_observed(x) else _experts_op.experts
-        device = stacks[0]._packed.device
+        call: Any = torch.ops.nybble._experts if wants_grad or is_observed(x) else run_experts
+        device = packed[0].device
         if device.type == "meta" and not x.is_meta:
             raise Error("expected experts with values, found them on the meta device")
         y: Tensor = call(
             *(operand.to(device) for operand in (x, ids, weights)),
             *packed,
-            *(stack._buffers["bias"] for stack in stacks),
+            *(stack.bias for stack in stacks),
             self._buffers["_input_scales"],
-            " ".join([stack.shape[0] for stack in stacks]),
+            " ".join([stack.format for stack in stacks]),
             self.intermediate_size,
             [stack.spread for stack in stacks],
             self.first_expert,
@@ -157,8 +162,8 @@ class Experts(nn.Module):
     def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
         """The stored gate, up and down, as new dense stacks."""
         gate, up, down = (
-            torch.stack([_ops.dequantize(packed, *stack.shape, dtype) for packed in stack._packed])
-            for stack in self._stacks
+            torch.stack([stack.get(expert).dequantize(dtype) for expert in range(self.num_experts)])
+            for stack in self.stacks
         )
         return gate, up, down
 
@@ -169,26 +174,103 @@ class Experts(nn.Module):
     @property
     def format(self) -> str:
         """If down has another than gate and up, both, with a slash between."""
-        return "/".join(dict.fromkeys(stack.shape[0] for stack in self._stacks))
+        return "/".join(dict.fromkeys(stack.format for stack in self.stacks))
+
+    # For the rest of the package.
 
     @property
-    def _stacks(self) -> list[Stack]:
+    def stacks(self) -> list[Stack]:
         return [self.gate_proj, self.up_proj, self.down_proj]
 
-    def _allocate(self, device: torch.device, biases: Sequence[Tensor] | None) -> None:
-        for stack, bias in zip(self._stacks, biases or (None, None, None), strict=True):
-            if bias is not None and bias.shape != (sizes := (self.num_experts, stack.shape[1])):
+    @property
+    def layout(self) -> Layout:
+        """That of the module which it replaced, for saving."""
+        return Layout(self._stored_transposed, self._stored_interleaved)
+
+    @layout.setter
+    def layout(self, layout: Layout) -> None:
+        self._stored_transposed, self._stored_interleaved = layout
+
+    @property
+    def input_mode(self) -> InputMode:
+        return InputMode(
+            self.activations,
+            self._exact_tokens,
+            [one for of_role in self._stored_activations for one in of_role],
+        )
+
+    def set_input_mode(self, given: InputMode, device: torch.device | None = None) -> None:
+        """`device` is where the weights will be, if they are not there yet."""
+        mode, count = given.checked([stack.format for stack in self.stacks]), self.num_experts
+        self.activations, self._exact_tokens = mode.mode, mode.exact_tokens
+        self._stored_activations = [mode.stored[role * count : (role + 1) * count] for role in range(3)]
+        self._input_scales = None
+        if any(scales := mode.scales):
+            gate, up, down = torch.tensor(scales, dtype=torch.float32, device="cpu").view(3, count)
+            both = torch.where(
+                torch.minimum(gate, up) > 0, torch.maximum(gate, up), 0
+            )  # They share their input.
+            self._input_scales = (
+                torch.stack([both, down]).view(torch.int32).to(device or self.down_proj.data.device)
+            )
+
+    def without_values(
+        self, shapes: Sequence[WeightShape] | None = None, experts: range | None = None
+    ) -> "Experts":
+        """A module like it on the meta device.
+
+        It may have other `shapes` of gate, up and down, and only some of its `experts`.
+        """
+        shapes, experts = (
+            shapes or [stack.weight_shape for stack in self.stacks],
+            experts or range(self.num_experts),
+        )
+        sizes = len(experts), self.hidden_size, shapes[0].rows
+        twin = Experts(
+            *sizes,
+            format="fp8",
+            gating=self.gating,
+            first_expert=self.first_expert + experts.start,
+            device="meta",
+        )
+        for role, shape in zip(ROLES, shapes, strict=True):
+            twin.add_module(role, Stack(len(experts), shape, self.down_proj.bias is not None, "meta", None))
+        twin.layout = self.layout
+        twin.set_input_mode(self.input_mode.of_experts(experts))
+        return twin.train(self.training)
+
+    def allocate(self, device: torch.device, biases: Sequence[Tensor] | None) -> None:
+        """New memory, for put() to fill."""
+        for stack, bias in zip(self.stacks, biases or (None, None, None), strict=True):
+            if bias is not None and bias.shape != (sizes := (self.num_experts, stack.weight_shape.rows)):
                 raise Error(f"expected a bias of {list(sizes)}, found {list(bias.shape)}")
             stack.allocate(device)
             stack.bias = None if bias is None else bias.detach().clone(memory_format=torch.contiguous_format)
 
-    def _put(self, expert: int, weights: Sequence[_ops.Weight]) -> None:
-        for stack, weight in zip(self._stacks, weights, strict=True):
+    def put(self, expert: int, weights: Sequence[Weight]) -> None:
+        for stack, weight in zip(self.stacks, weights, strict=True):
             stack.put(expert, weight)
 
-    def _set_activations(self, mode: str, exact_tokens: int) -> None:
-        self.activations = _ops.checked_mode(mode, exact_tokens, {stack.shape[0] for stack in self._stacks})
-        self._exact_tokens = exact_tokens
+    # PyTorch's protocols.
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if not self.down_proj.data.is_meta and not isinstance(destination, state.PlainState):
+            destination[prefix + input_mode.KEY] = self.input_mode.encoded()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        left, own = dict(state_dict), self.down_proj.data
+        if (encoded := left.pop(prefix + input_mode.KEY, None)) is not None:
+            with naming(prefix + input_mode.KEY):
+                mode, scales = InputMode.decoded(encoded, 3 * self.num_experts), self._input_scales
+                unchanged = mode.computes_as(self.input_mode) and not own.is_meta
+                state.check_graphs(own, same_settings=unchanged)
+                self.set_input_mode(
+                    mode, (left.get(prefix + "down_proj.weight_codes", own) if own.is_meta else own).device
+                )
+                if unchanged:
+                    self._input_scales = scales  # Captured graphs read these.
+        super()._load_from_state_dict(left, prefix, *rest)
 
 
-Experts.__module__ = "nybble"  # Pickles name the public path.
+def holds_packed(model: nn.Module) -> bool:
+    return any(isinstance(module, Linear | Experts) for module in model.modules())

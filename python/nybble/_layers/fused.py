@@ -1,19 +1,20 @@
 """Producers, and layers that share a launch. They are for inference: none has a gradient."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar, cast, overload
+from collections.abc import Sequence
+from typing import Any, NamedTuple, overload
 
 import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._ops import weight as _ops
-from nybble._core import Error
+from nybble._base.errors import refuse
+from nybble._base.modules import has_hooks, pickled
+from nybble._core import ActivationOptions, Error, Projection
 from nybble._layers.linear import Linear, QuantizedInput
+from nybble._ops.dispatcher import as_rows, never_compiled, refuse_gradients
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
 
-
+@pickled
 class Norm(NamedTuple):
     """An RMSNorm. The styles "llama", "torch" and "gemma" round differently; "gemma" adds 1 to the weight."""
 
@@ -22,28 +23,39 @@ class Norm(NamedTuple):
     style: str = "llama"
 
 
-def never_compiled(function: _Function) -> _Function:
-    """`torch.compiler.disable`, with its types."""
-    return cast(_Function, torch.compiler.disable(function))
+def norm_value(norm: Norm | None) -> _core.Norm | None:
+    return None if norm is None else _core.Norm(*norm)
 
 
-def projection(layer: nn.Module, dtype: torch.dtype) -> "_core._Projection":
-    if type(layer) is Linear:
-        return layer._projection(dtype)
-    if type(layer) is not nn.Linear or type(layer.weight.data) is not Tensor:
-        raise Error(f"expected a nybble.Linear or a plain torch.nn.Linear, found {type(layer).__name__}")
-    return _ops.as_rows(layer.weight), None, 0, layer.bias, ("auto", 0.0, 0), None, None, None, None
+def _only_observes(hook: Any) -> bool:
+    return getattr(hook, "only_observes", False)
 
 
-def refuse_gradients(*tensors: Tensor | None) -> None:
-    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
-        raise Error("expected inputs that need no gradient, found one that does: use torch.no_grad()")
+def why_not_fusable(layer: nn.Module) -> str:
+    """A fused launch reads the layer's tensors, and never calls it."""
+    is_plain = type(layer) is nn.Linear and type(layer.weight.data) is Tensor
+    if type(layer) is not Linear and not is_plain:
+        return f"expected a nybble.Linear or a plain torch.nn.Linear, found {type(layer).__name__}"
+    return (
+        "expected a layer without hooks, which a fused launch would skip"
+        if has_hooks(layer, _only_observes)
+        else ""
+    )
+
+
+def projection(layer: Any, dtype: torch.dtype) -> Projection:
+    refuse(why_not_fusable(layer))
+    return (
+        layer.projection(dtype)
+        if isinstance(layer, Linear)
+        else Projection.dense(as_rows(layer.weight), layer.bias)
+    )
 
 
 def _rows_like(other: Tensor | None, shape: Sequence[int]) -> Tensor | None:
     if other is not None and other.shape != tuple(shape):
         raise Error(f"expected a second tensor of shape {list(shape)}, found {list(other.shape)}")
-    return None if other is None else _ops.as_rows(other)
+    return None if other is None else as_rows(other)
 
 
 @never_compiled
@@ -60,27 +72,21 @@ def fused_linear(
     `norm` comes first. With `swiglu` the result is silu(first) * second; `residual` is added to it.
     """
     parts = [projection(layer, x.dtype) for layer in layers]
-    refuse_gradients(
-        x,
-        residual,
-        norm.weight if norm else None,
-        *(tensor for part in parts for tensor in (part[0], part[3])),
-    )
+    own = (parameter for layer in layers for parameter in layer.parameters(recurse=False))
+    refuse_gradients(x, residual, norm.weight if norm else None, *own)
     return launch(x, parts, swiglu, residual, norm)
 
 
 def launch(
     x: Tensor,
-    parts: list["_core._Projection"],
+    parts: Sequence[Projection],
     swiglu: bool,
     residual: Tensor | None = None,
     norm: Norm | None = None,
 ) -> Tensor:
-    rows = sum(len(weight) if shape is None else shape[1] for weight, shape, *_ in parts)
-    y = x.new_empty((*x.shape[:-1], rows // 2 if swiglu else rows))
-    _ops.with_workspace(
-        _core.fused, x, _ops.as_rows(x), parts, y, swiglu, _rows_like(residual, y.shape), norm
-    )
+    outputs = sum(part.outputs for part in parts)
+    y = x.new_empty((*x.shape[:-1], outputs // 2 if swiglu else outputs))
+    _core.fused_linear(as_rows(x), y, parts, swiglu, _rows_like(residual, y.shape), norm_value(norm))
     return y
 
 
@@ -94,23 +100,25 @@ def _produce(
     sum: Tensor | None = None,
 ) -> Tensor | QuantizedInput:
     refuse_gradients(x, other, norm.weight if norm else None)
-    rows, others = _ops.as_rows(x), _rows_like(other, x.shape)
-    rounding, transform = ("auto", 0.0, 0), None
+    rows, options, transform = as_rows(x), ActivationOptions(), None
     if into is not None:
-        part = projection(into, x.dtype)
-        if all(extra is None for extra in part[6:]):  # Otherwise the layer needs the plain values.
-            rounding, transform = part[4] if len(rows) > part[4][2] else rounding, part[5]
-    mode, scale, _ = rounding
-    if mode == "auto":
-        y = data = x.new_empty(x.shape)
-        _ops.with_workspace(_core.produce, x, kind, rows, others, norm, sum, transform, y, rounding, None)
-        if transform is None:
-            return y
-    else:
-        data = x.new_empty(_core.quantized_bytes(rows, mode), dtype=torch.uint8)
-        _ops.with_workspace(_core.produce, x, kind, rows, others, norm, sum, transform, None, rounding, data)
+        refuse(why_not_fusable(into))
+        if isinstance(into, Linear) and not into.needs_plain_input:
+            options, transform = into.activation_options(len(rows)), into.input_transform
+    y = x.new_empty(x.shape) if options.mode == "auto" else None
+    quantized = _core.produce(
+        kind, rows, _rows_like(other, x.shape), norm_value(norm), sum, transform, options, y
+    )
+    data = quantized if y is None else y
+    assert data is not None
+    if y is not None and transform is None:
+        return y
     return QuantizedInput(
-        x.new_empty(x.shape, device="meta"), data, mode, scale, transform[0] if transform else None
+        x.new_empty(x.shape, device="meta"),
+        data,
+        options.mode,
+        options.scale,
+        transform.data if transform else None,
     )
 
 

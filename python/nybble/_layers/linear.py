@@ -1,43 +1,27 @@
 """The packed replacement for torch.nn.Linear."""
 
-import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
 from nybble import _core
-from nybble._ops import extras as _extras
-from nybble._ops import weight as _ops
-from nybble._core import Error
+from nybble._base.errors import naming, refuse
+from nybble._base.modules import pickled, why_not_replaceable
+from nybble._core import ActivationOptions, Error, PackedWeight, Projection, Weight, WeightShape
+from nybble._layers import input_mode, state
+from nybble._layers.input_mode import InputMode
+from nybble._layers.stand_in import FROZEN, WeightStandIn
 from nybble._ops.dispatcher import autocast, is_observed
-from nybble._base.errors import naming
+from nybble._ops.extras import Extras, are_equal, packed_transform
+from nybble._ops.linear import linear, transform_of
+from nybble._ops.weight import moved
+
+_EXTRA_BUFFERS = ("_transform", "_down", "_up", "_output_transform")
 
 
-class _WeightStandIn(Tensor):
-    """What `Linear.weight` returns. Model code often asks a weight for its shape, dtype or device. This
-    answers, and refuses arithmetic, which would bypass the kernels."""
-
-    _is_hf_initialized = True  # Transformers leaves such tensors alone.
-
-    @classmethod
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
-            return func(*args, **(kwargs or {}))
-
-    @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        raise Error(
-            f"{func} expects a dense weight, found a packed one: call the layer, or use its dequantize()"
-        )
-
-    def __repr__(self) -> str:  # type: ignore[override]
-        return f"<packed weight {list(self.shape)}>"
-
-
+@pickled
 class QuantizedInput(NamedTuple):
     """An input that is ready for any layer with the same transform, mode and scale."""
 
@@ -48,6 +32,14 @@ class QuantizedInput(NamedTuple):
     transform: Tensor | None = None
 
 
+def why_not_plain_linear(module: nn.Module) -> str:
+    """Why a module may compute something else than x W^T + bias."""
+    if type(module).forward is not nn.Linear.forward:
+        return f"a {type(module).__name__}, which may do more than a Linear"
+    return why_not_replaceable(module)
+
+
+@pickled
 class Linear(nn.Module):
     """y = x W^T + bias with W kept packed. A new layer's weight is zero: see `from_float`.
 
@@ -56,23 +48,16 @@ class Linear(nn.Module):
     `exact_tokens` tokens or fewer. The input is bfloat16 or float16; on the CPU also float32.
     """
 
-    _packed: Tensor
-    _no_elements: Tensor
+    # The names of the attributes are the format of pickles. Those with a value here may be absent from one.
     bias: nn.Parameter | None
-    _transform_shapes: tuple["_core._TransformShape | None", ...]
-
-    # Defaults of the class, since older pickles lack them.
+    _packed: Tensor  # Integers, which `to(dtype)` leaves alone.
+    _no_elements: Tensor  # It follows `to(dtype)` instead.
+    _transform_shapes: tuple[list[int], list[int]]
     activations = "auto"
-    _portable_extras: _extras.Portable | None = (
-        None  # Transforms and corrections, which only checkpoints bring.
-    )
-    _rounding: tuple[Any, ...] = ()  # The operation's last arguments.
-    _stored_activations: "_core._StoredActivations" = (
-        "auto",
-        None,
-        False,
-        0,
-    )  # What a saved checkpoint says.
+    revision = 0  # Counts loads, for those who keep a `projection()`.
+    _portable_extras: Extras | None = None
+    _rounding: tuple[Any, ...] = ()  # The arguments of its ActivationOptions.
+    _stored_activations: input_mode.Stored = ("auto", None, False, 0)
 
     def __init__(
         self,
@@ -87,12 +72,9 @@ class Linear(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features, self.format = in_features, out_features, format
-        self._set_activations(activations, exact_tokens=exact_tokens)
-        self._stored_activations = _ops.stored_mode(activations), None, False, exact_tokens
-        self._spread = 0
-        # The packed bytes are integers, which `to(dtype)` leaves alone; the empty buffer follows it instead.
-        packed = torch.zeros(_core.packed_bytes(self._shape), dtype=torch.uint8, device=device)
+        self.in_features, self.out_features, self.format, self._spread = in_features, out_features, format, 0
+        self.set_input_mode(InputMode.chosen(activations, exact_tokens))
+        packed = torch.zeros(self.weight_shape.packed_bytes, dtype=torch.uint8, device=device)
         self.register_buffer("_packed", packed, persistent=False)
         self.register_buffer("_no_elements", torch.empty(0, dtype=dtype, device=device), persistent=False)
         zeros = torch.zeros(out_features, dtype=dtype, device=device)
@@ -103,43 +85,45 @@ class Linear(nn.Module):
         cls, linear: nn.Linear, format: str = "nvfp4", activations: str = "auto", exact_tokens: int = 0
     ) -> Self:
         """Rounds `linear`'s weight to nearest, on the device that it is on."""
-        weight = linear.weight
-        if weight.is_meta:
+        with naming("expected a plain torch.nn.Linear"):
+            refuse(why_not_plain_linear(linear))
+        if linear.weight.is_meta:
             raise Error("expected a weight with values, found one on the meta device")
-        rows, cols = weight.shape
-        layer = cls(
-            cols,
-            rows,
-            False,
-            format=format,
-            activations=activations,
-            exact_tokens=exact_tokens,
-            device="meta",
-            dtype=weight.dtype,
+        layer = cls.from_weight(
+            _core.quantize(linear.weight, format),
+            linear.weight.dtype,
+            InputMode.chosen(activations, exact_tokens),
         )
-        layer._set_packed(*_ops.pack(_ops.quantize(weight, layer._shape), layer._shape))
-        if linear.bias is not None:
-            layer.bias = nn.Parameter(linear.bias.detach().clone(), requires_grad=False)
+        layer.copy_bias(linear.bias)
         return layer.train(linear.training)
 
     def forward(self, x: Tensor | QuantizedInput) -> Tensor:
         # The dictionaries are read directly because Module.__getattr__ would be a tenth of the call.
-        packed, bias = self._buffers["_packed"], self._parameters["bias"]
+        packed, bias, quantized = self._buffers["_packed"], self._parameters["bias"], None
         if isinstance(x, QuantizedInput):
             self._check_mode(x)
             if x.original.is_meta:
                 return self._forward_prepared(x)
-            x, rounding = x.original, (*self._rounding, x.data)
+            x, quantized = x.original, x.data
         else:
-            x, rounding = autocast(x), self._rounding
+            x = autocast(x)
         wants_grad = torch.is_grad_enabled() and (
             x.requires_grad or (bias is not None and bias.requires_grad)
         )
-        if self._portable_extras:
-            return _extras.forward(x, self._projection(x.dtype), wants_grad or is_observed(x))
-        call: Any = torch.ops.nybble._linear if wants_grad or is_observed(x) else _ops.linear
+        call: Any = torch.ops.nybble._linear if wants_grad or is_observed(x) else linear
+        rounding = self._rounding or ("auto", 0.0, 0)
+        extras = self._running_extras(x.dtype) if self._portable_extras else ()
         y: Tensor = call(
-            x, packed, bias, self.format, self.out_features, self.in_features, self._spread, *rounding
+            x,
+            packed,
+            bias,
+            self.format,
+            self.out_features,
+            self.in_features,
+            self._spread,
+            *rounding,
+            quantized,
+            *extras,
         )
         return y
 
@@ -149,123 +133,210 @@ class Linear(nn.Module):
         It returns `x` itself if the layer would not quantise it or has transforms or corrections, and while
         PyTorch traces or compiles.
         """
-        mode, scale, exact_tokens = self._full_rounding
-        if mode == "auto" or self._portable_extras or is_observed(x) or x.shape[:-1].numel() <= exact_tokens:
+        if is_observed(x) or self._portable_extras:
+            return x
+        options = self.activation_options(x.shape[:-1].numel())
+        if options.mode == "auto":
             return x
         x = autocast(x).contiguous()
-        return QuantizedInput(x, _ops.quantize_input(x.detach(), self._full_rounding), mode, scale)
+        return QuantizedInput(x, _core.quantize_input(x.detach(), options), options.mode, options.scale)
 
     def dequantize(self, dtype: torch.dtype = torch.float32) -> Tensor:
         """The stored weight, with any transforms and corrections folded in, as a new dense tensor."""
-        if not self._portable_extras:
-            return _ops.dequantize(self._packed, *self._shape, dtype)
-        dense = torch.empty(self.out_features, self.in_features, dtype=torch.float32, device="cpu")
-        _core.fold(self._portable(""), dense)
-        return dense.to(self._packed.device, dtype)
+        if self._portable_extras:
+            return self.as_stored("").dense().to(self._packed.device, dtype)
+        return self.packed.unpack().dequantize(dtype)
 
     def kernel_for(self, x: Tensor) -> str:
         """The name of the kernel that would run this input."""
-        return _core.kernel_for(x.contiguous(), self._shape, self._spread, self._full_rounding)
+        return _core.kernel_for(x.contiguous(), self.packed, self.activation_options())
 
     @property
     def weight(self) -> Tensor:
         size, like = (self.out_features, self.in_features), self._no_elements
-        return Tensor._make_wrapper_subclass(_WeightStandIn, size, dtype=like.dtype, device=like.device)
-
-    def named_modules(self, *args: Any, **kwargs: Any) -> Any:
-        """PEFT walks a model before it adapts it, whichever of the two packages was imported first."""
-        if not is_compiling() and "peft.tuners.lora.model" in sys.modules:
-            from nybble._hf import lora as _peft
-        return super().named_modules(*args, **kwargs)
+        return Tensor._make_wrapper_subclass(WeightStandIn, size, dtype=like.dtype, device=like.device)
 
     def extra_repr(self) -> str:
         sizes = f"in_features={self.in_features}, out_features={self.out_features}"
         mode = "" if self.activations == "auto" else f", activations={self.activations}"
         return f"{sizes}, bias={self.bias is not None}, format={self.format}{mode}"
 
-    @property
-    def _shape(self) -> _ops.Shape:
-        return self.format, self.out_features, self.in_features
+    # For the rest of the package.
+
+    @classmethod
+    def from_weight(
+        cls, weight: Weight, dtype: torch.dtype, mode: InputMode, extras: Extras | None = None
+    ) -> Self:
+        """On the weight's device, and without a bias."""
+        layer = cls(
+            weight.shape.cols,
+            weight.shape.rows,
+            False,
+            format=weight.shape.format,
+            device="meta",
+            dtype=dtype,
+        )
+        layer.set_input_mode(mode)
+        layer.adopt(weight.pack())
+        layer.set_extras(extras or {})
+        return layer
+
+    def without_values(self) -> "Linear":
+        """A layer like it on the meta device."""
+        twin = Linear(
+            self.in_features,
+            self.out_features,
+            self.bias is not None,
+            format=self.format,
+            device="meta",
+            dtype=self.weight.dtype,
+        )
+        twin.set_input_mode(self.input_mode)
+        return twin
 
     @property
-    def _full_rounding(self) -> tuple[str, float, int]:
-        return self._rounding or ("auto", 0.0, 0)
+    def weight_shape(self) -> WeightShape:
+        return WeightShape(self.format, self.out_features, self.in_features)
 
-    def _set_activations(self, mode: str, scale: float = 0.0, exact_tokens: int = 0) -> None:
-        mode = _ops.checked_mode(mode, exact_tokens, {self.format})
-        self.activations, self._rounding = mode, () if mode == "auto" else (mode, scale, exact_tokens)
+    @property
+    def packed(self) -> PackedWeight:
+        return PackedWeight(self.weight_shape, self._packed, self._spread)
 
-    def _projection(self, dtype: torch.dtype) -> "_core._Projection":
+    @property
+    def extras(self) -> Extras:
+        return self._portable_extras or {}
+
+    @property
+    def input_mode(self) -> InputMode:
+        return InputMode(self.activations, self.activation_options().exact_tokens, [self._stored_activations])
+
+    def activation_options(self, tokens: int | None = None) -> ActivationOptions:
+        """If `tokens` is given and under the threshold, those that leave the input alone."""
+        options = ActivationOptions(*self._rounding)
+        return options if tokens is None or tokens > options.exact_tokens else ActivationOptions()
+
+    @property
+    def input_transform(self) -> _core.Transform | None:
+        return (
+            transform_of(self._buffers["_transform"], self._transform_shapes[0])
+            if self._portable_extras
+            else None
+        )
+
+    @property
+    def needs_plain_input(self) -> bool:
+        """Whether it does more with its input than transform, round and multiply it."""
+        return any(self._buffers.get(name) is not None for name in ("_down", "_output_transform"))
+
+    def projection(self, dtype: torch.dtype) -> Projection:
         bias = None if self.bias is None else self.bias.contiguous()
-        extras = _extras.running(self, dtype) if self._portable_extras else (None, None, None, None)
-        return self._packed, self._shape, self._spread, bias, self._full_rounding, *extras
+        if not self._portable_extras:
+            return Projection(self.packed, bias, self.activation_options())
+        _, down, up, after, _, geometry = self._running_extras(dtype)
+        return Projection(
+            self.packed,
+            bias,
+            self.activation_options(),
+            self.input_transform,
+            down,
+            up,
+            transform_of(after, geometry),
+        )
+
+    def as_stored(self, name: str) -> _core.Layer:
+        """For a checkpoint, without the bias."""
+        if self._packed.is_meta:
+            raise Error(f"{name}: expected a weight with values, found one on the meta device")
+        weight = PackedWeight(self.weight_shape, self._packed.cpu(), self._spread).unpack()
+        return _core.Layer(name, weight, [_core.StoredActivations(*self._stored_activations)], self.extras)
+
+    def adopt(self, packed: PackedWeight) -> None:
+        """Takes these bytes as its own, on their device."""
+        self._packed, self._spread = packed.data, packed.spread
+        self._no_elements = packed.data.new_empty(0, dtype=self._no_elements.dtype)
+
+    def copy_bias(self, bias: Tensor | None) -> None:
+        if bias is not None and bias.isnan().any():
+            raise Error("expected a bias of numbers, found NaN")
+        self.bias = None if bias is None else nn.Parameter(bias.detach().clone(), requires_grad=False)
+
+    def set_input_mode(self, given: InputMode) -> None:
+        mode = given.checked([self.format])
+        self.activations, self._stored_activations = mode.mode, mode.stored[0]
+        self._rounding = () if mode.mode == "auto" else (mode.mode, mode.scales[0], mode.exact_tokens)
+
+    def set_extras(self, extras: Extras) -> None:
+        """Raises before it changes anything."""
+        if not extras and not self._portable_extras:
+            return
+        shape, like = self.weight_shape, self._no_elements
+        correction = _core.correction(shape, extras)
+        down, up = (matrix.to(like) for matrix in correction) if correction else (None, None)
+        (before, first), (after, second) = (
+            packed_transform(shape, extras, of_output, like.device) for of_output in (False, True)
+        )
+        for name, tensor in zip(_EXTRA_BUFFERS, (before, down, up, after), strict=True):
+            self.register_buffer(name, tensor, persistent=False)
+        self._portable_extras, self._transform_shapes = extras or None, (first, second)
+
+    def _running_extras(self, dtype: torch.dtype) -> tuple[Any, ...]:
+        """The operation's last arguments."""
+        before, down, up, after = (self._buffers[name] for name in _EXTRA_BUFFERS)
+        if down is not None and up is not None:
+            down, up = down.to(dtype), up.to(dtype)
+        return before, down, up, after, *self._transform_shapes
 
     def _check_mode(self, x: QuantizedInput) -> None:
-        mode, scale, _ = self._full_rounding
+        mode, scale = self._rounding[:2] or ("auto", 0.0)
         if x.mode != "auto" and (x.mode, x.scale) != (mode, scale):
             raise Error(
-                f"expected an input quantised as {mode} with scale {scale}, "
-                f"found {x.mode} with scale {x.scale}"
+                f"expected an input quantised as {mode} with scale {scale}, found {x.mode} with scale "
+                f"{x.scale}"
             )
 
     def _forward_prepared(self, x: QuantizedInput) -> Tensor:
-        part = self._projection(x.original.dtype)
-        if x.transform is not self._buffers.get("_transform") or any(extra is not None for extra in part[6:]):
+        """For a producer's result, whose plain values were never stored."""
+        if x.transform is not self._buffers.get("_transform") or self.needs_plain_input:
             raise Error(
                 "expected an input that was prepared for this layer's transform and corrections, "
                 "found one for another layer's"
             )
+        like, projection = x.original, self.projection(x.original.dtype)
+        y = x.data.new_empty((*like.shape[:-1], self.out_features), dtype=like.dtype)
         if x.mode == "auto":
-            return _ops.linear(x.data, part[0], part[3], *self._shape, self._spread, *self._rounding)
-        if x.original.shape[-1] != self.in_features or x.original.shape[:-1].numel() <= part[4][2]:
+            _core.linear(x.data, y, projection)
+            return y
+        least = self.activation_options().exact_tokens
+        if like.shape[-1] != self.in_features or like.shape[:-1].numel() <= least:
             raise Error(
-                f"expected a quantised input of {self.in_features} channels and more than {part[4][2]} "
-                f"tokens, found {list(x.original.shape)}"
+                f"expected a quantised input of {self.in_features} channels and more than {least} "
+                f"tokens, found {list(like.shape)}"
             )
-        return _ops.linear_from_quantized(x.original, x.data, part)
+        _core.linear(None, y, projection, x.data)
+        return y
 
-    def _set_extras(self, extras: _extras.Portable | None) -> None:
-        if extras or self._portable_extras:
-            _extras.install(self, extras or {})
-            self._portable_extras = extras or None
+    # PyTorch's protocols.
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "weight":
+            raise Error(FROZEN)
+        super().__setattr__(name, value)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Extras are made anew, so that equal transforms stay shared and corrections are rounded once."""
         before = self._packed.device, self._no_elements.dtype
         super()._apply(fn, recurse)
         if (self._packed.device, self._no_elements.dtype) != before:
-            self._set_extras(self._portable_extras)
+            self.set_extras(self.extras)
         return self
-
-    def _portable(self, name: str) -> "_core._SavedLayer":
-        if self._packed.is_meta:
-            raise Error(f"{name}: expected a weight with values, found one on the meta device")
-        weight, extras = (
-            _ops.unpack(self._packed.cpu(), self._shape),
-            _extras.described(self._portable_extras or {}),
-        )
-        return name, self._shape, weight.arrays, weight.divide, self._stored_activations, extras, None
-
-    def _set_packed(self, packed: Tensor, spread: int) -> None:
-        """In place if the layer has memory already, so that captured graphs see the new weight."""
-        if self._packed.is_meta:
-            self._packed, self._no_elements = packed, packed.new_empty(0, dtype=self._no_elements.dtype)
-        else:
-            self._packed.copy_(packed)
-        self._spread = spread
-        like = self._no_elements
-        if like.is_cuda and like.itemsize == 2 and torch.cuda.get_device_capability(like.device)[0] >= 10:
-            # Blackwell's kernels are tried out when a shape is first planned; better now than in a call.
-            with suppress(Error):  # A call would raise the same.
-                self.kernel_for(like.new_empty(128 + self._full_rounding[2], self.in_features))
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         super()._save_to_state_dict(destination, prefix, keep_vars)
-        if not self._packed.is_meta and self._packed.numel():
-            weight = _ops.unpack(self._packed, self._shape)
-            destination.update(zip(_ops.state_keys(prefix, weight.divide), weight.arrays, strict=True))
-            extras = self._portable_extras or {}
-            destination.update({f"{prefix}weight_{name}": tensor.clone() for name, tensor in extras.items()})
+        if self._packed.is_meta or not self._packed.numel() or isinstance(destination, state.PlainState):
+            return
+        destination.update(state.weight_as_state(self.packed.unpack(), prefix))
+        destination.update({f"{prefix}weight_{name}": tensor.clone() for name, tensor in self.extras.items()})
+        destination[prefix + input_mode.KEY] = self.input_mode.encoded()
 
     def _load_from_state_dict(
         self,
@@ -276,39 +347,50 @@ class Linear(nn.Module):
         missing: list[str],
         *rest: Any,
     ) -> None:
-        keys, weight = _ops.weight_in_state(state_dict, prefix, self._shape)
-        extras = {key: name for name in _extras.NAMES if (key := f"{prefix}weight_{name}") in state_dict}
-        others = {key: value for key, value in state_dict.items() if key not in keys and key not in extras}
-        super()._load_from_state_dict(others, prefix, metadata, strict, missing, *rest)
-        if weight is None:
-            missing.extend(key for key in keys if key not in state_dict)
-            return
-        device = weight.codes.device if self._packed.is_meta else self._packed.device
-        with naming(prefix + "weight"):
-            packed = _ops.pack(weight.to(device), self._shape)
-            if self._packed.is_meta:
-                self._set_packed(*packed)
-            # Extras can still be refused, and then an old weight must stay.
-            self._set_extras(
-                {
-                    name: state_dict[key].detach().to("cpu", copy=True).contiguous()
-                    for key, name in extras.items()
-                }
-            )
-            self._set_packed(*packed)
+        left = dict(state_dict)
+        weight, mode = (
+            state.take_weight(left, prefix, missing, self.weight_shape),
+            left.pop(prefix + input_mode.KEY, None),
+        )
+        extras = {
+            name: left.pop(key).detach().to("cpu", copy=True).contiguous()
+            for name in _core.extra_names()
+            if (key := f"{prefix}weight_{name}") in left
+        }
+        if weight is not None:
+            with naming(prefix + "weight"):
+                self._load(weight, self.input_mode if mode is None else InputMode.decoded(mode, 1), extras)
+        super()._load_from_state_dict(left, prefix, metadata, strict, missing, *rest)
+        self.revision += 1
+
+    def _load(self, weight: Weight, mode: InputMode, extras: Extras) -> None:
+        """In place if the layer has memory already, so that captured graphs see the new weight.
+
+        After an error the old one stays.
+        """
+        has_memory, same_extras = not self._packed.is_meta, are_equal(extras, self.extras)
+        packed, mode = (
+            moved(weight, (self._packed if has_memory else weight.codes).device).pack(),
+            mode.checked([self.format]),
+        )
+        state.check_graphs(self._packed, packed.spread, same_extras and mode.computes_as(self.input_mode))
+        if not has_memory:
+            self.adopt(packed)
+        if not (has_memory and same_extras):
+            self.set_extras(extras)
+        self._packed.copy_(packed.data)
+        self._spread = packed.spread
+        self.set_input_mode(mode)
 
     def __getstate__(self) -> dict[str, Any]:
-        state: dict[str, Any] = super().__getstate__()
-        weight = None if self._packed.is_meta else tuple(_ops.unpack(self._packed, self._shape))
-        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _extras.BUFFERS}
-        return state | {"_buffers": buffers | {"_packed": None}, "_weight": weight}
+        fields: dict[str, Any] = super().__getstate__()
+        weight = None if self._packed.is_meta else state.pickled_weight(self.packed.unpack())
+        buffers = {name: tensor for name, tensor in self._buffers.items() if name not in _EXTRA_BUFFERS}
+        return fields | {"_buffers": buffers | {"_packed": None}, "_weight": weight}
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "_weight"})
-        self._packed = torch.empty(_core.packed_bytes(self._shape), dtype=torch.uint8, device="meta")
-        if state["_weight"] is not None:
-            self._set_packed(*_ops.pack(_ops.Weight(*state["_weight"]), self._shape))
-        self._set_extras(self._portable_extras)
-
-
-Linear.__module__ = "nybble"  # Pickles name the public path.
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        super().__setstate__({key: value for key, value in fields.items() if key != "_weight"})
+        self._packed = torch.empty(self.weight_shape.packed_bytes, dtype=torch.uint8, device="meta")
+        if fields["_weight"] is not None:
+            self.adopt(Weight(self.weight_shape, *fields["_weight"]).pack())
+        self.set_extras(self.extras)

@@ -127,7 +127,7 @@ class Blame:
     def add(self, log_probabilities: Tensor) -> None:
         for left in reversed(range(self._draws)):
             drawn_log_probability(log_probabilities, self._generator).backward(retain_graph=left > 0)
-        self._tokens += len(log_probabilities)
+        self._tokens += self._draws * len(log_probabilities)
 
     def layers(self) -> list[LayerBlame]:
         """In the model's order, without those that never saw anything but zeros."""

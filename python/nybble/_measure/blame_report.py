@@ -6,21 +6,21 @@ from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 
+from nybble._core import Error, check_is_no_checkpoint_file, printable
 from nybble._measure.blame import LayerBlame
-from nybble._core import Error
 
 _INDEX = re.compile(r"(?<![^.])\d+(?![^.])")
 _BAR, _WORST = 40, 8
 
 
 def _role(layer: LayerBlame) -> str:
-    return _INDEX.sub("*", layer.name)
+    return printable(_INDEX.sub("*", layer.name))
 
 
 def _block(layer: LayerBlame) -> str:
     """Its name up to the first index, or all of it."""
     index = _INDEX.search(layer.name)
-    return layer.name[: index.end()] if index else layer.name
+    return printable(layer.name[: index.end()] if index else layer.name)
 
 
 def _summed(layers: list[LayerBlame], key: Callable[[LayerBlame], str]) -> dict[str, float]:
@@ -39,7 +39,7 @@ def print_layers(layers: list[LayerBlame]) -> None:
     for title, sums in (
         ("By role", _summed(layers, _role)),
         ("By block", _summed(layers, _block)),
-        ("The worst layers", {layer.name: layer.kl for layer in worst}),
+        ("The worst layers", {printable(layer.name): layer.kl for layer in worst}),
     ):
         print(f"\n{title}")
         width, largest = max(map(len, sums)), max(sums.values())
@@ -52,6 +52,7 @@ def check_can_plot(path: str) -> None:
         raise Error("--plot needs matplotlib: `pip install matplotlib`")
     if Path(path).suffix not in (".svg", ".png", ".pdf") or not Path(path).parent.is_dir():
         raise Error(f"{path}: expected a name that ends in .svg, .png or .pdf, in a folder that exists")
+    check_is_no_checkpoint_file(path)
 
 
 def plot(layers: list[LayerBlame], path: str) -> None:
@@ -69,5 +70,6 @@ def plot(layers: list[LayerBlame], path: str) -> None:
         heights = {block: height + bar for (block, height), bar in zip(heights.items(), bars, strict=True)}
     axes.set_xticks(range(len(heights)), [block.rpartition(".")[2] for block in heights], fontsize="small")
     axes.set(xlabel="block", ylabel="estimated KL divergence, nats a token")
-    figure.legend(loc="outside right upper")
+    for label in (*figure.legend(loc="outside right upper").get_texts(), *axes.get_xticklabels()):
+        label.set_parse_math(False)  # A name may have dollar signs.
     figure.savefig(path)

@@ -12,14 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._ops import weight as _ops
+from nybble._base.modules import pickled
 from nybble._layers.experts import Experts
-from nybble._ops.gating import gated
 from nybble._layers.linear import Linear, QuantizedInput
+from nybble._ops.dispatcher import as_rows, is_capturing
+from nybble._ops.gating import gated
+from nybble._ops.weight import dense
 
 _MOST_TOKENS = 8  # Of a call on experts.
 
 
+@pickled
 @dataclass
 class LayerCheck:
     """The errors are the worst of the checked calls, and None while there is none."""
@@ -30,6 +33,7 @@ class LayerCheck:
     total_error: float | None = None
 
 
+@pickled
 class CheckReport(dict[str, LayerCheck]):
     def __str__(self) -> str:
         def text(error: float | None) -> str:
@@ -46,21 +50,15 @@ def _relative(found: Tensor, exact: Tensor) -> float:
     return float(((found - exact).norm() / exact.norm()).nan_to_num(math.inf))
 
 
-def _is_capturing(y: Tensor) -> bool:
-    return y.is_cuda and torch.cuda.is_current_stream_capturing()
-
-
 def _linear_errors(
     layer: Linear, given: Tensor | QuantizedInput, y: Tensor
 ) -> tuple[float | None, float] | None:
     x = (given.original if isinstance(given, QuantizedInput) else given).detach().to(y.dtype).contiguous()
-    if not layer._portable_extras:
-        bias = None if layer.bias is None else layer.bias.detach().contiguous()
-        return _core.check_linear(
-            x, layer._packed, bias, y, layer._shape, layer._spread, layer._full_rounding
-        )
+    if not layer.extras:
+        found = _core.check_linear(x, y, layer.projection(y.dtype))
+        return None if found is None else (found.kernel, found.total)
     # Against the folded weight, which knows nothing of the mode. The bias may be transformed too.
-    if _is_capturing(y) or not (telling := x.isfinite().all(-1) & x.any(-1)).any():
+    if is_capturing(y) or not (telling := x.isfinite().all(-1) & x.any(-1)).any():
         return None
     exact = (
         x[telling].double() @ layer.dequantize().double().T
@@ -73,11 +71,9 @@ def _linear_errors(
 def _experts_errors(
     layer: Experts, x: Tensor, ids: Tensor, weights: Tensor, y: Tensor
 ) -> tuple[float | None, float] | None:
-    x, ids, weights, y = (
-        _ops.as_rows(t.detach()) for t in (x.to(y.dtype), ids - layer.first_expert, weights, y)
-    )
+    x, ids, weights, y = (as_rows(t.detach()) for t in (x.to(y.dtype), ids - layer.first_expert, weights, y))
     here = (ids >= 0) & (ids < layer.num_experts)
-    if _is_capturing(y) or not len(
+    if is_capturing(y) or not len(
         tokens := (x.isfinite().all(1) & x.any(1) & (here & (weights != 0)).any(1)).nonzero()[:, 0]
     ):
         return None
@@ -85,8 +81,8 @@ def _experts_errors(
     exact = torch.zeros_like(y[tokens], dtype=torch.float64)
 
     def project(role: int, expert: int, values: Tensor) -> Tensor:
-        stack = layer._stacks[role]
-        weight = _ops.dequantize(stack._packed[expert], *stack.shape, torch.float32).to(values)
+        stack = layer.stacks[role]
+        weight = dense(stack.get(expert)).to(values)
         return values @ weight.T + (0 if stack.bias is None else stack.bias[expert].to(values))
 
     for expert in ids[tokens][here[tokens]].unique().tolist():
@@ -126,5 +122,6 @@ def check_layers(model: nn.Module) -> Iterator[CheckReport]:
             if isinstance(layer, Linear | Experts):
                 report[name] = LayerCheck()
                 hook = partial(torch.compiler.disable(_check), report[name])
+                vars(hook)["only_observes"] = True  # So that a fused launch may skip it.
                 hooks.enter_context(layer.register_forward_hook(hook, prepend=True, with_kwargs=True))
         yield report

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble._measure.blame import Blame
 from nybble._core import Error
+from nybble._measure.blame import Blame
 
 
 @dataclass(frozen=True)

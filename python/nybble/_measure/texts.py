@@ -1,31 +1,50 @@
 """Windows of tokens to measure a model on: from a file, or sampled from the model."""
 
-from pathlib import Path
-from typing import Any
+import io
+import os
+from typing import Any, TextIO
 
 import torch
 from torch import Tensor
 
-from nybble._core import Error
 from nybble._base.errors import naming
-from nybble._runtime.generate import generate
 from nybble._base.terminal import counted
+from nybble._core import Error
+from nybble._runtime.generate import generate
 
 _BATCH = 16
+_MARGIN = 256  # Tokens. Those near the end of a piece of text may differ from the whole text's.
 
 
-def from_file(path: str, tokenizer: Any, tokens: int, context: int) -> list[Tensor]:
-    try:
-        text = Path(path).read_text(encoding="utf-8")
-    except UnicodeDecodeError as error:
-        raise Error(f"{path}: expected UTF-8, found other bytes at offset {error.start}") from None
-    with naming(path):
-        return from_text(text, tokenizer, tokens, context)
+def from_file(path: str | os.PathLike[str], tokenizer: Any, tokens: int, context: int) -> list[Tensor]:
+    with naming(os.fspath(path)):
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                return _windows(file, tokenizer, tokens, context)
+        except UnicodeDecodeError as error:
+            raise Error(f"expected UTF-8, found the byte {error.object[error.start]:#04x}") from None
+        except OSError as error:
+            raise Error(f"cannot read it: {error.strerror}") from None
 
 
 def from_text(text: str, tokenizer: Any, tokens: int, context: int) -> list[Tensor]:
-    """The first `tokens` of the text. If the tokenizer starts a text with a token, so does each window."""
-    ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids[:tokens]
+    return _windows(io.StringIO(text, newline=""), tokenizer, tokens, context)
+
+
+def _first_tokens(file: TextIO, tokenizer: Any, tokens: int) -> list[int]:
+    """It reads twice as much each time, until that is enough."""
+    text, ids = "", []
+    while len(ids) < tokens + _MARGIN and (
+        more := file.read(len(text) or min(4 * (tokens + _MARGIN), 1 << 20))
+    ):
+        text += more
+        ids = tokenizer(text, add_special_tokens=False, verbose=False).input_ids
+    return ids[:tokens]
+
+
+def _windows(file: TextIO, tokenizer: Any, tokens: int, context: int) -> list[Tensor]:
+    """If the tokenizer starts a text with a token, so does each window."""
+    ids = _first_tokens(file, tokenizer, tokens)
     start = [token for token in tokenizer("").input_ids[:1] if token == tokenizer.bos_token_id]
     step = context - len(start)
     windows = [torch.tensor(start + ids[at : at + step]) for at in range(0, len(ids), step)]

@@ -1,11 +1,15 @@
 """Operations as PyTorch's dispatcher knows them, for autograd, tracing and compiling."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
 from torch.compiler import is_compiling
+
+from nybble._core import Error
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _library = torch.library.Library("nybble", "DEF")
 
@@ -33,3 +37,25 @@ def is_observed(x: Tensor) -> bool:
     if is_compiling() or type(x) is not Tensor or x.is_meta:
         return True
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def never_compiled(function: Function) -> Function:
+    """`torch.compiler.disable`, with its types."""
+    return cast(Function, torch.compiler.disable(function))
+
+
+def refuse_gradients(*tensors: Tensor | None) -> None:
+    if torch.is_grad_enabled() and any(tensor is not None and tensor.requires_grad for tensor in tensors):
+        raise Error("expected inputs that need no gradient, found one that does: use torch.no_grad()")
+
+
+def is_capturing(x: Tensor) -> bool:
+    return x.is_cuda and torch.cuda.is_current_stream_capturing()
+
+
+def as_rows(x: Tensor) -> Tensor:
+    """As a matrix, and without a copy if it is some columns of a wider one."""
+    if x.dim() == 0:
+        raise Error("expected a tensor with a dimension, found a scalar")
+    rows = x.detach().reshape(x.shape[:-1].numel(), x.shape[-1])
+    return rows if rows.stride(1) == 1 and rows.stride(0) >= rows.shape[1] else rows.contiguous()

@@ -6,9 +6,9 @@ import torch
 from torch import Tensor
 
 from nybble import _core
-from nybble._ops import weight as _ops
-from nybble._ops.dispatcher import register, register_gradient
+from nybble._ops.dispatcher import as_rows, register, register_gradient
 from nybble._ops.gating import Gating, gated
+from nybble._ops.linear import dequantize
 
 
 def experts(
@@ -34,14 +34,31 @@ def experts(
     """`formats` is those of gate, up and down, with spaces between."""
     y = x.new_empty(x.shape)
     shapes, biases = _shapes(formats, x.shape[-1], inner), (gate_bias, up_bias, down_bias)
-    stacks = list(zip((gate, up, down), shapes, spreads, biases, strict=True))
-    routing = ids.contiguous(), _ops.as_rows(weights), len(gate), first_expert
-    settings = (function, *constants), (activations, 0.0, exact_tokens), input_scales
-    _ops.with_workspace(_core.experts, x, _ops.as_rows(x), *routing, stacks, *settings, y)
+    first, second, third = (
+        _core.ExpertStack(_core.PackedWeight(_core.WeightShape(*shape), packed, spread), bias)
+        for packed, shape, spread, bias in zip((gate, up, down), shapes, spreads, biases, strict=True)
+    )
+    gating, options = (
+        _core.Gating(function, *constants),
+        _core.ActivationOptions(activations, 0, exact_tokens),
+    )
+    _core.experts(
+        as_rows(x),
+        y,
+        ids.contiguous(),
+        as_rows(weights),
+        first_expert,
+        first,
+        second,
+        third,
+        gating,
+        options,
+        input_scales,
+    )
     return y
 
 
-def _shapes(formats: str, hidden: int, inner: int) -> list[_ops.Shape]:
+def _shapes(formats: str, hidden: int, inner: int) -> list[tuple[str, int, int]]:
     gate, up, down = formats.split()
     return [(gate, inner, hidden), (up, inner, hidden), (down, hidden, inner)]
 
@@ -54,11 +71,11 @@ def _gradients(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any
         rest[6:],
     )
     shapes, gating = _shapes(formats, x.shape[-1], inner), Gating(function, *constants)
-    rows, grad, choices, factors = (_ops.as_rows(t) for t in (x, grad, ids - first_expert, weights))
+    rows, grad, choices, factors = (as_rows(t) for t in (x, grad, ids - first_expert, weights))
     grad_x, grad_weights = (t.new_zeros(t.shape, dtype=torch.float32) for t in (rows, factors))
     for expert in set(choices.unique().tolist()).intersection(range(len(stacks[0]))):
         gate, up, down = (
-            _ops.dequantize(s[expert], *shape, x.dtype) for s, shape in zip(stacks, shapes, strict=True)
+            dequantize(s[expert], *shape, x.dtype) for s, shape in zip(stacks, shapes, strict=True)
         )
         added = [0 if bias is None else bias[expert].float() for bias in biases]
         tokens, slots = (choices == expert).nonzero(as_tuple=True)

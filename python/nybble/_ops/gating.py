@@ -8,7 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from nybble._base.modules import pickled
 
+
+@pickled
 class Gating(NamedTuple):
     """function(min(gate, limit)) * (clamp(up, -limit, limit) + shift). The default is SwiGLU.
 
@@ -20,9 +23,6 @@ class Gating(NamedTuple):
     alpha: float = 1.0
     limit: float = math.inf
     shift: float = 0.0
-
-
-Gating.__module__ = "nybble"  # Pickles name the public path.
 
 
 def gated(gating: Gating, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -14,12 +14,12 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from nybble import _core
-from nybble._ops import weight as _ops
-from nybble._measure.blame import drawn_log_probability
-from nybble._core import Error
-from nybble._quantize.selection import Recipe, weights_of
 from nybble._base.terminal import counted
+from nybble._core import Error, Recipe
+from nybble._measure.blame import drawn_log_probability
+from nybble._ops.weight import round_trip
 from nybble._quantize.samples import quick_copy
+from nybble._quantize.selection import matrices_of, weights_of
 from nybble._quantize.stages import Call
 
 PASSES = 16
@@ -32,13 +32,10 @@ class _Choice(NamedTuple):
 
 
 def _finer(recipe: Recipe) -> Recipe:
-    has_four_bits = recipe.activations in ("nvfp4", "mxfp4", "w8a8")
-    return Recipe("fp8", "fp8" if has_four_bits else recipe.activations, recipe.exact_tokens)
-
-
-def _matrices(layer: nn.Module, weight: Tensor) -> Tensor:
-    """[matrices, outputs, inputs]"""
-    return weight[None] if weight.dim() == 2 else weight.mT if layer.is_transposed else weight
+    needs_four_bits = recipe.activations is not None and (
+        _core.rounds_to_four_bits(recipe.activations) or recipe.activations == "w8a8"
+    )
+    return Recipe("fp8", "fp8" if needs_four_bits else recipe.activations, recipe.exact_tokens)
 
 
 def _drawn_loss(output: Any, generator: torch.Generator) -> Tensor:
@@ -59,10 +56,10 @@ def _costs(
         assert weight.grad is not None
         layer = model.get_submodule(name)
         for values, gradient in zip(
-            _matrices(layer, weight.detach()), _matrices(layer, weight.grad), strict=True
+            matrices_of(layer, weight.detach()), matrices_of(layer, weight.grad), strict=True
         ):
             for format in {recipes[name].format, "fp8"}:
-                error = _ops.dense(_ops.quantize_together([values], format)[0], format).sub_(values)
+                error = round_trip(values, format).sub_(values)
                 costs[name, format] += error.mul_(gradient).square_().sum().item()
         weight.grad = None
 
@@ -89,7 +86,7 @@ def spend(
 ) -> dict[str, Recipe]:
     """Each layer keeps its recipe, moves to FP8, or is left as it is."""
     stacks = {
-        name: [_matrices(layer, weight) for weight in weights_of(layer).values()]
+        name: [matrices_of(layer, weight) for weight in weights_of(layer).values()]
         for name in recipes
         for layer in [model.get_submodule(name)]
     }
@@ -112,13 +109,13 @@ def spend(
     costs = _costs(quick_copy(model), recipes, samples)
     groups: dict[str, list[str]] = {}
     for name in recipes:
-        groups.setdefault(_core.fusion_key(name), []).append(name)
+        groups.setdefault(_core.merge_key(name), []).append(name)
 
     def choice(given: dict[str, Recipe]) -> _Choice:
         cost = sum(costs.get((name, recipe.format), 0) for name, recipe in given.items())
         return _Choice(given, sum(size(name, recipe) for name, recipe in given.items()), cost)
 
-    steps = (lambda recipe: recipe), _finer, (lambda _: Recipe(""))
+    steps = (lambda recipe: recipe), _finer, (lambda _: Recipe(None))
     ladders = [
         [choice({name: step(recipes[name]) for name in names}) for step in steps] for names in groups.values()
     ]

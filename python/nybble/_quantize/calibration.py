@@ -13,14 +13,16 @@ import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._layers.dense_experts import DenseExperts
 from nybble._base.errors import naming
+from nybble._base.terminal import counted
+from nybble._core import Recipe
+from nybble._layers.dense_experts import DenseExperts
 from nybble._quantize.feedback import Feedback
+from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.moments import Moments
 from nybble._quantize.packing import ExpertsPacker, Outcome, Routed, packed_linear
-from nybble._quantize.selection import Recipe, fused_groups, names_of_layers, weights_of
-from nybble._base.terminal import counted
 from nybble._quantize.rounding import round_together
+from nybble._quantize.selection import names_of_layers, weights_of
 from nybble._quantize.smoothing import best_scales, find_fold
 from nybble._quantize.stages import Block, Call, Chain, Enough, Tensors, as_chain, watching
 
@@ -48,20 +50,20 @@ class Calibration:
             for name, p in model.named_parameters()
             if uses[p] == 1 and (foldable is None or name in foldable)
         }
-        self._outcome = Outcome()
+        self._outcome, self._maxima = Outcome(), SharedMaxima(recipes)
 
     @torch.no_grad()
     def run(self, samples: list[Call]) -> Outcome:
         shared = {names[0] for names in names_of_layers(self._model).values() if len(names) > 1}
         device = None if self._device is None else torch.device(self._device)
         for name, module in self._model.named_modules():
+            if not isinstance(module, nn.ModuleList | nn.Sequential):
+                continue
             inside = {
                 layer for layer in self._waiting() if f".{layer}".startswith(f".{name}." if name else ".")
-            }
-            if not isinstance(module, nn.ModuleList | nn.Sequential) or not inside - shared:
-                continue
-            if chain := as_chain(self._model, name, samples, device):
-                self._run_chain(chain, inside - shared)
+            } - shared
+            if inside and (chain := as_chain(self._model, name, samples, device)):
+                self._run_chain(chain, inside)
 
         def run_all() -> None:
             for args, kwargs in samples:
@@ -174,7 +176,9 @@ class Calibration:
         folds = {}
         for group in groups:
             recipe = self._recipes[group[0]]
-            if recipe.format.endswith("fp4") and not recipe.rotations:  # Rotations have scales of their own.
+            if (
+                _core.Format(recipe.format).element_bits == 4 and not recipe.rotations
+            ):  # Rotations have scales of their own.
                 earlier = list(filter(may_change, order[: order.index(group[0])]))
                 if fold := find_fold(group, earlier, tensors, block.modules, partial(results_of, group)):
                     folds[group[0]] = fold, Moments()
@@ -240,17 +244,18 @@ class Calibration:
                 self._round_experts(group[0], routed, tensors, rounded)
 
     def _round_linears(self, group: Group, moments: Moments, tensors: Tensors, rounded: Tensors) -> None:
+        def current(key: str) -> Tensor:
+            return tensors.get(key, self._model.get_parameter(key))
+
         self._outcome.uncalibrated += () if moments else group
-        for names in fused_groups({name: self._recipes[name] for name in group}):
+        for names in rounded_together({name: self._recipes[name] for name in group}):
             own, recipe = (
                 [self._model.get_parameter(f"{name}.weight") for name in names],
                 self._recipes[names[0]],
             )
-            sources = [
-                tensors.get(f"{n}.weight", w).to(self._device) for n, w in zip(names, own, strict=True)
-            ]
+            sources = [current(f"{name}.weight").to(self._device) for name in names]
             with naming(names[0]):
-                results = round_together(sources, recipe, True, moments)
+                results = round_together(sources, recipe, True, moments, self._maxima.of(names, current))
                 for name, like, source, result in zip(names, own, sources, results, strict=True):
                     self._outcome.layers[name] = packed_linear(
                         name, like, source, result, recipe, moments.largest

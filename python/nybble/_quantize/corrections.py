@@ -7,10 +7,10 @@ data, H is the identity. Each returns its parts, and the matrix that they stand 
 import torch
 from torch import Tensor
 
-from nybble._ops.extras import Portable
+from nybble._ops.extras import Extras
 
 
-def sparse(error: Tensor, hessian: Tensor | None, channels: int) -> tuple[Portable, Tensor]:
+def sparse(error: Tensor, hessian: Tensor | None, channels: int) -> tuple[Extras, Tensor]:
     """Channels are taken one by one: each time, the one that explains most of what is left."""
     if hessian is None:
         indices = error.square().sum(0).topk(channels).indices.sort().values
@@ -35,7 +35,7 @@ def sparse(error: Tensor, hessian: Tensor | None, channels: int) -> tuple[Portab
     return parts, torch.zeros_like(error).index_copy_(1, indices, weight.float())
 
 
-def low_rank(error: Tensor, hessian: Tensor | None, rank: int) -> tuple[Portable, Tensor]:
+def low_rank(error: Tensor, hessian: Tensor | None, rank: int) -> tuple[Extras, Tensor]:
     """The outputs that suffer most, by subspace iteration."""
     weighted = error.double() if hessian is None else error.double() @ torch.linalg.cholesky(hessian)
     width, generator = min(2 * rank + 8, *error.shape), torch.Generator().manual_seed(0)

@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 
 from nybble import _core
-from nybble._ops import weight as _ops
 
 _PANEL = 128
 
@@ -15,7 +14,7 @@ class Feedback:
     def __init__(self, hessian: Tensor, format: str) -> None:
         # The columns with the largest inputs go first, while most others can still answer for them. A block
         # stays together, so that its scale is chosen when its turn comes.
-        block = _core.block_size(format)
+        block = _core.Format(format).block_size
         sizes, within = hessian.diagonal().view(-1, block).sort(descending=True, stable=True)
         blocks = sizes[:, 0].argsort(descending=True, stable=True)
         self._order, self._format = (blocks[:, None] * block + within[blocks]).flatten(), format
@@ -30,12 +29,11 @@ class Feedback:
         """What a squared error in each column costs, after feedback."""
         return self._factor.diagonal().pow(-2)[self._order.argsort()]
 
-    def round(self, target: Tensor, tensor_max: float) -> _ops.Weight:
-        shape = self._format, len(target), target.shape[1]
-        weight, values = _ops.quantize(target, shape, tensor_max), target[:, self._order]
-        for first in range(0, shape[2], _PANEL):
+    def round(self, target: Tensor, tensor_max: float) -> _core.Weight:
+        weight, values = _core.quantize(target, self._format, tensor_max), target[:, self._order]
+        for first in range(0, target.shape[1], _PANEL):
             now, later = slice(first, first + _PANEL), slice(first + _PANEL, None)
             panel, factor = values[:, now].contiguous(), self._factor[now, now].contiguous()
-            _core.round_with_feedback(panel, factor, self._order[now].int(), shape, weight.arrays)
+            _core.round_with_feedback(panel, factor, self._order[now].int(), weight)
             values[:, later].addmm_(panel, self._factor[now, later], alpha=-1)
         return weight

@@ -7,20 +7,19 @@ import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._quantize import s2_pro as _s2_pro
-from nybble._quantize import samples as _samples
+from nybble._base.errors import naming
+from nybble._base.modules import is_transformers_model
+from nybble._base.slabs import slabs
+from nybble._core import Error, PackedWeight, Recipe
+from nybble._layers.dense_experts import holds_experts
+from nybble._layers.linear import Linear
+from nybble._quantize import s2_pro, samples
 from nybble._quantize.budget import PASSES, spend
 from nybble._quantize.calibration import Calibration
-from nybble._core import Error
-from nybble._layers.dense_experts import holds_experts
-from nybble._base.errors import naming
-from nybble._layers.linear import Linear
+from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.packing import ExpertsPacker, Outcome, Packed, packed_without_data
-from nybble._quantize.selection import Policy, Recipe, fused_groups, is_transformers_model, names_of_layers, select, weights_of
 from nybble._quantize.report import LayerReport, Report
-from nybble._base.slabs import slabs
-
-__all__ = ["LayerReport", "Report", "quantize_"]
+from nybble._quantize.selection import Policy, names_of_layers, select, weights_of
 
 _METHODS = ("rtn", "search", "calibrated")
 
@@ -34,15 +33,15 @@ def quantize_(
     method: str = "search",
     policy: Policy = None,
     activations: str | None = None,
-    calibration: _samples.Samples = None,
+    calibration: samples.Samples = None,
     device: torch.device | str | None = None,
-    scaling_report: _s2_pro.File = None,
-    learned_rounding: _s2_pro.File = None,
+    scaling_report: s2_pro.File = None,
+    learned_rounding: s2_pro.File = None,
 ) -> Report:
     """Replaces `model`'s `torch.nn.Linear` layers and stacked experts with packed ones, one at a time.
 
     `ignore` holds shell patterns of module names. `policy` is a preset, a file or a list of rules; `format`
-    and `activations` serve the rules that give none. `calibration` is a text or a list of the model's
+    and `activations` serve the rules that give none. `calibration` is a text, a file or a list of the model's
     inputs, and by default a text that it samples. The work is done on `device`, or where each weight is. If
     a weight cannot be quantised, nothing is changed.
     """
@@ -52,13 +51,21 @@ def quantize_(
         raise Error("expected a module that contains experts, found them alone: use Experts.from_float")
     if method not in _METHODS:
         raise Error(f"expected a method out of {', '.join(_METHODS)}; found {method!r}")
-    _core.block_size(format)  # An empty name would mean "keep".
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-    recipes, skipped, budget = select(model, policy, Recipe(format, activations or ""), patterns)
+    recipes, skipped, budget = select(model, policy, Recipe(format, activations or None), patterns)
     if not recipes:
         raise Error(f"expected torch.nn.Linear layers to quantise, found none\n{Report([], skipped)}")
     for name in recipes:
         check_values(name, model.get_submodule(name))
+    for name, parameter in model.named_parameters():
+        if (
+            not parameter.is_meta
+            and parameter.numel()
+            and parameter.is_floating_point()
+            and parameter.itemsize > 1
+            and parameter.max().isnan()
+        ):
+            raise Error(f"{name}: expected numbers, found NaN")
 
     place, outcome = None if device is None else str(device), Outcome()
     if method == "calibrated" or budget:
@@ -70,11 +77,11 @@ def quantize_(
     elif calibration is not None:
         raise Error(f'expected method="calibrated" or a budget to go with `calibration`, found {method!r}')
     elif scaling_report or learned_rounding:
-        outcome = _s2_pro.apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
+        outcome = s2_pro.apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
 
     layers = _install(model, recipes, outcome, method != "rtn", place)
     if layers and is_transformers_model(model):
-        from nybble._hf.load import mark_as_packed
+        from nybble._hf.quantizer import mark_as_packed
 
         mark_as_packed(model)
     return Report(layers, skipped, outcome.notes, outcome.uncalibrated)
@@ -85,21 +92,23 @@ def measure(
     recipes: dict[str, Recipe],
     method: str,
     budget: float,
-    samples: _samples.Samples,
+    given: samples.Samples,
     tokens: int,
     device: str | None,
     foldable: set[str] | None = None,
 ) -> tuple[dict[str, Recipe], Outcome]:
     """All that runs the model: spends the budget, and calibrates. The model stays as it is."""
-    with _samples.evaluating(model):
-        wanted = _samples.enough_tokens(model, recipes) if method == "calibrated" else PASSES * 512
-        inputs = _samples.inputs_for(model, samples, tokens or wanted, recipes)
+    with samples.evaluating(model):
+        wanted = samples.enough_tokens(model, recipes) if method == "calibrated" else PASSES * 512
+        notes: list[str] = []
+        inputs, outcome = samples.inputs_for(model, given, tokens or wanted, recipes, notes), Outcome()
         if budget:
-            recipes = spend(model, recipes, budget, _samples.as_calls(model, inputs, batch_tokens=1))
-        if method != "calibrated":
-            return recipes, Outcome()
-        chosen = {name: recipe for name, recipe in recipes.items() if recipe.format}
-        return recipes, Calibration(model, chosen, device, foldable).run(_samples.as_calls(model, inputs))
+            recipes = spend(model, recipes, budget, samples.as_calls(model, inputs, batch_tokens=1))
+        if method == "calibrated":
+            chosen = {name: recipe for name, recipe in recipes.items() if recipe.format}
+            outcome = Calibration(model, chosen, device, foldable).run(samples.as_calls(model, inputs))
+        outcome.notes += notes
+        return recipes, outcome
 
 
 def _parameter(model: nn.Module, name: str) -> Tensor:
@@ -114,7 +123,7 @@ def check_values(name: str, module: nn.Module) -> None:
         with naming(f"{name}.{leaf}"):
             if weight.is_meta:
                 raise Error("expected a weight with values, found one on the meta device")
-            _core.max_abs(weight.detach().contiguous())
+            _core.max_abs(weight)
 
 
 def _install(
@@ -124,31 +133,40 @@ def _install(
     ready = outcome.layers
     aliases = {names[0]: names for names in names_of_layers(model).values()}
     linears = {n: r for n, r in recipes.items() if isinstance(model.get_submodule(n), nn.Linear)}
-    groups = fused_groups({name: recipe for name, recipe in linears.items() if name not in ready})
-    partners = {name: group if search else [name] for group in groups for name in group}
+    groups = rounded_together({name: recipe for name, recipe in linears.items() if name not in ready})
+    partners, maxima = {name: group for group in groups for name in group}, SharedMaxima(linears)
 
     def request(name: str) -> tuple[int, torch.device]:
         weight = model.get_parameter(f"{name}.weight")
-        return _core.packed_bytes((linears[name].format, len(weight), weight.shape[1])), weight.device
+        return _core.WeightShape(linears[name].format, *weight.shape).packed_bytes, weight.device
 
     def packed(name: str) -> Packed:
         if name not in ready and name not in linears:
             return ExpertsPacker(name, model.get_submodule(name), recipes[name], search, device).pack()
         if name not in ready:
             ready.update(
-                packed_without_data(partners[name], model.get_parameter, recipes[name], search, device)
+                packed_without_data(
+                    partners[name], model.get_parameter, recipes[name], search, device, maxima
+                )
             )
         return ready.pop(name)
 
+    # These can still be refused, and need their partners' old weights, so they come before any change to the
+    # model.
+    for group in groups:
+        if len(maxima.partners(group[0])) > len(group):
+            ready.update(
+                packed_without_data(group, model.get_parameter, recipes[group[0]], search, device, maxima)
+            )
     memory, reports = slabs([request(name) for name in linears]), []
     for name, value in outcome.changed.items():
         model.get_parameter(name).data = value
     for name in recipes:
         (new, report), old = packed(name), model.get_submodule(name)
         if isinstance(new, Linear) and isinstance(old, nn.Linear):
-            new._packed = next(memory).copy_(new._packed)
-            if old.bias is not None:
-                new.bias = nn.Parameter(old.bias.detach().clone(), requires_grad=False)
+            own = new.packed
+            new.adopt(PackedWeight(own.shape, next(memory).copy_(own.data), own.spread))
+            new.copy_bias(old.bias)
         for alias in aliases[name]:
             model.set_submodule(alias, new.train(old.training))
         reports.append(report)

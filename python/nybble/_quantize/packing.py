@@ -4,22 +4,21 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._ops import weight as _ops
-from nybble._layers.dense_experts import DenseExperts
 from nybble._base.errors import naming
+from nybble._core import Fidelity, Recipe, StoredActivations
+from nybble._layers.dense_experts import DenseExperts
 from nybble._layers.experts import Experts
-from nybble._ops.gating import gated
+from nybble._layers.input_mode import InputMode, as_tuple
 from nybble._layers.linear import Linear
+from nybble._ops.gating import gated
+from nybble._ops.weight import moved
+from nybble._quantize.merged import SharedMaxima
 from nybble._quantize.moments import Moments
-from nybble._quantize.selection import Recipe
-from nybble._quantize.report import Fidelity, LayerReport
+from nybble._quantize.report import LayerReport
 from nybble._quantize.rounding import Rounded, round_together
-
-_LARGEST_INPUT = {"nvfp4": 6 * 448, "fp8_tensor": 448}  # In units of the tensor scale.
 
 
 class Packed(NamedTuple):
@@ -37,12 +36,19 @@ class Outcome:
     notes: list[str] = field(default_factory=list)
 
 
-def _stored_activations(recipe: Recipe, largest_input: float) -> "_core._StoredActivations":
-    """Where nobody has chosen a mode, a checkpoint gets the one that its format is published with."""
-    mode = _ops.stored_mode(recipe.activations)
-    if largest_input > 2.0**-100 and (limit := _LARGEST_INPUT.get(mode or recipe.format)):
-        return mode or recipe.format, largest_input / limit, False, recipe.exact_tokens
-    return mode or "auto", None, False, recipe.exact_tokens
+def _input_mode(recipe: Recipe, largest_inputs: Sequence[float]) -> InputMode:
+    """From the largest input of each matrix, or zero where that is not known.
+
+    Only a mode that somebody chose is stored.
+    """
+    mode = recipe.activations or "auto"
+    limit = _core.scaled_range(mode)
+    scales = [largest / limit if limit and largest > 2.0**-100 else None for largest in largest_inputs]
+    return InputMode(
+        mode,
+        recipe.exact_tokens,
+        [as_tuple(StoredActivations(mode, scale, False, recipe.exact_tokens)) for scale in scales],
+    )
 
 
 def packed_linear(
@@ -50,28 +56,34 @@ def packed_linear(
 ) -> Packed:
     """`like` is the model's weight, and `source` the same with any channel scales."""
     rows, cols = like.shape
-    layer = Linear(cols, rows, False, format=recipe.format, device="meta", dtype=like.dtype)
     transformed = recipe.hadamard or recipe.rotations  # The input was measured before the transform.
-    layer._stored_activations = stored = _stored_activations(recipe, 0 if transformed else largest_input)
-    layer._set_activations(recipe.activations or "auto", stored[1] or 0.0, recipe.exact_tokens)
-    layer._set_packed(*_ops.pack(rounded.weight.to(like.device), layer._shape))
-    layer._set_extras(rounded.extras)
+    mode = _input_mode(recipe, [0 if transformed else largest_input])
+    layer = Linear.from_weight(moved(rounded.weight, like.device), like.dtype, mode, rounded.extras)
     fidelity = Fidelity()
-    fidelity.add(rounded.dense, source)
+    fidelity.add(rounded.dense, source.to(rounded.dense.device))
     held = sum(buffer.nbytes for buffer in layer.buffers())
     sizes = like.nbytes, held, like.numel(), recipe.stored_bytes(rows, cols)
-    return Packed(layer, LayerReport(name, recipe.format, *sizes, *fidelity.figures()))
+    return Packed(
+        layer, LayerReport(name, recipe.format, *sizes, fidelity.relative_error, fidelity.probe_cosine)
+    )
 
 
 def packed_without_data(
-    names: Sequence[str], weight_of: Callable[[str], Tensor], recipe: Recipe, search: bool, device: str | None
+    names: Sequence[str],
+    weight_of: Callable[[str], Tensor],
+    recipe: Recipe,
+    search: bool,
+    device: str | None,
+    maxima: SharedMaxima,
 ) -> dict[str, Packed]:
-    """Linear layers that share a tensor scale if they can."""
+    """For linear layers that are merged, and have one recipe."""
     weights = [weight_of(f"{name}.weight").detach() for name in names]
     if len({(weight.shape[1], weight.device) for weight in weights}) > 1:
-        return {n: packed_without_data([n], weight_of, recipe, search, device)[n] for n in names}
+        return {n: packed_without_data([n], weight_of, recipe, search, device, maxima)[n] for n in names}
     with naming(" and ".join(f"{name}.weight" for name in names)):
-        rounded = round_together([weight.to(device) for weight in weights], recipe, search)
+        rounded = round_together(
+            [weight.to(device) for weight in weights], recipe, search, None, maxima.of(names, weight_of)
+        )
         return {n: packed_linear(n, w, w, r, recipe) for n, w, r in zip(names, weights, rounded, strict=True)}
 
 
@@ -103,31 +115,34 @@ class ExpertsPacker:
             inner,
             format=recipe.format,
             gating=dense.gating,
-            activations=recipe.activations or "auto",
-            exact_tokens=recipe.exact_tokens,
             device="meta",
         )
-        experts._stored_transposed, experts._stored_interleaved = dense.transposed, dense.interleaved
-        experts._allocate(dense.weights[0].device, dense.biases)
+        experts.layout = dense.layout
+        experts.allocate(dense.weights[0].device, dense.biases)
         fidelity, largest_inputs = Fidelity(), []
         for expert in range(count):
             sources = [stack[expert].detach().to(self._device) for stack in dense.weights]
             with naming(f"{self._name}: expert {expert}"):
                 rounded, largest = self._round(expert, sources, routed)
-            experts._put(expert, [part.weight for part in rounded])
+            experts.put(expert, [part.weight for part in rounded])
             largest_inputs.append(largest)
             for role, part in enumerate(rounded):
                 fidelity.add(part.dense, sources[role])
                 if into:
                     into[role][expert] = part.dense
-        self._set_input_scales(experts, largest_inputs)
+        # An expert that saw nothing takes the largest of the others' inputs.
+        first, second = ([value or max(side) for value in side] for side in zip(*largest_inputs, strict=True))
+        experts.set_input_mode(_input_mode(recipe, first + first + second))
         sizes = (
             sum(stack.nbytes for stack in dense.weights),
-            sum(stack._packed.nbytes for stack in experts._stacks),
+            sum(stack.data.nbytes for stack in experts.stacks),
             3 * count * inner * hidden,
             count * (2 * recipe.stored_bytes(inner, hidden) + recipe.stored_bytes(hidden, inner)),
         )
-        return Packed(experts, LayerReport(self._name, recipe.format, *sizes, *fidelity.figures()))
+        return Packed(
+            experts,
+            LayerReport(self._name, recipe.format, *sizes, fidelity.relative_error, fidelity.probe_cosine),
+        )
 
     def _round(
         self, expert: int, sources: list[Tensor], routed: Routed | None
@@ -153,17 +168,3 @@ class ExpertsPacker:
         if routed and not (first and second):
             self.uncalibrated.append(f"{self._name}.{expert}")
         return rounded + round_together(sources[2:], self._recipe, self._search, second), largest
-
-    def _set_input_scales(self, experts: Experts, largest_inputs: list[list[float]]) -> None:
-        """An expert that saw nothing takes the largest of the others' scales."""
-        first, second = (
-            [_stored_activations(self._recipe, value or max(side)) for value in side]
-            for side in zip(*largest_inputs, strict=True)
-        )
-        if any(scale is None for _, scale, _, _ in first + second):
-            return
-        experts._stored_activations = [first, first, second]
-        if experts.activations in _LARGEST_INPUT:
-            scales = [[scale for _, scale, _, _ in side] for side in (first, second)]
-            device = experts.down_proj._packed.device
-            experts._input_scales = torch.tensor(scales, dtype=torch.float32, device=device).view(torch.int32)

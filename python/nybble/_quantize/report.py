@@ -3,16 +3,14 @@
 import json
 import os
 from dataclasses import dataclass, field
-from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from nybble import _core
+from nybble._base.modules import pickled
 
 
+@pickled
 @dataclass(frozen=True)
 class LayerReport:
     name: str
@@ -25,12 +23,12 @@ class LayerReport:
     probe_cosine: float = 1.0  # Between the outputs, for seeded inputs of 1 and -1.
     changed_weights: int | None = None  # By one of S2-Pro's files.
 
-    @property
-    def _fields(self) -> "_core._Report":
+    def as_value(self) -> _core.LayerReport:
         figures = self.relative_error, self.probe_cosine, self.changed_weights
-        return self.name, self.format, self.weights, self.stored_bytes, *figures
+        return _core.LayerReport(self.name, self.format, self.weights, self.stored_bytes, *figures)
 
 
+@pickled
 @dataclass(frozen=True)
 class Report:
     layers: list[LayerReport] = field(default_factory=list)
@@ -45,14 +43,17 @@ class Report:
         kept: dict[str, list[str]] = {}
         for name, reason in self.skipped.items():
             kept.setdefault(reason, []).append(name)
-        described: dict[str, Any] = json.loads(_core.describe_reports([x._fields for x in self.layers], kept))
-        return described | {"notes": self._all_notes}
+        described: dict[str, Any] = json.loads(
+            _core.describe_reports([x.as_value() for x in self.layers], kept)
+        )
+        return described | {"notes": self.all_notes}
 
     def save(self, path: str | os.PathLike[str]) -> None:
+        _core.check_is_no_checkpoint_file(os.fspath(path))
         Path(path).write_text(json.dumps(self.as_dict(), indent=2) + "\n")
 
     @property
-    def _all_notes(self) -> list[str]:
+    def all_notes(self) -> list[str]:
         unseen = (
             f"calibration gave them no input, so they are rounded by search: {', '.join(self.uncalibrated)}"
         )
@@ -69,33 +70,4 @@ class Report:
             )
             lines.append(figures.format(**self.as_dict()["total"]))
         lines += [f"not quantised: {name} ({reason})" for name, reason in self.skipped.items()]
-        return "\n".join(lines + [f"note: {note}" for note in self._all_notes])
-
-
-@lru_cache(maxsize=8)
-def _probe(cols: int) -> Tensor:
-    return torch.frombuffer(_core.probe_input(cols), dtype=torch.float32).view(cols, -1)
-
-
-class Fidelity:
-    """Adds up over the matrices of a layer."""
-
-    def __init__(self) -> None:
-        self._sums: Any = 0
-
-    def add(self, found: Tensor, expected: Tensor) -> None:
-        probe = _probe(found.shape[1]).to(found.device)
-        for ours, source in zip(found.split(4096), expected.split(4096), strict=True):
-            theirs = source.to(ours)
-            a, b = (ours @ probe).double(), (theirs @ probe).double()
-            norms = [x.norm(dim=1).double().square() for x in (ours - theirs, theirs)]
-            self._sums += torch.stack([terms.sum() for terms in (*norms, a * b, a * a, b * b)])
-
-    def figures(self) -> tuple[float, float]:
-        """The relative error and the probe's cosine."""
-        error, whole, product, found, expected = self._sums.tolist()
-        if error == 0:
-            return 0.0, 1.0
-        return (error / whole) ** 0.5 if whole else 1.0, product / (
-            found * expected
-        ) ** 0.5 if product else 0.0
+        return "\n".join(map(_core.printable, lines + [f"note: {note}" for note in self.all_notes]))

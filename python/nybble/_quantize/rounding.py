@@ -7,20 +7,20 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from nybble._quantize import corrections as _corrections
-from nybble._ops import weight as _ops
-from nybble._quantize import transforms as _transforms
-from nybble._ops.extras import Portable
+from nybble import _core
+from nybble._core import Error, Recipe, Weight
+from nybble._ops.extras import Extras
+from nybble._ops.weight import dense, shared_maximum
+from nybble._quantize import corrections, transforms
 from nybble._quantize.feedback import Feedback
 from nybble._quantize.moments import Moments
-from nybble._quantize.selection import Recipe
 
 _CLIP_RUN = 128
 
 
 class Rounded(NamedTuple):
-    weight: _ops.Weight
-    extras: Portable
+    weight: Weight
+    extras: Extras
     dense: Tensor  # What the layer computes, in float32.
 
 
@@ -31,42 +31,64 @@ def clipped(weight: Tensor, ratio: float) -> Tensor:
     return runs.clamp(-limit, limit).flatten(1)[:, : weight.shape[1]]
 
 
+def _tensor_max(parts: Sequence[Tensor], format: str, agreed: float, headroom: float = 1) -> float:
+    own = shared_maximum(parts, format)
+    if 0 < agreed < own:
+        raise Error(
+            f"expected weights up to {agreed:.3g}, under the tensor scale that they share with layers that "
+            "engines fuse; "
+            f"found {own:.3g}. Give those layers the same rule"
+        )
+    return agreed or headroom * own
+
+
 def round_together(
-    weights: Sequence[Tensor], recipe: Recipe, search: bool, moments: Moments | None = None
+    weights: Sequence[Tensor],
+    recipe: Recipe,
+    search: bool,
+    moments: Moments | None = None,
+    agreed_max: float = 0,
 ) -> list[Rounded]:
-    """The weights share their input, and so a transform and a tensor scale."""
+    """The weights share their input, and so a transform and a tensor scale.
+
+    Other layers may have set that: see SharedMaxima.
+    """
     format = recipe.format
+
+    def one_by_one(parts: Sequence[Tensor]) -> list[Weight]:
+        largest = _tensor_max(parts, format, agreed_max)
+        return [_core.quantize(part, format, largest, search) for part in parts]
+
     if not moments and not recipe.has_options:
-        stored = _ops.quantize_together(weights, format, search)
-        return [Rounded(weight, {}, _ops.dense(weight, format)) for weight in stored]
+        return [Rounded(weight, {}, dense(weight)) for weight in one_by_one(weights)]
 
     heights, target = [len(weight) for weight in weights], torch.cat([weight.float() for weight in weights])
     hessian, target = (moments.hessian(), moments.target(target)) if moments else (None, target)
     values = target if recipe.clip == 1 else clipped(target, recipe.clip)
     transform = None
     if recipe.hadamard:
-        transform = _transforms.hadamard(recipe.hadamard, target.device)
+        transform = transforms.hadamard(recipe.hadamard, target.device)
     elif recipe.rotations:
-        transform = _transforms.learned_rotations(values, hessian, recipe.rotations, format)
+        transform = transforms.learned_rotations(values, hessian, recipe.rotations, format)
     parts = (transform.of_weight(values) if transform else values).split(heights)
     if hessian is None:
-        stored = _ops.quantize_together(parts, format, search)
+        stored = one_by_one(parts)
     else:
         feedback = Feedback(transform.of_hessian(hessian) if transform else hessian, format)
-        largest = 2 * _ops.shared_maximum(parts, format)  # Feedback and the search both need room above.
+        largest = _tensor_max(parts, format, agreed_max, 2)  # Feedback and the search both need room above.
         stored = [feedback.round(part, largest) for part in parts]
 
     results = []
     for weight, wanted in zip(stored, target.split(heights), strict=True):
-        dense, extras = _ops.dense(weight, format), {}
+        computed, extras = dense(weight), {}
         if transform:
-            dense, extras = transform.undone(dense), dict(transform.extras)
+            computed, extras = transform.undone(computed), dict(transform.extras)
         for fit, size in (
-            (_corrections.sparse, recipe.sparse_channels),
-            (_corrections.low_rank, recipe.low_rank),
+            (corrections.sparse, recipe.sparse_channels),
+            (corrections.low_rank, recipe.low_rank),
         ):
             if size:
-                terms, correction = fit(wanted - dense, hessian, size)
-                dense, extras = dense + correction, extras | terms
-        results.append(Rounded(weight, extras, dense))
+                terms, correction = fit(wanted - computed, hessian, size)
+                computed, extras = computed + correction, extras | terms
+        results.append(Rounded(weight, extras, computed))
     return results

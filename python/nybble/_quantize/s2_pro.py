@@ -10,12 +10,11 @@ import torch
 from torch import Tensor
 
 from nybble import _core
-from nybble._ops import weight as _ops
-from nybble._quantize import transforms as _transforms
-from nybble._core import Error
 from nybble._base.errors import naming
+from nybble._core import Error, Recipe, Weight
+from nybble._ops.weight import dense, with_codes
+from nybble._quantize import transforms
 from nybble._quantize.packing import Outcome, Packed, packed_linear
-from nybble._quantize.selection import Recipe
 from nybble._quantize.rounding import Rounded, clipped
 from nybble._quantize.s2_scaling import Scaling, ScalingReport, tensors_in
 
@@ -25,19 +24,13 @@ _LEARNED_PARTS = ("qdata", "block_scale", "tensor_scale")
 File = str | os.PathLike[str] | None
 
 
-def _by_their_rule(source: Tensor, tensor_scale: float = 0) -> _ops.Weight:
-    weight = _ops.empty_weight(("nvfp4", len(source), source.shape[1]), "cpu")
-    _core.quantize_as_comfy(source.contiguous(), weight.arrays, tensor_scale)
-    return weight
-
-
-def _changed_weights(first: _ops.Weight, second: _ops.Weight) -> int:
+def _changed_weights(first: Weight, second: Weight) -> int:
     """Those whose codes differ, but for the sign of zero."""
     a, b = (torch.stack([weight.codes & 15, weight.codes >> 4]) for weight in (first, second))
     return int(((a != b) & ((a | b) != 8)).sum())
 
 
-def _with_learned_codes(weight: _ops.Weight, learned: dict[str, Tensor]) -> _ops.Weight:
+def _with_learned_codes(weight: Weight, learned: dict[str, Tensor]) -> Weight:
     """The file has the high nibble first, and its block scales in tiles of 128 x 4."""
     if missing := [part for part in _LEARNED_PARTS if part not in learned]:
         raise Error(f"expected its {missing[0]}, found none")
@@ -62,7 +55,7 @@ def _with_learned_codes(weight: _ops.Weight, learned: dict[str, Tensor]) -> _ops
     tiles = block_scales.view(torch.uint8).view(height // 128, width // 4, 32, 4, 4).permute(0, 3, 2, 1, 4)
     if differing := int((tiles.reshape(height, width)[:rows, :blocks] != weight.block_scales).sum()):
         raise Error(f"expected the layer's own block_scale, found {differing} of {rows * blocks} that differ")
-    return weight._replace(codes=codes << 4 | codes >> 4)
+    return with_codes(weight, codes << 4 | codes >> 4)
 
 
 def _packed(
@@ -71,27 +64,25 @@ def _packed(
     if recipe.has_options:
         raise Error("expected its options from S2-Pro's files, found some in its rule too")
     source, transform, extras = like.detach().cpu(), None, {}
-    weight = before = _by_their_rule(source)
+    weight = before = _core.quantize_as_comfy(source)
     if scaling:
         part = name.rpartition(".")[2]
         source = source.float() * scaling.scales
         values, extras = clipped(source, scaling.clip), dict(scaling.corrections[part])
         if scaling.hadamard:
-            transform = _transforms.hadamard(scaling.hadamard, values.device)
+            transform = transforms.hadamard(scaling.hadamard, values.device)
             values, extras = transform.of_weight(values), extras | transform.extras
-        weight = _by_their_rule(values.bfloat16(), scaling.tensor_scales[part])
+        weight = _core.quantize_as_comfy(values.bfloat16(), scaling.tensor_scales[part])
     if learned is not None:
         before, weight = weight, _with_learned_codes(weight, learned)
 
-    dense = _ops.dense(weight, "nvfp4")
-    dense = transform.undone(dense) if transform else dense
-    if "low_rank_up" in extras:
-        dense += extras["low_rank_up"].float() @ extras["low_rank_down"].float()
-        recipe = recipe._replace(low_rank=len(extras["low_rank_down"]))
-    if "sparse_weight" in extras:
-        dense.index_add_(1, extras["sparse_indices"], extras["sparse_weight"].float())
-        recipe = recipe._replace(sparse_channels=len(extras["sparse_indices"]))
-    module, report = packed_linear(name, like, source, Rounded(weight, extras, dense), recipe)
+    computed = transform.undone(dense(weight)) if transform else dense(weight)
+    if rank := len(extras.get("low_rank_down", ())):
+        computed += extras["low_rank_up"].float() @ extras["low_rank_down"].float()
+    if channels := len(extras.get("sparse_indices", ())):
+        computed.index_add_(1, extras["sparse_indices"], extras["sparse_weight"].float())
+    recipe = Recipe(recipe.format, recipe.activations, recipe.exact_tokens, rank, channels)
+    module, report = packed_linear(name, like, source, Rounded(weight, extras, computed), recipe)
     return Packed(module, replace(report, changed_weights=_changed_weights(before, weight)))
 
 

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 
 from nybble import _core
-from nybble._core import Error
-from nybble._files.dtypes import torch_dtype
 from nybble._base.errors import naming
-from nybble._ops.extras import Portable
+from nybble._core import Error
+from nybble._ops.extras import Extras
 
 _STATISTICS: dict[str, Callable[[Tensor], Tensor]] = {  # Of magnitudes, [samples, channels].
     "absmax": lambda x: x.amax(0),
@@ -67,12 +66,7 @@ def _located(name: str, beside: Path) -> Path:
 
 
 def tensors_in(path: Path) -> dict[str, Tensor]:
-    tensors = {}
-    for stored in _core.tensors_in(str(path)):
-        dtype = torch.float8_e4m3fn if stored.dtype == "F8_E4M3" else torch_dtype(stored)
-        tensors[stored.name] = torch.empty(stored.shape, dtype=dtype, device="cpu")
-        stored.read_into(tensors[stored.name])
-    return tensors
+    return {stored.name: stored.read() for stored in _core.tensors_in(str(path))}
 
 
 class Scaling(NamedTuple):
@@ -82,7 +76,7 @@ class Scaling(NamedTuple):
     clip: float
     hadamard: int
     tensor_scales: dict[str, float]
-    corrections: dict[str, Portable]
+    corrections: dict[str, Extras]
 
 
 class ScalingReport:
@@ -190,7 +184,7 @@ class ScalingReport:
     def _tensors(self) -> dict[str, Tensor]:
         return tensors_in(_located(_field(self._report, "correction_tensors", str), self._path))
 
-    def _corrections(self, result: Any, part: str, rows: int, cols: int) -> Portable:
+    def _corrections(self, result: Any, part: str, rows: int, cols: int) -> Extras:
         def tensor(key: str, *shape: int) -> Tensor:
             found, floats = self._tensors.get(key), len(shape) == 2
             if found is None or found.shape != shape or found.is_floating_point() != floats:

@@ -1,6 +1,7 @@
 """The inputs on which calibration and budgets run a model."""
 
 import copy
+import os
 import warnings
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -11,13 +12,14 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
-from nybble._measure import texts as _texts
+from nybble._base.modules import is_transformers_model
 from nybble._core import Error
-from nybble._layers.linear import Linear
-from nybble._quantize.selection import is_transformers_model, weights_of
+from nybble._layers.linear import Linear, why_not_plain_linear
+from nybble._measure import texts
+from nybble._quantize.selection import weights_of
 from nybble._quantize.stages import Call
 
-Samples = str | Iterable[Any] | None
+Samples = str | os.PathLike[str] | Iterable[Any] | None
 
 _CONTEXT, _BATCH_TOKENS, _SEED = 512, 2048, 0
 _MOST_WIDENED = 1 << 30  # Parameters.
@@ -38,7 +40,7 @@ def quick_copy(model: nn.Module, in_fp8: Iterable[nn.Module] = ()) -> nn.Module:
     """For the CPU, where float32 is often much faster than 16 bits, and packed weights faster still."""
     if not all(parameter.is_cpu for parameter in model.parameters()):
         return model
-    packed = [layer for layer in in_fp8 if type(layer) is nn.Linear]
+    packed = [layer for layer in in_fp8 if type(layer) is nn.Linear and not why_not_plain_linear(layer)]
     rest = {p for module in set(model.modules()).difference(packed) for p in module.parameters(False)}
     if sum(p.numel() for p in rest) > _MOST_WIDENED:
         return model
@@ -53,30 +55,39 @@ def enough_tokens(model: nn.Module, names: Iterable[str]) -> int:
     return min(max(10 * max(widths), 1 << 14), 1 << 18)
 
 
-def tokenizer_of(model: Any) -> Any:
-    import transformers
+def _names_a_file(text: str) -> bool:
+    """One short word is no text to calibrate on, so it is taken for a path even if there is no such file."""
+    return (
+        len(text) < 4096
+        and "\n" not in text
+        and (os.path.isfile(text) or (len(text) < 256 and len(text.split()) == 1))
+    )
 
-    try:
-        tokenizer = (
-            transformers.AutoTokenizer.from_pretrained(model.name_or_path) if model.name_or_path else None
-        )
-    except (OSError, ValueError):
-        tokenizer = None
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Error(f"{model.name_or_path or 'the model'}: expected a tokenizer for the text, found none")
-    return tokenizer
+
+def _windows_of(model: Any, given: str | os.PathLike[str], tokens: int, notes: list[str]) -> list[Tensor]:
+    from nybble._hf.folder import tokenizer_of
+
+    if isinstance(given, str) and not _names_a_file(given):
+        name, windows = "the text", texts.from_text(given, tokenizer_of(model), tokens, context_of(model))
+    else:
+        name = os.path.expanduser(given)
+        windows = texts.from_file(name, tokenizer_of(model), tokens, context_of(model))
+    if (found := sum(map(len, windows))) < tokens:
+        notes.append(f"{name} has only {found} tokens of the {tokens} that are wanted")
+    return windows
 
 
 def context_of(model: Any) -> int:
     return min(getattr(model.config.get_text_config(), "max_position_embeddings", None) or _CONTEXT, _CONTEXT)
 
 
-def inputs_for(model: Any, given: Samples, tokens: int, names: Iterable[str] = ()) -> list[Any]:
-    """A text is cut into windows of so many `tokens` in all. With nothing given, the model samples them.
+def inputs_for(model: Any, given: Samples, tokens: int, names: Iterable[str], notes: list[str]) -> list[Any]:
+    """A text or a file is cut into windows of so many `tokens` in all. With nothing given, the model samples
+    them.
 
-    `names` are the layers that can run packed.
+    `names` are the layers that can run packed. A text that is too short is remarked on in `notes`.
     """
-    if given is not None and not isinstance(given, str):
+    if given is not None and not isinstance(given, str | os.PathLike):
         is_tokens = isinstance(given, Tensor) and not given.is_floating_point() and given.dim() == 2
         alone = isinstance(given, Mapping) or (isinstance(given, Tensor) and not is_tokens)
         if not (inputs := [given] if alone else list(given)):
@@ -87,13 +98,13 @@ def inputs_for(model: Any, given: Samples, tokens: int, names: Iterable[str] = (
     if not is_transformers_model(model):
         raise Error(f"expected a list of inputs for a {type(model).__name__}, which has no tokenizer")
     if given is not None:
-        return _texts.from_text(given, tokenizer_of(model), tokens, context_of(model))
+        return _windows_of(model, given, tokens, notes)
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise Error(f"expected a text to calibrate on, since a {type(model).__name__} cannot sample one")
     sampler = quick_copy(model, [*map(model.get_submodule, names), model.get_output_embeddings()])
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "generating with Transformers")
-        return _texts.sampled(sampler, model.config.get_text_config(), tokens, context_of(model), _SEED)
+        return texts.sampled(sampler, model.config.get_text_config(), tokens, context_of(model), _SEED)
 
 
 def as_calls(model: Any, inputs: list[Any], batch_tokens: int = _BATCH_TOKENS) -> list[Call]:

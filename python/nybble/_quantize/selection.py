@@ -1,50 +1,24 @@
-"""Which layers of a model get which recipe. The rules themselves are read by the library."""
+"""Which layers of a model get which recipe. The library decides; this describes the modules to it."""
 
 import json
 import os
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from torch import nn
+from torch import Tensor, nn
 
 from nybble import _core
-from nybble._core import Error
-from nybble._layers.dense_experts import DenseExperts, holds_experts
-from nybble._base.errors import naming
+from nybble._base.modules import is_transformers_model, why_not_replaceable
+from nybble._core import Error, Recipe
+from nybble._layers.dense_experts import holds_experts, why_not_plain_experts
 
 Policy = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
-
-
-class Recipe(NamedTuple):
-    format: str  # Empty keeps the layer.
-    activations: str = ""  # Empty if nobody has chosen.
-    exact_tokens: int = 0
-    clip: float = 1.0
-    hadamard: int = 0
-    rotations: int = 0
-    low_rank: int = 0
-    sparse_channels: int = 0
-
-    @property
-    def has_options(self) -> bool:
-        return self != Recipe(*self[:3])
-
-    def stored_bytes(self, rows: int, cols: int) -> int:
-        codes, scales = (height * width for height, width in _core.array_shapes((self.format, rows, cols)))
-        floats = {"fp8_block": scales, "fp8": rows, "fp8_tensor": 1, "nvfp4": 1}.get(self.format, 0)
-        rotations = (3 * self.rotations + 2) * cols if self.rotations else 0
-        corrections = 2 * self.low_rank * (rows + cols) + self.sparse_channels * (2 * rows + 8)
-        return codes + scales * (self.format != "fp8_block") + 4 * floats + rotations + corrections
 
 
 class Selection(NamedTuple):
     recipes: dict[str, Recipe]  # In the model's order. A shared layer stands under its first name.
     skipped: dict[str, str]
     budget: float
-
-
-def is_transformers_model(model: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
 
 
 def names_of_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
@@ -59,6 +33,30 @@ def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: w for name, w in module.named_parameters(recurse=False) if not name.endswith("bias")}
 
 
+def matrices_of(layer: nn.Module, weight: Tensor) -> Tensor:
+    """One of the layer's weights, as [matrices, outputs, inputs]."""
+    return (
+        weight[None] if weight.dim() == 2 else weight.mT if getattr(layer, "is_transposed", False) else weight
+    )
+
+
+def why_unsupported(model: nn.Module) -> dict[str, str]:
+    """For each layer, what keeps it from being replaced under any recipe, or nothing."""
+    names = names_of_layers(model)
+    elsewhere = {p for module in model.modules() if module not in names for p in module.parameters(False)}
+
+    def reason(module: nn.Module) -> str:
+        if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
+            return f"a {type(module).__name__}, which may do more than a Linear"
+        if not elsewhere.isdisjoint(weights_of(module).values()):
+            return "its weight is tied to another module's"
+        return why_not_replaceable(module) or (
+            "" if isinstance(module, nn.Linear) else why_not_plain_experts(module)
+        )
+
+    return {aliases[0]: reason(module) for module, aliases in names.items()}
+
+
 def _as_json(policy: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> str:
     def plain(value: Any) -> Any:
         if isinstance(value, Mapping):
@@ -70,58 +68,35 @@ def _as_json(policy: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> str:
     return json.dumps(policy if isinstance(policy, Mapping) else {"rules": policy}, default=plain)
 
 
+def _rules(policy: Policy, defaults: Recipe) -> _core.Policy:
+    if policy is None:
+        return _core.Policy(defaults)
+    if isinstance(policy, str | os.PathLike):
+        return _core.Policy.load(os.fspath(policy), defaults)
+    return _core.Policy.from_json(_as_json(policy), defaults)
+
+
 def select(model: nn.Module, policy: Policy, defaults: Recipe, ignore: list[str]) -> Selection:
-    names = names_of_layers(model)
-    elsewhere = {p for module in model.modules() if module not in names for p in module.parameters(False)}
-    for pattern in ignore:
-        if not any(_core.matches(pattern, name) for aliases in names.values() for name in aliases):
-            raise Error(f"no linear layer matches the pattern {pattern!r}")
-    by_name = is_transformers_model(model)
-    reserved = {first: _core.reason_to_keep(first) if by_name else "" for first, *_ in names.values()}
-    recipes, budget = _core.assign(
-        os.fspath(policy) if isinstance(policy, str | os.PathLike) else None,
-        None if isinstance(policy, str | os.PathLike | None) else _as_json(policy),
-        defaults,
-        [(name, bool(reason)) for name, reason in reserved.items()],
+    rules, reasons, goes_by_name = (
+        _rules(policy, defaults),
+        why_unsupported(model),
+        is_transformers_model(model),
     )
-
-    def reason_to_keep(module: nn.Module, aliases: list[str], recipe: Recipe | None) -> str:
-        if any(_core.matches(pattern, name) for pattern in ignore for name in aliases):
-            return "ignored by request"
-        if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
-            return f"a {type(module).__name__}, which may do more than a Linear"
-        if module._forward_hooks or module._forward_pre_hooks or "forward" in vars(module):
-            return "it has hooks, which a replacement would lose"
-        if recipe is None:
-            return reserved[aliases[0]] or "no rule of the policy matches it"
-        if not recipe.format:
-            return "kept by the policy"
-        if not elsewhere.isdisjoint(weights_of(module).values()):
-            return "its weight is tied to another module's"
-        try:
-            weights = [module.weight] if isinstance(module, nn.Linear) else DenseExperts(module).weights
-        except Error as error:
-            return str(error)
-        block = _core.block_size(recipe.format)
-        if any(weight.shape[-1] % block for weight in weights):
-            return f"its width is not a multiple of {block}"
-        with naming(aliases[0]):
-            _core.check_recipe(recipe, weights[0].shape[-2], weights[0].shape[-1], len(weights) > 1)
-        return ""
-
-    selection = Selection({}, {}, budget)
-    for (module, aliases), found in zip(names.items(), recipes, strict=True):
-        recipe = None if found is None else Recipe(*found)
-        if (reason := reason_to_keep(module, aliases, recipe)) or recipe is None:
-            selection.skipped[aliases[0]] = reason
-        else:
-            selection.recipes[aliases[0]] = recipe
-    return selection
-
-
-def fused_groups(recipes: Mapping[str, Recipe]) -> list[list[str]]:
-    """Layers that engines run as one product, as far as their recipes are equal."""
-    groups: dict[tuple[str, Recipe], list[str]] = {}
-    for name, recipe in recipes.items():
-        groups.setdefault((_core.fusion_key(name), recipe), []).append(name)
-    return list(groups.values())
+    candidates = []
+    for module, aliases in names_of_layers(model).items():
+        is_stack = not isinstance(module, nn.Linear)
+        rows, cols = (
+            matrices_of(module, module.get_parameter("down_proj")).shape[1:]
+            if is_stack
+            else (module.out_features, module.in_features)
+        )
+        stacking = _core.Stacking.apart if is_stack else _core.Stacking.none
+        candidates.append(
+            _core.Candidate(aliases, rows, cols, stacking, is_stack, goes_by_name, reasons[aliases[0]])
+        )
+    choices = dict(zip(reasons, _core.select_layers(candidates, rules, ignore), strict=True))
+    return Selection(
+        {name: choice.recipe for name, choice in choices.items() if not choice.why_kept},
+        {name: choice.why_kept for name, choice in choices.items() if choice.why_kept},
+        rules.budget,
+    )

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nybble._ops import weight as _ops
+from nybble._ops.weight import round_trip
 from nybble._quantize.stages import Tensors
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1, 1.25)
@@ -95,7 +95,7 @@ def best_scales(fold: Fold, tensors: Tensors, costs: Tensor, format: str) -> Ten
 
     def cost(scales: Tensor) -> float:
         scaled = sample * scales[fold.sources]
-        error = _ops.dense(_ops.quantize_together([scaled], format, True)[0], format) - scaled
+        error = round_trip(scaled, format, True) - scaled
         return float((error.square().sum(0) * costs / scales[fold.sources].square()).sum())
 
     return min((((logs - logs.mean()) * t).exp().clamp(1 / _LIMIT, _LIMIT) for t in _STRENGTHS), key=cost)

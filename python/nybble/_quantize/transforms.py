@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from nybble import _core
-from nybble._ops.extras import Portable
+from nybble._ops.extras import Extras
 
 _GROUP = 128
 _STEPS, _RATE, _SAMPLED_ROWS = 100, 0.05, 1024
@@ -23,7 +23,7 @@ class Transform(NamedTuple):
 
     scales: Tensor
     blocks: Tensor
-    extras: Portable
+    extras: Extras
 
     def of_weight(self, weight: Tensor) -> Tensor:
         return _by_block(weight / self.scales, self.blocks)
@@ -63,7 +63,7 @@ def learned_rotations(weight: Tensor, hessian: Tensor | None, layers: int, forma
     A block's rounding noise grows with the square of its largest weight. What that noise costs in a column
     is the part of its input that later columns cannot stand in for. Adam lowers the sum of their products.
     """
-    (rows, cols), device, block = weight.shape, weight.device, max(_core.block_size(format), 16)
+    (rows, cols), device, block = weight.shape, weight.device, max(_core.Format(format).block_size, 16)
     groups, generator = cols // _GROUP, torch.Generator().manual_seed(0)
     pairs = torch.rand(layers, groups, _GROUP, generator=generator, device="cpu").argsort().to(device)
     if hessian is None:

@@ -1,41 +1,43 @@
 """A stack of decoder blocks with its KV cache, run by one call into the library."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
 from functools import partial
-from itertools import groupby
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
 
 from nybble import _core
-from nybble._ops import weight as _ops
+from nybble._base.errors import refuse
+from nybble._base.modules import pickled
 from nybble._core import Error
-from nybble._layers.fused import Norm, never_compiled, projection, refuse_gradients
+from nybble._layers.fused import Norm, norm_value, projection
+from nybble._layers.linear import Linear
+from nybble._ops.dispatcher import as_rows, is_capturing, never_compiled, refuse_gradients
+from nybble._runtime import families
+from nybble._runtime.attention import PromptAttention
+from nybble._runtime.spec import Block
 
 _CALL_TOKENS = 8192  # Prompts share a call up to this many, which bounds the workspace.
-_BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN compiles.
 
 
-@dataclass(frozen=True, kw_only=True)
-class Block:
-    """h = x + out(attention(qkv(attention_norm(x)))), then h + down(SwiGLU of mlp_norm(h))."""
+def _block_value(block: Block, dtype: torch.dtype) -> _core.DecoderBlock:
+    part = partial(projection, dtype=dtype)
+    return _core.DecoderBlock(
+        attention_norm=_core.Norm(*block.attention_norm),
+        qkv=[part(layer) for layer in block.qkv],
+        query_norm=norm_value(block.query_norm),
+        key_norm=norm_value(block.key_norm),
+        out=part(block.out),
+        mlp_norm=_core.Norm(*block.mlp_norm),
+        gate=part(block.gate),
+        up=part(block.up),
+        down=part(block.down),
+        window=block.window,
+    )
 
-    attention_norm: Norm
-    qkv: Sequence[nn.Module]
-    out: nn.Module
-    mlp_norm: Norm
-    gate: nn.Module
-    up: nn.Module
-    down: nn.Module
-    query_norm: Norm | None = None
-    key_norm: Norm | None = None
-    window: int = 0
 
-
+@pickled
 class Decoder:
     """Runs `blocks` and then `norm` on hidden states, for `sequences` sequences at once.
 
@@ -65,25 +67,24 @@ class Decoder:
         cos, sin = (
             table.detach().to(like.device, torch.float32, copy=True).contiguous() for table in (cos, sin)
         )
-        self._attention = heads, kv_heads, head_dim, sequences, capacity, cos, sin, adjacent_pairs
+        self._blocks, self._norm, self._heads, self._rotary = (
+            list(blocks),
+            norm,
+            heads,
+            (cos, sin, adjacent_pairs),
+        )
         self._cache = like.new_empty(len(blocks), 2, sequences, kv_heads, capacity, head_dim)
         self._positions = like.new_zeros(sequences, dtype=torch.int32)
-        self._longest, self._norm, self._windows = 0, norm, [block.window for block in blocks]
-        part = partial(projection, dtype=like.dtype)
-        self._blocks: list[tuple[object, ...]] = [
-            (
-                *(b.attention_norm, [part(layer) for layer in b.qkv], b.query_norm, b.key_norm, part(b.out)),
-                *(b.mlp_norm, part(b.gate), part(b.up), part(b.down), b.window, *cache),
-            )
-            for b, cache in zip(blocks, self._cache, strict=True)
-        ]
+        self._capacity, self._longest = capacity, 0
+        self._packed = [layer for block in blocks for layer in block.layers if isinstance(layer, Linear)]
+        self._captured: set[_core.Decoder] = set()  # Graphs read the tensors that these hold.
+        self._build()
 
     @classmethod
     def from_model(cls, model: nn.Module, *, capacity: int, sequences: int = 1) -> Self:
         """For the blocks and the final norm of a Transformers Llama, Qwen2, Qwen3 or Mistral."""
-        from nybble._runtime.families import decoder_arguments
-
-        return cls(**decoder_arguments(model, capacity), sequences=sequences)
+        refuse(families.why_unsupported(model))
+        return cls(**families.spec_of(model, capacity), sequences=sequences)
 
     @never_compiled
     def prefill(self, prompts: Sequence[Tensor]) -> list[Tensor]:
@@ -91,7 +92,7 @@ class Decoder:
         refuse_gradients(*prompts)
         lengths, capacity = (
             [len(prompt) if prompt.dim() == 2 else 0 for prompt in prompts],
-            self._attention[4],
+            self._capacity,
         )
         if len(lengths) != len(self._positions) or not all(1 <= length <= capacity for length in lengths):
             raise Error(
@@ -114,20 +115,32 @@ class Decoder:
         refuse_gradients(x)
         if x.dim() != 2 or len(x) != len(self._positions):
             raise Error(f"expected an input of [{len(self._positions)}, width], found {list(x.shape)}")
-        if self._longest >= self._attention[4]:
+        if self._longest >= self._capacity:
             raise Error(f"expected room for another token, found a full cache of {self._longest}")
-        y = self._run(x, self._positions, None)
+        y, decoder = x.new_empty(x.shape), self._current()
+        decoder.step(as_rows(x), y, self._positions)
+        if is_capturing(x):
+            self._captured.add(decoder)
         self._positions += 1
         self._longest += 1
         return y
 
-    def _run(
-        self, x: Tensor, positions: Tensor, prompt: tuple[Tensor, Tensor, Callable[[int], Tensor]] | None
-    ) -> Tensor:
-        y = x.new_empty(x.shape)
-        arguments = _ops.as_rows(x), self._blocks, self._attention, y, positions, self._norm, prompt
-        _ops.with_workspace(_core.run_decoder, x, *arguments)
-        return y
+    def _revision(self) -> int:
+        return sum([layer.revision for layer in self._packed])
+
+    def _build(self) -> None:
+        blocks = [_block_value(block, self._cache.dtype) for block in self._blocks]
+        self._decoder = _core.Decoder(blocks, norm_value(self._norm), self._cache, self._heads, *self._rotary)
+        self._built_at = self._revision()
+
+    def _current(self) -> _core.Decoder:
+        """A state dict may have changed what the layers' kernels have to be."""
+        if self._built_at != self._revision():
+            self._build()
+        return self._decoder
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_decoder": None, "_built_at": -1, "_captured": set()}
 
     def _run_prompts(self, first: int, prompts: Sequence[Tensor]) -> Sequence[Tensor]:
         lengths = [len(prompt) for prompt in prompts]
@@ -135,33 +148,10 @@ class Decoder:
         arange = partial(torch.arange, dtype=torch.int32, device=x.device)
         positions = torch.cat([arange(length) for length in lengths])
         owners = torch.cat([positions.new_full((length,), first + i) for i, length in enumerate(lengths)])
-        heads, _, head_dim = self._attention[:3]
-        queries = x.new_empty(len(x), heads * head_dim)
-
-        # Neighbours of equal length attend as one batch.
-        runs, token = [], 0
-        for length, equal in groupby(lengths):
-            count = len(list(equal))
-            own = queries[token : token + count * length].view(count, length, heads, head_dim).transpose(1, 2)
-            runs.append((own, self._cache[:, :, first : first + count, :, :length]))
-            first, token = first + count, token + count * length
-
-        def attend(block: int) -> Tensor:
-            parts = [_attend(own, *cache[block], self._windows[block]) for own, cache in runs]  # type: ignore[call-arg]
-            return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
-
-        with sdpa_kernel(_BACKENDS), torch.autocast(x.device.type, enabled=False):
-            return torch.split(self._run(x, positions, (owners, queries, attend)), lengths)
-
-
-def _attend(queries: Tensor, keys: Tensor, values: Tensor, window: int) -> Tensor:
-    count, heads, length, _ = queries.shape
-    if 0 < window < length:
-        mask = queries.new_ones(length, length, dtype=torch.bool).tril_().triu_(1 - window)
-        keys, values = (
-            t.repeat_interleave(heads // t.shape[1], 1) for t in (keys, values)
-        )  # No fast kernel takes both.
-        out = scaled_dot_product_attention(queries, keys, values, mask)
-    else:
-        out = scaled_dot_product_attention(queries, keys, values, is_causal=True, enable_gqa=True)
-    return out.transpose(1, 2).reshape(count * length, -1)
+        y, attention = x.new_empty(x.shape), PromptAttention(self._cache[:, :, first:], lengths, self._heads)
+        run = _core.PromptRun(self._current(), as_rows(x), y, positions, owners, attention.queries)
+        with attention.settings():
+            for index, block in enumerate(self._blocks):
+                run.begin_block()
+                run.end_block(attention.of_block(index, block.window))
+        return torch.split(y, lengths)

@@ -5,20 +5,29 @@ from typing import Any
 import torch
 from torch import nn
 
-from nybble._core import Error
-from nybble._runtime.decoder import Block
-from nybble._layers.fused import Norm
+from nybble._base.modules import has_hooks
+from nybble._layers.fused import Norm, why_not_fusable
 from nybble._layers.linear import Linear
+from nybble._runtime.spec import Block, ModelSpec
 
 _FAMILIES = ("Llama", "Qwen2", "Qwen3", "Mistral")
 _OWN_MODULES = ("ForCausalLM", "Model", "DecoderLayer", "Attention", "MLP", "RMSNorm", "RotaryEmbedding")
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn")  # The others change with the length.
 
 
-def _check_modules(model: Any) -> None:
+def why_unsupported(model: Any) -> str:
+    return _why_not_its_modules(model) or _why_not_its_settings(model)
+
+
+def _is_idle(hook: Any) -> bool:
+    """Transformers leaves such hooks behind once it has been asked for hidden states."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
+
+
+def _why_not_its_modules(model: Any) -> str:
     family, home = type(model).__name__.removesuffix("ForCausalLM"), type(model).__module__
     if family not in _FAMILIES or not home.startswith("transformers.models."):
-        raise Error(f"expected a causal model of {', '.join(_FAMILIES)}; found {type(model).__name__}")
+        return f"expected a causal model of {', '.join(_FAMILIES)}; found {type(model).__name__}"
     own = {(home, family + suffix) for suffix in _OWN_MODULES} | {
         ("transformers.activations", "SiLUActivation")
     }
@@ -28,37 +37,35 @@ def _check_modules(model: Any) -> None:
             kind not in (Linear, nn.Linear, nn.Embedding, nn.ModuleList, nn.SiLU)
             and (kind.__module__, kind.__name__) not in own
         ):
-            raise Error(f"expected {family}'s own modules, found {kind.__name__} at {name}")
-        # Transformers leaves idle hooks behind once it has been asked for hidden states.
-        hooks = [*module._forward_hooks.values(), *module._forward_pre_hooks.values()]
-        if "forward" in vars(module) or any(
-            getattr(h, "__module__", None) != "transformers.utils.output_capturing" for h in hooks
-        ):
-            raise Error(f"expected modules without hooks, found some on {name or 'the model'}")
+            return f"expected {family}'s own modules, found {kind.__name__} at {name}"
+        if has_hooks(module, _is_idle):
+            return f"expected modules without hooks, found some on {name or 'the model'}"
+        if kind is nn.Linear and (reason := why_not_fusable(module)):
+            return f"{name}: {reason}"
+    return ""
 
 
-def _check_settings(model: Any) -> None:
+def _why_not_its_settings(model: Any) -> str:
     parameters = list(model.parameters())
     devices, dtypes = {p.device for p in parameters}, {p.dtype for p in parameters}
     if len(devices) > 1 or len(dtypes) > 1:
-        raise Error(
-            f"expected one device and one dtype, found {', '.join(sorted(map(str, [*devices, *dtypes])))}"
-        )
+        return f"expected one device and one dtype, found {', '.join(sorted(map(str, [*devices, *dtypes])))}"
     (device,), (dtype,) = devices, dtypes
     types = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.bfloat16, torch.float16, torch.float32)}
     if dtype not in types.get(device.type, ()):
-        raise Error(f"expected 16 bits on a GPU, or up to 32 on the CPU; found {dtype} on {device}")
+        return f"expected 16 bits on a GPU, or up to 32 on the CPU; found {dtype} on {device}"
     if (rope := model.model.rotary_emb.rope_type) not in _FIXED_ROPE:
-        raise Error(f"expected rotary frequencies that do not change with the length, found {rope}")
+        return f"expected rotary frequencies that do not change with the length, found {rope}"
     head_dim, turned = model.model.layers[0].self_attn.head_dim, 2 * len(model.model.rotary_emb.inv_freq)
     if head_dim % 16 or head_dim > 128 or turned != head_dim:
-        raise Error(
+        return (
             f"expected heads of 16 to 128 channels in steps of 16, all rotary; found {head_dim} with {turned}"
         )
     if model.training and model.config.attention_dropout:
-        raise Error("expected no dropout, found a model in training mode")
+        return "expected no dropout, found a model in training mode"
     if not getattr(model.config, "is_causal", True):
-        raise Error("expected causal attention, found is_causal=False")
+        return "expected causal attention, found is_causal=False"
+    return ""
 
 
 def _norm(module: Any) -> Norm:
@@ -87,9 +94,7 @@ def _block(layer: Any, config: Any) -> Block:
     )
 
 
-def decoder_arguments(model: Any, capacity: int) -> dict[str, Any]:
-    _check_modules(model)
-    _check_settings(model)
+def spec_of(model: Any, capacity: int) -> ModelSpec:
     body, config = model.model, model.config
     positions = torch.arange(capacity, device=body.norm.weight.device)
     cos, sin = (table[0].chunk(2, -1)[0] for table in body.rotary_emb(positions.float(), positions[None]))

@@ -6,8 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from nybble._core import Error
-
 _HONOURED = {
     *("max_new_tokens", "max_length", "eos_token_id", "pad_token_id"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
@@ -23,22 +21,22 @@ _WITHOUT_EFFECT = {
 
 
 class Settings:
-    """The model's generation config with a call's arguments over it. Raises for one that it cannot follow."""
+    """The model's generation config with a call's arguments over it."""
 
     def __init__(self, model: Any, arguments: dict[str, Any], prompt_tokens: int) -> None:
         config = copy.deepcopy(model.generation_config)
-        if unknown := config.update(**arguments):
-            raise Error(f"it has no setting {', '.join(unknown)}")
-        defaults = config._get_default_generation_params()
+        unknown, defaults = list(config.update(**arguments)), config._get_default_generation_params()
         given = {name: value for name, value in vars(config).items() if value is not None and name[0] != "_"}
-        for name, value in given.items():
-            if name not in _HONOURED | _WITHOUT_EFFECT and value is not False and value != defaults.get(name):
-                raise Error(f"it has no setting {name}")
+        self._unknown = unknown + [
+            name
+            for name, value in given.items()
+            if name not in _HONOURED | _WITHOUT_EFFECT and value is not False and value != defaults.get(name)
+        ]
         # An argument of None turns a default off.
         values = defaults | given | {name: None for name, value in arguments.items() if value is None}
+        by_default = min(prompt_tokens + defaults["max_length"], model.config.max_position_embeddings)
         self.new_tokens: int = given.get(
-            "max_new_tokens",
-            given["max_length"] - prompt_tokens if "max_length" in given else defaults["max_length"],
+            "max_new_tokens", given.get("max_length", by_default) - prompt_tokens
         )
         stops = given.get("eos_token_id", [])
         self.stops: list[int] = torch.as_tensor(stops).flatten().tolist()
@@ -49,31 +47,53 @@ class Settings:
             for name in ("temperature", "top_p", "repetition_penalty")
         )
         self.min_p = values.get("min_p") or 0.0
-        sampling_is_valid = (
+
+    @property
+    def why_unsupported(self) -> str:
+        if self._unknown:
+            return f"it has no setting {', '.join(self._unknown)}"
+        can_sample = (
             self.temperature > 0 and self.top_k >= 0 and 0 <= self.top_p <= 1 and 0 <= self.min_p <= 1
         )
-        if self.new_tokens < 1 or self.penalty <= 0 or (self.samples and not sampling_is_valid):
-            raise Error("a setting is out of its range")
+        in_range = self.new_tokens >= 1 and self.penalty > 0 and (can_sample or not self.samples)
+        return "" if in_range else "a setting is out of its range"
 
 
-class Chooser:
-    def __init__(self, settings: Settings, input_ids: Tensor, vocabulary: int) -> None:
+class Sampler:
+    """Writes each sequence's token into `tokens`, and the score with which it won into `scores`, which shows
+    a NaN among the logits.
+
+    Both are views of `outbox`, so that one copy takes them to the host.
+    """
+
+    def __init__(self, settings: Settings, input_ids: Tensor, like: Tensor) -> None:
+        """`like` has the shape, type and device of the logits."""
         self._settings, self._seen = settings, None
         if settings.penalty != 1:
-            self._seen = input_ids.new_zeros(len(input_ids), vocabulary, dtype=torch.bool).scatter_(
-                1, input_ids, True
-            )
+            self._seen = torch.zeros_like(like, dtype=torch.bool).scatter_(1, input_ids, True)
+        self._count, self._dtype = (
+            len(like),
+            torch.float32 if settings.samples or settings.penalty != 1 else like.dtype,
+        )
+        self.outbox = like.new_empty(self._count * (8 + self._dtype.itemsize), dtype=torch.uint8)
+        self.tokens, self.scores = self.opened(self.outbox)
 
-    def __call__(self, logits: Tensor) -> Tensor:
+    def opened(self, outbox: Tensor) -> tuple[Tensor, Tensor]:
+        return outbox[: 8 * self._count].view(torch.int64), outbox[8 * self._count :].view(self._dtype)
+
+    def choose(self, logits: Tensor) -> None:
         if self._seen is not None:
             logits, penalty = logits.float(), self._settings.penalty
             logits = logits.where(~self._seen, torch.where(logits < 0, logits * penalty, logits / penalty))
-        tokens = self._sample(logits) if self._settings.samples else logits.argmax(-1)
+        scores, order = self._race(logits) if self._settings.samples else (logits, None)
+        torch.max(scores, -1, out=(self.scores, self.tokens))
+        if order is not None:
+            self.tokens.copy_(order.gather(1, self.tokens[:, None])[:, 0])
         if self._seen is not None:
-            self._seen.scatter_(1, tokens[:, None], True)
-        return tokens
+            self._seen.scatter_(1, self.tokens[:, None], True)
 
-    def _sample(self, logits: Tensor) -> Tensor:
+    def _race(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+        """Scores whose largest is a draw, and their tokens unless they are in the vocabulary's order."""
         s, order = self._settings, None
         if 0 < s.top_k < logits.shape[1]:
             logits, order = logits.topk(s.top_k)
@@ -85,7 +105,4 @@ class Chooser:
         if s.min_p > 0:
             shares *= shares >= s.min_p * shares.amax(-1, keepdim=True)
         # The first of exponential clocks to ring, each at the rate of its share.
-        winners = (shares / torch.empty_like(shares).exponential_().clamp_(min=1e-30)).argmax(
-            -1, keepdim=True
-        )
-        return (winners if order is None else order.gather(1, winners))[:, 0]
+        return shares / torch.empty_like(shares).exponential_().clamp_(min=1e-30), order

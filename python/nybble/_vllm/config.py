@@ -12,7 +12,6 @@ from vllm.model_executor.layers.linear import LinearBase, UnquantizedLinearMetho
 from vllm.model_executor.layers.quantization.base_config import QuantizationConfig
 from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
-from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 from vllm.platforms import current_platform
 
 from nybble._core import Error
@@ -20,11 +19,11 @@ from nybble._vllm.contents import Contents
 from nybble._vllm.experts import ExpertsMethod
 from nybble._vllm.linear import LinearMethod, fuse_activations
 
-_NAME, _PAROQUANT = "nybble", "paroquant_mxfp4"
+NAME, _PAROQUANT = "nybble", "paroquant_mxfp4"
 _MERGED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
-@quantization.register_quantization_config(_NAME)
+@quantization.register_quantization_config(NAME)
 class Config(QuantizationConfig):
     """The files say which layers are packed, and how, so nothing is taken from `quantization_config`."""
 
@@ -32,7 +31,7 @@ class Config(QuantizationConfig):
     _contents: Contents | None = None
 
     def get_name(self) -> str:
-        return _NAME
+        return NAME
 
     def get_supported_act_dtypes(self) -> list[torch.dtype]:
         return [torch.bfloat16, torch.float16]
@@ -54,8 +53,8 @@ class Config(QuantizationConfig):
         cls, hf_quant_cfg: dict[str, Any], user_quant: str | None, hf_config: Any = None
     ) -> str | None:
         is_orphan = hf_quant_cfg.get("quant_method") == _PAROQUANT and user_quant is None
-        if user_quant == _NAME or (is_orphan and _PAROQUANT not in quantization.QUANTIZATION_METHODS):
-            return _NAME
+        if user_quant == NAME or (is_orphan and _PAROQUANT not in quantization.QUANTIZATION_METHODS):
+            return NAME
         return None
 
     def maybe_update_config(
@@ -86,7 +85,7 @@ class Config(QuantizationConfig):
             if current_platform.is_cpu():
                 torch.cpu._init_amx()  # vLLM's attention counts on a dense layer having asked Linux for AMX.
             config = get_current_vllm_config()
-            options = dict(config.additional_config.get(_NAME, {}))
+            options = dict(config.additional_config.get(NAME, {}))
             activations = options.pop("activations", "auto")
             if options:
                 raise Error(f'expected only "activations" in additional_config, found {sorted(options)}')
@@ -99,13 +98,8 @@ class Config(QuantizationConfig):
         return vars(self) | {"_contents": None}
 
 
-_their_weights = DefaultModelLoader.get_all_weights
-
-
-def _get_all_weights(loader: Any, model_config: Any, model: nn.Module) -> Any:
-    """A quantisation has no say in what the loader reads, so this stands in front of it."""
-    if model_config.quantization != _NAME:
-        return _their_weights(loader, model_config, model)
+def weights_for_loader(loader: Any, model_config: Any, model: nn.Module) -> Any:
+    """What vLLM's loader reads in place of the files."""
     found = (getattr(module, "quant_method", None) for module in model.modules())
     methods = [method for method in found if isinstance(method, LinearMethod | ExpertsMethod)]
     fuse_activations(model)
@@ -116,6 +110,3 @@ def _get_all_weights(loader: Any, model_config: Any, model: nn.Module) -> Any:
         layer.module for method in methods if isinstance(method, ExpertsMethod) for layer in method.layers
     }
     return contents.for_loader(model, taken, in_experts, model_config.dtype)
-
-
-DefaultModelLoader.get_all_weights = _get_all_weights

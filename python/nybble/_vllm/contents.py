@@ -6,6 +6,7 @@ numbers that reach a layer say which rows to read.
 """
 
 import json
+import os
 from bisect import bisect_right
 from collections.abc import Iterator
 from itertools import accumulate, groupby
@@ -16,10 +17,10 @@ from torch import Tensor, nn
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from nybble import _core
-from nybble._ops import extras as _extras
-from nybble._files.source import Source
+from nybble._base import hub
 from nybble._core import Error
 from nybble._files.shards import Stored, sizes_of
+from nybble._files.source import Source
 from nybble._files.stored_experts import owner_of
 
 
@@ -31,9 +32,9 @@ class Contents:
     def __init__(
         self, model: str, revision: str | None, cache: str | None, activations: str, mapper: Any
     ) -> None:
-        self.source = source = Source(
-            model, activations, None, None, {"revision": revision, "cache_dir": cache}
-        )
+        path = model if os.path.exists(model) else hub.resolve(model, revision=revision, cache_dir=cache)
+        self.source = source = Source(path, activations)
+        source.checkpoint.check_plain_values()
         if not source.layers:
             raise Error(f"{model}: expected a quantised checkpoint, found a plain one; see `nybble quantize`")
         self._mapper = mapper
@@ -123,11 +124,8 @@ class Contents:
         return name if self._mapper is None else next(iter(self._mapper.apply_list([name])), name)
 
     def _dense(self, layer: _core.Layer) -> Tensor:
-        if layer.bias is not None and layer.blocks[1][0]:
+        if layer.bias is not None and layer.output_block:
             raise Error(
                 f"{layer.module}: expected a packed layer in vLLM for a bias under an output transform"
             )
-        weight, extras = self.source.read_matrix(layer), _extras.described(self.source.extras_of(layer))
-        dense = torch.empty(layer.shape[1:], dtype=torch.float32, device="cpu")
-        _core.fold(("", layer.shape, weight.arrays, weight.divide, layer.activations, extras, None), dense)
-        return dense
+        return layer.dense()

@@ -8,11 +8,12 @@ from torch import Tensor
 from vllm.model_executor.layers.fused_moe.fused_moe_method_base import FusedMoEMethodBase
 
 from nybble import _core
-from nybble._core import Error
 from nybble._base.errors import naming
+from nybble._core import Error
+from nybble._files.stored_experts import StoredExperts
+from nybble._layers.dense_experts import Layout
 from nybble._layers.experts import Experts
 from nybble._ops.gating import Gating
-from nybble._files.stored_experts import StoredExperts
 from nybble._vllm.contents import Contents
 
 
@@ -65,7 +66,7 @@ class ExpertsMethod(FusedMoEMethodBase):
         whole = Experts(
             *sizes, moe.has_bias, format="fp8", gating=gating, device="meta", dtype=self._like.dtype
         )
-        whole._stored_interleaved = layer.activation.value == "swigluoai"
+        whole.layout = Layout(interleaved=layer.activation.value == "swigluoai")
         stored = StoredExperts(self.contents.source, self._owner, self.layers, whole)
         self._experts = stored.fill(self._like.device, experts, moe.tp_rank, moe.tp_size)
 

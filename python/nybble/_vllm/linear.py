@@ -11,10 +11,10 @@ from vllm.model_executor.layers.linear import LinearMethodBase
 from vllm.model_executor.layers.vocab_parallel_embedding import ParallelLMHead
 
 from nybble import _core
-from nybble._core import Error
-from nybble._ops.dispatcher import register
 from nybble._base.errors import naming
+from nybble._core import Error
 from nybble._files.shards import Shard, Stored, sizes_of
+from nybble._ops.dispatcher import register
 from nybble._vllm.contents import Contents
 
 # vLLM keeps compiled graphs on disk, and checks none of their constants. So a graph holds nothing of a
@@ -104,7 +104,7 @@ class LinearMethod(LinearMethodBase):
         if isinstance(stored, _core.Layer) and stored.bias is not None:
             if layer.bias is None:
                 raise Error(f"expected a bias in the model's layer for {stored.bias.name}, found none")
-            if stored.blocks[1][0] and getattr(layer, "skip_bias_add", False):
+            if stored.output_block and getattr(layer, "skip_bias_add", False):
                 raise Error("expected a layer that adds its own bias under an output transform")
 
 

@@ -88,6 +88,20 @@ Fit fit_in_format(const Layer& layer, Format format, const Dialect& dialect, boo
   return fit(changed, dialect, lossy);
 }
 
+bool holds_rows(const Layer& layer, int64_t rows, const Dialect& dialect) {
+  if (rows >= layer.shape.rows || layer.experts > 0) return rows == layer.shape.rows;
+  Layer shorter = layer;
+  shorter.shape.rows = rows;
+  return dialect.lay_out(shorter)[Part::codes].shape[0] == layer.shape.rows;
+}
+
+bool lacks_input_scale(const Layer& layer, const Dialect& dialect) {
+  if (!has_tensor_scale(layer.activations) || layer.usable_input_scale() > 0) return false;
+  if (layer.has(Part::input_scale)) return true;
+  const Fit unscaled = dialect.lay_out(layer);
+  return !unscaled || unscaled.activations != layer.activations;
+}
+
 Layer fit_new(Layer layer, const Dialect& dialect) {
   Fit target = fit(layer, dialect);
   if (!target && layer.shape.format == Format::fp8_tensor &&

@@ -14,6 +14,12 @@ Fit fit(const Layer& layer, const Dialect& dialect, bool lossy = false);
 /// format go, which for a stored scale takes `lossy`.
 Fit fit_in_format(const Layer& layer, Format format, const Dialect& dialect, bool lossy);
 
+/// Whether a layer that was read from this dialect can stand for so many rows. Some dialects pad them.
+bool holds_rows(const Layer& layer, int64_t rows, const Dialect& dialect);
+
+/// Whether its activations have a tensor scale that the dialect stores, and that is missing or of no use.
+bool lacks_input_scale(const Layer& layer, const Dialect& dialect);
+
 /// For a layer that is being quantised. In a dialect that has no place for `fp8_tensor`, the same weight is
 /// `fp8` with equal scales. Throws if it is refused.
 Layer fit_new(Layer layer, const Dialect& dialect);

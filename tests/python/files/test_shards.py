@@ -3,15 +3,15 @@
 import nybble
 import pytest
 import torch
-from nybble._checkpoint import Source
-from nybble._shards import Shard
-from nybble._stored_experts import StoredExperts
+from nybble._files.shards import Shard
+from nybble._files.source import Source
+from nybble._files.stored_experts import StoredExperts
 
 from support import gpt_oss, model_of, quantized, relative_error, write_checkpoint
 
 
 def opened(folder):
-    return Source(folder, "auto", None, None, {})
+    return Source(str(folder))
 
 
 def stored_layer(folder, format, rows, cols, **extras):
@@ -24,7 +24,7 @@ def stored_layer(folder, format, rows, cols, **extras):
             whole.state_dict() | {f"weight_{name}": value for name, value in extras.items()}
         )
         rest = write_checkpoint(folder / "rest", {"fc.bias": whole.bias.data})
-        nybble._core.save(str(rest), [whole._portable("fc")], "{}", str(folder / "out"), 1 << 30, "nybble")
+        nybble._core.save(str(rest), [whole.as_stored("fc")], "{}", str(folder / "out"), 1 << 30, "nybble")
         source = opened(folder / "out")
     return source, whole
 

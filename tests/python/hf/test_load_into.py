@@ -227,7 +227,7 @@ def test_s2_pro_corrections_see_the_input_before_its_transform(tmp_path, device)
 
 def test_format_version_1_still_opens(tmp_path):
     """Written by the first release that had the dialect. These files never change."""
-    data = Path(__file__).parent.parent / "data"
+    data = Path(__file__).parents[2] / "data"
     assert run("convert", data / "version-1", tmp_path / "again", "--to", "nybble") == 0
     found, expected = dense_weights(tmp_path / "again"), tensors_of(data / "version-1-values")
     assert found.keys() == expected.keys()

@@ -9,6 +9,7 @@ import nybble
 import pytest
 import torch
 import transformers
+from nybble._layers.input_mode import InputMode
 
 from support import (
     converted,
@@ -167,7 +168,7 @@ def test_unusable_input_scales_are_fitted_with_one_warning(tmp_path):
         ]
         for role, layer in zip(roles, layers, strict=True):
             layer.load_state_dict({k.partition(".")[2]: v[e] for k, v in state.items() if k.startswith(role)})
-            layer._set_activations("nvfp4", scale if e == 0 else 0)
+            layer.set_input_mode(InputMode("nvfp4", 0, [("nvfp4", scale if e == 0 else 0, False, 0)]))
         expected = down(nybble.silu_product(gate(x), up(x)))
         assert torch.equal(experts(x, torch.full((5, 1), e), torch.ones(5, 1)), expected)
 

@@ -2,6 +2,7 @@
 
 import json
 
+import comfy_kitchen.tensor as kitchen
 import nybble
 import pytest
 import torch
@@ -17,8 +18,6 @@ from support import (
     tensors_of,
     write_checkpoint,
 )
-
-kitchen = pytest.importorskip("comfy_kitchen.tensor")
 
 LAYOUTS = {
     "nvfp4": "TensorCoreNVFP4Layout",

@@ -2,6 +2,7 @@
 
 import json
 
+import compressed_tensors
 import nybble
 import pytest
 import torch
@@ -18,8 +19,6 @@ from support import (
     relative_error,
     write_checkpoint,
 )
-
-compressed_tensors = pytest.importorskip("compressed_tensors")
 
 
 def test_compressed_tensors_decodes_our_output_to_the_same_values(tiny_llama, tmp_path, format):

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import modelopt.torch.quantization as mtq
 import nybble
 import pytest
 import torch
@@ -22,7 +23,6 @@ from support import (
 )
 
 pytestmark = pytest.mark.filterwarnings("ignore")
-mtq = pytest.importorskip("modelopt.torch.quantization")
 
 RECIPES = [
     "NVFP4_DEFAULT", "W4A16_NVFP4", "W4A8_NVFP4_FP8", "FP8_DEFAULT", "FP8_PER_CHANNEL_PER_TOKEN",

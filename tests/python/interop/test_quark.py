@@ -1,5 +1,7 @@
 """AMD Quark, both ways. Stock Transformers loads its checkpoints with its code."""
 
+import importlib
+
 import nybble
 import pytest
 import torch
@@ -12,7 +14,7 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture(scope="module")
 def quark():
-    return pytest.importorskip("quark.torch")  # Slow, and it compiles an extension.
+    return importlib.import_module("quark.torch")  # Slow, and it compiles an extension.
 
 
 def their_layers(folder):

@@ -3,6 +3,7 @@
 import copy
 import json
 
+import comfy_kitchen.tensor as kitchen
 import numpy as np
 import nybble
 import pytest
@@ -10,8 +11,6 @@ import torch
 from safetensors.torch import save_file
 
 from support import relative_error, run, s2_pro_like, tensors_of, write_checkpoint
-
-kitchen = pytest.importorskip("comfy_kitchen.tensor")
 
 POLICY, WIDTH = "w4a16_gate_up_layers0-2_mxfp8_rest", 256
 GATE = "layers.1.feed_forward.w1"

@@ -6,6 +6,7 @@ import json
 import nybble
 import pytest
 import torch
+import torchao.prototype.mx_formats.mx_tensor as mx
 from torch import nn
 
 from support import (
@@ -18,8 +19,6 @@ from support import (
     tensors_of,
     write_checkpoint,
 )
-
-mx = pytest.importorskip("torchao.prototype.mx_formats.mx_tensor")
 
 ELEMENTS = {"mxfp8": torch.float8_e4m3fn, "mxfp4": torch.float4_e2m1fn_x2}
 

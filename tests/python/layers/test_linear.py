@@ -178,9 +178,9 @@ def test_the_operator_passes_opcheck(device):
 
 @pytest.fixture(params=[True, False], ids=["exchange_api", "capsules"])
 def _either_route(request):
-    assert _core.attach_torch(torch, request.param) == request.param
+    assert _core.allow_exchange_api(request.param) == request.param
     yield
-    _core.attach_torch(torch, True)
+    _core.allow_exchange_api(True)
 
 
 @pytest.mark.usefixtures("_either_route")

@@ -9,7 +9,6 @@ import re
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 from typing import NamedTuple
 
 import pytest
@@ -79,9 +78,8 @@ def test_the_check_follows_a_back_edge(register, expected):
     assert hazards(parse("".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(loop)))) == expected
 
 
+@pytest.mark.kernels
 def test_no_kernel_touches_the_operands_of_a_running_wgmma():
-    if b".nv_fatbin" not in Path(_core.__file__).read_bytes():
-        pytest.skip("built without CUDA")
     path = os.pathsep.join([*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), os.environ["PATH"]])
     command = [
         shutil.which("cuobjdump", path=path) or "cuobjdump",

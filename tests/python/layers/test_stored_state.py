@@ -1,4 +1,5 @@
-"""What users have stored opens whole. tests/data/pickles-1 is as the first release wrote it, and never changes.
+"""What users have stored opens whole. tests/data/pickles-1 is as the first release wrote it, and never
+changes.
 
 Its calls.pt holds an input for each module, and the output that the module gave then.
 """
@@ -10,7 +11,7 @@ import nybble
 import pytest
 import torch
 
-DATA = Path(__file__).parents[1] / "data" / "pickles-1"
+DATA = Path(__file__).parents[2] / "data" / "pickles-1"
 CALLS = torch.load(DATA / "calls.pt")
 STATES = torch.load(DATA / "state_dicts.pt")
 

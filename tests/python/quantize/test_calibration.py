@@ -7,9 +7,11 @@ import nybble
 import pytest
 import torch
 import transformers
-from nybble import _ops, _samples
-from nybble._feedback import Feedback
-from nybble._rounding import round_together
+from nybble._layers.input_mode import InputMode
+from nybble._ops.weight import dense, round_trip, shared_maximum, with_codes
+from nybble._quantize import samples
+from nybble._quantize.feedback import Feedback
+from nybble._quantize.rounding import round_together
 from safetensors.torch import save_file
 from torch import nn
 
@@ -30,10 +32,10 @@ def test_feedback_is_gptq(device, format):
     hessian = x.T @ x / 2000
     hessian += hessian.diagonal().diag() / 100
     feedback = Feedback(hessian.to(device), format)
-    rounded = feedback.round(weight.to(device), 2 * _ops.shared_maximum([weight], format))
-    found = _ops.dense(rounded, format).cpu().double()
+    rounded = feedback.round(weight.to(device), 2 * shared_maximum([weight], format))
+    found = dense(rounded).cpu().double()
     one = 0x22 if format.endswith("fp4") else 0x38
-    steps = _ops.dense(rounded._replace(codes=torch.full_like(rounded.codes, one)), format).cpu().double()
+    steps = dense(with_codes(rounded, torch.full_like(rounded.codes, one))).cpu().double()
     grid = torch.arange(127, dtype=torch.uint8).view(torch.float8_e4m3fn).double()
     grid = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6]).double() if format.endswith("fp4") else grid
 
@@ -43,7 +45,7 @@ def test_feedback_is_gptq(device, format):
         assert ((values[:, j] - found[:, j]).abs() <= nearest + 1e-4).all()
         values -= (values[:, j] - found[:, j])[:, None] * inverse[j] / inverse[j, j]
         inverse -= inverse[:, j, None] * inverse[j] / inverse[j, j]
-    plain = _ops.dense(_ops.quantize_together([weight], format)[0], format).double()
+    plain = round_trip(weight, format).double()
     assert ((found - weight) @ x.T).norm() < 0.5 * ((plain - weight) @ x.T).norm()
 
 
@@ -108,7 +110,7 @@ def test_channel_scales_go_only_where_they_change_nothing(monkeypatch, family, o
         return round_together(weights, *arguments)
 
     sources = []
-    monkeypatch.setattr("nybble._calibration.round_together", record)
+    monkeypatch.setattr("nybble._quantize.calibration.round_together", record)
     report = nybble.quantize_(model, method="calibrated", calibration=windows)
     before = dict(original.named_parameters())
     changed = {name: p for name, p in model.named_parameters() if not torch.equal(p, before[name])}
@@ -171,13 +173,13 @@ def test_the_command_writes_standard_checkpoints(tmp_path, options, scale):
     loaded = nybble.from_pretrained(tmp_path / "out")
     assert loaded.hf_quantizer.dialect != "nybble"
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    windows = _samples.inputs_for(model, None, 200, [name for name, _ in model.named_modules()])
+    windows = samples.inputs_for(model, None, 200, [name for name, _ in model.named_modules()], [])
     nybble.quantize_(model, method="calibrated", calibration=windows)
     assert relative_error(logits(loaded), logits(model)) < (0.02 if "modelopt" in options else 1e-9)
     if scale:
         block = nybble.from_pretrained(tmp_path / "out", activations="checkpoint").model.layers[0]
         largest = block.input_layernorm(loaded.model.embed_tokens(windows[0])).abs().max().item()
-        assert block.self_attn.v_proj._full_rounding == ("nvfp4", pytest.approx(largest / 2688, rel=0.02), 0)
+        assert block.self_attn.v_proj._rounding == ("nvfp4", pytest.approx(largest / 2688, rel=0.02), 0)
 
 
 class Mixture(nn.Module):
@@ -207,8 +209,7 @@ def test_experts_that_see_zeros_or_nothing_get_usable_scales_and_are_listed(devi
     assert scales[0, 1] == scales[0, 2] == scales[0].max()
 
     nybble.quantize_(searched)
-    model.cpu().experts._set_activations("auto", 0)
-    model.experts._input_scales = None
+    model.cpu().experts.set_input_mode(InputMode.chosen("auto", 0, 12))
     x = correlated(50, 64)
     expected, plain, found = (
         [m(x, torch.full((50, 1), e)) for e in range(4)] for m in (original, searched, model)
@@ -226,7 +227,7 @@ def test_the_command_calibrates_experts(tmp_path, device, family):
     original.config.bos_token_id = 1
     original.save_pretrained(tmp_path / "bf16")
     errors = []
-    for method in ["rtn"], ["calibrated", "--tokens", 300, "--device", device]:
+    for method in ["rtn"], ["calibrated", "--activations", "nvfp4", "--tokens", 300, "--device", device]:
         command = ["--format", "nvfp4", "--overwrite", "--method", *method]
         assert run("quantize", tmp_path / "bf16", tmp_path / "out", *command) == 0
         model = nybble.from_pretrained(tmp_path / "out", dtype=torch.float32)

@@ -78,7 +78,7 @@ def test_rules_go_in_order_and_a_head_must_be_named():
         for i in (1, 2)
         for role, kind in (("down", ("fp8", "fp8")), ("gate", ("mxfp4", "auto")))
     }
-    assert model.model.layers[1].mlp.down_proj._full_rounding == ("fp8", 0, 16)
+    assert model.model.layers[1].mlp.down_proj._rounding == ("fp8", 0, 16)
     assert report.skipped["model.layers.3.mlp.up_proj"] == "kept by the policy"
     assert report.skipped["model.layers.2.mlp.up_proj"] == "no rule of the policy matches it"
 

@@ -98,7 +98,7 @@ def test_real_weights(device, language_model):
     """
     model = transformers.AutoModelForCausalLM.from_pretrained(language_model, dtype=torch.float32)
     nybble.quantize_(model)
-    text = (Path(__file__).parents[2] / "LICENSE").read_text().split()
+    text = (Path(__file__).parents[3] / "LICENSE").read_text().split()
     ids = transformers.AutoTokenizer.from_pretrained(language_model)(
         " ".join(text[30:80]), return_tensors="pt"
     ).input_ids

@@ -15,7 +15,7 @@ from support import converted, llama, model_of, quantized, run, with_extras
 PYTHON = os.environ.get("NYBBLE_TEST_VLLM")
 PROMPT = [index * 7 % 96 for index in range(1, 33)]
 
-pytestmark = pytest.mark.skipif(not PYTHON, reason="needs vLLM: run scripts/vllm-check")
+pytestmark = pytest.mark.vllm
 
 
 def served(folder, prompt=PROMPT, **options):

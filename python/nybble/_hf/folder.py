@@ -1,0 +1,53 @@
+"""A model's folder as Transformers has to see it."""
+
+import codecs
+import os
+import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from nybble._core import Error
+
+
+@contextmanager
+def staged(folder: str) -> Iterator[Path]:
+    """Links to its entries, without its weights and adapter.
+
+    Transformers refuses or skips JSON with a BOM, so that is copied without.
+    """
+    with tempfile.TemporaryDirectory(prefix="nybble-") as name:
+        for entry in Path(folder).absolute().iterdir():
+            if ".safetensors" in entry.name or entry.name == "adapter_config.json":
+                continue
+            if entry.suffix in (".json", ".jinja") and _has_bom(entry):
+                Path(name, entry.name).write_bytes(entry.read_bytes().removeprefix(codecs.BOM_UTF8))
+            else:
+                Path(name, entry.name).symlink_to(entry)
+        yield Path(name)
+
+
+def _has_bom(path: Path) -> bool:
+    if not path.is_file() or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
+
+
+def tokenizer_of(model: Any) -> Any:
+    """From where the model was loaded."""
+    place, tokenizer, reason = model.name_or_path, None, ""
+    try:
+        if os.path.isdir(place):
+            with staged(place) as folder:
+                tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+        elif place:
+            tokenizer = transformers.AutoTokenizer.from_pretrained(place)
+    except (OSError, ValueError) as error:
+        reason = ": " + " ".join(str(error).split())
+    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
+        raise Error(f"{place or 'the model'}: expected a tokenizer for the text, found none{reason}")
+    return tokenizer

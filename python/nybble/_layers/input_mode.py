@@ -1,0 +1,77 @@
+"""How a layer rounds its input, as plain values that a pickle, a state dict and `torch.compile` can hold."""
+
+import json
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from nybble import _core
+from nybble._core import Error, StoredActivations
+
+KEY = "activations"  # In a state dict.
+
+Stored = tuple[str, float | None, bool, int]  # The arguments of a StoredActivations.
+
+
+def as_tuple(stored: StoredActivations) -> Stored:
+    return stored.mode, stored.scale, stored.divides, stored.exact_tokens
+
+
+class InputMode(NamedTuple):
+    mode: str
+    exact_tokens: int
+    stored: Sequence[
+        Stored
+    ]  # What a checkpoint says, for each matrix. It has the scales, and may name another mode.
+
+    @classmethod
+    def chosen(cls, mode: str, exact_tokens: int, matrices: int = 1) -> "InputMode":
+        return cls(
+            mode, exact_tokens, [as_tuple(StoredActivations(mode, exact_tokens=exact_tokens))] * matrices
+        )
+
+    def checked(self, formats: Sequence[str]) -> "InputMode":
+        """With the mode under the name that it has for these weights."""
+        if self.exact_tokens < 0:
+            raise Error(f"expected exact_tokens of 0 or more, found {self.exact_tokens}")
+        names = {_core.mode_for(self.mode, format) for format in formats}
+        mode = self.mode if self.mode in names else names.pop()
+        return InputMode(mode, 0 if mode == "auto" else self.exact_tokens, list(self.stored))
+
+    @property
+    def scales(self) -> list[float]:
+        """Zero where the scale is measured on each call, or the mode has none."""
+        return [StoredActivations(*one).scale_for(self.mode) for one in self.stored]
+
+    def of_experts(self, experts: range) -> "InputMode":
+        """The matrices of experts are all the gates, then the ups, then the downs."""
+        return self._replace(
+            stored=[
+                self.stored[role * len(self.stored) // 3 + expert] for role in range(3) for expert in experts
+            ]
+        )
+
+    def computes_as(self, other: "InputMode") -> bool:
+        return (self.mode, self.exact_tokens, self.scales) == (other.mode, other.exact_tokens, other.scales)
+
+    def encoded(self) -> Tensor:
+        """JSON, as a tensor, because tools take every value of a state dict for one.
+
+        Padding keeps a Linear's size fixed.
+        """
+        text = json.dumps(self._asdict()).encode()
+        return torch.frombuffer(bytearray(text + b" " * (-len(text) % 128)), dtype=torch.uint8)
+
+    @classmethod
+    def decoded(cls, tensor: Tensor, matrices: int) -> "InputMode":
+        try:
+            fields = json.loads(bytes(tensor.tolist()))
+            stored = [as_tuple(StoredActivations(*one)) for one in fields["stored"]]
+            found = cls(str(fields["mode"]), int(fields["exact_tokens"]), stored)
+        except (ValueError, TypeError, KeyError) as error:
+            raise Error(f"expected the bytes that `state_dict` wrote: {error}") from None
+        if len(stored) != matrices:
+            raise Error(f"expected the activations of {matrices} matrices, found {len(stored)}")
+        return found

@@ -1,0 +1,121 @@
+"""Every change that nybble makes to another library. Each leaves a model without packed layers as it was.
+
+Where a library has a hook, that is used instead: Transformers' registry of quantisers, PEFT's custom modules,
+and vLLM's plugins.
+"""
+
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from functools import cache, wraps
+from importlib.abc import MetaPathFinder
+from importlib.machinery import ModuleSpec, PathFinder
+from types import ModuleType
+from typing import Any
+
+from nybble._layers.experts import holds_packed
+
+# What has been read and tested. Outside these, a patch still applies, with a warning.
+VERSIONS = {"transformers": ">=5.17,<6", "peft": ">=0.22,<1", "vllm": ">=0.32,<0.36"}
+
+
+def _check_version(package: str) -> None:
+    from packaging.specifiers import SpecifierSet  # Each of them depends on it.
+
+    found = sys.modules[package].__version__
+    if not SpecifierSet(VERSIONS[package]).contains(found, prereleases=True):
+        warnings.warn(
+            f"nybble extends {package}{VERSIONS[package]}, and has not been tested with {found}", stacklevel=3
+        )
+
+
+def _patch_transformers(module: Any) -> None:
+    """A quantiser has no say in the files that are written, and a model whose layers were swapped by hand has
+    none.
+    """
+    stock = module.PreTrainedModel.save_pretrained
+
+    @wraps(stock)
+    def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if not holds_packed(model) or getattr(
+            model, "_hf_peft_config_loaded", False
+        ):  # Then only the adapter is saved.
+            return stock(model, *args, **kwargs)
+        from nybble._hf.save import save_packed
+
+        _check_version("transformers")
+        return save_packed(stock, model, *args, **kwargs)
+
+    module.PreTrainedModel.save_pretrained = save_pretrained
+
+
+def _patch_peft(module: Any) -> None:
+    """Custom modules are registered on each config, and `load_adapter` makes its config itself."""
+    stock = module.LoraModel._prepare_model
+
+    @wraps(stock)
+    def prepare_model(tuner: Any, config: Any, model: Any) -> None:
+        stock(tuner, config, model)
+        if holds_packed(model):
+            from nybble._hf.lora import adapt_config
+
+            _check_version("peft")
+            adapt_config(config, model)
+
+    module.LoraModel._prepare_model = prepare_model
+
+
+_PATCHES: dict[str, Callable[[Any], None]] = {
+    "transformers.modeling_utils": _patch_transformers,
+    "peft.tuners.lora.model": _patch_peft,
+}
+
+
+class _AfterImport(MetaPathFinder):
+    """Importing these libraries takes seconds, so one that is not in use yet is patched when it is imported."""
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
+    ) -> ModuleSpec | None:
+        spec: Any = PathFinder.find_spec(name, path) if name in _PATCHES else None
+        if spec is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_patch(module: ModuleType) -> None:
+            execute(module)
+            _PATCHES[name](module)
+
+        spec.loader.exec_module = execute_and_patch
+        return spec  # type: ignore[no-any-return]
+
+
+@cache
+def install() -> None:
+    """The first use of any of nybble's layers or functions calls this."""
+    sys.meta_path.insert(0, _AfterImport())
+    for name, patch in _PATCHES.items():
+        if name in sys.modules:
+            patch(sys.modules[name])
+
+
+@cache
+def register_vllm_plugin() -> None:
+    """The entry point, which vLLM calls in each of its processes.
+
+    A quantisation has no say in what its loader reads.
+    """
+    from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
+
+    from nybble._vllm.config import NAME, weights_for_loader
+
+    stock = DefaultModelLoader.get_all_weights
+
+    @wraps(stock)
+    def get_all_weights(loader: Any, model_config: Any, model: Any) -> Any:
+        if model_config.quantization != NAME:
+            return stock(loader, model_config, model)
+        _check_version("vllm")
+        return weights_for_loader(loader, model_config, model)
+
+    DefaultModelLoader.get_all_weights = get_all_weights

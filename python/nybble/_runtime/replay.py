@@ -1,0 +1,90 @@
+"""Running a step many times on a GPU, as one CUDA graph, from any number of threads."""
+
+import threading
+from collections import defaultdict
+from collections.abc import Callable, Generator, Iterator
+from contextlib import contextmanager
+
+import torch
+from torch import Tensor
+
+# PyTorch's random generator keeps one record of graphs and of whether one is being captured, and has no lock
+# of its own.
+generator_lock = threading.RLock()
+
+
+class _Slot:
+    """A stream to capture on, and a pool of memory, for one graph at a time.
+
+    Both are used again, because PyTorch keeps a cuBLAS workspace for each stream and the memory of each pool
+    that it has seen.
+    """
+
+    def __init__(self, like: Tensor) -> None:
+        self._stream = torch.cuda.Stream(like.device)
+        self._anchor: torch.cuda.CUDAGraph | None = None
+        self._anchor = self.capture(lambda: like.new_zeros(1))  # A pool lasts as long as a graph has it.
+
+    def capture(self, step: Callable[[], object]) -> torch.cuda.CUDAGraph:
+        """Not by torch.cuda.graph, which would wait for the prompt and empty the allocator's cache."""
+        graph = torch.cuda.CUDAGraph()
+        with torch.cuda.stream(self._stream):
+            graph.capture_begin(
+                self._anchor.pool() if self._anchor else None, capture_error_mode="thread_local"
+            )
+            try:
+                step()
+            finally:
+                graph.capture_end()
+        return graph
+
+
+_idle_slots: dict[torch.device, list[_Slot]] = defaultdict(list)
+
+
+@contextmanager
+def _captured(step: Callable[[], None], like: Tensor) -> Iterator[Callable[[], None]]:
+    """Yields the function that replays it."""
+    idle, stream, graphs = _idle_slots[like.device], torch.cuda.current_stream(like.device), []
+
+    def replay() -> None:
+        with generator_lock:
+            graphs[0].replay()
+
+    with generator_lock:
+        slot = idle.pop() if idle else _Slot(like)
+        graphs.append(slot.capture(step))
+    try:
+        yield replay
+    finally:
+        stream.record_event().synchronize()  # A step may still be running, in the slot's memory.
+        with generator_lock:
+            graphs.clear()
+            idle.append(slot)
+
+
+def replayed(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+    """Yields a copy of `outbox` on the host as it is, and after each further step.
+
+    The GPU stays one step ahead.
+    """
+    stream = torch.cuda.current_stream(outbox.device)
+    inboxes = torch.empty(
+        2, len(outbox) + -len(outbox) % 8, dtype=outbox.dtype, device="cpu", pin_memory=True
+    )[:, : len(outbox)]
+
+    def send(index: int) -> torch.cuda.Event:
+        inboxes[index % 2].copy_(outbox, non_blocking=True)
+        event: torch.cuda.Event = stream.record_event()
+        return event
+
+    sent = send(0)
+    if count > 1:
+        with _captured(step, outbox) as replay:
+            for index in range(count - 1):
+                replay()
+                arrival, sent = sent, send(index + 1)
+                arrival.synchronize()
+                yield inboxes[index % 2]
+    sent.synchronize()
+    yield inboxes[(count - 1) % 2]
