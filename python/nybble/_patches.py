@@ -72,7 +72,7 @@ _PATCHES: dict[str, Callable[[Any], None]] = {
 
 
 class _AfterImport(MetaPathFinder):
-    """Importing these libraries takes seconds, so one that is not in use yet is patched when it is imported."""
+    """These libraries take seconds to import, so one that is not in use yet is patched when it is."""
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None

@@ -1,6 +1,7 @@
 import json
 
 import nybble
+import tokenizers
 import torch
 import transformers
 from nybble._cli import main
@@ -59,7 +60,10 @@ def model_of(family, **sizes):
     config = getattr(transformers, f"{family}Config")(
         architectures=[f"{family}ForCausalLM"], initializer_range=0.06, **sizes
     )
-    return getattr(transformers, f"{family}ForCausalLM")(config).bfloat16().eval()
+    model = getattr(transformers, f"{family}ForCausalLM")(config).eval()
+    for parameter in model.parameters():  # As in a loaded model, the rotary frequencies stay in float32.
+        parameter.data = parameter.data.bfloat16()
+    return model
 
 
 def llama(**options):
@@ -132,3 +136,20 @@ def assert_is_product(y, x, layer):
 def relative_error(found, expected):
     found, expected = found.double().cpu(), expected.double().cpu()
     return ((found - expected).norm() / expected.norm()).item()
+
+
+def add_tokenizer(folder, tokens=96):
+    """One token for each of so many printable characters. The others are dropped."""
+    alphabet = ["Ġ", *map(chr, range(33, 127))][:tokens]
+    tokenizer = tokenizers.Tokenizer(
+        tokenizers.models.BPE({letter: index for index, letter in enumerate(alphabet)}, [])
+    )
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = tokenizers.decoders.ByteLevel()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    return folder
+
+
+def packed_llama(format="nvfp4", **options):
+    nybble.quantize_(model := llama(), format, **options)
+    return model

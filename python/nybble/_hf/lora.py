@@ -22,7 +22,7 @@ def adapt_config(config: Any, model: Any) -> None:
     """PEFT knows layers by their class, both to wrap them and to spell out "all-linear"."""
     if Linear not in (config._custom_modules or {}):
         config._register_custom_module({Linear: LoraLinear})
-    if isinstance(config.target_modules, str) and config.target_modules.lower() == "all-linear":
+    if str(config.target_modules).lower() == "all-linear":
         tuners_utils._maybe_include_all_linear_layers(config, model)
         head = model.get_output_embeddings() if hasattr(model, "get_output_embeddings") else None
         config.target_modules |= {

@@ -255,13 +255,13 @@ class Experts(nn.Module):
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if not self.down_proj.data.is_meta and not isinstance(destination, state.PlainState):
-            destination[prefix + input_mode.KEY] = self.input_mode.encoded()
+            destination[prefix + input_mode.KEY] = self.input_mode.encoded(self.num_experts)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
         left, own = dict(state_dict), self.down_proj.data
         if (encoded := left.pop(prefix + input_mode.KEY, None)) is not None:
             with naming(prefix + input_mode.KEY):
-                mode, scales = InputMode.decoded(encoded, 3 * self.num_experts), self._input_scales
+                mode, scales = InputMode.decoded(encoded, self.num_experts), self._input_scales
                 unchanged = mode.computes_as(self.input_mode) and not own.is_meta
                 state.check_graphs(own, same_settings=unchanged)
                 self.set_input_mode(

@@ -10,7 +10,7 @@ from torch import Tensor
 from nybble import _core
 from nybble._core import Error, StoredActivations
 
-KEY = "activations"  # In a state dict.
+KEY, _BYTES = "activations", 512  # In a state dict.
 
 Stored = tuple[str, float | None, bool, int]  # The arguments of a StoredActivations.
 
@@ -56,22 +56,31 @@ class InputMode(NamedTuple):
     def computes_as(self, other: "InputMode") -> bool:
         return (self.mode, self.exact_tokens, self.scales) == (other.mode, other.exact_tokens, other.scales)
 
-    def encoded(self) -> Tensor:
+    def encoded(self, experts: int = 0) -> Tensor:
         """JSON, as a tensor, because tools take every value of a state dict for one.
 
-        Padding keeps a Linear's size fixed.
+        Experts have a row each, so that their state can be sliced. Padding keeps the size fixed.
         """
-        text = json.dumps(self._asdict()).encode()
-        return torch.frombuffer(bytearray(text + b" " * (-len(text) % 128)), dtype=torch.uint8)
+        parts = [self.of_experts(range(expert, expert + 1)) for expert in range(experts)] or [self]
+        data = b"".join(json.dumps(part._asdict()).encode().ljust(_BYTES) for part in parts)
+        tensor = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        return tensor.view(experts, _BYTES) if experts else tensor
 
     @classmethod
-    def decoded(cls, tensor: Tensor, matrices: int) -> "InputMode":
+    def decoded(cls, tensor: Tensor, experts: int = 0) -> "InputMode":
+        shape, matrices = ([experts, _BYTES], 3) if experts else ([_BYTES], 1)
+        if (tensor.dtype, list(tensor.shape)) != (torch.uint8, shape):
+            raise Error(
+                f"expected activations of torch.uint8 {shape}, found {tensor.dtype} {list(tensor.shape)}"
+            )
         try:
-            fields = json.loads(bytes(tensor.tolist()))
-            stored = [as_tuple(StoredActivations(*one)) for one in fields["stored"]]
-            found = cls(str(fields["mode"]), int(fields["exact_tokens"]), stored)
-        except (ValueError, TypeError, KeyError) as error:
-            raise Error(f"expected the bytes that `state_dict` wrote: {error}") from None
-        if len(stored) != matrices:
-            raise Error(f"expected the activations of {matrices} matrices, found {len(stored)}")
-        return found
+            rows = [json.loads(bytes(row)) for row in tensor.reshape(-1, _BYTES).tolist()]
+            stored = [
+                as_tuple(StoredActivations(*row["stored"][role])) for role in range(matrices) for row in rows
+            ]
+            modes = {(str(row["mode"]), int(row["exact_tokens"])) for row in rows}
+        except (ValueError, TypeError, LookupError) as error:
+            raise Error(f"expected activations as `state_dict` wrote them: {error}") from None
+        if len(modes) > 1:
+            raise Error(f"expected one mode of activations for all experts, found {sorted(modes)}")
+        return cls(*modes.pop(), stored)

@@ -359,7 +359,7 @@ class Linear(nn.Module):
         }
         if weight is not None:
             with naming(prefix + "weight"):
-                self._load(weight, self.input_mode if mode is None else InputMode.decoded(mode, 1), extras)
+                self._load(weight, self.input_mode if mode is None else InputMode.decoded(mode), extras)
         super()._load_from_state_dict(left, prefix, metadata, strict, missing, *rest)
         self.revision += 1
 

@@ -33,7 +33,7 @@ def from_text(text: str, tokenizer: Any, tokens: int, context: int) -> list[Tens
 
 def _first_tokens(file: TextIO, tokenizer: Any, tokens: int) -> list[int]:
     """It reads twice as much each time, until that is enough."""
-    text, ids = "", []
+    text, ids = "", list[int]()
     while len(ids) < tokens + _MARGIN and (
         more := file.read(len(text) or min(4 * (tokens + _MARGIN), 1 << 20))
     ):

@@ -85,11 +85,7 @@ def select(model: nn.Module, policy: Policy, defaults: Recipe, ignore: list[str]
     candidates = []
     for module, aliases in names_of_layers(model).items():
         is_stack = not isinstance(module, nn.Linear)
-        rows, cols = (
-            matrices_of(module, module.get_parameter("down_proj")).shape[1:]
-            if is_stack
-            else (module.out_features, module.in_features)
-        )
+        rows, cols = matrices_of(module, getattr(module, "down_proj" if is_stack else "weight")).shape[1:]
         stacking = _core.Stacking.apart if is_stack else _core.Stacking.none
         candidates.append(
             _core.Candidate(aliases, rows, cols, stacking, is_stack, goes_by_name, reasons[aliases[0]])

@@ -14,7 +14,7 @@ _QUERIES = 1024  # At a time, under a window. One mask for a whole prompt would 
 
 
 class PromptAttention:
-    """`cache` is [blocks, 2, sequences, KV heads, capacity, head_dim], from the first prompt's sequence on."""
+    """`cache` is [blocks, 2, sequences, KV heads, capacity, head_dim], from the first prompt's on."""
 
     def __init__(self, cache: Tensor, lengths: list[int], heads: int) -> None:
         head_dim = cache.shape[-1]

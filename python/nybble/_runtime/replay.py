@@ -45,7 +45,8 @@ _idle_slots: dict[torch.device, list[_Slot]] = defaultdict(list)
 @contextmanager
 def _captured(step: Callable[[], None], like: Tensor) -> Iterator[Callable[[], None]]:
     """Yields the function that replays it."""
-    idle, stream, graphs = _idle_slots[like.device], torch.cuda.current_stream(like.device), []
+    idle, stream = _idle_slots[like.device], torch.cuda.current_stream(like.device)
+    graphs: list[torch.cuda.CUDAGraph] = []  # The only reference, so that the graph is freed under the lock.
 
     def replay() -> None:
         with generator_lock:

@@ -178,7 +178,7 @@ def test_unusable_input_scales_are_fitted_with_one_warning(tmp_path):
     [
         ({"n_routed_experts": 5}, "expected all of its experts packed, found nothing for 4.down_proj"),
         ({"n_routed_experts": 3}, "experts.3.*expected the model's 3 experts"),
-        ({"moe_intermediate_size": 32}, r"0.gate_proj: expected \('nvfp4', 32, 128\)"),
+        ({"moe_intermediate_size": 32}, r"0.gate_proj: expected nvfp4 \[32, 128\]"),
     ],
 )
 def test_experts_that_do_not_fit_are_refused(tmp_path, change, message):

@@ -52,12 +52,18 @@ def test_stock_transformers_runs_our_output(tiny_llama, tmp_path, format):
 
 
 def compress(model, preset):
-    """Calibrates by minimum and maximum, as llm-compressor's simplest recipe does."""
+    """Calibrates by minimum and maximum, as llm-compressor's simplest recipe does.
+
+    That gives merged layers one tensor scale; here all layers have the same.
+    """
     from compressed_tensors import quantization
     from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 
     config = quantization.QuantizationConfig(config_groups={preset: ["Linear"]}, ignore=["lm_head"])
     quantization.apply_quantization_config(model, config)
+    largest = max(
+        module.weight.abs().max() for module in model.modules() if hasattr(module, "weight_scale")
+    ).detach()
     for module in model.modules():
         if (scheme := getattr(module, "quantization_scheme", None)) is None:
             continue
@@ -68,7 +74,7 @@ def compress(model, preset):
             top = weight.abs().reshape(*module.weight_scale.shape, -1).amax(-1)
         divisor = None
         if hasattr(module, "weight_global_scale"):
-            divisor = module.weight_global_scale.data.copy_(generate_gparam(-top.max(), top.max()))
+            divisor = module.weight_global_scale.data.copy_(generate_gparam(-largest, largest))
         module.weight_scale.data.copy_(calculate_qparams(-top, top, arguments, divisor)[0])
         for name, value in (("input_scale", 0.03125), ("input_global_scale", 256.0)):
             if hasattr(module, name):

@@ -145,6 +145,12 @@ def test_smoothing_is_no_error(original, text, evaluate, tmp_path):
     assert sum(layer["kl"] for layer in report["layers"]) == pytest.approx(report["kl"], rel=0.2)
 
 
+@pytest.mark.parametrize("windows", [1, 4, 16])
+def test_the_estimates_add_up_however_few_the_windows(packed, text, evaluate, windows):
+    report = evaluate(packed, "--text", text[0], "--tokens", 64 * windows, "--context", 64)
+    assert sum(layer["kl"] for layer in report["layers"]) == pytest.approx(report["kl"], rel=0.3)
+
+
 def test_sampled_text_repeats_and_leaves_the_seed(packed, evaluate):
     state = torch.get_rng_state()
     first = evaluate(packed, "--tokens", 128, "--no-layers")
@@ -180,18 +186,18 @@ def test_bad_input(original, packed, text, tmp_path, capfd):
     (tmp_path / "empty").touch()
     (tmp_path / "binary").write_bytes(b"ab\xff")
     says(1, "expected a text of two tokens or more, found 0", packed, "--text", tmp_path / "empty")
-    says(1, "binary: expected UTF-8, found other bytes at offset 2", packed, "--text", tmp_path / "binary")
+    says(1, "binary: expected UTF-8, found the byte 0xff", packed, "--text", tmp_path / "binary")
     says(1, "nowhere", packed, "--text", tmp_path / "nowhere")
     says(1, "of at most 2048, found 4096", packed, "--context", 4096)
     says(1, "ends in .svg", packed, "--plot", tmp_path / "plot.txt")
-    says(2, "excludes", packed, "--plot", tmp_path / "plot.svg", "--no-layers")
+    says(2, "not allowed with", packed, "--plot", tmp_path / "plot.svg", "--no-layers")
     says(2, "--activations", packed, "--activations", "int4")
 
     tensors, config = tensors_of(original), json.loads((original / "config.json").read_text())
     tensors["model.layers.0.mlp.up_proj.weight"].neg_()
     damaged = quantized(write_checkpoint(tmp_path / "damaged", tensors, config), tmp_path, "fp8")
     says(0, "model.layers.0.mlp.up_proj is 200% off", damaged, "--text", text[0])
-    tensors["model.norm.weight"][0] = torch.nan
+    tensors["model.norm.weight"][0] = 3e38  # It overflows.
     says(
         1,
         "finite logits from the model",

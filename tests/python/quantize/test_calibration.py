@@ -150,9 +150,9 @@ def test_an_error_leaves_the_model_unchanged():
 @pytest.mark.parametrize(
     ("options", "scale"),
     [
-        ([], "input_global_scale"),
-        (["--dialect", "modelopt"], "input_scale"),
-        (["--activations", "auto"], None),
+        (["--activations", "nvfp4", "--dialect", "compressed-tensors"], "input_global_scale"),
+        (["--activations", "nvfp4", "--dialect", "modelopt"], "input_scale"),
+        ([], None),
     ],
 )
 def test_the_command_writes_standard_checkpoints(tmp_path, options, scale):

@@ -58,8 +58,6 @@ def test_a_transformers_model(tiny_llama, device, tmp_path):
         report = nybble.quantize_(model, "mxfp8")
         assert relative_error(model(tokens).logits, before) < 0.1
     assert (len(report.layers), list(report.skipped)) == (14, ["lm_head"])
-    with pytest.raises(ValueError, match="not serializable"):
-        transformers.PreTrainedModel.save_pretrained(model, tmp_path)
     model.save_pretrained(tmp_path)
     with torch.no_grad():
         assert torch.equal(
