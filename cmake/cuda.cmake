@@ -46,11 +46,19 @@ endif()
 foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
   nybble_kernels(${format}_decode "${quick};-DNYBBLE_FORMAT=${format}"
     src/cuda/linear/decode/decode_format.cu src/cuda/experts/experts_decode_format.cu)
-  if(for_hopper) # They are optimised in a quick build too, since a test reads their machine code.
-    nybble_kernels(${format}_prefill -DNYBBLE_FORMAT=${format}
-      src/cuda/linear/prefill/*_format.cu src/cuda/experts/experts_prefill_format.cu)
-    set_target_properties(nybble_${format}_prefill PROPERTIES CUDA_ARCHITECTURES 90a-real)
+  if(NOT for_hopper)
+    continue()
   endif()
+  # A test reads their machine code, so a quick build optimises those of two formats, and stops at PTX for the others.
+  set(options "")
+  set(kind real)
+  if(NYBBLE_QUICK_KERNELS AND NOT format MATCHES "nvfp4|fp8_block")
+    set(options "${quick}")
+    set(kind virtual)
+  endif()
+  nybble_kernels(${format}_prefill "${options};-DNYBBLE_FORMAT=${format}"
+    src/cuda/linear/prefill/*_format.cu src/cuda/experts/experts_prefill_format.cu)
+  set_target_properties(nybble_${format}_prefill PROPERTIES CUDA_ARCHITECTURES 90a-${kind})
 endforeach()
 
 nybble_objects(nybble_bench_kernels src/bench/kernels.cu)

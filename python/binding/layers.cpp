@@ -198,7 +198,7 @@ void bind_layers(nb::module_& m) {
   nb::class_<Tensor>(m, "StoredTensor")
       .def_ro("name", &Tensor::name)
       .def_ro("shape", &Tensor::shape)
-.def_ro("stored_type", &Tensor::dtype)
+      .def_ro("stored_type", &Tensor::dtype)
       .def_prop_ro(
           "dtype",
           [](const Tensor& tensor) { return naming(tensor.name, [&] { return torch_type(tensor.dtype); }); })

@@ -6,6 +6,20 @@
 namespace nybble::test {
 namespace {
 
+/// Only missing hardware excuses a test, and such a reason starts with "needs".
+class SkipAudit : public testing::EmptyTestEventListener {
+  void OnTestEnd(const testing::TestInfo& test) override {
+    for (int i = 0, parts = test.result()->total_part_count(); i < parts; ++i) {
+      const testing::TestPartResult part = test.result()->GetTestPartResult(i);
+      if (part.skipped() && !std::string_view(part.message()).starts_with("needs "))
+        ADD_FAILURE() << "skipped for another reason than hardware: " << part.message();
+    }
+  }
+};
+
+[[maybe_unused]] const bool kAudited =
+    (testing::UnitTest::GetInstance()->listeners().Append(new SkipAudit), true);
+
 /// A HostWeight's arrays on a device.
 struct DeviceWeight {
   Buffer codes, block_scales, row_scales;

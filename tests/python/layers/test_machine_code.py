@@ -6,7 +6,6 @@ only if the race is lost, so tests on a GPU may miss it.
 
 import os
 import re
-import shutil
 import subprocess
 import sys
 from typing import NamedTuple
@@ -79,16 +78,16 @@ def test_the_check_follows_a_back_edge(register, expected):
 
 
 @pytest.mark.kernels
-def test_no_kernel_touches_the_operands_of_a_running_wgmma():
+def test_no_kernel_touches_the_operands_of_a_running_wgmma(tmp_path):
     path = os.pathsep.join([*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), os.environ["PATH"]])
-    command = [
-        shutil.which("cuobjdump", path=path) or "cuobjdump",
-        "-sass",
-        "-arch",
-        "sm_90a",
-        _core.__file__,
-    ]
-    listing = subprocess.check_output(command, text=True, env=os.environ | {"PATH": path})
+
+    def cuobjdump(*arguments):
+        return subprocess.check_output(
+            ["cuobjdump", *arguments], text=True, cwd=tmp_path, env=os.environ | {"PATH": path}
+        )
+
+    cuobjdump("--extract-elf", "sm_90a", _core.__file__)
+    listing = "".join(cuobjdump("--dump-sass", file) for file in tmp_path.iterdir())
     kernels = {text.split()[0]: parse(text) for text in listing.split("Function : ") if "GMMA" in text}
-    assert len(kernels) > 100
+    assert len(kernels) > 50
     assert [name for name, code in kernels.items() if hazards(code)] == []

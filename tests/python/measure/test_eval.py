@@ -197,7 +197,7 @@ def test_bad_input(original, packed, text, tmp_path, capfd):
     tensors["model.layers.0.mlp.up_proj.weight"].neg_()
     damaged = quantized(write_checkpoint(tmp_path / "damaged", tensors, config), tmp_path, "fp8")
     says(0, "model.layers.0.mlp.up_proj is 200% off", damaged, "--text", text[0])
-    tensors["model.norm.weight"][0] = 3e38  # It overflows.
+    tensors["model.norm.weight"][:] = 3e38  # It overflows.
     says(
         1,
         "finite logits from the model",
