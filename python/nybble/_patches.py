@@ -16,7 +16,7 @@ from typing import Any
 from nybble._layers.experts import holds_packed
 
 # What has been read and tested. Outside these, a patch still applies, with a warning.
-VERSIONS = {"transformers": ">=5.17,<6", "peft": ">=0.22,<1", "vllm": ">=0.32,<0.36"}
+VERSIONS = {"transformers": ">=5.17,<6", "peft": ">=0.22,<1", "vllm": ">=0.32,<0.37"}
 
 
 def _check_version(package: str) -> None:
