@@ -101,8 +101,7 @@ class Commit {
       move(*name, new_ / *name);
     }
     std::vector<fs::path> retired = files_under(folder_ / old_);
-    std::ranges::stable_partition(retired,
-                                  [&](const fs::path& name) { return name != text_in(journal, "last"); });
+    std::ranges::partition(retired, [&](const fs::path& name) { return name != text_in(journal, "last"); });
     for (const fs::path& name : retired) move(old_ / name, name);
     sync_folder(folder_);
   }
@@ -179,7 +178,7 @@ void ScratchFolder::commit(const Replaced& replaced, const fs::path& last) const
     return sync_folder(destination_.parent_path());
 
   std::vector<fs::path> incoming = files_under(files());
-  std::ranges::stable_partition(incoming, [&](const fs::path& name) { return name != last; });
+  std::ranges::partition(incoming, [&](const fs::path& name) { return name != last; });
   inherit_permissions(destination_, files(), incoming, last);
   Json journal{{"last", last}, {"order", incoming}};
   for (const fs::path& name : incoming) journal["stamps"][name] = stamp_of(files() / name);
@@ -195,7 +194,7 @@ void ScratchFolder::commit(const Replaced& replaced, const fs::path& last) const
   const Commit moves(destination_);
   try {
     std::vector<fs::path> retired = replaced(incoming);
-    std::ranges::stable_partition(retired, [&](const fs::path& name) { return name == last; });
+    std::ranges::partition(retired, [&](const fs::path& name) { return name == last; });
     for (const fs::path& name : retired) moves.retire(name);
     sync_folder(pending / "old");
     for (const fs::path& name : incoming) moves.install(name);

@@ -35,7 +35,7 @@ bool is_one_of_several_shards(const fs::path& name) {
 /// its order.
 fs::path entry_file(const Checkpoint& checkpoint) {
   const fs::path& folder = checkpoint.folder;
-  if (const std::string named = text_in(checkpoint.config, "transformers_weights"); !named.empty()) {
+  if (std::string named = text_in(checkpoint.config, "transformers_weights"); !named.empty()) {
     if (!is_file_name(named))
       fail("{}: expected transformers_weights in its own folder, found '{}'", folder.string(), named);
     return named;

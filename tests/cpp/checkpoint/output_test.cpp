@@ -22,7 +22,9 @@ std::function<int()> instead_of_rename;
 // NOLINTBEGIN(bugprone-reserved-identifier,readability-identifier-naming,misc-use-internal-linkage)
 extern "C" int __real_rename(const char* from, const char* to);
 extern "C" int __wrap_rename(const char* from, const char* to) {
-  if (renames_left >= 0 && renames_left-- == 0 && instead_of_rename() != 0) return -1;
+  const bool is_due = renames_left == 0;
+  if (renames_left >= 0) --renames_left;
+  if (is_due && instead_of_rename() != 0) return -1;
   return __real_rename(from, to);
 }
 // NOLINTEND(bugprone-reserved-identifier,readability-identifier-naming,misc-use-internal-linkage)

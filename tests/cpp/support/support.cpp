@@ -7,7 +7,7 @@ namespace nybble::test {
 namespace {
 
 /// Only missing hardware excuses a test, and such a reason starts with "needs".
-class SkipAudit : public testing::EmptyTestEventListener {
+struct SkipAudit : testing::EmptyTestEventListener {
   void OnTestEnd(const testing::TestInfo& test) override {
     for (int i = 0, parts = test.result()->total_part_count(); i < parts; ++i) {
       const testing::TestPartResult part = test.result()->GetTestPartResult(i);
