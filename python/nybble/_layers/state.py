@@ -7,6 +7,7 @@ import time
 from collections import OrderedDict
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from nybble import _core
@@ -61,8 +62,12 @@ def check_graphs(packed: Tensor, spread: int = 0, same_settings: bool = True) ->
     """
     if not packed.is_cuda:
         return
-    for pause in (0, 0.02, 0.2):  # CUDA reports the end of a graph from a thread of its own.
-        time.sleep(pause)
+    for pause in (0, 0.02, 0.2):
+        if (
+            pause
+        ):  # A graph may have been deleted. CUDA reports that once it is idle, from a thread of its own.
+            torch.cuda.synchronize(packed.device)
+            time.sleep(pause)
         widest = _core.captured_spread(packed)
         if widest is None or (spread <= widest and same_settings):
             return

@@ -1,5 +1,6 @@
 """A prompt's attention, which is PyTorch's. That of a single token is the library's own."""
 
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import groupby
@@ -11,6 +12,9 @@ from torch.nn.functional import scaled_dot_product_attention
 
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN compiles.
 _QUERIES = 1024  # At a time, under a window. One mask for a whole prompt would take quadratic memory.
+
+
+_backends_lock = threading.Lock()  # They are a setting of the process, which two threads would not restore.
 
 
 class PromptAttention:
@@ -33,7 +37,7 @@ class PromptAttention:
 
     @contextmanager
     def settings(self) -> Iterator[None]:
-        with sdpa_kernel(_BACKENDS), torch.autocast(self.queries.device.type, enabled=False):
+        with _backends_lock, sdpa_kernel(_BACKENDS), torch.autocast(self.queries.device.type, enabled=False):
             yield
 
     def of_block(self, index: int, window: int) -> Tensor:

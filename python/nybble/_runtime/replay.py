@@ -23,11 +23,17 @@ class _Slot:
     def __init__(self, like: Tensor) -> None:
         self._stream = torch.cuda.Stream(like.device)
         self._anchor: torch.cuda.CUDAGraph | None = None
-        self._anchor = self.capture(lambda: like.new_zeros(1))  # A pool lasts as long as a graph has it.
+        # A pool lasts as long as a graph has it. So do the generator's tensors, which later calls write to in
+        # any mode.
+        with torch.inference_mode(False):
+            self._anchor = self.capture(lambda: torch.zeros(1, device=like.device))
 
     def capture(self, step: Callable[[], object]) -> torch.cuda.CUDAGraph:
         """Not by torch.cuda.graph, which would wait for the prompt and empty the allocator's cache."""
-        graph = torch.cuda.CUDAGraph()
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self._stream.device)
+        self._stream.wait_stream(
+            caller
+        )  # A capture starts by resetting the offset that other graphs draw from.
         with torch.cuda.stream(self._stream):
             graph.capture_begin(
                 self._anchor.pool() if self._anchor else None, capture_error_mode="thread_local"
@@ -36,6 +42,7 @@ class _Slot:
                 step()
             finally:
                 graph.capture_end()
+        caller.wait_stream(self._stream)
         return graph
 
 

@@ -75,8 +75,9 @@ def test_four_threads_generate_at_once(device):
 @pytest.mark.gpu
 def test_calls_keep_no_memory():
     model, reserved = packed_llama().cuda(), []
-    for _ in range(40):
-        nybble.generate(model, PROMPT.cuda(), max_new_tokens=4, do_sample=True)
+    for call in range(40):
+        with torch.inference_mode(call % 2 == 0):
+            nybble.generate(model, PROMPT.cuda(), max_new_tokens=4, do_sample=True)
         reserved.append(torch.cuda.memory_reserved())
     assert reserved[-1] <= reserved[3]
 
