@@ -20,7 +20,7 @@ from nybble._measure.blame_report import check_can_plot, plot, print_layers
 from nybble._measure.divergence import Divergence, measure
 
 _SEED = 1
-_MOST_LAYER_ERROR = 0.5  # Rounding to any of our formats stays far below this.
+_MAX_LAYER_ERROR = 0.5  # Rounding to any of our formats stays far below this.
 
 
 def _load(source: str, device: str, activations: str) -> Any:
@@ -45,7 +45,7 @@ def _print_totals(totals: Divergence, text: str | None) -> None:
 
 def _warn_if_unlike(layers: list[LayerBlame]) -> None:
     worst = max(layers, key=lambda layer: layer.relative_error, default=None)
-    if worst is not None and worst.relative_error > _MOST_LAYER_ERROR:
+    if worst is not None and worst.relative_error > _MAX_LAYER_ERROR:
         say(
             f"warning: {worst.name} is {worst.relative_error:.0%} off the original's layer. "
             "It is damaged, or the model is rotated or has another original, and the shares mean nothing."

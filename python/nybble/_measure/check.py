@@ -19,7 +19,7 @@ from nybble._ops.dispatcher import as_rows, is_capturing
 from nybble._ops.gating import gated
 from nybble._ops.weight import dense
 
-_MOST_TOKENS = 8  # Of a call on experts.
+_MAX_TOKENS = 8  # Of a call on experts.
 
 
 @pickled
@@ -58,13 +58,13 @@ def _linear_errors(
         found = _core.check_linear(x, y, layer.projection(y.dtype))
         return None if found is None else (found.kernel, found.total)
     # Against the folded weight, which knows nothing of the mode. The bias may be transformed too.
-    if is_capturing(y) or not (telling := x.isfinite().all(-1) & x.any(-1)).any():
+    if is_capturing(y) or not (finite_nonzero := x.isfinite().all(-1) & x.any(-1)).any():
         return None
     exact = (
-        x[telling].double() @ layer.dequantize().double().T
+        x[finite_nonzero].double() @ layer.dequantize().double().T
         + layer.forward(x.new_zeros(layer.in_features)).detach()
     )
-    error = _relative(y[telling], exact)
+    error = _relative(y[finite_nonzero], exact)
     return error if layer.activations == "auto" else None, error
 
 
@@ -77,7 +77,7 @@ def _experts_errors(
         tokens := (x.isfinite().all(1) & x.any(1) & (here & (weights != 0)).any(1)).nonzero()[:, 0]
     ):
         return None
-    tokens = tokens[:: -(-len(tokens) // _MOST_TOKENS)]
+    tokens = tokens[:: -(-len(tokens) // _MAX_TOKENS)]
     exact = torch.zeros_like(y[tokens], dtype=torch.float64)
 
     def project(role: int, expert: int, values: Tensor) -> Tensor:

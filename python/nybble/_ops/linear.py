@@ -79,7 +79,7 @@ def _dense_weight(ctx: Any, like: Tensor) -> Any:
     packed, *extras = ctx.saved_tensors
     if all(extra is None for extra in extras):
         return torch.ops.nybble._dequantize(packed, *ctx.shape, like.dtype)
-    # The layer is linear, so the identity draws its whole matrix out of it.
+    # Running the layer on an identity matrix gives its dense weight.
     identity = torch.eye(ctx.shape[2], dtype=like.dtype, device=like.device)
     return torch.ops.nybble._linear(
         identity, packed, None, *ctx.shape, ctx.spread, "auto", 0.0, 0, None, *extras, *ctx.geometries

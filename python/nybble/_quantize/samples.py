@@ -22,7 +22,7 @@ from nybble._quantize.stages import Call
 Samples = str | os.PathLike[str] | Iterable[Any] | None
 
 _CONTEXT, _BATCH_TOKENS, _SEED = 512, 2048, 0
-_MOST_WIDENED = 1 << 30  # Parameters.
+_MAX_WIDENED = 1 << 30  # Parameters.
 
 
 @contextmanager
@@ -42,7 +42,7 @@ def quick_copy(model: nn.Module, in_fp8: Iterable[nn.Module] = ()) -> nn.Module:
         return model
     packed = [layer for layer in in_fp8 if type(layer) is nn.Linear and not why_not_plain_linear(layer)]
     rest = {p for module in set(model.modules()).difference(packed) for p in module.parameters(False)}
-    if sum(p.numel() for p in rest) > _MOST_WIDENED:
+    if sum(p.numel() for p in rest) > _MAX_WIDENED:
         return model
     copies: dict[int, Any] = {id(p): nn.Parameter(p.float(), False) for p in rest if p.is_floating_point()}
     copies |= {id(layer): Linear.from_float(layer, "fp8") for layer in packed}

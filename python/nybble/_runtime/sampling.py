@@ -85,24 +85,24 @@ class Sampler:
         if self._seen is not None:
             logits, penalty = logits.float(), self._settings.penalty
             logits = logits.where(~self._seen, torch.where(logits < 0, logits * penalty, logits / penalty))
-        scores, order = self._race(logits) if self._settings.samples else (logits, None)
+        scores, order = self._sample(logits) if self._settings.samples else (logits, None)
         torch.max(scores, -1, out=(self.scores, self.tokens))
         if order is not None:
             self.tokens.copy_(order.gather(1, self.tokens[:, None])[:, 0])
         if self._seen is not None:
             self._seen.scatter_(1, self.tokens[:, None], True)
 
-    def _race(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
+    def _sample(self, logits: Tensor) -> tuple[Tensor, Tensor | None]:
         """Scores whose largest is a draw, and their tokens unless they are in the vocabulary's order."""
         s, order = self._settings, None
         if 0 < s.top_k < logits.shape[1]:
             logits, order = logits.topk(s.top_k)
         elif s.top_p < 1:
             logits, order = logits.sort(descending=True)
-        shares = (logits.float() / s.temperature).softmax(-1)
+        probabilities = (logits.float() / s.temperature).softmax(-1)
         if s.top_p < 1:
-            shares[:, 1:] *= shares.cumsum(-1)[:, :-1] < s.top_p
+            probabilities[:, 1:] *= probabilities.cumsum(-1)[:, :-1] < s.top_p
         if s.min_p > 0:
-            shares *= shares >= s.min_p * shares.amax(-1, keepdim=True)
-        # The first of exponential clocks to ring, each at the rate of its share.
-        return shares / torch.empty_like(shares).exponential_().clamp_(min=1e-30), order
+            probabilities *= probabilities >= s.min_p * probabilities.amax(-1, keepdim=True)
+        # argmax(p / Exp(1)) is a draw from p, and needs no wait for the GPU.
+        return probabilities / torch.empty_like(probabilities).exponential_().clamp_(min=1e-30), order
