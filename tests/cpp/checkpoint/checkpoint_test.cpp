@@ -79,7 +79,7 @@ TEST_F(Checkpoints, ShardsWithoutTheirIndexAreRefused) {
              model / "diffusion_pytorch_model.safetensors.index.json");
   EXPECT_EQ(Checkpoint(model).plain.size(), 2U);
   fs::remove(model / "diffusion_pytorch_model.safetensors.index.json");
-  EXPECT_TRUE(refuses("every shard", [&] { const Checkpoint checkpoint(model); }));
+  EXPECT_TRUE(refuses("expected an index of shards", [&] { const Checkpoint checkpoint(model); }));
   fs::remove(model / "model-00002-of-00002.safetensors");
   EXPECT_TRUE(refuses("every shard", [&] { const Checkpoint checkpoint(model); }));
   EXPECT_TRUE(refuses("every shard",
