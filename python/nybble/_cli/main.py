@@ -43,11 +43,12 @@ def run(words: Sequence[str]) -> int:
     except ModuleNotFoundError as error:
         say(f"nybble: this needs {error.name}: `pip install nybble[transformers]`")
         return 1
-    except Exception as error:  # Other libraries' errors share no base class, and a traceback is no message.
-        first, *others = str(error).splitlines() or [type(error).__name__]
-        for line in (f"nybble: {first}", *others):
-            say(line)
+    except _core.Error as error:
+        say(f"nybble: {error}")
         return 2 if isinstance(error, _core.UsageError) else 1
+    except Exception as error:  # Other libraries' errors share no base class, and a traceback is no message.
+        say(f"nybble: {type(error).__name__}: {' '.join(str(error).split())}")
+        return 1
 
 
 def _run_model(words: Sequence[str]) -> int:

@@ -2,9 +2,11 @@
 
 import codecs
 import os
+import signal
 import tempfile
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -14,12 +16,32 @@ from nybble._core import Error
 
 
 @contextmanager
+def _temporary_folder() -> Iterator[str]:
+    """It is removed even by a signal that would end the process at once, as Ctrl-C does in the command."""
+    folder = tempfile.TemporaryDirectory(prefix="nybble-")
+
+    def remove_and_end(number: int, _: object) -> None:
+        folder.cleanup()
+        signal.signal(number, signal.SIG_DFL)
+        signal.raise_signal(number)
+
+    with folder as name, ExitStack() as handlers:
+        for number in (signal.SIGINT, signal.SIGTERM):
+            if (
+                threading.current_thread() is threading.main_thread()
+                and signal.getsignal(number) == signal.SIG_DFL
+            ):
+                handlers.callback(signal.signal, number, signal.signal(number, remove_and_end))
+        yield name
+
+
+@contextmanager
 def staged(folder: str) -> Iterator[Path]:
     """Links to its entries, without its weights and adapter.
 
     Transformers refuses or skips JSON with a BOM, so that is copied without.
     """
-    with tempfile.TemporaryDirectory(prefix="nybble-") as name:
+    with _temporary_folder() as name:
         for entry in Path(folder).absolute().iterdir():
             if ".safetensors" in entry.name or entry.name == "adapter_config.json":
                 continue

@@ -43,7 +43,7 @@ class CheckReport(dict[str, LayerCheck]):
         for name, layer in self.items():
             calls = f"{layer.checked} of {layer.checked + layer.unchecked}"
             lines.append(f"{text(layer.kernel_error):>12} {text(layer.total_error):>12} {calls:>14}  {name}")
-        return "\n".join(lines)
+        return "\n".join(map(_core.printable, lines))
 
 
 def _relative(found: Tensor, exact: Tensor) -> float:

@@ -1,4 +1,6 @@
 import json
+import os
+import signal
 import subprocess
 import sys
 
@@ -6,6 +8,7 @@ import nybble
 import pytest
 import torch
 import transformers
+from nybble._cli.generate import _TimedStreamer
 
 from support import quantized, run, tensors_of, write_checkpoint
 
@@ -106,3 +109,43 @@ def test_a_real_model_answers(language_model, tmp_path, capfd):
     assert "Paris" in out
     assert "210 packed layers" in err
     assert "tokens/s" in err
+
+
+def test_names_and_answers_reach_the_terminal_as_text(tmp_path, capfd):
+    name = "a\x1b[31m\nok: fine"
+    source = write_checkpoint(tmp_path / "in", {f"{name}.weight": torch.full((8, 32), torch.nan)})
+    (tmp_path / "rules.json").write_text('{"rules": [{"modules": "*", "format": "nvfp4", "clip": 0.9}]}')
+    assert run("inspect", source) == 0
+    assert (
+        run("quantize", source, tmp_path / "out", "--policy", tmp_path / "rules.json", "--device", "cpu") == 1
+    )
+    assert run("generate", tmp_path / name, "Hello", "--device", "cpu") == 1
+    assert run("eval", name, "--device", name) == 2
+    _TimedStreamer(None).on_finalized_text("red\x1b[31m\tand\nmore")
+    text = "".join(capfd.readouterr())
+    assert "\x1b" not in text
+    assert "\nok: fine" not in text
+    assert "\tand\nmore" in text
+
+
+def test_a_closed_stderr_does_not_end_the_job(tiny_llama, tmp_path):
+    reader, writer = os.pipe()
+    os.close(reader)
+    command = [sys.executable, "-m", "nybble", "quantize", tiny_llama, tmp_path / "out", "--format", "nvfp4"]
+    assert subprocess.call(command, stderr=writer) == 0
+    os.close(writer)
+    assert run("verify", tmp_path / "out") == 0
+
+
+def test_a_signal_while_a_model_loads_leaves_no_folder(tiny_llama, tmp_path):
+    program = f"""
+import signal
+from nybble._hf.folder import staged
+with staged({str(tiny_llama)!r}):
+    signal.raise_signal(signal.SIGTERM)
+"""
+    assert (
+        subprocess.call([sys.executable, "-c", program], env=os.environ | {"TMPDIR": str(tmp_path)})
+        == -signal.SIGTERM
+    )
+    assert not list(tmp_path.glob("nybble-*"))
