@@ -14,7 +14,10 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 @pytest.fixture(scope="module")
 def quark():
-    return importlib.import_module("quark.torch")  # Slow, and it compiles an extension.
+    with torch.compiler.set_stance(
+        "force_eager"
+    ):  # Inductor fails on its operations once it has compiled other code.
+        yield importlib.import_module("quark.torch")  # Slow, and it compiles an extension.
 
 
 def their_layers(folder):
