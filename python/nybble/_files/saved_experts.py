@@ -9,6 +9,7 @@ from nybble import _core
 from nybble._base.errors import naming
 from nybble._core import Error, Layer, StoredActivations, WeightShape
 from nybble._layers.experts import Experts
+from nybble._layers.input_mode import by_role
 from nybble._ops.weight import arrays, with_arrays
 
 Saved = tuple[list[Layer], dict[str, Tensor]]
@@ -18,13 +19,12 @@ def saved_form(
     experts: Experts, owner: str, names: Sequence[str] | None, name_in_file: Callable[[str], str] = str
 ) -> Saved:
     """For each expert under the projections' `names`, or as two stacks. The biases keep the model's names."""
-    stored, count = [StoredActivations(*one) for one in experts.input_mode.stored], experts.num_experts
-    by_role = [stored[role * count : (role + 1) * count] for role in range(3)]
+    stored = by_role([StoredActivations(*one) for one in experts.input_mode.stored])
     with naming(owner):
         if names is None:
-            return _as_stacks(experts, owner, by_role, name_in_file)
+            return _as_stacks(experts, owner, stored, name_in_file)
         layers, biases = [], {}
-        for name, stack, activations in zip(names, experts.stacks, by_role, strict=True):
+        for name, stack, activations in zip(names, experts.stacks, stored, strict=True):
             whole = stack.weight("cpu")
             for expert, parts in enumerate(zip(*arrays(whole), strict=True)):
                 module = f"{owner}.{expert}.{name}"
@@ -39,7 +39,7 @@ def saved_form(
 def _as_stacks(
     experts: Experts,
     owner: str,
-    activations: list[list[StoredActivations]],
+    activations: list[Sequence[StoredActivations]],
     name_in_file: Callable[[str], str],
 ) -> Saved:
     def joined(gate: Tensor, up: Tensor) -> Tensor:

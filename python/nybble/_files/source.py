@@ -54,9 +54,7 @@ class Source:
         kept = [as_tuple(one) for one in stored]
         if self._activations != "checkpoint":
             return InputMode(self._activations, 0, kept)
-        if len(modes := {(one.mode, one.exact_tokens) for one in stored}) > 1:
-            raise Error(f"expected one mode of activations for all experts, found {sorted(modes)}")
-        return InputMode(*modes.pop(), kept)
+        return InputMode.agreed({(one.mode, one.exact_tokens) for one in stored}, kept)
 
     def replacement(self, layer: Layer, old: nn.Module) -> Linear:
         """A packed layer on the meta device to take the place of `old`."""

@@ -16,6 +16,7 @@ from nybble._core import Error, Layer, Weight, WeightShape
 from nybble._files.source import Source
 from nybble._layers.dense_experts import DenseExperts, holds_experts
 from nybble._layers.experts import ROLES, Experts
+from nybble._layers.input_mode import by_role
 from nybble._ops.weight import cut, half, halves, moved
 
 SPELLINGS = (ROLES, ("w1", "w3", "w2"))
@@ -52,10 +53,8 @@ class StoredExperts:
                     for expert, layer in enumerate(of_role)
                 ]
             )
-        scales, count = self._mode.scales, self._like.num_experts
-        if any(
-            0 < gate != up > 0 for gate, up in zip(scales[:count], scales[count : 2 * count], strict=True)
-        ):
+        gates, ups, _ = by_role(self._mode.scales)
+        if any(0 < gate != up > 0 for gate, up in zip(gates, ups, strict=True)):
             source.warn(f"gate and up share their input, so it takes the larger of their scales: {owner}")
 
     @property

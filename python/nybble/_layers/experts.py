@@ -201,15 +201,14 @@ class Experts(nn.Module):
 
     def set_input_mode(self, given: InputMode, device: torch.device | None = None) -> None:
         """`device` is where the weights will be, if they are not there yet."""
-        mode, count = given.checked([stack.format for stack in self.stacks]), self.num_experts
+        mode = given.checked([stack.format for stack in self.stacks])
         self.activations, self._exact_tokens = mode.mode, mode.exact_tokens
-        self._stored_activations = [mode.stored[role * count : (role + 1) * count] for role in range(3)]
+        self._stored_activations = input_mode.by_role(mode.stored)
         self._input_scales = None
         if any(scales := mode.scales):
-            gate, up, down = torch.tensor(scales, dtype=torch.float32, device="cpu").view(3, count)
-            both = torch.where(
-                torch.minimum(gate, up) > 0, torch.maximum(gate, up), 0
-            )  # They share their input.
+            gate, up, down = torch.tensor(input_mode.by_role(scales), dtype=torch.float32, device="cpu")
+            # Gate and up share their input.
+            both = torch.where(torch.minimum(gate, up) > 0, torch.maximum(gate, up), 0)
             self._input_scales = (
                 torch.stack([both, down]).view(torch.int32).to(device or self.down_proj.data.device)
             )

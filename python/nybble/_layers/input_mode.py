@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,6 +15,15 @@ KEY, _BYTES = "activations", 512  # In a state dict.
 Stored = tuple[str, float | None, bool, int]  # The arguments of a StoredActivations.
 
 
+Item = TypeVar("Item")
+
+
+def by_role(items: Sequence[Item]) -> list[Sequence[Item]]:
+    """The matrices of experts are all the gates, then the ups, then the downs."""
+    count = len(items) // 3
+    return [items[role * count : (role + 1) * count] for role in range(3)]
+
+
 def as_tuple(stored: StoredActivations) -> Stored:
     return stored.mode, stored.scale, stored.divides, stored.exact_tokens
 
@@ -22,9 +31,15 @@ def as_tuple(stored: StoredActivations) -> Stored:
 class InputMode(NamedTuple):
     mode: str
     exact_tokens: int
-    stored: Sequence[
-        Stored
-    ]  # What a checkpoint says, for each matrix. It has the scales, and may name another mode.
+    # What a checkpoint says, for each matrix. It has the scales, and may name another mode.
+    stored: Sequence[Stored]
+
+    @classmethod
+    def agreed(cls, modes: set[tuple[str, int]], stored: Sequence[Stored]) -> "InputMode":
+        """From the modes and thresholds that a module's matrices ask for."""
+        if len(modes) > 1:
+            raise Error(f"expected one mode of activations for all experts, found {sorted(modes)}")
+        return cls(*next(iter(modes)), stored)
 
     @classmethod
     def chosen(cls, mode: str, exact_tokens: int, matrices: int = 1) -> "InputMode":
@@ -46,11 +61,8 @@ class InputMode(NamedTuple):
         return [StoredActivations(*one).scale_for(self.mode) for one in self.stored]
 
     def of_experts(self, experts: range) -> "InputMode":
-        """The matrices of experts are all the gates, then the ups, then the downs."""
         return self._replace(
-            stored=[
-                self.stored[role * len(self.stored) // 3 + expert] for role in range(3) for expert in experts
-            ]
+            stored=[of_role[expert] for of_role in by_role(self.stored) for expert in experts]
         )
 
     def computes_as(self, other: "InputMode") -> bool:
@@ -81,6 +93,4 @@ class InputMode(NamedTuple):
             modes = {(str(row["mode"]), int(row["exact_tokens"])) for row in rows}
         except (ValueError, TypeError, LookupError) as error:
             raise Error(f"expected activations as `state_dict` wrote them: {error}") from None
-        if len(modes) > 1:
-            raise Error(f"expected one mode of activations for all experts, found {sorted(modes)}")
-        return cls(*modes.pop(), stored)
+        return cls.agreed(modes, stored)
