@@ -90,8 +90,8 @@ target_link_libraries(nybble PRIVATE OpenMP::OpenMP_CXX ${cuda_libraries})
 # ---- Checkpoints ----
 
 nybble_objects(nybble_checkpoint_core
-  src/checkpoint/files/*.cpp src/checkpoint/layers/*.cpp src/checkpoint/read/*.cpp src/checkpoint/policy/*.cpp
-  src/checkpoint/write/*.cpp src/checkpoint/jobs/*.cpp)
+  src/checkpoint/files/*.cpp src/checkpoint/models/*.cpp src/checkpoint/layers/*.cpp src/checkpoint/read/*.cpp
+  src/checkpoint/policy/*.cpp src/checkpoint/write/*.cpp src/checkpoint/jobs/*.cpp)
 nybble_objects(nybble_dialects src/checkpoint/dialects/*.cpp)
 target_compile_options(nybble_checkpoint_core PRIVATE
   $<$<CONFIG:Release>:-O2> $<$<CXX_COMPILER_ID:GNU>:-fvect-cost-model=dynamic>)

@@ -14,7 +14,8 @@ CORE = ["support", "formats", "quant"]
 CUDA = [*CORE, "backend", "cuda/plan", "cuda/runtime", "cuda/device"]
 LINEAR = ["cuda/linear", "cuda/linear/decode", "cuda/linear/prefill", "cuda/linear/generic"]
 CHECKPOINT = [
-    f"checkpoint/{part}" for part in ("files", "layers", "dialects", "read", "policy", "write", "jobs")
+    f"checkpoint/{part}"
+    for part in ("files", "models", "layers", "dialects", "read", "policy", "write", "jobs")
 ]
 
 

@@ -1,6 +1,6 @@
 // Recipes, policies, the choice of layers, and reports.
 #include "checkpoint/layers/fidelity.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/policy/plan.h"
 #include "checkpoint/policy/selection.h"
 #include "values.h"
@@ -80,7 +80,8 @@ void bind_policies(nb::module_& m) {
       [](const std::vector<Candidate>& candidates, const Policy& policy,
          const std::vector<std::string>& ignore) { return select_layers(candidates, policy, ignore); },
       "candidates"_a, "policy"_a, "ignore"_a);
-  m.def("merge_key", [](const std::string& module) { return merge_key(module); }, "module"_a);
+  m.def(
+      "merge_key", [](const std::string& module) { return merge_key(module); }, "module"_a);
   m.def("name_for_policy", name_for_policy, "module"_a);
   m.def(
       "describe_reports",

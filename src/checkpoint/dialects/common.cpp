@@ -2,7 +2,7 @@
 
 #include <cmath>
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 
 namespace nybble::dialect {
 namespace {

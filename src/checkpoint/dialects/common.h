@@ -2,7 +2,7 @@
 #pragma once
 
 #include "checkpoint/dialects/dialect.h"
-#include "checkpoint/layers/patterns.h"
+#include "checkpoint/models/patterns.h"
 #include "formats/format.h"
 #include "formats/input.h"
 

@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/dialects/compressed_transforms.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 
 namespace nybble::dialect {
 namespace compressed_tensors {

@@ -2,7 +2,7 @@
 
 #include <bit>
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "quant/transforms.h"
 
 namespace nybble::dialect::compressed_tensors {
@@ -12,7 +12,7 @@ constexpr int64_t kLargestWrittenSylvester = 4096;  // 64 MB. A reader can make 
 
 struct Side {
   const char *location, *folded;
-  BlockTransform Layer::* transform;
+  BlockTransform Layer::*transform;
   Part matrix, permutation;
 };
 

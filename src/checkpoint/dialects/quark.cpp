@@ -1,6 +1,6 @@
 // AMD Quark: MXFP4, and the FP8 layers that its mixed checkpoints have.
 #include "checkpoint/dialects/common.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 
 namespace nybble::dialect {
 namespace quark {

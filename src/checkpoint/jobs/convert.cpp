@@ -6,7 +6,7 @@
 #include "checkpoint/dialects/fit.h"
 #include "checkpoint/jobs/verify.h"
 #include "checkpoint/layers/dense.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
 #include "checkpoint/write/output.h"
 #include "formats/format.h"

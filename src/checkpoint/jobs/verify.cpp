@@ -5,7 +5,7 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/layers/dense.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
 #include "formats/format.h"
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "support/fail.h"
 
 namespace nybble {

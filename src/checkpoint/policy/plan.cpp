@@ -1,7 +1,7 @@
 #include "checkpoint/policy/plan.h"
 
 #include "checkpoint/dialects/fit.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/policy/selection.h"
 #include "checkpoint/read/merged.h"
 #include "formats/format.h"

@@ -4,7 +4,7 @@
 #include <bit>
 
 #include "checkpoint/layers/layer.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "formats/transform.h"
 #include "support/fail.h"
 

@@ -1,7 +1,7 @@
 // The policies that have names: S2-Pro's, for any depth and either naming style, and budgets.
 #include <charconv>
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/policy/policy.h"
 
 namespace nybble {

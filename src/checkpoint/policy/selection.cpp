@@ -3,7 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/layers/layer.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "support/fail.h"
 
 namespace nybble {

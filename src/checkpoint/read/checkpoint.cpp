@@ -5,7 +5,7 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/files/scratch.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "formats/format.h"
 
 namespace nybble {

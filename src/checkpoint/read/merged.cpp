@@ -1,6 +1,6 @@
 #include "checkpoint/read/merged.h"
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "support/fail.h"
 
 namespace nybble {

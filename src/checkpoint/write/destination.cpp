@@ -4,7 +4,7 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/files/scratch.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/read/companions.h"
 
 namespace nybble {

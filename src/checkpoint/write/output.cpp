@@ -5,7 +5,7 @@
 #include <set>
 
 #include "checkpoint/files/scratch.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
 #include "checkpoint/write/destination.h"
 

@@ -4,7 +4,7 @@
 #include <cmath>
 #include <fstream>
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "cli/cli.h"
 #include "folders.h"
 

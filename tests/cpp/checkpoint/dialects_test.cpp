@@ -4,7 +4,7 @@
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/jobs/verify.h"
 #include "checkpoint/layers/dense.h"
-#include "checkpoint/layers/patterns.h"
+#include "checkpoint/models/patterns.h"
 #include "folders.h"
 #include "samples.h"
 

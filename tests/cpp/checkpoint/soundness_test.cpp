@@ -1,6 +1,6 @@
 // The model that is read is the one that was asked for, and the one that is written computes what it did.
 #include "checkpoint/jobs/verify.h"
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 #include "folders.h"
 #include "samples.h"
 

@@ -1,4 +1,4 @@
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 
 #include <fnmatch.h>
 

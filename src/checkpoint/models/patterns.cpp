@@ -1,10 +1,10 @@
-#include "checkpoint/layers/patterns.h"
+#include "checkpoint/models/patterns.h"
 
 #include <algorithm>
 #include <optional>
 #include <regex>
 
-#include "checkpoint/layers/names.h"
+#include "checkpoint/models/names.h"
 
 namespace nybble {
 namespace {
