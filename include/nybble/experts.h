@@ -1,4 +1,5 @@
 // A mixture of experts: y = the sum, over a token's experts, of weight x down(gating(gate(x), up(x))).
+// Experts may have no gate, and are then down(f(up(x))).
 #pragma once
 
 #include <limits>
@@ -16,10 +17,11 @@ struct ExpertStack {
   Matrix bias{};  ///< [experts, weight rows] in any type, or left empty.
 };
 
-enum class GateFunction : uint8_t { silu, gelu, gelu_tanh };
+/// `relu2` is max(v, 0)^2, and is only for experts without a gate.
+enum class GateFunction : uint8_t { silu, gelu, gelu_tanh, relu2 };
 
 /// T(T(f(min(gate, limit))) (clamp(up, -limit, limit) + shift)), where T rounds to the input's type.
-/// gpt-oss has {silu, 1.702, 7, 1}.
+/// gpt-oss has {silu, 1.702, 7, 1}. Without a gate it is T(f(up)), with no limit or shift.
 struct Gating {
   GateFunction function = GateFunction::silu;
   float alpha = 1;  ///< `silu` is g sigmoid(alpha g).
@@ -37,7 +39,7 @@ struct Routing {
 
 struct ExpertsArgs {
   int64_t experts = 0;
-  ExpertStack gate, up, down;  ///< Gate and up have the same shape and format.
+  ExpertStack gate, up, down;  ///< Gate has the shape and format of up, or is left empty.
   Gating gating{};
   Matrix x;
   Routing routing;
@@ -50,6 +52,8 @@ struct ExpertsArgs {
   /// `activations.scale`, and any that is not positive and normal is fitted.
   const float* input_scales = nullptr;
   bool batch_invariant = false;
+
+  bool has_gate() const { return gate.weight.shape.rows != 0 || gate.weight.data != nullptr; }
 };
 
 size_t workspace_bytes(const ExpertsArgs& args);

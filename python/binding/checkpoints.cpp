@@ -4,8 +4,11 @@
 #include "checkpoint/dialects/fit.h"
 #include "checkpoint/files/scratch.h"
 #include "checkpoint/jobs/convert.h"
+#include "checkpoint/jobs/pipeline.h"
+#include "checkpoint/layers/experts.h"
 #include "checkpoint/layers/storage.h"
 #include "checkpoint/read/companions.h"
+#include "checkpoint/read/merged.h"
 #include "checkpoint/write/destination.h"
 #include "layers.h"
 
@@ -26,7 +29,10 @@ std::map<std::string, std::string> weight_map(const Checkpoint& checkpoint) {
   std::map<std::string, std::string> files;
   for (const auto& [name, file] : checkpoint.shards) {
     const std::string path = fs::absolute(checkpoint.folder / name);
-    for (const Tensor& tensor : parse_safetensors(file.bytes()).tensors) files[tensor.name] = path;
+    for (const Tensor& tensor : parse_safetensors(file.bytes()).tensors) {
+      if (!checkpoint.overlaid.contains(tensor.name) || checkpoint.overlaid.at(tensor.name) == name)
+        files[tensor.name] = path;
+    }
   }
   return files;
 }
@@ -48,20 +54,15 @@ PackedWeightValue pack_layer(const Checkpoint& checkpoint, const Layer& layer, i
   return {shape, into, spread};
 }
 
-WeightValue read_matrix(const Checkpoint& checkpoint, const Layer& layer, int64_t expert) {
-  if (expert < 0 || expert >= layer.matrices() || !layer.why_unsupported().empty())
-    fail("{}: expected a layer that runs and has a matrix {}", layer.module, expert);
-  const OwnedWeight piece =
-      naming(layer.module, [&] { return read_piece(layer, {expert, 0, layer.shape.rows}); });
-  WeightValue weight = WeightValue::empty(layer.shape, nb::str("cpu"));
-  const MutableWeight out = weight.beside({});
-  const WeightSizes sizes = weight_sizes(layer.shape);
-  std::memcpy(out.codes, piece.view.codes, sizes.codes);
-  if (sizes.block_scales > 0) std::memcpy(out.block_scales, piece.view.block_scales, sizes.block_scales);
-  std::memcpy(out.row_scales, piece.view.row_scales, sizes.row_scales);
-  weight.divide = piece.view.row_scales_divide;
-  checkpoint.release_pages();
-  return weight;
+/// Separate layers of gate, up and down, with their biases, however the checkpoint holds them. By default the
+/// family says whether the rows of gate and up alternate.
+std::vector<Layer> split(const Checkpoint& checkpoint, const Layer& layer, std::optional<bool> interleaved) {
+  TensorMap biases;
+  if (const auto found = checkpoint.plain.find(stack_bias_name(layer)); found != checkpoint.plain.end())
+    biases.insert(*found);
+  Family family = checkpoint.family;
+  family.interleaved = interleaved.value_or(family.interleaved);
+  return split_experts(layer, biases, family);
 }
 
 std::vector<Tensor> tensors_in(const std::string& path) {
@@ -78,19 +79,26 @@ void check_signals(std::string_view /*phase*/, size_t /*done*/, size_t /*total*/
 }
 
 std::vector<std::string> save(const std::string& plain, std::vector<Layer> layers,
-                              const std::string& settings, const std::string& destination, size_t shard_bytes,
-                              const std::string& dialect, bool or_own_dialect) {
+                              const std::map<std::string, TorchTensor>& more, const std::string& settings,
+                              const std::string& destination, size_t shard_bytes, const std::string& dialect,
+                              bool or_others, const std::vector<std::string>& old_conflicts) {
   Checkpoint checkpoint(plain, {.dialect = "plain"});
   checkpoint.settings = parse_json_object(settings);
   checkpoint.layers = std::move(layers);
+  for (const auto& [name, tensor] : more) checkpoint.plain.emplace(name, stored_tensor(name, tensor));
   for (Layer& layer : checkpoint.layers) {
+    layer.dense_form = checkpoint.family.form_of(layer.module);
     if (auto bias = checkpoint.plain.extract(layer.module + ".bias"))
       layer.parts[Part::bias] = std::move(bias.mapped());
   }
   const nb::gil_scoped_release released;
   const RewriteOptions options{
-      .dialect = dialect, .overwrite = true, .shard_bytes = shard_bytes, .progress = check_signals};
-  return convert_checkpoint(checkpoint, destination, {.or_own_dialect = or_own_dialect}, options).notes;
+      .dialect = dialect.empty() ? std::string(checkpoint.family.dialects[0]) : dialect,
+      .overwrite = true,
+      .shard_bytes = shard_bytes,
+      .old_conflicts = old_conflicts,
+      .progress = check_signals};
+  return convert_checkpoint(checkpoint, destination, {.or_others = or_others}, options).notes;
 }
 
 struct ScratchValue {
@@ -117,6 +125,21 @@ void bind_checkpoints(nb::module_& m) {
       .def_prop_ro("folder", [](const Checkpoint& c) { return c.folder.string(); })
       .def_prop_ro("settings", [](const Checkpoint& c) { return c.settings.dump(); })
       .def_prop_ro("warnings", [](const Checkpoint& c) { return c.warnings; })
+      .def_prop_ro(
+          "overlaid",
+          [](const Checkpoint& c) {
+            std::vector<std::string> names;
+            for (const auto& [name, shard] : c.overlaid) names.push_back(name);
+            return names;
+          },
+          "The tensors of which other shards hold stale copies.")
+      .def("merge_conflicts",
+           [](const Checkpoint& c) {
+             std::vector<std::string> keys;
+             for (const MergeConflict& conflict : merge_conflicts(c.layers, c.plain, c.family))
+               keys.push_back(conflict.key);
+             return keys;
+           })
       .def("weight_map", weight_map)
       .def(
           "check_sums", [](const Checkpoint& c) { c.check_shard_sums(); }, WithoutGil())
@@ -135,7 +158,7 @@ void bind_checkpoints(nb::module_& m) {
             return lacks_input_scale(layer, find_dialect(c.dialect));
           },
           "layer"_a)
-      .def("read_matrix", read_matrix, "layer"_a, "expert"_a = 0)
+      .def("split", split, "layer"_a, "interleaved"_a = nb::none())
       .def("pack", pack_layer, "layer"_a, "rows"_a, "into"_a);
   nb::class_<ScratchValue>(m, "ScratchFolder",
                            "A hidden folder for a write to `destination`. Closing removes it.")
@@ -148,9 +171,11 @@ void bind_checkpoints(nb::module_& m) {
       .def_prop_ro("path",
                    [](const ScratchValue& scratch) { return scratch.folder.value().files().string(); })
       .def("close", [](ScratchValue& scratch) { scratch.folder.reset(); }, WithoutGil());
-  m.def("save", save, "plain"_a, "layers"_a, "settings"_a, "destination"_a, "shard_bytes"_a, "dialect"_a,
-        "or_own_dialect"_a = false,
-        "Writes the checkpoint at `plain` together with `layers`, and returns the notes.");
+  m.def("save", save, "plain"_a, "layers"_a, "more"_a, "settings"_a, "destination"_a, "shard_bytes"_a,
+        "dialect"_a, "or_others"_a = false, "old_conflicts"_a = std::vector<std::string>(),
+        "Writes the checkpoint at `plain` together with `layers` and those of `more` tensors that it lacks, "
+        "and returns the notes. An empty dialect is the family's.");
+  m.def("is_pipeline", [](const std::string& path) { return is_pipeline(path); }, "path"_a);
   m.def("tensors_in", tensors_in, "path"_a);
   m.def("companion_patterns", companion_patterns);
   m.def(

@@ -10,8 +10,14 @@ using cli::Quantization;
 
 std::map<std::string, Recipe> recipes_of(const Quantization& job) {
   std::map<std::string, Recipe> recipes;
-  for (const PlannedLayer& layer : job.plan().layers) recipes[layer.form.module] = layer.recipe;
+  for (const PlannedLayer& layer : job.plan().layers) recipes[layer.source.module] = layer.recipe;
   return recipes;
+}
+
+std::map<std::string, Layer> sources_of(const Quantization& job) {
+  std::map<std::string, Layer> sources;
+  for (const PlannedLayer& layer : job.plan().layers) sources[layer.source.module] = layer.source;
+  return sources;
 }
 
 void finish(const Quantization& job, const std::map<std::string, Recipe>& recipes,
@@ -37,6 +43,9 @@ void bind_commands(nb::module_& m) {
       .def_ro("revision", &Command::revision)
       .def_rw("original", &Command::original)
       .def_ro("original_revision", &Command::original_revision)
+      .def_prop_ro(
+          "dialect", [](const Command& c) { return c.reading.dialect; }, "That of the source, if given.")
+      .def_prop_ro("nibbles", [](const Command& c) { return c.reading.nibbles; })
       .def_ro("method", &Command::method)
       .def_ro("text", &Command::text)
       .def_ro("tokens", &Command::tokens)
@@ -47,6 +56,10 @@ void bind_commands(nb::module_& m) {
   nb::class_<Quantization>(m, "Quantization")
       .def(nb::init<Command>(), "command"_a, WithoutGil())
       .def_prop_ro("recipes", recipes_of, nb::rv_policy::move)
+      .def_prop_ro("sources", sources_of, nb::rv_policy::move,
+                   "The layers to be rounded. They last as long as the job.")
+      .def_prop_ro("is_unchecked", &Quantization::is_unchecked)
+      .def("leave", &Quantization::leave, "unsupported"_a)
       .def_prop_ro("budget", &Quantization::budget)
       .def_prop_ro("runs_model", &Quantization::runs_model)
       .def_prop_ro("needs_pytorch", &Quantization::needs_pytorch)

@@ -3,8 +3,11 @@
 #include <algorithm>
 
 #include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/experts.h"
 #include "checkpoint/layers/runnable.h"
+#include "checkpoint/layers/views.h"
 #include "formats/input.h"
+#include "formats/slices.h"
 #include "quant/pack_transform.h"
 
 namespace nybble::python {
@@ -64,60 +67,28 @@ Layer with_extras(Layer layer, const Extras& extras) {
   return layer;
 }
 
-/// Row scales that say nothing, or all say the same, shrink as dialects expect.
-void shrink_row_scales(Layer& layer) {
-  Format& format = layer.shape.format;
-  Tensor& row_scales = layer.parts[Part::row_scales];
-  const std::vector<float> scales = row_scales.floats();
-  const auto [least, most] = std::ranges::minmax(scales);
-  std::vector<float> of_experts;
-  bool varies = false;  // Within a matrix.
-  for (int64_t i = 0; i < std::ssize(scales); ++i) {
-    if (i % layer.shape.rows == 0) of_experts.push_back(scales[i]);
-    varies |= scales[i] != of_experts.back();
-  }
-  if (varies && format == Format::fp8_tensor) format = Format::fp8;
-  if (!varies && format != Format::fp8) {
-    row_scales = Tensor::of({row_scales.name, "F32", {layer.matrices()}}, of_experts);
-    if (least == most) row_scales.shape = {};
-  }
-  if (least == 1 && most == 1 && traits_of(format).row_scale == RowScale::none)
-    layer.parts.erase(Part::row_scales), layer.row_scales_divide = false;
-}
-
-/// A stack has an entry of `activations` for each expert.
 void make_layer(Layer* self, const std::string& module, const WeightValue& weight,
-                const std::vector<StoredActivations>& activations, const Extras& extras, bool is_stack,
-                bool transposed) {
-  const StoredActivations& first = activations.at(0);
+                const StoredActivations& activations, const Extras& extras) {
   Layer layer{.module = module,
               .shape = weight.shape,
-              .experts = is_stack ? std::ssize(activations) : 0,
               .row_scales_divide = weight.divide,
-              .input_scale_divides = first.divides,
-              .activations = first.mode,
-              .exact_tokens = first.exact_tokens,
-              .dense_form = !is_stack    ? DenseForm::weight
-                            : transposed ? DenseForm::bare_transposed
-                                         : DenseForm::bare};
+              .input_scale_divides = activations.divides,
+              .activations = activations.mode,
+              .exact_tokens = activations.exact_tokens};
   const WeightSizes sizes = weight_sizes(layer.shape);
   const auto put = [&](Part part, const TorchTensor& tensor, size_t bytes) {
     if (bytes == 0) return;
     Tensor& stored = layer.parts[part] = stored_tensor(formatted("{}.weight_{}", module, name(part)), tensor);
-    if (stored.bytes() != layer.matrices() * bytes)
-      fail("{}: expected {} bytes, found {}", stored.name, layer.matrices() * bytes, stored.bytes());
+    if (stored.bytes() != bytes) fail("{}: expected {} bytes, found {}", stored.name, bytes, stored.bytes());
     stored.shape = {stored.elements()};
   };
   put(Part::codes, weight.codes, sizes.codes);
   put(Part::block_scales, weight.block_scales, sizes.block_scales);
   put(Part::row_scales, weight.row_scales, sizes.row_scales);
   shrink_row_scales(layer);
-  if (std::ranges::any_of(activations, [](const StoredActivations& one) { return one.scale.has_value(); })) {
-    std::vector<float> scales;
-    for (const StoredActivations& one : activations) scales.push_back(one.scale.value_or(0));
+  if (activations.scale)
     layer.parts[Part::input_scale] =
-        Tensor::of({module + ".input_scale", "F32", is_stack ? Shape{layer.experts} : Shape{}}, scales);
-  }
+        Tensor::of({module + ".input_scale", "F32", {}}, std::vector{*activations.scale});
   new (self) Layer(with_extras(std::move(layer), extras));
 }
 
@@ -141,18 +112,52 @@ std::map<std::string, Tensor> stored_extras(const Layer& layer) {
   return extras;
 }
 
-StoredActivations activations_of(const Layer& layer, size_t expert) {
+StoredActivations activations_of(const Layer& layer) {
   const std::vector<float> scales =
       layer.has(Part::input_scale) ? layer[Part::input_scale].floats() : std::vector<float>();
-  return {layer.activations, scales.empty() ? std::nullopt : std::optional(scales[expert % scales.size()]),
+  return {layer.activations, scales.empty() ? std::nullopt : std::optional(scales[0]),
           layer.input_scale_divides, layer.exact_tokens};
 }
 
-TorchTensor dense_weight(const Layer& layer) {
-  const auto [format, rows, cols] = layer.shape;
-  TorchTensor dense = empty_on_cpu({rows, cols}, "F32");
-  read_dense(layer, {0, 0, rows}, TensorView(dense, "the output").matrix());
+TorchTensor dense_weight(const Layer& layer, const std::string& stored_type) {
+  constexpr int64_t kPieceElements = 1 << 24;
+  TorchTensor dense = empty_on_cpu({layer.shape.rows, layer.shape.cols}, stored_type);
+  const MutableMatrix whole = TensorView(dense, "the output").matrix();
+  for (const Piece& piece : pieces_of(layer, kPieceElements)) {
+    if (piece.expert > 0) fail("{}: expected one matrix, found a stack", layer.module);
+    naming_piece(layer.source_name(), layer, piece,
+                 [&] { read_dense(layer, piece, row_slice(whole, piece.first, piece.rows)); });
+  }
   return dense;
+}
+
+WeightValue weight_of_matrix(const Layer& layer) {
+  if (layer.experts > 0 || !layer.is_packed() || !layer.why_unsupported().empty())
+    fail("{}: expected one matrix that runs", layer.module);
+  const OwnedWeight piece = naming(layer.module, [&] { return read_piece(layer, {0, 0, layer.shape.rows}); });
+  WeightValue weight = WeightValue::empty(layer.shape, nb::str("cpu"));
+  const MutableWeight out = weight.beside({});
+  const WeightSizes sizes = weight_sizes(layer.shape);
+  std::memcpy(out.codes, piece.view.codes, sizes.codes);
+  if (sizes.block_scales > 0) std::memcpy(out.block_scales, piece.view.block_scales, sizes.block_scales);
+  std::memcpy(out.row_scales, piece.view.row_scales, sizes.row_scales);
+  weight.divide = piece.view.row_scales_divide;
+  return weight;
+}
+
+Layer chunk_of(const Layer& layer, const std::string& module, int64_t index, int64_t count) {
+  if (count < 1 || index < 0 || index >= count || layer.shape.rows % count != 0)
+    fail("{}: expected {} equal runs of rows, found {} rows", layer.module, count, layer.shape.rows);
+  Run run = run_of(std::make_shared<Layer>(layer));
+  run.rows /= count, run.first = index * run.rows;
+  return view_of(module, {{run}}, false);
+}
+
+Layer concatenated(const std::string& module, const std::vector<Layer>& layers) {
+  std::vector<Run> runs;
+  for (const Layer& layer : layers) runs.push_back(run_of(std::make_shared<Layer>(layer)));
+  if (runs.empty()) fail("{}: expected layers to join, found none", module);
+  return view_of(module, {one_after_another(runs)}, false);
 }
 
 std::optional<TransformValue> packed_transform(const WeightShape& shape, const Extras& extras,
@@ -204,8 +209,7 @@ void bind_layers(nb::module_& m) {
           [](const Tensor& tensor) { return naming(tensor.name, [&] { return torch_type(tensor.dtype); }); })
       .def("read", tensor_of);
   nb::class_<Layer>(m, "Layer")
-      .def("__init__", make_layer, "module"_a, "weight"_a, "activations"_a, "extras"_a, "is_stack"_a = false,
-           "transposed"_a = false)
+      .def("__init__", make_layer, "module"_a, "weight"_a, "activations"_a, "extras"_a)
       .def_ro("module", &Layer::module)
       .def_ro("shape", &Layer::shape)
       .def_ro("experts", &Layer::experts)
@@ -225,8 +229,21 @@ void bind_layers(nb::module_& m) {
                      for (const auto& [part, tensor] : layer.parts) names.push_back(tensor.name);
                      return names;
                    })
-      .def("activations", activations_of, "expert"_a = 0)
-      .def("dense", dense_weight, "In float32, with its transforms and corrections folded in.");
+      .def_prop_ro(
+          "owner",
+          [](const Layer& layer) {
+            const auto place = expert_place(layer);
+            return place ? std::optional(place->owner) : std::nullopt;
+          },
+          "The module that would hold it among its experts.")
+      .def("activations", activations_of)
+      .def("weight", weight_of_matrix)
+      .def(
+          "renamed", [](Layer layer, const std::string& module) { return layer.module = module, layer; },
+          "module"_a)
+      .def("chunk", chunk_of, "module"_a, "index"_a, "count"_a, "One of `count` equal runs of its rows.")
+      .def_static("concatenate", concatenated, "module"_a, "layers"_a)
+      .def("dense", dense_weight, "stored_type"_a = "F32", "With its transforms and corrections folded in.");
   m.def("extra_names", [] {
     std::vector<std::string_view> names{kBlocks};
     for (const Part part : extra_parts()) names.push_back(name(part));
@@ -235,12 +252,6 @@ void bind_layers(nb::module_& m) {
   m.def("packed_transform", packed_transform, "shape"_a, "extras"_a, "of_output"_a);
   m.def("correction", correction, "shape"_a, "extras"_a,
         "All corrections as one pair of matrices: down and up.");
-  m.def(
-      "shares_scale_tiles",
-      [](std::string_view format, int64_t inner, bool interleaved) {
-        return shares_scale_tiles(parse_format(format), inner, interleaved);
-      },
-      "format"_a, "intermediate_size"_a, "interleaved"_a);
 }
 
 }  // namespace nybble::python

@@ -162,11 +162,11 @@ struct StackValue {
 };
 
 void run_mixture(const TorchTensor& x, const TorchTensor& y, const TorchTensor& ids,
-                 const TorchTensor& weights, int64_t first_expert, const StackValue& gate,
+                 const TorchTensor& weights, int64_t first_expert, const std::optional<StackValue>& gate,
                  const StackValue& up, const StackValue& down, const Gating& gating,
                  const ActivationOptions& activations, const MaybeTensor& input_scales) {
   Call call(x);
-  const int64_t experts = TensorView(gate.weight.data, "the experts").shape().at(0);
+  const int64_t experts = TensorView(up.weight.data, "the experts").shape().at(0);
   const auto stack = [&](const StackValue& value) {
     const PackedWeight weight = value.weight.beside(call.place(), experts);
     call.reads(weight, activations);
@@ -178,7 +178,7 @@ void run_mixture(const TorchTensor& x, const TorchTensor& y, const TorchTensor& 
   call.run(run_experts,
            ExpertsArgs{
                .experts = experts,
-               .gate = stack(gate),
+               .gate = gate ? stack(*gate) : ExpertStack{},
                .up = stack(up),
                .down = stack(down),
                .gating = gating,
@@ -260,7 +260,7 @@ void bind_operations(nb::module_& m) {
         "transform"_a.none(), "activations"_a, "y"_a.none());
   m.def("fused_linear", run_fused, "x"_a, "y"_a, "parts"_a, "swiglu"_a = false, "residual"_a = nb::none(),
         "norm"_a = nb::none());
-  m.def("experts", run_mixture, "x"_a, "y"_a, "ids"_a, "weights"_a, "first_expert"_a, "gate"_a, "up"_a,
+  m.def("experts", run_mixture, "x"_a, "y"_a, "ids"_a, "weights"_a, "first_expert"_a, "gate"_a.none(), "up"_a,
         "down"_a, "gating"_a, "activations"_a, "input_scales"_a.none());
   m.def("captured_spread", captured_spread, "packed"_a);
   m.def(

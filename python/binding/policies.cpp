@@ -62,14 +62,9 @@ void bind_recipes(nb::module_& m) {
 
 void bind_policies(nb::module_& m) {
   bind_recipes(m);
-  nb::enum_<Stacking>(m, "Stacking")
-      .value("none", Stacking::none)
-      .value("apart", Stacking::apart)
-      .value("halves", Stacking::halves)
-      .value("interleaved", Stacking::interleaved);
   nb::class_<Candidate>(m, "Candidate")
-      .def(nb::init<std::vector<std::string>, int64_t, int64_t, Stacking, bool, bool, std::string>(),
-           "names"_a, "rows"_a, "cols"_a, "stacking"_a, "is_expert"_a, "goes_by_name"_a, "why_unsupported"_a);
+      .def(nb::init<std::vector<std::string>, int64_t, int64_t, bool, std::string>(), "names"_a, "rows"_a,
+           "cols"_a, "is_block"_a, "why_unsupported"_a);
   nb::class_<Choice>(m, "Choice").def_ro("recipe", &Choice::recipe).def_ro("why_kept", &Choice::why_kept);
   nb::class_<LayerReport>(m, "LayerReport")
       .def(nb::init<std::string, std::string, int64_t, size_t, double, double, std::optional<int64_t>>(),
@@ -78,10 +73,35 @@ void bind_policies(nb::module_& m) {
   m.def(
       "select_layers",
       [](const std::vector<Candidate>& candidates, const Policy& policy,
-         const std::vector<std::string>& ignore) { return select_layers(candidates, policy, ignore); },
-      "candidates"_a, "policy"_a, "ignore"_a);
+         const std::vector<std::string>& ignore, const std::optional<std::string>& config) {
+        return select_layers(candidates, policy, ignore,
+                             config ? std::optional(family_of(parse_json_object(*config))) : std::nullopt);
+      },
+      "candidates"_a, "policy"_a, "ignore"_a, "config"_a.none(), "Without a config, names reserve nothing.");
   m.def(
-      "merge_key", [](const std::string& module) { return merge_key(module); }, "module"_a);
+      "expert_modules",
+      [](const std::string& owner, int64_t experts, const std::string& config) {
+        const Family family = family_of(parse_json_object(config));
+        std::vector<std::vector<std::string>> modules(3);
+        for (const ExpertLayer layer : {ExpertLayer::gate, ExpertLayer::up, ExpertLayer::down}) {
+          for (int64_t expert = 0; expert < experts; ++expert)
+            modules[static_cast<int>(layer)].push_back(expert_module({owner, expert, layer}, family));
+        }
+        return modules;
+      },
+      "owner"_a, "experts"_a, "config"_a,
+      "What the family's checkpoints call each gate, each up and each down.");
+  m.def(
+      "expert_place",
+      [](const std::string& module) {
+        const auto place = expert_place(module, false);
+        return place ? std::optional(std::pair(static_cast<int>(place->layer), place->index)) : std::nullopt;
+      },
+      "module"_a, "Whether a separate layer is gate (0), up (1) or down (2), and of which expert.");
+  m.def("is_head", is_head, "module"_a);
+  m.def("is_embedding", is_embedding, "module"_a);
+  m.def("tested_model_types", tested_model_types);
+  m.def("merge_key", [](const std::string& module) { return merge_key(module); }, "module"_a);
   m.def("name_for_policy", name_for_policy, "module"_a);
   m.def(
       "describe_reports",

@@ -45,8 +45,10 @@ __all__ = [
 
 # Imported on first use, so that the command's work on files never waits for PyTorch.
 _NAMES_BY_MODULE = {
+    "_files.unused": ["Unused"],
     "_hf.load": ["from_pretrained"],
     "_hf.load_into": ["load_into"],
+    "_hf.llama4": ["Llama4Mixture"],
     "_hf.lora": ["LoraLinear"],
     "_hf.quantizer": ["_Config", "_Quantizer"],
     "_hf.save": ["save_pretrained"],

@@ -1,5 +1,4 @@
 from collections.abc import Mapping, Sequence
-import enum
 
 import torch
 
@@ -186,7 +185,7 @@ def experts(
     ids: torch.Tensor,
     weights: torch.Tensor,
     first_expert: int,
-    gate: ExpertStack,
+    gate: ExpertStack | None,
     up: ExpertStack,
     down: ExpertStack,
     gating: Gating,
@@ -276,13 +275,7 @@ class StoredTensor:
 
 class Layer:
     def __init__(
-        self,
-        module: str,
-        weight: Weight,
-        activations: Sequence[StoredActivations],
-        extras: Mapping[str, torch.Tensor],
-        is_stack: bool = False,
-        transposed: bool = False,
+        self, module: str, weight: Weight, activations: StoredActivations, extras: Mapping[str, torch.Tensor]
     ) -> None: ...
     @property
     def module(self) -> str: ...
@@ -302,9 +295,20 @@ class Layer:
     def output_block(self) -> int: ...
     @property
     def tensor_names(self) -> list[str]: ...
-    def activations(self, expert: int = 0) -> StoredActivations: ...
-    def dense(self) -> torch.Tensor:
-        """In float32, with its transforms and corrections folded in."""
+    @property
+    def owner(self) -> str | None:
+        """The module that would hold it among its experts."""
+
+    def activations(self) -> StoredActivations: ...
+    def weight(self) -> Weight: ...
+    def renamed(self, module: str) -> Layer: ...
+    def chunk(self, module: str, index: int, count: int) -> Layer:
+        """One of `count` equal runs of its rows."""
+
+    @staticmethod
+    def concatenate(module: str, layers: Sequence[Layer]) -> Layer: ...
+    def dense(self, stored_type: str = "F32") -> torch.Tensor:
+        """With its transforms and corrections folded in."""
 
 def extra_names() -> list[str]: ...
 def packed_transform(
@@ -314,8 +318,6 @@ def correction(
     shape: WeightShape, extras: Mapping[str, torch.Tensor]
 ) -> tuple[torch.Tensor, torch.Tensor] | None:
     """All corrections as one pair of matrices: down and up."""
-
-def shares_scale_tiles(format: str, intermediate_size: int, interleaved: bool) -> bool: ...
 
 class Checkpoint:
     def __init__(self, path: str, dialect: str = "", nibbles: str = "") -> None: ...
@@ -331,13 +333,18 @@ class Checkpoint:
     def settings(self) -> str: ...
     @property
     def warnings(self) -> list[str]: ...
+    @property
+    def overlaid(self) -> list[str]:
+        """The tensors of which other shards hold stale copies."""
+
+    def merge_conflicts(self) -> list[str]: ...
     def weight_map(self) -> dict[str, str]: ...
     def check_sums(self) -> None: ...
     def check_plain_values(self) -> None: ...
     def release_pages(self) -> None: ...
     def holds_rows(self, layer: Layer, rows: int) -> bool: ...
     def lacks_input_scale(self, layer: Layer) -> bool: ...
-    def read_matrix(self, layer: Layer, expert: int = 0) -> Weight: ...
+    def split(self, layer: Layer, interleaved: bool | None = None) -> list[Layer]: ...
     def pack(self, layer: Layer, rows: int, into: torch.Tensor) -> PackedWeight: ...
 
 class ScratchFolder:
@@ -351,16 +358,19 @@ class ScratchFolder:
 def save(
     plain: str,
     layers: Sequence[Layer],
+    more: Mapping[str, torch.Tensor],
     settings: str,
     destination: str,
     shard_bytes: int,
     dialect: str,
-    or_own_dialect: bool = False,
+    or_others: bool = False,
+    old_conflicts: Sequence[str] = [],
 ) -> list[str]:
     """
-    Writes the checkpoint at `plain` together with `layers`, and returns the notes.
+    Writes the checkpoint at `plain` together with `layers` and those of `more` tensors that it lacks, and returns the notes. An empty dialect is the family's.
     """
 
+def is_pipeline(path: str) -> bool: ...
 def tensors_in(path: str) -> list[StoredTensor]: ...
 def companion_patterns() -> list[str]: ...
 def check_is_no_checkpoint_file(path: str) -> None: ...
@@ -411,25 +421,9 @@ class Policy:
     @property
     def budget(self) -> float: ...
 
-class Stacking(enum.Enum):
-    none = 0
-
-    apart = 1
-
-    halves = 2
-
-    interleaved = 3
-
 class Candidate:
     def __init__(
-        self,
-        names: Sequence[str],
-        rows: int,
-        cols: int,
-        stacking: Stacking,
-        is_expert: bool,
-        goes_by_name: bool,
-        why_unsupported: str,
+        self, names: Sequence[str], rows: int, cols: int, is_block: bool, why_unsupported: str
     ) -> None: ...
 
 class Choice:
@@ -450,7 +444,22 @@ class LayerReport:
         changed_weights: int | None,
     ) -> None: ...
 
-def select_layers(candidates: Sequence[Candidate], policy: Policy, ignore: Sequence[str]) -> list[Choice]: ...
+def select_layers(
+    candidates: Sequence[Candidate], policy: Policy, ignore: Sequence[str], config: str | None
+) -> list[Choice]:
+    """Without a config, names reserve nothing."""
+
+def expert_modules(owner: str, experts: int, config: str) -> list[list[str]]:
+    """What the family's checkpoints call each gate, each up and each down."""
+
+def expert_place(module: str) -> tuple[int, int] | None:
+    """
+    Whether a separate layer is gate (0), up (1) or down (2), and of which expert.
+    """
+
+def is_head(module: str) -> bool: ...
+def is_embedding(module: str) -> bool: ...
+def tested_model_types() -> list[str]: ...
 def merge_key(module: str) -> str: ...
 def name_for_policy(module: str) -> str: ...
 def describe_reports(layers: Sequence[LayerReport], kept: Mapping[str, Sequence[str]]) -> str: ...
@@ -471,6 +480,12 @@ class Command:
     @property
     def original_revision(self) -> str: ...
     @property
+    def dialect(self) -> str:
+        """That of the source, if given."""
+
+    @property
+    def nibbles(self) -> str: ...
+    @property
     def method(self) -> str: ...
     @property
     def text(self) -> str: ...
@@ -488,6 +503,13 @@ class Quantization:
     def __init__(self, command: Command) -> None: ...
     @property
     def recipes(self) -> dict[str, Recipe]: ...
+    @property
+    def sources(self) -> dict[str, Layer]:
+        """The layers to be rounded. They last as long as the job."""
+
+    @property
+    def is_unchecked(self) -> bool: ...
+    def leave(self, unsupported: Mapping[str, str]) -> None: ...
     @property
     def budget(self) -> float: ...
     @property

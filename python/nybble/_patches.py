@@ -16,7 +16,12 @@ from typing import Any
 from nybble._layers.experts import holds_packed
 
 # What has been read and tested. Outside these, a patch still applies, with a warning.
-VERSIONS = {"transformers": ">=5.17,<6", "peft": ">=0.22,<1", "vllm": ">=0.32,<0.37"}
+VERSIONS = {
+    "transformers": ">=5.17,<6",
+    "peft": ">=0.22,<1",
+    "diffusers": ">=0.43,<1",
+    "vllm": ">=0.32,<0.37",
+}
 
 
 def _check_version(package: str) -> None:
@@ -29,24 +34,24 @@ def _check_version(package: str) -> None:
         )
 
 
-def _patch_transformers(module: Any) -> None:
+def _patch_saving(package: str, kind: Any) -> None:
     """A quantiser has no say in the files that are written, and a model whose layers were swapped by hand has
     none.
     """
-    stock = module.PreTrainedModel.save_pretrained
+    stock = kind.save_pretrained
 
     @wraps(stock)
     def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
-        if not holds_packed(model) or getattr(
-            model, "_hf_peft_config_loaded", False
-        ):  # Then only the adapter is saved.
+        # With an adapter, Transformers saves only that.
+        saves_adapter = package == "transformers" and getattr(model, "_hf_peft_config_loaded", False)
+        if not holds_packed(model) or saves_adapter:
             return stock(model, *args, **kwargs)
         from nybble._hf.save import save_packed
 
-        _check_version("transformers")
+        _check_version(package)
         return save_packed(stock, model, *args, **kwargs)
 
-    module.PreTrainedModel.save_pretrained = save_pretrained
+    kind.save_pretrained = save_pretrained
 
 
 def _patch_peft(module: Any) -> None:
@@ -66,7 +71,8 @@ def _patch_peft(module: Any) -> None:
 
 
 _PATCHES: dict[str, Callable[[Any], None]] = {
-    "transformers.modeling_utils": _patch_transformers,
+    "transformers.modeling_utils": lambda module: _patch_saving("transformers", module.PreTrainedModel),
+    "diffusers.models.modeling_utils": lambda module: _patch_saving("diffusers", module.ModelMixin),
     "peft.tuners.lora.model": _patch_peft,
 }
 

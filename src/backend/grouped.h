@@ -37,6 +37,8 @@ struct GroupedProduct {
   Matrix x;                   // With aligned rows. As in a Product, it may point to E4M3 codes.
   const float* token_scales;  // Null, or one for each row of x.
   MutableMatrix y;            // With aligned rows, whose padding may be written.
+  bool is_down = false;
+  bool squares = false;  // Whether y is relu2 of that. Kernels apply no other function to a single part.
 };
 
 NYBBLE_HD PackedWeight weight_of(const ExpertStack& stack, int64_t expert) {
@@ -59,17 +61,22 @@ NYBBLE_HD float gate_value(const Gating& gating, DType dtype, float gate, float 
   return round_to(dtype, g * share) * (u + gating.shift);
 }
 
-/// For kernels that do not apply the gating themselves. It replaces `gate`; a piece is an element.
+/// A NaN passes.
+NYBBLE_HD float squared_relu(float value) { return value < 0 ? 0 : value * value; }
+
+/// For kernels that do not apply the gating themselves. It replaces `gate`; a piece is an element. For
+/// experts without a gate, `gate` holds the values of up, and `up` is empty.
 struct GatingPass {
   Gating gating;
   MutableMatrix gate;
   Matrix up;
 
   NYBBLE_HD void operator()(int64_t row, int64_t col) const {
-    float g = 0, u = 0;
-    read_floats({gate.data, gate.dtype, gate.rows, gate.cols, gate.stride}, row, col, 1, &g),
-        read_floats(up, row, col, 1, &u);
-    const float value = gate_value(gating, up.dtype, g, u);
+    float g = 0, u = 1;
+    read_floats({gate.data, gate.dtype, gate.rows, gate.cols, gate.stride}, row, col, 1, &g);
+    if (up.cols > 0) read_floats(up, row, col, 1, &u);
+    const float value =
+        gating.function == GateFunction::relu2 ? squared_relu(g) : gate_value(gating, gate.dtype, g, u);
     write_floats(gate, row, col, 1, &value);
   }
 };

@@ -53,14 +53,15 @@ CLI::App* add_command(CLI::App& program, Command& c, const std::string& name, co
 }
 
 void add_quantize(CLI::App& program, Command& c) {
-  CLI::App* app = add_command(program, c, "quantize", "Quantise a checkpoint's linear layers", true);
+  CLI::App* app = add_command(program, c, "quantize",
+                              "Quantise the linear layers of a plain or quantised checkpoint", true);
   app->add_option("--format", c.format, "nvfp4, mxfp4, mxfp8, fp8 (a scale per row), fp8_tensor or fp8_block")
       ->check(accepted_by(parse_format));
   app->add_option("--policy", c.policy, "A preset, budget:BITS, or a JSON file of rules");
   app->add_option("--activations", c.activations, "The mode that the checkpoint asks its runtime for")
       ->check(accepted_by(parse_activations));
   app->add_option("--dialect", c.dialect,
-                  "The layout to write; by default compressed-tensors, unless that would lose something")
+                  "The layout to write; by default the most widely read that loses nothing")
       ->check(dialect_or());
   app->add_option("--method", c.method, "How to round")
       ->check(CLI::IsMember({"rtn", "search", "calibrated"}))

@@ -50,13 +50,21 @@ class Quantization {
   bool runs_model() const { return command_.method == "calibrated" || budget() > 0; }
   bool needs_pytorch() const;
 
-  void finish(const Prepared& prepared) const;
+  /// Whether only the model's own class can tell which layers nybble would load packed.
+  bool is_unchecked() const;
+
+  /// Plans again with what the class has told: why it cannot run some modules packed.
+  void leave(std::map<std::string, std::string> unsupported);
+
+  /// The summary calls the result `shown`, if that is given.
+  void finish(const Prepared& prepared, const std::string& shown = "") const;
 
  private:
   Command command_;
   Policy policy_;
   Checkpoint source_;
   Plan plan_;
+  bool is_checked_ = false;
 };
 
 /// Throws for bad input.

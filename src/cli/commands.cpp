@@ -5,6 +5,7 @@
 #include <csignal>
 
 #include "checkpoint/jobs/convert.h"
+#include "checkpoint/jobs/pipeline.h"
 #include "checkpoint/write/destination.h"
 #include "checkpoint/write/output.h"
 #include "cli/cli.h"
@@ -56,7 +57,7 @@ void check_report_path(const Command& command, const Checkpoint& source) {
     fail("{}: expected a file for the report that this command does not read", command.report);
 }
 
-void convert(const Command& command) {
+void convert(const Command& command, const std::string& shown) {
   const std::string& target = command.dialect;
   const bool plain = target == "bf16" || target == "f32";
   if (plain && !command.format.empty()) throw UsageError("--format: plain weights have none");
@@ -65,14 +66,14 @@ void convert(const Command& command) {
   if (plain) {
     const DType dtype = target == "f32" ? DType::f32 : DType::bf16;
     return print_summary(dequantize_checkpoint(source, command.destination, dtype, options_for(command)),
-                         target, command.destination);
+                         target, shown);
   }
   Conversion conversion{.requantize = command.requantize};
   if (!command.format.empty()) conversion.format = parse_format(command.format);
   const RewriteSummary summary =
       convert_checkpoint(source, command.destination, conversion, options_for(command));
   print_warnings(suspicions(Checkpoint(command.destination)));
-  print_summary(summary, target, command.destination);
+  print_summary(summary, target, shown);
 }
 
 void verify_source(const Command& command) {
@@ -98,10 +99,26 @@ void time_layers(const Command& command) {
   print_bench(requests, gpu ? Device::cuda() : Device::cpu(), command.json);
 }
 
-void quantize_source(const Command& command) {
+void quantize_source(const Command& command, const std::string& shown) {
   const Quantization job(command);
+  if (job.needs_pytorch() && shown != command.destination)
+    throw UsageError("calibration, budgets and options take one model: name its folder in the pipeline");
   if (job.needs_pytorch()) needs_python("calibration, budgets, options and S2-Pro's files");
-  job.finish({});
+  job.finish({}, shown);
+}
+
+/// Runs a command that writes a checkpoint, on a model or on each denoiser of a pipeline.
+void rewrite(const Command& command, void (*work)(const Command&, const std::string& shown)) {
+  if (!is_pipeline(command.source)) return work(command, command.destination);
+  if (!command.report.empty()) throw UsageError("--report takes one model: name its folder in the pipeline");
+  const auto rewrite_one = [&](const fs::path& from, const fs::path& to) {
+    Command own = command;
+    own.source = from, own.destination = to;
+    work(own, fs::path(command.destination) / from.filename());
+  };
+  const std::vector<std::string> left_out =
+      rewrite_pipeline(command.source, command.destination, command.overwrite, rewrite_one);
+  if (!left_out.empty()) remark("not copied: {}", fmt::join(left_out, ", "));
 }
 
 }  // namespace
@@ -110,7 +127,8 @@ Quantization::Quantization(Command command)
     : command_(std::move(command)),
       policy_(policy_for(command_)),
       source_(command_.source, command_.reading),
-      plan_(plan_quantization(source_, policy_, command_.ignore, command_.dialect)) {
+      plan_(plan_quantization(source_, policy_, {command_.ignore, command_.dialect})) {
+  print_warnings(source_.warnings);
   if (!command_.report.empty()) check_report_path(command_, source_);
   if (!needs_pytorch()) return;
   check_destination(source_, command_.destination, command_.overwrite);
@@ -131,19 +149,35 @@ bool Quantization::needs_pytorch() const {
                              [](const PlannedLayer& layer) { return layer.recipe.has_options(); });
 }
 
-void Quantization::finish(const Prepared& prepared) const {
+bool Quantization::is_unchecked() const {
+  return !is_checked_ && !source_.family.is_tested && source_.config.contains("architectures");
+}
+
+void Quantization::leave(std::map<std::string, std::string> unsupported) {
+  if (!unsupported.empty())
+    plan_ = plan_quantization(source_, policy_, {command_.ignore, command_.dialect, std::move(unsupported)});
+  is_checked_ = true;
+}
+
+void Quantization::finish(const Prepared& prepared, const std::string& shown) const {
+  if (is_unchecked()) {
+    remark(
+        "note: the tests do not cover this type of model, and its class was not at hand to check that nybble "
+        "can load the result");
+  }
   const RewriteSummary summary =
       quantize_checkpoint(source_, command_.destination, plan_, prepared, options_for(command_));
   std::vector<std::string_view> formats;
   for (const Format format : summary.formats) formats.push_back(name(format));
-  print_summary(summary, formatted("{}", fmt::join(formats, " and ")), command_.destination);
+  print_summary(summary, formatted("{}", fmt::join(formats, " and ")),
+                shown.empty() ? command_.destination : shown);
   if (!command_.report.empty()) write_report(summary, command_.report);
 }
 
 void run(const Command& command) {
   static const std::map<std::string, void (*)(const Command&)> kCommands{
-      {"quantize", quantize_source},
-      {"convert", convert},
+      {"quantize", [](const Command& c) { rewrite(c, quantize_source); }},
+      {"convert", [](const Command& c) { rewrite(c, convert); }},
       {"inspect", [](const Command& c) { print_inspection(Checkpoint(c.source, c.reading), c.json); }},
       {"verify", verify_source},
       {"bench", time_layers}};

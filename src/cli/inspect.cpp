@@ -32,6 +32,7 @@ std::string details_of(const Layer& layer) {
   const auto length = [&](Part part) { return layer.has(part) ? layer[part].shape[0] : 0; };
   say(layer.experts > 0, formatted("{} experts", layer.experts));
   say(layer.e5m2, "E5M2");
+  say(layer.int8, "INT8");
   say(layer.has(Part::channel_scales), "channel scales");
   say(layer.input_blocks.size > 0, formatted("input transform of {}", layer.input_blocks.size));
   say(layer.output_blocks.size > 0, formatted("output transform of {}", layer.output_blocks.size));

@@ -20,6 +20,17 @@ void print_errors(const std::vector<LayerError>& layers) {
   }
 }
 
+void print_engines(const std::vector<EngineVerdict>& verdicts) {
+  std::vector<std::string> able;
+  for (const auto& [engine, why_not] : verdicts) {
+    if (why_not.empty()) able.push_back(engine);
+  }
+  if (!able.empty()) remark("loads in: {}", fmt::join(able, ", "));
+  for (const auto& [engine, why_not] : verdicts) {
+    if (!why_not.empty()) remark("not for {}: {}", engine, why_not);
+  }
+}
+
 }  // namespace
 
 void write_out(const std::string& text) {
@@ -38,13 +49,8 @@ std::string size_text(size_t bytes) {
 }
 
 std::string pattern_of(std::string_view name) {
-  std::vector<std::string_view> parts;
-  for (size_t begin = 0; begin <= name.size();) {
-    const std::string_view part = name.substr(begin, name.find('.', begin) - begin);
-    parts.push_back(!part.empty() && part.find_first_not_of("0123456789") == std::string_view::npos ? "*"
-                                                                                                    : part);
-    begin += part.size() + 1;
-  }
+  std::vector<std::string> parts = parts_of(name);
+  std::ranges::replace_if(parts, [](const std::string& part) { return whole_number(part).has_value(); }, "*");
   return formatted("{}", fmt::join(parts, "."));
 }
 
@@ -84,6 +90,12 @@ void print_summary(const RewriteSummary& summary, std::string_view format, std::
     remark("not copied: {}", fmt::join(summary.files_left_out, ", "));
   }
   for (const std::string& note : summary.notes) remark("note: {}", note);
+  if (summary.packed_weights > 0) {
+    remark("packed: {:.1f}% of {} parameters",
+           100.0 * static_cast<double>(summary.packed_weights) / static_cast<double>(summary.all_weights),
+           summary.all_weights);
+  }
+  print_engines(summary.engines);
   if (!summary.requantised.empty()) {
     result("requantised {} of {} layers, which added:", summary.requantised.size(), summary.layers);
     print_errors(summary.requantised);
@@ -111,7 +123,10 @@ void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool js
              {"checksums", checkpoint.checksums.size()},
              {"faults", verdict.faults},
              {"warnings", verdict.warnings},
-             {"layers", Json::array()}};
+             {"layers", Json::array()},
+             {"engines", Json::object()}};
+    for (const auto& [engine, why_not] : verdict.engines)
+      out["engines"][engine] = {{"loads", why_not.empty()}, {"why_not", why_not}};
     for (const LayerError& layer : verdict.layers) {
       out["layers"].push_back(
           {{"name", layer.module}, {"relative_error", layer.relative_error}, {"cosine", layer.cosine}});
@@ -122,6 +137,7 @@ void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool js
   print_warnings(verdict.warnings);
   for (const std::string& fault : verdict.faults) remark("fault: {}", fault);
   if (!verdict.faults.empty()) return;
+  print_engines(verdict.engines);
   result("ok: {}, {} quantised layers, {} other tensors, {} checksums", checkpoint.dialect,
          checkpoint.layers.size(), checkpoint.plain.size(), checkpoint.checksums.size());
 }

@@ -46,8 +46,10 @@ constexpr Spelling<ProducerKind> kProducerKinds[] = {{ProducerKind::none, "none"
                                                      {ProducerKind::silu_product, "silu_product"},
                                                      {ProducerKind::sigmoid_gate, "sigmoid_gate"},
                                                      {ProducerKind::gated_norm, "gated_norm"}};
-constexpr Spelling<GateFunction> kGateFunctions[] = {
-    {GateFunction::silu, "silu"}, {GateFunction::gelu, "gelu"}, {GateFunction::gelu_tanh, "gelu_tanh"}};
+constexpr Spelling<GateFunction> kGateFunctions[] = {{GateFunction::silu, "silu"},
+                                                     {GateFunction::gelu, "gelu"},
+                                                     {GateFunction::gelu_tanh, "gelu_tanh"},
+                                                     {GateFunction::relu2, "relu2"}};
 
 template <class Enum, size_t kCount>
 std::string_view name_in(const Spelling<Enum> (&table)[kCount], Enum value, const char* what) {

@@ -53,8 +53,8 @@ void check_experts(const ExpertsArgs& args) {
   const Matrix& x = args.x;
   if (args.experts < 1 || args.experts > kMostExperts)
     fail("expected 1 to {} experts, found {}", kMostExperts, args.experts);
-  const auto [format, inner, hidden] = args.gate.weight.shape;
-  check_stack("gate", args.gate, args, inner, hidden);
+  const auto [format, inner, hidden] = (args.has_gate() ? args.gate : args.up).weight.shape;
+  if (args.has_gate()) check_stack("gate", args.gate, args, inner, hidden);
   check_stack("up", args.up, args, inner, hidden);
   check_stack("down", args.down, args, hidden, inner);
   if (args.up.weight.shape.format != format) {
@@ -66,12 +66,14 @@ void check_experts(const ExpertsArgs& args) {
   check_matrix("the output", args.y, x.rows, hidden, x.dtype);
   check_routing(args);
   const auto [function, alpha, limit, shift] = args.gating;
-  if (function > GateFunction::gelu_tanh || !std::isfinite(alpha) || !(limit > 0) || !std::isfinite(shift)) {
+  if (function > GateFunction::relu2 || !std::isfinite(alpha) || !(limit > 0) || !std::isfinite(shift)) {
     fail(
         "expected a known gating with a finite alpha, a positive limit and a finite shift; found {}, {}, {} "
         "and {}",
         static_cast<int>(function), alpha, limit, shift);
   }
+  if (args.has_gate() ? function == GateFunction::relu2 : std::isfinite(limit) || shift != 0)
+    fail("expected relu2 only without a gate, and a limit or a shift only with one");
   check_activation_options(args.activations, args.device);
   if (args.input_scales != nullptr) {
     if (!has_tensor_scale(args.activations.mode))

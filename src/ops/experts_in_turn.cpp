@@ -78,10 +78,12 @@ void run_experts_in_turn(const ExpertsArgs& args, const PairIds& ids, Arena aren
       memcpy(element_address(x.matrix, i, 0), element_address(args.x, pairs[i] / mixture.weights.cols, 0),
              row_bytes);
     }
-    const Scratch gate = project(args, args.gate, expert, 0, x.matrix),
-                  up = project(args, args.up, expert, 0, x.matrix);
-    run_pass(GatingPass{args.gating, gate.matrix, up.matrix}, x.matrix.rows, up.matrix.cols, Device::cpu());
-    const Scratch y = project(args, args.down, expert, 1, gate.matrix);
+    const Scratch inner = project(args, args.has_gate() ? args.gate : args.up, expert, 0, x.matrix);
+    const Scratch up =
+        args.has_gate() ? project(args, args.up, expert, 0, x.matrix) : Scratch(x.matrix.dtype, 0, 0);
+    run_pass(GatingPass{args.gating, inner.matrix, up.matrix}, x.matrix.rows, inner.matrix.cols,
+             Device::cpu());
+    const Scratch y = project(args, args.down, expert, 1, inner.matrix);
     for (int64_t i = 0; i < x.matrix.rows; ++i)
       memcpy(element_address(outputs, pairs[i], 0), element_address(y.matrix, i, 0), row_bytes);
   }

@@ -8,8 +8,6 @@ from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from nybble import _core
 from nybble._base import hub
 
-import gpt2_as_opt
-
 HAS_GPU = torch.cuda.is_available() and _core.cuda_device_count() > 0
 
 
@@ -100,7 +98,10 @@ def language_model():
 
 @pytest.fixture(scope="session")
 def distilgpt2(tmp_path_factory):
-    return gpt2_as_opt.convert("distilbert/distilgpt2", tmp_path_factory.mktemp("distilgpt2"))
+    name, folder = "distilbert/distilgpt2", tmp_path_factory.mktemp("distilgpt2")
+    transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.bfloat16).save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(name).save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(params=["language_model", "distilgpt2"])

@@ -39,6 +39,7 @@ def _download(name: str, subfolder: str | None, **options: Any) -> str:
     wanted = [
         prefix + pattern for pattern in ("*.safetensors", "*.json", "*.py", *_core.companion_patterns())
     ]
+    wanted += [prefix + "tokenizer*/" + pattern for pattern in _core.companion_patterns()]  # A pipeline's.
     try:
         return str(
             snapshot_download(

@@ -1,5 +1,6 @@
 """Questions about any torch.nn.Module."""
 
+import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -14,8 +15,27 @@ def pickled(kind: Named) -> Named:
     return kind
 
 
+def _derives_from(module: nn.Module, name: str) -> bool:
+    """By name, so that its library need not be imported."""
+    return any(base.__name__ == name for base in type(module).__mro__)
+
+
 def is_transformers_model(model: nn.Module) -> bool:
-    return any(base.__name__ == "PreTrainedModel" for base in type(model).__mro__)
+    return _derives_from(model, "PreTrainedModel")
+
+
+def is_diffusers_model(model: nn.Module) -> bool:
+    return _derives_from(model, "ModelMixin")
+
+
+def config_of(model: Any) -> str | None:
+    """As much of its config.json as tells its family. None unless it is Transformers' or diffusers'."""
+    if is_diffusers_model(model):
+        return json.dumps({"_class_name": type(model).__name__})
+    if not is_transformers_model(model):
+        return None
+    text = model.config.get_text_config(decoder=True)
+    return json.dumps({"model_type": model.config.model_type, "text_config": {"model_type": text.model_type}})
 
 
 def has_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] = lambda _: False) -> bool:

@@ -8,6 +8,7 @@ import io
 import signal
 import sys
 from collections.abc import Sequence
+from importlib.util import find_spec
 from typing import Any
 
 from nybble import _core
@@ -71,9 +72,16 @@ def _run_on_files(words: Sequence[str]) -> int:
         command.source = hub.resolve(command.source, revision=command.revision)
     if command.original:
         command.original = hub.resolve(command.original, revision=command.original_revision)
-    if command.name != "quantize":
+    if command.name != "quantize" or _core.is_pipeline(command.source):
         command.run()
-    elif (job := _core.Quantization(command)).needs_pytorch:
+        return 0
+    job = _core.Quantization(command)
+    if job.is_unchecked and find_spec("transformers"):
+        from nybble._hf.preflight import unsupported_layers
+
+        if (found := unsupported_layers(command.source, job.sources)) is not None:
+            job.leave(found)
+    if job.needs_pytorch:
         from nybble._cli.prepare import quantize
 
         quantize(command, job)

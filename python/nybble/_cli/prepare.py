@@ -2,7 +2,6 @@
 
 import os
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +13,10 @@ from nybble._base.errors import naming
 from nybble._base.terminal import counted, say
 from nybble._cli.device import choose_device
 from nybble._core import Command, Error, Recipe
-from nybble._files.saved_experts import saved_form
+from nybble._files.saved import separate_layers
 from nybble._files.source import Source
-from nybble._files.stored_experts import SPELLINGS
 from nybble._layers.dense_experts import holds_experts
+from nybble._layers.dense_linear import conv1d_as_linear
 from nybble._layers.experts import Experts
 from nybble._quantize import s2_pro
 from nybble._quantize.merged import SharedMaxima, rounded_together
@@ -27,46 +26,61 @@ from nybble._quantize.report import Report
 from nybble._quantize.selection import why_unsupported
 
 
-def _tensor(source: Source, name: str) -> Tensor:
-    if name not in source.plain:
-        raise Error(f"{source.path}: expected the tensor {name}, found none")
-    return source.read(source.plain[name])
+class _Tensors:
+    """The source's tensors by name.
+
+    The weight of a layer that is to be rounded is [outputs, inputs], however the files hold it.
+    """
+
+    def __init__(self, source: Source, layers: dict[str, _core.Layer]) -> None:
+        self.source, self._weights = source, {f"{name}.weight": layer for name, layer in layers.items()}
+
+    def __call__(self, name: str) -> Tensor:
+        plain = self.source.plain.get(name)
+        if (layer := self._weights.get(name)) is not None:
+            return layer.dense("F32" if plain is None else plain.stored_type)
+        if plain is None:
+            raise Error(f"{self.source.path}: expected the tensor {name}, found none")
+        return self.source.read(plain)
 
 
 def _load(source: Source, device: str) -> Any:
     """A model that would crowd the GPU stays in host memory, and calibration takes its blocks in turn."""
     import transformers
 
-    from nybble._hf.load import from_pretrained
+    from nybble._hf.load import load
+    from nybble._hf.loading import Loading
+    from nybble._hf.placement import Placement
 
     transformers.logging.disable_progress_bar()
     if not os.path.isfile(os.path.join(source.checkpoint.folder, "config.json")):
         raise Error(f"{source.path}: expected a config.json, to run the model; `nybble.quantize_` needs none")
-    model = from_pretrained(source.path)
+    model = load(Loading(source, Placement(None), expands=True), {})
     if device == "cuda" and model.get_memory_footprint() > torch.cuda.mem_get_info()[0] / 2:
         say("the model stays in host memory; sampling and a budget run on the CPU")
         return model
     return model.to(device)
 
 
-def _names_in_model(source: Source, model: Any, modules: list[str]) -> tuple[dict[str, str], dict[str, str]]:
+def _names_in_model(
+    tensor_of: _Tensors, model: Any, modules: list[str]
+) -> tuple[dict[str, str], dict[str, str]]:
     """Of the file's modules, and of its vectors. Those that Transformers converts are left out."""
-    from nybble._hf.names import names_in_model
+    from nybble._hf.names import Names
 
-    mapped, parameters = names_in_model(model), dict(model.named_parameters())
+    source, names, parameters = tensor_of.source, Names(model), dict(model.named_parameters())
 
     def unchanged(key: str) -> str | None:
-        module, _, leaf = key.rpartition(".")
-        own = parameters.get(name := f"{mapped(module, leaf)}.{leaf}")
-        return name if own is not None and torch.equal(_tensor(source, key).to(own), own) else None
+        own = parameters.get(name := names.renamed(key) or "")
+        return name if own is not None and torch.equal(tensor_of(key).to(own), own) else None
 
     layers = {}
     for module in modules:
-        weight = unchanged(f"{module}.weight") if f"{module}.weight" in source.plain else None
+        weight = unchanged(f"{module}.weight")
         if (
             name := weight.removesuffix(".weight")
             if weight
-            else mapped(_core.name_for_policy(module), "down_proj")
+            else names.of_experts(_core.name_for_policy(module))
         ):
             layers[module] = name
     vectors = {key: unchanged(key) for key, stored in source.plain.items() if len(stored.shape) == 1}
@@ -74,11 +88,11 @@ def _names_in_model(source: Source, model: Any, modules: list[str]) -> tuple[dic
 
 
 def _measured(
-    source: Source, recipes: dict[str, Recipe], command: Command, budget: float, device: str
+    tensor_of: _Tensors, model: Any, recipes: dict[str, Recipe], command: Command, budget: float, device: str
 ) -> Outcome:
     """Under the file's names. It changes `recipes` as the budget says."""
-    model = _load(source, device)
-    layers, vectors = _names_in_model(source, model, list(recipes))
+    source = tensor_of.source
+    layers, vectors = _names_in_model(tensor_of, model, list(recipes))
     obstacles = why_unsupported(model)
     layers = {module: name for module, name in layers.items() if obstacles.get(name) == ""}
     for name in dict.fromkeys(layers.values()):
@@ -108,10 +122,10 @@ def _measured(
 
 
 def _apply_options(
-    source: Source, recipes: dict[str, Recipe], outcome: Outcome, search: bool, device: str
+    tensor_of: _Tensors, recipes: dict[str, Recipe], outcome: Outcome, search: bool, device: str
 ) -> None:
     """Rounds the layers whose rules have options, and those that have to share a tensor scale with them."""
-    maxima, tensor_of = SharedMaxima(recipes), partial(_tensor, source)
+    maxima = SharedMaxima(recipes)
     with_options = [name for name, recipe in recipes.items() if recipe.has_options]
     wanted = {
         partner for name in with_options for partner in (name, *maxima.partners(name))
@@ -128,28 +142,26 @@ def _apply_options(
 
 @torch.no_grad()
 def quantize(command: Command, job: _core.Quantization) -> None:
-    source, device, recipes = (
-        Source(command.source, dialect="plain"),
-        choose_device(command.device),
-        job.recipes,
-    )
+    source = Source(command.source, dialect=command.dialect, nibbles=command.nibbles)
+    tensor_of, device, recipes = _Tensors(source, job.sources), choose_device(command.device), job.recipes
     if job.runs_model:
-        outcome = _measured(source, recipes, command, job.budget, device)
+        with conv1d_as_linear(model := _load(source, device)):
+            outcome = _measured(tensor_of, model, recipes, command, job.budget, device)
+        del model
     else:
-        outcome = s2_pro.apply_files(
-            recipes, partial(_tensor, source), command.scaling_report, command.learned_rounding
-        )
-    _apply_options(source, recipes, outcome, command.method != "rtn", device)
+        outcome = s2_pro.apply_files(recipes, tensor_of, command.scaling_report, command.learned_rounding)
+    _apply_options(tensor_of, recipes, outcome, command.method != "rtn", device)
 
+    in_file = {(_core.name_for_policy(module), _core.expert_place(module)): module for module in recipes}
     layers, reports = [], []
     for name in sorted(outcome.layers):
         module, report = outcome.layers.pop(name)
         reports.append(replace(report, name=name).as_value())
         if isinstance(module, Experts):
-            spelling = next(
-                (roles for roles in SPELLINGS if f"{name}.0.{roles[0]}.weight" in source.plain), None
-            )
-            layers += saved_form(module, name, spelling)[0]
+            names = [
+                [in_file.get((name, (role, e)), "") for e in range(module.num_experts)] for role in range(3)
+            ]
+            layers += separate_layers(module, names)[0]
         else:
             layers.append(module.as_stored(name))
     changed = {key: value.cpu() for key, value in outcome.changed.items()}

@@ -99,7 +99,7 @@ def _cut(
     if isinstance(stored, _core.Layer):
         bias, mode = stored.bias, source.input_mode([stored.activations()])
         with naming(stored.module):
-            weight = moved(cut(source.checkpoint.read_matrix(stored), rows, cols), device)
+            weight = moved(cut(source.weight_of(stored), rows, cols), device)
             layer = Linear.from_weight(weight, dtype, mode, _cut_extras(source.extras_of(stored), rows, cols))
     else:
         bias = source.plain.get(stored.name.removesuffix("weight") + "bias")

@@ -2,8 +2,10 @@
 share.
 """
 
+import math
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -12,9 +14,25 @@ from nybble import _core
 from nybble._base.errors import naming
 from nybble._base.slabs import slabs
 from nybble._core import Error, Layer, PackedWeight, StoredActivations, StoredTensor
+from nybble._layers.dense_linear import is_linear, matrix_of, why_not_only_product
 from nybble._layers.input_mode import InputMode, as_tuple
 from nybble._layers.linear import Linear
 from nybble._ops.extras import Extras
+
+
+class Expanded:
+    """A quantised layer in the place of a plain tensor."""
+
+    def __init__(self, layer: Layer, dtype: torch.dtype) -> None:
+        self._layer, self.name, self.shape = (
+            layer,
+            f"{layer.module}.weight",
+            [layer.shape.rows, layer.shape.cols],
+        )
+        self.dtype, self.stored_type = dtype, {torch.bfloat16: "BF16", torch.float16: "F16"}.get(dtype, "F32")
+
+    def read(self) -> Tensor:
+        return self._layer.dense(self.stored_type).to(self.dtype)
 
 
 class Source:
@@ -30,7 +48,7 @@ class Source:
         self.layers, self.plain = self.checkpoint.layers, self.checkpoint.plain
         self._shared: dict[str, Tensor] = {}
         for layer in self.layers:
-            if layer.why_unsupported:
+            if layer.why_unsupported and not _core.is_embedding(layer.module):
                 raise Error(
                     f"{layer.module}: it has {layer.why_unsupported}, which nybble reads and converts but "
                     "does not run; `nybble convert --to bf16` gives plain weights that compute the same"
@@ -46,6 +64,12 @@ class Source:
         ]:
             self.warn(f"no usable input scale, so it is measured on each call: {_core.some_of(unscaled)}")
 
+    @property
+    def dtype(self) -> torch.dtype | None:
+        """That of its largest plain tensor."""
+        floats = [tensor for tensor in self.plain.values() if tensor.stored_type in ("F16", "BF16", "F32")]
+        return max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype if floats else None
+
     def warn(self, text: str) -> None:
         warnings.warn(_core.printable(f"{self.path}: {text}"), stacklevel=4)
 
@@ -56,14 +80,24 @@ class Source:
             return InputMode(self._activations, 0, kept)
         return InputMode.agreed({(one.mode, one.exact_tokens) for one in stored}, kept)
 
-    def replacement(self, layer: Layer, old: nn.Module) -> Linear:
+    def must_expand(self, layer: Layer, old: Any) -> bool:
+        """Whether the model's module does something else with this very matrix than multiply by it."""
+        is_other = isinstance(old, nn.Embedding) or (
+            isinstance(old, nn.Linear) and bool(why_not_only_product(old))
+        )
+        return is_other and list(old.weight.shape) == [layer.shape.rows, layer.shape.cols]
+
+    def warn_of_expanding(self, modules: list[str]) -> None:
+        if modules:
+            self.warn(
+                f"these are no plain linear layers, so their weights are expanded: {_core.some_of(modules)}"
+            )
+
+    def replacement(self, layer: Layer, old: Any) -> Linear:
         """A packed layer on the meta device to take the place of `old`."""
         shape = layer.shape
-        if (
-            not (type(old) is nn.Linear or isinstance(old, Linear))
-            or old.in_features != shape.cols
-            or not self.checkpoint.holds_rows(layer, old.out_features)
-        ):
+        rows, cols = matrix_of(old).shape if is_linear(old) or isinstance(old, Linear) else (0, 0)
+        if cols != shape.cols or not self.checkpoint.holds_rows(layer, rows):
             raise Error(
                 f"{layer.module}: expected a Linear from {shape.cols} to {shape.rows} features in the "
                 f"model, found {old}"
@@ -72,7 +106,7 @@ class Source:
             raise Error(f"{layer.bias.name}: expected a bias in the model's layer, found none")
         new = Linear(
             shape.cols,
-            old.out_features,
+            rows,
             old.bias is not None,
             format=shape.format,
             device="meta",
@@ -94,7 +128,12 @@ class Source:
     def extras_of(self, layer: Layer) -> Extras:
         return {name: self._read_shared(stored) for name, stored in layer.extras.items()}
 
-    def read(self, stored: StoredTensor) -> Tensor:
+    def weight_of(self, layer: Layer) -> _core.Weight:
+        weight = layer.weight()
+        self.checkpoint.release_pages()
+        return weight
+
+    def read(self, stored: StoredTensor | Expanded) -> Tensor:
         tensor = stored.read()
         self.checkpoint.release_pages()
         return tensor

@@ -1,10 +1,9 @@
 """From a checkpoint's layers to Experts.
 
-A file has a layer for each projection of each expert, or two stacks, of which one holds gate and up together.
+The library splits stacks, so here each expert has separate layers.
 """
 
 import math
-import re
 from collections.abc import Callable
 
 import torch
@@ -12,55 +11,44 @@ from torch import Tensor, nn
 
 from nybble import _core
 from nybble._base.errors import naming
-from nybble._core import Error, Layer, Weight, WeightShape
+from nybble._core import Error, Layer, WeightShape
 from nybble._files.source import Source
 from nybble._layers.dense_experts import DenseExperts, holds_experts
 from nybble._layers.experts import ROLES, Experts
 from nybble._layers.input_mode import by_role
-from nybble._ops.weight import cut, half, halves, moved
-
-SPELLINGS = (ROLES, ("w1", "w3", "w2"))
-_ONE_EXPERT = re.compile(rf"(.*)\.(\d+)\.({'|'.join(sum(SPELLINGS, ()))})")
-
-
-def owner_of(layer: Layer) -> str | None:
-    """The name of the module that would hold this layer among its experts."""
-    if layer.experts:
-        return layer.module.rpartition(".")[0]
-    return found[1] if (found := _ONE_EXPERT.fullmatch(layer.module)) else None
+from nybble._ops.weight import cut, moved
 
 
 class StoredExperts:
     """The layers that are to replace `old`, checked against it."""
 
     def __init__(self, source: Source, owner: str, layers: list[Layer], old: nn.Module) -> None:
-        self._source, self.owner, self._stacked = source, owner, layers[0].experts > 0
+        self._source, self.owner = source, owner
+        # The plain tensors that it takes.
+        self.plain_names = {f"{layer.module}_bias" for layer in layers if layer.experts} & source.plain.keys()
         with naming(owner):
             self._like = _outline(old)
         floats = (
             tensor.dtype for tensor in (*old.parameters(), *old.buffers()) if tensor.is_floating_point()
         )
         self._bias_type = next(floats, None)
-        self._layers = self._by_role(layers)  # For each projection, every expert's.
+        separate = [
+            part for layer in layers for part in source.checkpoint.split(layer, self._like.interleaved)
+        ]
+        self._layers = self._by_role(separate)  # For each of the model's stacks, every expert's.
         self._formats = [of_role[0].shape.format for of_role in self._layers]
         self._check_layers()
-        self._biases = self._find_biases()
         with naming(owner):
             self._mode = source.input_mode(
                 [
-                    layer.activations(expert)
-                    for of_role in self._layers
-                    for expert, layer in enumerate(of_role)
+                    layer.activations()
+                    for of_role in (self._layers[0], *self._layers[-2:])
+                    for layer in of_role
                 ]
             )
         gates, ups, _ = by_role(self._mode.scales)
         if any(0 < gate != up > 0 for gate, up in zip(gates, ups, strict=True)):
             source.warn(f"gate and up share their input, so it takes the larger of their scales: {owner}")
-
-    @property
-    def plain_names(self) -> set[str]:
-        """The plain tensors that it takes."""
-        return {bias.name for of_role in self._biases for bias in of_role} if self._stacked else set()
 
     @property
     def packed_bytes(self) -> int:
@@ -77,60 +65,45 @@ class StoredExperts:
         """
         experts = range(self._like.num_experts) if experts is None else experts
         hidden, inner = range(self._like.hidden_size), self._share(rank, ranks)
-        cuts = [(inner, hidden), (inner, hidden), (hidden, inner)]
+        cuts = [(inner, hidden), (inner, hidden), (hidden, inner)][-len(self._layers) :]
         new = self._like.without_values(self._shapes(len(inner)), experts)
         new.allocate(device, None)
         new.set_input_mode(self._mode.of_experts(experts))
-        for place, expert in enumerate(experts):
-            for stack, of_role, part, (rows, cols) in zip(
-                new.stacks, self._layers, self._read(expert, device), cuts, strict=True
-            ):
+        for stack, of_role, (rows, cols) in zip(new.stacks, self._layers, cuts, strict=True):
+            for place, expert in enumerate(experts):
+                weight = moved(self._source.weight_of(of_role[expert]), device)
                 with naming(of_role[expert].module):
-                    stack.put(
-                        place,
-                        part
-                        if ranks == 1
-                        else cut(part, torch.arange(rows.start, rows.stop, device=device), cols),
-                    )
-        for role in range(len(self._biases)):
-            rows = cuts[role][0]
-            bias = self._read_bias(role)[experts.start : experts.stop, rows.start : rows.stop]
-            if role == 2 and rank > 0:  # The ranks' sums are added.
-                bias = torch.zeros_like(bias)
-            new.stacks[role].bias = bias.to(device, self._bias_type).contiguous()
+                    if ranks > 1:
+                        weight = cut(weight, torch.arange(rows.start, rows.stop, device=device), cols)
+                    stack.put(place, weight)
+            if (bias := self._bias_of(of_role)) is not None:
+                bias = bias[experts.start : experts.stop, rows.start : rows.stop]
+                if stack is new.down_proj and rank > 0:  # The ranks' sums are added.
+                    bias = torch.zeros_like(bias)
+                stack.bias = bias.to(device, self._bias_type).contiguous()
         return new
 
+    @torch.no_grad()
+    def expand_into(self, module: nn.Module) -> None:
+        """Fills the model's own module with the values."""
+        dense = DenseExperts(module)
+        for role, of_role in enumerate(self._layers):
+            for expert, layer in enumerate(of_role):
+                dense.weights[role][expert] = layer.dense()
+            if dense.biases is not None and (bias := self._bias_of(of_role)) is not None:
+                dense.biases[role].copy_(bias)
+
     def _shapes(self, inner: int) -> list[WeightShape]:
-        (gate, up, down), hidden = self._formats, self._like.hidden_size
-        return [
-            WeightShape(gate, inner, hidden),
-            WeightShape(up, inner, hidden),
-            WeightShape(down, hidden, inner),
-        ]
+        (*first, down), hidden = self._formats, self._like.hidden_size
+        return [*(WeightShape(format, inner, hidden) for format in first), WeightShape(down, hidden, inner)]
 
-    def _read(self, expert: int, device: torch.device) -> list[Weight]:
-        def matrix(role: int) -> Weight:
-            return moved(
-                self._source.checkpoint.read_matrix(
-                    self._layers[role][expert], expert if self._stacked else 0
-                ),
-                device,
-            )
-
-        return [
-            *(halves(matrix(0), self._like.layout.interleaved) if self._stacked else (matrix(0), matrix(1))),
-            matrix(2),
-        ]
-
-    def _read_bias(self, role: int) -> Tensor:
-        bias = torch.stack([self._source.read(stored) for stored in self._biases[role]])
-        if not self._stacked:
-            return bias
-        return bias[0] if role == 2 else half(bias[0].T, role, self._like.layout.interleaved).T
+    def _bias_of(self, layers: list[Layer]) -> Tensor | None:
+        biases = [self._source.read(layer.bias) for layer in layers if layer.bias is not None]
+        return torch.stack(biases) if biases else None
 
     def _share(self, rank: int, ranks: int) -> range:
         """Whole blocks of scales, so the shares may differ by one."""
-        gate, _, down = (_core.Format(format).scale_tile for format in self._formats)
+        gate, *_, down = (_core.Format(format).scale_tile for format in self._formats)
         step, inner = math.lcm(gate[0], down[1]), self._like.intermediate_size
         if (blocks := -(-inner // step)) < ranks:
             raise Error(
@@ -139,11 +112,8 @@ class StoredExperts:
         return range(rank * blocks // ranks * step, min((rank + 1) * blocks // ranks * step, inner))
 
     def _check_layers(self) -> None:
-        (gate, up, _), inner = self._formats, self._like.intermediate_size
-        for shape, of_role, role in zip(self._shapes(inner), self._layers, ROLES, strict=True):
-            expected = WeightShape(
-                shape.format, shape.rows * (2 if self._stacked and role != "down_proj" else 1), shape.cols
-            )
+        has_bias = self._like.down_proj.bias is not None
+        for expected, of_role in zip(self._shapes(self._like.intermediate_size), self._layers, strict=True):
             for layer in of_role:
                 if not layer.shape.matches(expected):
                     raise Error(
@@ -155,49 +125,25 @@ class StoredExperts:
                         f"{layer.module}: expected no transform or correction on an expert; "
                         "`nybble convert --to bf16` gives plain weights that compute the same"
                     )
-        if gate != up:
+                if (layer.bias is not None) != has_bias:
+                    wanted, found = ("a bias", "none") if has_bias else ("no bias", "one")
+                    raise Error(f"{layer.module}: expected {wanted}, like the model; found {found}")
+        if (gate := self._formats[0]) != (up := self._formats[-2]):
             raise Error(f"{self.owner}: expected gate and up in one format, found {gate} and {up}")
-        if self._stacked and _core.shares_scale_tiles(gate, inner, self._like.layout.interleaved):
-            raise Error(
-                f"{self.owner}: expected gate and up in tiles of scales of their own, found them shared"
-            )
 
     def _by_role(self, layers: list[Layer]) -> list[list[Layer]]:
-        count, left = (
-            self._like.num_experts,
-            {layer.module.removeprefix(self.owner + "."): layer for layer in layers},
-        )
-        if self._stacked:
-            wanted = [[name] * count for name in ("gate_up_proj", "gate_up_proj", "down_proj")]
-        else:
-            names = next(names for names in SPELLINGS if layers[0].module.rpartition(".")[2] in names)
-            wanted = [[f"{expert}.{name}" for expert in range(count)] for name in names]
-        names_wanted = {name for of_role in wanted for name in of_role}
-        if absent := sorted(names_wanted - left.keys()):
+        count, roles = self._like.num_experts, range(len(ROLES))[-len(self._like.stacks) :]
+        found: dict[tuple[int, int], Layer] = {}
+        for layer in layers:
+            place = _core.expert_place(layer.module)
+            if place is None or place[0] not in roles or place[1] >= count or place in found:
+                raise Error(f"{layer.module}: expected the model's {count} experts, found others")
+            found[place] = layer
+        if absent := [f"{e}.{ROLES[role]}" for e in range(count) for role in roles if (role, e) not in found]:
             raise Error(
                 f"{self.owner}: expected all of its experts packed, found nothing for {_core.some_of(absent)}"
             )
-        for name, layer in left.items():
-            if name not in names_wanted or layer.experts != (count if self._stacked else 0):
-                raise Error(f"{layer.module}: expected the model's {count} experts, found others")
-        return [[left[name] for name in of_role] for of_role in wanted]
-
-    def _find_biases(self) -> list[list[_core.StoredTensor]]:
-        """For each projection, a stack's one or every expert's. Empty if there are none."""
-        count, wanted, biases = self._like.num_experts, self._like.down_proj.bias is not None, []
-        for of_role in self._layers:
-            found = []
-            for layer in of_role[: 1 if self._stacked else None]:
-                bias = self._source.plain.get(layer.module + "_bias") if self._stacked else layer.bias
-                shape = [count, layer.shape.rows] if self._stacked else [layer.shape.rows]
-                if (None if bias is None else bias.shape) != (shape if wanted else None):
-                    expected = f"a bias of {shape}" if wanted else "no bias"
-                    raise Error(
-                        f"{layer.module}: expected {expected}, like the model; found {bias and bias.shape}"
-                    )
-                found += [bias] if bias is not None else []
-            biases.append(found)
-        return biases if wanted else []
+        return [[found[role, expert] for expert in range(count)] for role in roles]
 
 
 def _outline(old: nn.Module) -> Experts:
@@ -205,25 +151,20 @@ def _outline(old: nn.Module) -> Experts:
     if isinstance(old, Experts):
         return old
     dense = DenseExperts(old)
-    count, hidden, inner = dense.weights[2].shape
-    like = Experts(
-        count, hidden, inner, dense.biases is not None, format="fp8", gating=dense.gating, device="meta"
-    )
-    like.layout = dense.layout
-    return like.train(old.training)
+    return Experts.like(dense, "fp8").train(old.training)
 
 
 def sort_layers(
     source: Source, module_for: Callable[[str], nn.Module | None]
 ) -> tuple[list[Layer], dict[nn.Module, StoredExperts]]:
-    """The linear layers, and the experts by the module that they replace.
+    """The other layers, and the experts by the module that they replace.
 
-    `module_for` takes a name in the file. Experts that the model keeps as separate layers stay so.
+    `module_for` takes a name in the file. Experts that the model keeps as separate layers become those.
     """
     by_owner: dict[str | None, list[Layer]] = {}
     for layer in source.layers:
-        by_owner.setdefault(owner_of(layer), []).append(layer)
-    linear, experts = [], {}
+        by_owner.setdefault(layer.owner, []).append(layer)
+    others, experts = [], {}
     for owner, layers in by_owner.items():
         old = module_for(owner) if owner else None
         if owner and old is not None and (isinstance(old, Experts) or holds_experts(old)):
@@ -232,8 +173,7 @@ def sort_layers(
                     f"{owner}: expected one set of packed experts, found two under different prefixes"
                 )
             experts[old] = StoredExperts(source, owner, layers, old)
-        elif layers[0].experts:
-            raise Error(f"{layers[0].module}: expected stacked experts for it in the model, found none")
-        else:
-            linear += layers
-    return linear, experts
+            continue
+        for layer in layers:
+            others += source.checkpoint.split(layer) if layer.experts else [layer]
+    return others, experts

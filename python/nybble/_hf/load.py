@@ -2,7 +2,6 @@
 
 import copy
 import json
-import math
 import os
 from pathlib import Path
 from typing import Any
@@ -14,9 +13,13 @@ from nybble import _core
 from nybble._base import hub
 from nybble._core import Error
 from nybble._files.source import Source
+from nybble._files.unused import Unused
+from nybble._hf import diffusion
 from nybble._hf.folder import staged
+from nybble._hf.loading import Loading
+from nybble._hf.names import Names
 from nybble._hf.placement import Placement
-from nybble._hf.quantizer import Loading, config_for
+from nybble._hf.quantizer import config_for
 
 # Each of these would have Transformers read, rename or split other tensors than those that nybble has opened.
 _REFUSED = (
@@ -38,20 +41,28 @@ def from_pretrained(
 
     `activations="checkpoint"` quantises them as the checkpoint's own runtime does. `dialect` and `nibbles`
     are for files that do not state them. Packed experts go to `experts_device`, if that is given. Other
-    arguments, such as `device_map`, go to Transformers.
+    arguments, such as `device_map`, go to Transformers. A model or a pipeline of diffusers loads too.
     """
     if refused := [name for name in _REFUSED if kwargs.pop(name, None) not in (None, False)]:
         raise Error(f"expected no {refused[0]}, since nybble reads the checkpoint's safetensors as they are")
     if kwargs.pop("use_safetensors", None) is False:
         raise Error("expected no use_safetensors=False, since pickled weights are never read")
-    wants_info = kwargs.pop("output_loading_info", False)
+    place = hub.resolve(path, **{key: kwargs.pop(key) for key in hub.OPTIONS if key in kwargs})
+    if diffusion.is_of_diffusers(place):
+        reading = {"activations": activations, "dialect": dialect, "nibbles": nibbles}
+        return diffusion.load(
+            place,
+            reading,
+            kwargs,
+            lambda source, dtype: load(Loading(source, Placement(experts_device)), {"dtype": dtype}),
+        )
+    return load(Loading(Source(place, activations, dialect, nibbles), Placement(experts_device)), kwargs)
+
+
+def load(loading: Loading, kwargs: dict[str, Any]) -> Any:
+    """`kwargs` are for Transformers."""
+    source, wants_info = loading.source, kwargs.pop("output_loading_info", False)
     adapter = {name: kwargs.pop(name) for name in ("adapter_name", "adapter_kwargs") if name in kwargs}
-    source = Source(
-        hub.resolve(path, **{key: kwargs.pop(key) for key in hub.OPTIONS if key in kwargs}),
-        activations,
-        dialect,
-        nibbles,
-    )
     source.checkpoint.check_plain_values()
     folder = source.checkpoint.folder
     if kwargs.pop("trust_remote_code", False):
@@ -64,7 +75,7 @@ def from_pretrained(
         # The index names the very shards that nybble has opened, whatever else lies in the folder.
         index = {"metadata": {}, "weight_map": source.checkpoint.weight_map()}
         (view / "model.safetensors.index.json").write_text(json.dumps(index))
-        model, info = _load(source, view, Placement(experts_device), kwargs)
+        model, info = _load(loading, view, kwargs)
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel) and part.name_or_path == str(view):
             part.name_or_path = part.config.name_or_path = folder
@@ -73,21 +84,19 @@ def from_pretrained(
     return (model, info) if wants_info else model
 
 
-def _load(
-    source: Source, view: Path, placement: Placement, kwargs: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
+def _load(loading: Loading, view: Path, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    source = loading.source
     # The config takes the arguments that name its fields. It would take these too, but cannot read "auto".
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)) or "auto"
     config, kwargs = _config(source, view, kwargs)
     # Transformers would go by the first tensor, which may be a scale.
     if dtype == "auto" and config.dtype is None:
-        floats = [tensor for tensor in source.plain.values() if tensor.stored_type in ("F16", "BF16", "F32")]
-        dtype = max(floats, key=lambda tensor: math.prod(tensor.shape)).dtype if floats else dtype
+        dtype = source.dtype or dtype
     architecture = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, architecture):
         raise Error(f"{source.path}: expected an architecture that Transformers knows, found {architecture}")
-    if source.layers:
-        kwargs["quantization_config"] = config_for(Loading(source, placement))
+    if source.layers or source.checkpoint.overlaid:
+        kwargs["quantization_config"] = config_for(loading)
     model, info = getattr(transformers, architecture).from_pretrained(
         str(view), config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs
     )
@@ -96,6 +105,8 @@ def _load(
             f"{source.path}: expected every weight of {architecture}, found nothing for "
             f"{_core.some_of(missing)}"
         )
+    if "quantization_config" not in kwargs:
+        Unused().add_plain(source, Names(model).is_used).give_to(model)
     return model, info
 
 
@@ -117,10 +128,7 @@ def _config(source: Source, view: Path, kwargs: dict[str, Any]) -> tuple[Any, di
                 f"{source.path}: {reason} `nybble.load_into` fills a model that you have built."
             ) from error
     vars(config).pop("transformers_weights", None)
-    has_packed_head = any(
-        layer.module.endswith(("lm_head", "embed_out")) or layer.module == "proj_out"
-        for layer in source.layers
-    )
+    has_packed_head = any(_core.is_head(layer.module) for layer in source.layers)
     for part in (config, config.get_text_config(decoder=True)):
         vars(part).pop("quantization_config", None)
         if has_packed_head:

@@ -2,7 +2,7 @@
 
 import os
 import warnings
-from collections.abc import Container
+from collections.abc import Callable, Container
 from typing import Any, TypeVar
 
 import torch
@@ -13,12 +13,16 @@ from nybble._base import hub
 from nybble._base.errors import naming, refuse
 from nybble._base.modules import is_transformers_model, why_not_replaceable
 from nybble._core import Error
-from nybble._files.source import Source
+from nybble._files.source import Expanded, Source
 from nybble._files.stored_experts import sort_layers
+from nybble._files.unused import Unused, is_ignored
+from nybble._hf.mixtures import adapt_mixtures
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
 
 Model = TypeVar("Model", bound=nn.Module)
+
+_Stored = _core.StoredTensor | Expanded
 
 _WRAPPERS = ("model.diffusion_model.", "model.")
 
@@ -36,26 +40,47 @@ def load_into(
 ) -> Model:
     """Swaps in the checkpoint's packed layers, fills every other weight, and returns `model`.
 
-    It is strict: a tensor that nothing takes and a weight that nothing fills are errors, and after an error
-    the model is unchanged. Weights on the meta device go to `device`, or else the CPU; others do not move.
-    Packed experts go to `experts_device`, if that is given.
+    It is strict: a tensor that nothing takes, unless the model's class says that it ignores it, and a weight
+    that nothing fills are errors, and after an error the model is unchanged. Weights on the meta device go to
+    `device`, or else the CPU; others do not move. Packed experts go to `experts_device`, if that is given.
     """
     if unknown := download_options.keys() - hub.OPTIONS:
         raise TypeError(f"load_into() got an unexpected keyword argument '{min(unknown)}'")
     source = Source(hub.resolve(path, **download_options), activations, dialect, nibbles)
+    fill_from(source, model, device, experts_device)
+    return model
+
+
+def fill_from(
+    source: Source,
+    model: nn.Module,
+    device: torch.device | str | None,
+    experts_device: torch.device | str | None,
+) -> None:
     source.checkpoint.check_plain_values()
     modules = dict(model.named_modules(remove_duplicate=False))
     linear, experts = sort_layers(source, lambda name: modules.get(_name_among(modules, name) or name))
-    layers = _match_layers(source, linear, modules)
+    unused = Unused()
+    layers, expanded = _match_layers(
+        source, linear, modules, lambda layer: is_ignored(model, f"{layer.module}.weight"), unused
+    )
     for name, module in modules.items():
         if module in layers or module in experts:
             with naming(name):
                 refuse(why_not_replaceable(module))
     replaced = {module for old in experts for module in old.modules()}
     slots = _slots({name: module for name, module in modules.items() if module not in replaced}, layers)
-    stored = _match_tensors(
-        source, slots, layers, {name for one in experts.values() for name in one.plain_names}
-    )
+    taken = {name for one in experts.values() for name in one.plain_names}
+    named: list[tuple[str, _Stored]] = []
+    for name, plain in source.plain.items():
+        if _name_among(slots, name) is None and is_ignored(model, name):
+            unused.tensors[name] = source.read(plain)
+        elif name not in taken:
+            named.append((name, plain))
+    named += [(f"{layer.module}.weight", Expanded(layer, torch.float32)) for layer in expanded]
+    with_bias = [*expanded, *(layer for layer, _ in layers.values())]
+    named += [(f"{layer.module}.bias", layer.bias) for layer in with_bias if layer.bias is not None]
+    stored = _match_tensors(source, slots, named)
 
     def place_of(tensor: Tensor) -> torch.device:
         return torch.device(device or "cpu") if tensor.is_meta else tensor.device
@@ -79,17 +104,19 @@ def load_into(
     for name, module in modules.items():
         if module in swaps:
             model.set_submodule(name, swaps[module])
+    adapt_mixtures(model)
+    source.warn_of_expanding([layer.module for layer in expanded])
 
     if unset := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
         message = (
             f"no checkpoint holds these buffers, so they are still on the meta device: {_core.some_of(unset)}"
         )
-        warnings.warn(message, stacklevel=2)
+        warnings.warn(message, stacklevel=3)
     if swaps and is_transformers_model(model):
         from nybble._hf.quantizer import mark_as_packed
 
         mark_as_packed(model, source.checkpoint)
-    return model
+        unused.give_to(model)
 
 
 def _name_among(names: Container[str], name: str) -> str | None:
@@ -101,16 +128,29 @@ def _name_among(names: Container[str], name: str) -> str | None:
 _Layers = dict[nn.Module, tuple[_core.Layer, Linear]]  # By the module that each replaces.
 
 
-def _match_layers(source: Source, stored: list[_core.Layer], modules: dict[str, nn.Module]) -> _Layers:
+def _match_layers(
+    source: Source,
+    stored: list[_core.Layer],
+    modules: dict[str, nn.Module],
+    may_go: Callable[[_core.Layer], bool],
+    unused: Unused,
+) -> tuple[_Layers, list[_core.Layer]]:
+    """Those that replace a module, and those that are expanded into one."""
     layers: _Layers = {}
+    expanded = []
     for layer in stored:
         name = _name_among(modules, layer.module)
-        if not name:
+        if not name and may_go(layer):
+            unused.add_layer(source, layer)
+        elif not name:
             raise Error(f"{layer.module}: expected a Linear of this name in the model, found none")
-        if modules[name] in layers:
+        elif modules[name] in layers:
             raise Error(f"{layer.module}: expected one packed weight for {name}, found two")
-        layers[modules[name]] = layer, source.replacement(layer, modules[name])
-    return layers
+        elif source.must_expand(layer, modules[name]):
+            expanded.append(layer)
+        else:
+            layers[modules[name]] = layer, source.replacement(layer, modules[name])
+    return layers, expanded
 
 
 def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
@@ -128,12 +168,10 @@ def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
 
 
 def _match_tensors(
-    source: Source, slots: dict[str, Tensor], layers: _Layers, taken: set[str]
-) -> dict[int, _core.StoredTensor]:
+    source: Source, slots: dict[str, Tensor], named: list[tuple[str, _Stored]]
+) -> dict[int, _Stored]:
     """The stored tensor for each slot, by the identity of the slot's tensor."""
-    named = [(name, tensor) for name, tensor in source.plain.items() if name not in taken]
-    named += [(f"{layer.module}.bias", layer.bias) for layer, _ in layers.values() if layer.bias is not None]
-    stored: dict[int, _core.StoredTensor] = {}
+    stored: dict[int, _Stored] = {}
     unused = []
     for key, tensor in named:
         if (name := _name_among(slots, key)) is None:

@@ -1,29 +1,26 @@
 """`save_pretrained` for a model with packed layers.
 
-Transformers saves the config and the plain tensors into a scratch folder. The library's writer then makes one
-checkpoint of those and the packed layers, in any dialect. The model itself is only read.
+Transformers or diffusers saves the config and the plain tensors into a scratch folder. The library's writer
+then makes one checkpoint of those and the packed layers, in any dialect. The model itself is only read.
 """
 
 import copy
 import inspect
 import os
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from typing import Any
 
 from torch import Tensor
 
 from nybble import _core
-from nybble._base.errors import naming
-from nybble._base.modules import pickled
+from nybble._base.modules import is_diffusers_model, pickled
 from nybble._core import Error
-from nybble._files.saved_experts import saved_form
-from nybble._hf.names import names_in_file, names_of_one_expert
+from nybble._files.saved import split_state
+from nybble._files.unused import Unused
+from nybble._hf.names import layers_in_file
 from nybble._hf.quantizer import origin_of
-from nybble._layers.experts import Experts
-from nybble._layers.linear import Linear
-from nybble._layers.state import PlainState
 
 
 @pickled
@@ -35,7 +32,7 @@ def save_pretrained(model: Any, *args: Any, **kwargs: Any) -> Any:
 def save_packed(
     stock: Callable[..., None], model: Any, *args: Any, dialect: str | None = None, **kwargs: Any
 ) -> None:
-    """`stock` is Transformers' own method, and the other arguments are its."""
+    """`stock` is the library's own method, and the other arguments are its."""
     _, *given = inspect.signature(stock).bind(model, *args, **kwargs).arguments.items()
     options = dict(given)
     options |= options.pop("kwargs", {})
@@ -47,79 +44,41 @@ def save_packed(
     if os.path.isfile(target := os.fspath(options.pop("save_directory"))):
         raise Error(f"{target}: expected a folder to save to, found a file")
 
-    layers, plain = _split(model, options.pop("state_dict", None), options.get("save_original_format", True))
-    own_dialect, settings = origin_of(model)
+    layers, plain = split_state(model, options.pop("state_dict", None))
+    if not is_diffusers_model(model):
+        layers = layers_in_file(model, layers, options.get("save_original_format", True))
+    origin, unused = origin_of(model), Unused.of(model)
     with closing(_core.ScratchFolder(target)) as scratch:
-        stock(_unmarked(model), scratch.path, state_dict=plain, **options)
-        shard_bytes = _bytes_in(options.get("max_shard_size") or "5GB")
+        _save_plain(stock, model, scratch.path, plain, options)
         notes = _core.save(
             scratch.path,
-            layers,
-            settings,
+            layers + unused.layers(),
+            unused.tensors,
+            origin.settings,
             target,
-            shard_bytes,
-            dialect or own_dialect,
-            or_own_dialect=dialect is None,
+            _bytes_in(options.get("max_shard_size") or "5GB"),
+            dialect or origin.dialect,
+            or_others=dialect is None,
+            old_conflicts=origin.conflicts if dialect in (None, origin.dialect) else (),
         )
     for note in notes:
         warnings.warn(_core.printable(f"{target}: {note}"), stacklevel=3)
 
 
-def _unmarked(model: Any) -> Any:
-    """It shares the model's modules.
+def _save_plain(
+    stock: Callable[..., None], model: Any, folder: str, plain: dict[str, Tensor], options: dict[str, Any]
+) -> None:
+    """Through a twin that shares the model's modules.
 
     Transformers writes to the config as it saves, and lets a quantiser replace the state.
     """
     twin = copy.copy(model)
+    if is_diffusers_model(model):
+        twin.state_dict = lambda: plain
+        return stock(twin, folder, **options | {"safe_serialization": True})
     twin.config, twin.hf_quantizer = copy.deepcopy(model.config), None
     vars(twin.config).pop("quantization_config", None)
-    return twin
-
-
-def _split(
-    model: Any, given: Mapping[str, Tensor] | None, original_format: bool
-) -> tuple[list[_core.Layer], dict[str, Tensor]]:
-    """The packed layers under their names in the file, and the plain tensors under the model's."""
-    modules = {
-        name: module
-        for name, module in model.named_modules(remove_duplicate=False)
-        if isinstance(module, Linear | Experts)
-    }
-    states: dict[str, dict[str, Tensor]] = {name: {} for name in modules}
-    plain = {}
-    for key, value in (model.state_dict(destination=PlainState()) if given is None else given).items():
-        owner = next(
-            (name for name in (key.rsplit(".", 1)[0], key.rsplit(".", 2)[0]) if name in modules), None
-        )
-        if owner is not None:
-            states[owner][key.removeprefix(f"{owner}.")] = value
-        if owner is None or key == f"{owner}.bias":
-            plain[key] = value
-
-    name_in_file, roles, layers = names_in_file(model, original_format), names_of_one_expert(model), []
-    for name, module in modules.items():
-        if given is not None:
-            with naming(f"state_dict: {name}"):
-                module = _with_state(module, states[name])
-        if isinstance(module, Linear):
-            layers.append(module.as_stored(name_in_file(name)))
-        else:
-            stacks, biases = saved_form(module, name, roles, name_in_file)
-            layers += stacks
-            plain |= biases
-    return layers, plain
-
-
-def _with_state(module: Linear | Experts, state: dict[str, Tensor]) -> Linear | Experts:
-    """A module like it on the CPU, which has that state."""
-    twin = module.without_values()
-    result = twin.load_state_dict(
-        {key: value.cpu() for key, value in state.items()}, strict=False, assign=True
-    )
-    if result.missing_keys or result.unexpected_keys:
-        found = f"no {result.missing_keys[0]}" if result.missing_keys else result.unexpected_keys[0]
-        raise Error(f"expected the state of a packed layer, found {found}")
-    return twin
+    return stock(twin, folder, state_dict=plain, **options)
 
 
 def _bytes_in(size: int | str) -> int:

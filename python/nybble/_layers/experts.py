@@ -1,6 +1,6 @@
 """The packed replacement for a block's experts."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
@@ -10,7 +10,7 @@ from nybble._base.errors import naming, refuse
 from nybble._base.modules import pickled, why_not_replaceable
 from nybble._core import Error, Weight, WeightShape
 from nybble._layers import input_mode, state
-from nybble._layers.dense_experts import DenseExperts, Layout
+from nybble._layers.dense_experts import DenseExperts
 from nybble._layers.input_mode import InputMode
 from nybble._layers.linear import Linear
 from nybble._layers.stack import Stack
@@ -27,18 +27,19 @@ _SWIGLU = Gating()
 class Experts(nn.Module):
     """For each token, the sum over its choices of weight * down(gating(gate(x), up(x))), with packed weights.
 
+    With `gated=False` there is no gate, and `gate_proj` is None.
     It holds the experts whose ids start at `first_expert`, and skips any other id. `activations` and
     `exact_tokens` are as for Linear. A new module's weights are zero: see `from_float` and `from_weights`.
     """
 
     # The names of the attributes are the format of pickles.
-    gate_proj: Stack
+    gate_proj: Stack | None
     up_proj: Stack
     down_proj: Stack
     _input_scales: Tensor | None  # [2, experts]: the bits of float32, which `to(dtype)` leaves alone.
 
-    _stored_activations: list[Sequence[input_mode.Stored]]  # For each projection and expert.
-    _stored_transposed = _stored_interleaved = False
+    _stored_activations: list[Sequence[input_mode.Stored]]  # For each of ROLES and each expert.
+    _stored_interleaved = False
 
     def __init__(
         self,
@@ -49,6 +50,7 @@ class Experts(nn.Module):
         *,
         format: str = "nvfp4",
         gating: Gating = _SWIGLU,
+        gated: bool = True,
         activations: str = "auto",
         exact_tokens: int = 0,
         first_expert: int = 0,
@@ -68,36 +70,41 @@ class Experts(nn.Module):
             sizes = (
                 (hidden_size, intermediate_size) if role == "down_proj" else (intermediate_size, hidden_size)
             )
-            self.add_module(role, Stack(num_experts, WeightShape(format, *sizes), bias, device, dtype))
+            exists = gated or role != "gate_proj"
+            self.add_module(
+                role, Stack(num_experts, WeightShape(format, *sizes), bias, device, dtype) if exists else None
+            )
         self.register_buffer("_input_scales", None, persistent=False)
         self.set_input_mode(InputMode.chosen(activations, exact_tokens, 3 * num_experts))
 
     @classmethod
     def from_weights(
         cls,
-        gate: Tensor,
+        gate: Tensor | None,
         up: Tensor,
         down: Tensor,
-        biases: Sequence[Tensor] | None = None,
+        biases: Sequence[Tensor | None] | None = None,
         *,
         format: str = "nvfp4",
         **options: Any,
     ) -> Self:
         """Rounds stacks of [experts, outputs, inputs] to nearest, on the device that they are on.
 
-        `biases` are those of gate, up and down, each [experts, outputs]. Other options are the constructor's.
+        `biases` are those of gate, up and down, each [experts, outputs]. Experts without a gate have None for
+        it and its bias. Other options are the constructor's.
         """
-        if gate.dim() != 3 or up.shape != gate.shape or down.shape != gate.mT.shape:
-            found = ", ".join(str(list(stack.shape)) for stack in (gate, up, down))
+        first = [up] if gate is None else [gate, up]
+        if up.dim() != 3 or up.shape != first[0].shape or down.shape != up.mT.shape:
+            found = ", ".join(str(list(stack.shape)) for stack in (*first, down))
             raise Error(f"expected gate and up of [E, I, H] and down of [E, H, I], found {found}")
-        if gate.is_meta:
+        if up.is_meta:
             raise Error("expected weights with values, found them on the meta device")
-        count, inner, hidden = gate.shape
-        experts = cls(count, hidden, inner, format=format, device="meta", **options)
-        experts.allocate(gate.device, biases)
+        count, inner, hidden = up.shape
+        experts = cls(count, hidden, inner, format=format, gated=gate is not None, device="meta", **options)
+        experts.allocate(up.device, biases and biases[-len(experts.stacks) :])
         for expert in range(count):
             with naming(f"expert {expert}"):
-                parts = quantize_together([gate[expert], up[expert]], format)
+                parts = quantize_together([stack[expert] for stack in first], format)
                 parts += quantize_together([down[expert]], format)
             experts.put(expert, parts)
         return experts
@@ -111,14 +118,16 @@ class Experts(nn.Module):
             refuse(why_not_replaceable(module))
         dense = DenseExperts(module)
         experts = cls.from_weights(
-            *dense.weights,
+            dense.weights[0] if dense.is_gated else None,
+            dense.weights[-2],
+            dense.weights[-1],
             dense.biases,
             format=format,
             gating=dense.gating,
             activations=activations,
             exact_tokens=exact_tokens,
         )
-        experts.layout = dense.layout
+        experts.interleaved = dense.interleaved
         return experts.train(module.training)
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
@@ -136,21 +145,24 @@ class Experts(nn.Module):
                 f"expected ids and weights of {[*x.shape[:-1], 'k']}, "
                 f"found {list(ids.shape)} and {list(weights.shape)}"
             )
-        stacks = self.stacks
-        packed = [stack.data for stack in stacks]
+        gate, up, down = self.gate_proj, self.up_proj, self.down_proj
         wants_grad = torch.is_grad_enabled() and (x.requires_grad or weights.requires_grad)
         call: Any = torch.ops.nybble._experts if wants_grad or is_observed(x) else run_experts
-        device = packed[0].device
+        device = up.data.device
         if device.type == "meta" and not x.is_meta:
             raise Error("expected experts with values, found them on the meta device")
         y: Tensor = call(
             *(operand.to(device) for operand in (x, ids, weights)),
-            *packed,
-            *(stack.bias for stack in stacks),
+            None if gate is None else gate.data,
+            up.data,
+            down.data,
+            None if gate is None else gate.bias,
+            up.bias,
+            down.bias,
             self._buffers["_input_scales"],
-            " ".join([stack.format for stack in stacks]),
+            f"{up.format} {down.format}",
             self.intermediate_size,
-            [stack.spread for stack in stacks],
+            [0 if gate is None else gate.spread, up.spread, down.spread],
             self.first_expert,
             self.gating[0],
             [float(constant) for constant in self.gating[1:]],
@@ -159,13 +171,12 @@ class Experts(nn.Module):
         )
         return y.to(x.device)
 
-    def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, Tensor, Tensor]:
-        """The stored gate, up and down, as new dense stacks."""
-        gate, up, down = (
+    def dequantize(self, dtype: torch.dtype = torch.float32) -> tuple[Tensor, ...]:
+        """The stored gate, if there is one, up and down, as new dense stacks."""
+        return tuple(
             torch.stack([stack.get(expert).dequantize(dtype) for expert in range(self.num_experts)])
             for stack in self.stacks
         )
-        return gate, up, down
 
     def extra_repr(self) -> str:
         mode = "" if self.activations == "auto" else f", activations={self.activations}"
@@ -178,18 +189,35 @@ class Experts(nn.Module):
 
     # For the rest of the package.
 
+    @classmethod
+    def like(cls, dense: DenseExperts, format: str) -> Self:
+        """With its sizes and settings, on the meta device."""
+        count, hidden, inner = dense.weights[-1].shape
+        experts = cls(
+            count,
+            hidden,
+            inner,
+            dense.biases is not None,
+            format=format,
+            gating=dense.gating,
+            gated=dense.is_gated,
+            device="meta",
+        )
+        experts.interleaved = dense.interleaved
+        return experts
+
     @property
     def stacks(self) -> list[Stack]:
-        return [self.gate_proj, self.up_proj, self.down_proj]
+        return [stack for stack in (self.gate_proj, self.up_proj, self.down_proj) if stack is not None]
 
     @property
-    def layout(self) -> Layout:
-        """That of the module which it replaced, for saving."""
-        return Layout(self._stored_transposed, self._stored_interleaved)
+    def interleaved(self) -> bool:
+        """Whether gate's and up's rows alternate in a checkpoint that has them as one layer."""
+        return self._stored_interleaved
 
-    @layout.setter
-    def layout(self, layout: Layout) -> None:
-        self._stored_transposed, self._stored_interleaved = layout
+    @interleaved.setter
+    def interleaved(self, interleaved: bool) -> None:
+        self._stored_interleaved = interleaved
 
     @property
     def input_mode(self) -> InputMode:
@@ -200,7 +228,10 @@ class Experts(nn.Module):
         )
 
     def set_input_mode(self, given: InputMode, device: torch.device | None = None) -> None:
-        """`device` is where the weights will be, if they are not there yet."""
+        """`device` is where the weights will be, if they are not there yet.
+
+        Up stands in for an absent gate.
+        """
         mode = given.checked([stack.format for stack in self.stacks])
         self.activations, self._exact_tokens = mode.mode, mode.exact_tokens
         self._stored_activations = input_mode.by_role(mode.stored)
@@ -218,7 +249,7 @@ class Experts(nn.Module):
     ) -> "Experts":
         """A module like it on the meta device.
 
-        It may have other `shapes` of gate, up and down, and only some of its `experts`.
+        It may have other `shapes` of its stacks, and only some of its `experts`.
         """
         shapes, experts = (
             shapes or [stack.weight_shape for stack in self.stacks],
@@ -229,18 +260,19 @@ class Experts(nn.Module):
             *sizes,
             format="fp8",
             gating=self.gating,
+            gated=self.gate_proj is not None,
             first_expert=self.first_expert + experts.start,
             device="meta",
         )
-        for role, shape in zip(ROLES, shapes, strict=True):
+        for role, shape in zip(ROLES[-len(shapes) :], shapes, strict=True):
             twin.add_module(role, Stack(len(experts), shape, self.down_proj.bias is not None, "meta", None))
-        twin.layout = self.layout
+        twin.interleaved = self.interleaved
         twin.set_input_mode(self.input_mode.of_experts(experts))
         return twin.train(self.training)
 
-    def allocate(self, device: torch.device, biases: Sequence[Tensor] | None) -> None:
+    def allocate(self, device: torch.device, biases: Sequence[Tensor | None] | None) -> None:
         """New memory, for put() to fill."""
-        for stack, bias in zip(self.stacks, biases or (None, None, None), strict=True):
+        for stack, bias in zip(self.stacks, biases or [None] * len(self.stacks), strict=True):
             if bias is not None and bias.shape != (sizes := (self.num_experts, stack.weight_shape.rows)):
                 raise Error(f"expected a bias of {list(sizes)}, found {list(bias.shape)}")
             stack.allocate(device)
@@ -269,6 +301,15 @@ class Experts(nn.Module):
                 if unchanged:
                     self._input_scales = scales  # Captured graphs read these.
         super()._load_from_state_dict(left, prefix, *rest)
+
+
+def with_weighted_inputs(experts: Callable[..., Tensor], x: Tensor, ids: Tensor, weights: Tensor) -> Tensor:
+    """As Llama 4 routes: a choice's weight multiplies the expert's input, so each choice is a token of its
+    own.
+    """
+    pairs = x.unsqueeze(-2) * weights.unsqueeze(-1).to(x.dtype)
+    y = experts(pairs, ids.unsqueeze(-1), torch.ones_like(weights).unsqueeze(-1))
+    return y.squeeze(-2) if ids.shape[-1] == 1 else y.sum(-2)
 
 
 def holds_packed(model: nn.Module) -> bool:

@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from nybble import _core
 from nybble._base.errors import naming, refuse
-from nybble._base.modules import pickled, why_not_replaceable
+from nybble._base.modules import pickled
 from nybble._core import ActivationOptions, Error, PackedWeight, Projection, Weight, WeightShape
 from nybble._layers import input_mode, state
+from nybble._layers.dense_linear import matrix_of, why_not_plain_linear
 from nybble._layers.input_mode import InputMode
 from nybble._layers.stand_in import FROZEN, WeightStandIn
 from nybble._ops.dispatcher import autocast, is_observed
@@ -30,13 +31,6 @@ class QuantizedInput(NamedTuple):
     mode: str  # With "auto", the data is only transformed.
     scale: float
     transform: Tensor | None = None
-
-
-def why_not_plain_linear(module: nn.Module) -> str:
-    """Why a module may compute something else than x W^T + bias."""
-    if type(module).forward is not nn.Linear.forward:
-        return f"a {type(module).__name__}, which may do more than a Linear"
-    return why_not_replaceable(module)
 
 
 @pickled
@@ -90,7 +84,7 @@ class Linear(nn.Module):
         if linear.weight.is_meta:
             raise Error("expected a weight with values, found one on the meta device")
         layer = cls.from_weight(
-            _core.quantize(linear.weight, format),
+            _core.quantize(matrix_of(linear), format),
             linear.weight.dtype,
             InputMode.chosen(activations, exact_tokens),
         )
@@ -248,7 +242,7 @@ class Linear(nn.Module):
         if self._packed.is_meta:
             raise Error(f"{name}: expected a weight with values, found one on the meta device")
         weight = PackedWeight(self.weight_shape, self._packed.cpu(), self._spread).unpack()
-        return _core.Layer(name, weight, [_core.StoredActivations(*self._stored_activations)], self.extras)
+        return _core.Layer(name, weight, _core.StoredActivations(*self._stored_activations), self.extras)
 
     def adopt(self, packed: PackedWeight) -> None:
         """Takes these bytes as its own, on their device."""

@@ -15,7 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from nybble._core import Error
-from nybble._layers.dense_experts import holds_experts
+from nybble._layers.dense_experts import holds_experts, routed_call
+from nybble._layers.dense_linear import is_linear, matrix_of
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
 
@@ -38,7 +39,7 @@ def drawn_log_probability(logs: Tensor, generator: torch.Generator) -> Tensor:
 
 
 def _weight(layer: Any) -> Tensor:
-    weight: Tensor = layer.dequantize() if isinstance(layer, Linear) else layer.weight.float()
+    weight: Tensor = layer.dequantize() if isinstance(layer, Linear) else matrix_of(layer).float()
     return weight
 
 
@@ -66,7 +67,9 @@ class _Probe:
         self, original: Any, inputs: tuple[Tensor, ...], options: dict[str, Any], y: Tensor
     ) -> Tensor:
         with torch.no_grad():
-            x, *routing = inspect.signature(original.forward).bind(*inputs, **options).args
+            x, *routing = routed_call(
+                original, inspect.signature(original.forward).bind(*inputs, **options).args
+            )
             if self._scales is None:
                 error = self.packed(x, *routing).float() - y
             else:
@@ -100,7 +103,10 @@ class Blame:
             if isinstance(layer, Experts):
                 if theirs is None or not (isinstance(theirs, Experts) or holds_experts(theirs)):
                     raise Error(f"{name}: expected experts in the original too")
-            elif not isinstance(theirs, nn.Linear | Linear) or theirs.weight.shape != layer.weight.shape:
+            elif (
+                not (is_linear(theirs) or isinstance(theirs, Linear))
+                or matrix_of(theirs).shape != layer.weight.shape
+            ):
                 raise Error(f"{name}: expected a Linear of {list(layer.weight.shape)} in the original too")
         # Smoothing moves channel scales between neighbours, so a layer's input is not the original's.
         own = dict(original.named_parameters())

@@ -15,6 +15,7 @@ from nybble import _core
 from nybble._base.modules import pickled
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear, QuantizedInput
+from nybble._layers.stack import Stack
 from nybble._ops.dispatcher import as_rows, is_capturing
 from nybble._ops.gating import gated
 from nybble._ops.weight import dense
@@ -80,16 +81,16 @@ def _experts_errors(
     tokens = tokens[:: -(-len(tokens) // _MAX_TOKENS)]
     exact = torch.zeros_like(y[tokens], dtype=torch.float64)
 
-    def project(role: int, expert: int, values: Tensor) -> Tensor:
-        stack = layer.stacks[role]
+    def project(stack: Stack, expert: int, values: Tensor) -> Tensor:
         weight = dense(stack.get(expert)).to(values)
         return values @ weight.T + (0 if stack.bias is None else stack.bias[expert].to(values))
 
     for expert in ids[tokens][here[tokens]].unique().tolist():
-        inner = gated(layer.gating, *(project(role, expert, x[tokens].double()) for role in (0, 1)))[0]
-        exact += project(2, expert, inner) * weights[tokens].double().where(ids[tokens] == expert, 0).sum(
-            1, keepdim=True
-        )
+        gate = None if layer.gate_proj is None else project(layer.gate_proj, expert, x[tokens].double())
+        inner = gated(layer.gating, gate, project(layer.up_proj, expert, x[tokens].double()))[0]
+        exact += project(layer.down_proj, expert, inner) * weights[tokens].double().where(
+            ids[tokens] == expert, 0
+        ).sum(1, keepdim=True)
     error = _relative(y[tokens], exact)
     return error if layer.activations == "auto" else None, error
 

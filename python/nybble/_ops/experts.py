@@ -15,7 +15,7 @@ def experts(
     x: Tensor,
     ids: Tensor,
     weights: Tensor,
-    gate: Tensor,
+    gate: Tensor | None,
     up: Tensor,
     down: Tensor,
     gate_bias: Tensor | None,
@@ -31,13 +31,15 @@ def experts(
     activations: str,
     exact_tokens: int,
 ) -> Tensor:
-    """`formats` is those of gate, up and down, with spaces between."""
+    """`formats` is those of up and down, with a space between."""
     y = x.new_empty(x.shape)
-    shapes, biases = _shapes(formats, x.shape[-1], inner), (gate_bias, up_bias, down_bias)
-    first, second, third = (
-        _core.ExpertStack(_core.PackedWeight(_core.WeightShape(*shape), packed, spread), bias)
-        for packed, shape, spread, bias in zip((gate, up, down), shapes, spreads, biases, strict=True)
-    )
+    first, _, second = _shapes(formats, x.shape[-1], inner)
+
+    def stack(
+        packed: Tensor, shape: tuple[str, int, int], spread: int, bias: Tensor | None
+    ) -> _core.ExpertStack:
+        return _core.ExpertStack(_core.PackedWeight(_core.WeightShape(*shape), packed, spread), bias)
+
     gating, options = (
         _core.Gating(function, *constants),
         _core.ActivationOptions(activations, 0, exact_tokens),
@@ -48,9 +50,9 @@ def experts(
         ids.contiguous(),
         as_rows(weights),
         first_expert,
-        first,
-        second,
-        third,
+        None if gate is None else stack(gate, first, spreads[0], gate_bias),
+        stack(up, first, spreads[1], up_bias),
+        stack(down, second, spreads[2], down_bias),
         gating,
         options,
         input_scales,
@@ -59,8 +61,8 @@ def experts(
 
 
 def _shapes(formats: str, hidden: int, inner: int) -> list[tuple[str, int, int]]:
-    gate, up, down = formats.split()
-    return [(gate, inner, hidden), (up, inner, hidden), (down, hidden, inner)]
+    up, down = formats.split()
+    return [(up, inner, hidden), (up, inner, hidden), (down, hidden, inner)]
 
 
 def _gradients(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -73,25 +75,29 @@ def _gradients(grad: Tensor, x: Tensor, ids: Tensor, weights: Tensor, *rest: Any
     shapes, gating = _shapes(formats, x.shape[-1], inner), Gating(function, *constants)
     rows, grad, choices, factors = (as_rows(t) for t in (x, grad, ids - first_expert, weights))
     grad_x, grad_weights = (t.new_zeros(t.shape, dtype=torch.float32) for t in (rows, factors))
-    for expert in set(choices.unique().tolist()).intersection(range(len(stacks[0]))):
+    for expert in set(choices.unique().tolist()).intersection(range(len(stacks[1]))):
+        gate: Any
+        up: Any
+        down: Any
         gate, up, down = (
-            dequantize(s[expert], *shape, x.dtype) for s, shape in zip(stacks, shapes, strict=True)
+            None if s is None else dequantize(s[expert], *shape, x.dtype)
+            for s, shape in zip(stacks, shapes, strict=True)
         )
         added = [0 if bias is None else bias[expert].float() for bias in biases]
         tokens, slots = (choices == expert).nonzero(as_tuple=True)
-        value, by_gate, by_up = gated(
-            gating, (rows[tokens] @ gate.T).float() + added[0], (rows[tokens] @ up.T).float() + added[1]
-        )
+        gates = None if gate is None else (rows[tokens] @ gate.T).float() + added[0]
+        value, by_gate, by_up = gated(gating, gates, (rows[tokens] @ up.T).float() + added[1])
         grad_value = (grad[tokens] @ down).float()
         grad_weights[tokens, slots] = (grad_value * value).sum(1) + (grad[tokens].float() * added[2]).sum(1)
         grad_value *= factors[tokens, slots, None]
         for slope, weight in ((by_gate, gate), (by_up, up)):
-            grad_x.index_add_(0, tokens, ((grad_value * slope).to(x.dtype) @ weight).float())
+            if weight is not None:
+                grad_x.index_add_(0, tokens, ((grad_value * slope).to(x.dtype) @ weight).float())
     return grad_x.to(x.dtype).view(x.shape), grad_weights.to(weights.dtype).view(weights.shape)
 
 
 _ARGUMENTS = (
-    "Tensor x, Tensor ids, Tensor weights, Tensor gate, Tensor up, Tensor down, Tensor? gate_bias, "
+    "Tensor x, Tensor ids, Tensor weights, Tensor? gate, Tensor up, Tensor down, Tensor? gate_bias, "
     "Tensor? up_bias, Tensor? down_bias, Tensor? input_scales, str formats, int inner, int[] spreads, "
     "int first_expert, str function, float[] constants, str activations, int exact_tokens"
 )

@@ -16,7 +16,7 @@ class Gating(NamedTuple):
     """function(min(gate, limit)) * (clamp(up, -limit, limit) + shift). The default is SwiGLU.
 
     `function` is "silu", which is g sigmoid(alpha g), "gelu" or "gelu_tanh".
-    gpt-oss has ("silu", 1.702, 7, 1).
+    gpt-oss has ("silu", 1.702, 7, 1). Experts without a gate compute function(up), and may also have "relu2".
     """
 
     function: str = "silu"
@@ -25,11 +25,16 @@ class Gating(NamedTuple):
     shift: float = 0.0
 
 
-def gated(gating: Gating, gate: Tensor, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def gated(gating: Gating, gate: Tensor | None, up: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """The value, and its derivatives by gate and by up."""
     function, alpha, limit, shift = gating
+    if gate is None:
+        value, slope, _ = gated(gating, up, torch.ones_like(up))
+        return value, torch.zeros_like(up), slope
     g, u = gate.clamp(max=limit), up.clamp(-limit, limit) + shift
-    if function == "silu":
+    if function == "relu2":
+        value, slope = g.relu().square(), 2 * g.relu()
+    elif function == "silu":
         share = torch.sigmoid(alpha * g)
         value, slope = g * share, share * (1 + alpha * g * (1 - share))
     else:
@@ -62,3 +67,11 @@ def recognise(apply: Callable[[Tensor, Tensor], Tensor]) -> Gating | None:
         if torch.allclose(gated(gating, gate, up)[0], expected, rtol=1e-5, atol=1e-4):
             return gating
     return None
+
+
+def recognise_alone(apply: Callable[[Tensor], Tensor]) -> Gating | None:
+    """The same for the function of experts without a gate."""
+    points = torch.linspace(-8, 8, 65, dtype=torch.float64, device="cpu")
+    if torch.allclose(apply(points), gated(Gating("relu2"), None, points)[0]):
+        return Gating("relu2")
+    return recognise(lambda gate, up: apply(gate) * up)

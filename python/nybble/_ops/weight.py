@@ -58,15 +58,3 @@ def cut(weight: Weight, rows: Tensor, cols: range) -> Weight:
         [codes, scales, weight.row_scales[rows]],
         WeightShape(weight.shape.format, len(rows), len(cols)),
     )
-
-
-def half(rows: Tensor, index: int, interleaved: bool) -> Tensor:
-    """Gate's rows, or with an index of 1 up's, of a matrix that has both."""
-    return rows[index::2] if interleaved else rows[index * len(rows) // 2 :][: len(rows) // 2]
-
-
-def halves(weight: Weight, interleaved: bool) -> list[Weight]:
-    shape = WeightShape(weight.shape.format, weight.shape.rows // 2, weight.shape.cols)
-    return [
-        with_arrays(weight, [half(array, i, interleaved) for array in arrays(weight)], shape) for i in (0, 1)
-    ]

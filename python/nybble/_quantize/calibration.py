@@ -16,7 +16,7 @@ from nybble import _core
 from nybble._base.errors import naming
 from nybble._base.terminal import counted
 from nybble._core import Recipe
-from nybble._layers.dense_experts import DenseExperts
+from nybble._layers.dense_experts import DenseExperts, routed_call
 from nybble._quantize.feedback import Feedback
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.moments import Moments
@@ -228,9 +228,11 @@ class Calibration:
         routed: list[list[Tensor]] = []
 
         def see(name: str, call: Call) -> None:
-            x, *routing = call.on(self._layers[name])
+            x, *routing = routed_call(self._layers[name], call.on(self._layers[name]))
             if routing:
-                routed.append([part.reshape(-1, part.shape[-1]).cpu() for part in (x, *routing)])
+                parts = [part.reshape(-1, part.shape[-1]) for part in (x, *routing)]
+                chosen = (parts[1] >= 0).any(1)
+                routed.append([part[chosen].cpu() for part in parts])
             else:
                 with naming(name):
                     moments[name].add(x.to(self._device or self._layers[name].get_parameter("weight").device))
@@ -272,11 +274,11 @@ class Calibration:
         routed = (
             Routed(*map(torch.cat, zip(*calls, strict=True))) if calls else Routed(nothing, nothing, nothing)
         )
-        into: tuple[Tensor, ...] = ()
+        into: list[Tensor] = []
         if tensors:
             rounded |= {
                 f"{name}.{leaf}": torch.empty_like(tensors[f"{name}.{leaf}"]) for leaf in weights_of(layer)
             }
-            into = DenseExperts(layer).views(rounded[f"{name}.gate_up_proj"], rounded[f"{name}.down_proj"])
+            into = DenseExperts(layer).views(lambda leaf: rounded[f"{name}.{leaf}"])
         self._outcome.layers[name] = packer.pack(routed, into)
         self._outcome.uncalibrated += packer.uncalibrated

@@ -11,7 +11,9 @@ from nybble._base.errors import naming
 from nybble._base.modules import is_transformers_model
 from nybble._base.slabs import slabs
 from nybble._core import Error, PackedWeight, Recipe
+from nybble._hf.mixtures import adapt_mixtures
 from nybble._layers.dense_experts import holds_experts
+from nybble._layers.dense_linear import conv1d_as_linear, is_linear
 from nybble._layers.linear import Linear
 from nybble._quantize import s2_pro, samples
 from nybble._quantize.budget import PASSES, spend
@@ -19,7 +21,7 @@ from nybble._quantize.calibration import Calibration
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.packing import ExpertsPacker, Outcome, Packed, packed_without_data
 from nybble._quantize.report import LayerReport, Report
-from nybble._quantize.selection import Policy, names_of_layers, select, weights_of
+from nybble._quantize.selection import Policy, Selection, names_of_layers, select, weights_of
 
 _METHODS = ("rtn", "search", "calibrated")
 
@@ -45,14 +47,34 @@ def quantize_(
     inputs, and by default a text that it samples. The work is done on `device`, or where each weight is. If
     a weight cannot be quantised, nothing is changed.
     """
-    if isinstance(model, nn.Linear):
+    if is_linear(model):
         raise Error("expected a module that contains linear layers, found one alone: use Linear.from_float")
     if holds_experts(model):
         raise Error("expected a module that contains experts, found them alone: use Experts.from_float")
     if method not in _METHODS:
         raise Error(f"expected a method out of {', '.join(_METHODS)}; found {method!r}")
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
-    recipes, skipped, budget = select(model, policy, Recipe(format, activations or None), patterns)
+    with conv1d_as_linear(model):
+        selection = select(model, policy, Recipe(format, activations or None), patterns)
+        report = _quantize(model, selection, method, calibration, device, scaling_report, learned_rounding)
+    adapt_mixtures(model)
+    if report.layers and is_transformers_model(model):
+        from nybble._hf.quantizer import mark_as_packed
+
+        mark_as_packed(model)
+    return report
+
+
+def _quantize(
+    model: nn.Module,
+    selection: Selection,
+    method: str,
+    calibration: samples.Samples,
+    device: torch.device | str | None,
+    scaling_report: s2_pro.File,
+    learned_rounding: s2_pro.File,
+) -> Report:
+    recipes, skipped, budget = selection
     if not recipes:
         raise Error(f"expected torch.nn.Linear layers to quantise, found none\n{Report([], skipped)}")
     for name in recipes:
@@ -80,10 +102,6 @@ def quantize_(
         outcome = s2_pro.apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
 
     layers = _install(model, recipes, outcome, method != "rtn", place)
-    if layers and is_transformers_model(model):
-        from nybble._hf.quantizer import mark_as_packed
-
-        mark_as_packed(model)
     return Report(layers, skipped, outcome.notes, outcome.uncalibrated)
 
 

@@ -106,18 +106,10 @@ class ExpertsPacker:
         self.uncalibrated: list[str] = []
 
     def pack(self, routed: Routed | None = None, into: Sequence[Tensor] = ()) -> Packed:
-        """`into` are stacks of gate, up and down that receive the rounded values."""
+        """`into` are stacks like the module's that receive the rounded values."""
         dense, recipe = self._dense, self._recipe
         count, inner, hidden = dense.weights[0].shape
-        experts = Experts(
-            count,
-            hidden,
-            inner,
-            format=recipe.format,
-            gating=dense.gating,
-            device="meta",
-        )
-        experts.layout = dense.layout
+        experts = Experts.like(dense, recipe.format)
         experts.allocate(dense.weights[0].device, dense.biases)
         fidelity, largest_inputs = Fidelity(), []
         for expert in range(count):
@@ -136,8 +128,8 @@ class ExpertsPacker:
         sizes = (
             sum(stack.nbytes for stack in dense.weights),
             sum(stack.data.nbytes for stack in experts.stacks),
-            3 * count * inner * hidden,
-            count * (2 * recipe.stored_bytes(inner, hidden) + recipe.stored_bytes(hidden, inner)),
+            len(dense.weights) * count * inner * hidden,
+            count * sum(recipe.stored_bytes(*stack.shape[1:]) for stack in dense.weights),
         )
         return Packed(
             experts,
@@ -151,20 +143,19 @@ class ExpertsPacker:
         first, second, largest = Moments(), Moments(), [0.0, 0.0]
         tokens, choices = (routed.ids == expert).nonzero(as_tuple=True) if routed else ((), ())
         if routed is None or len(tokens) == 0:
-            rounded = round_together(sources[:2], self._recipe, self._search)
+            rounded = round_together(sources[:-1], self._recipe, self._search)
         else:  # A token counts by its routing weight, as its error does.
             x, share = (
                 t.to(sources[0].device).float()
                 for t in (routed.x[tokens], routed.weights[tokens, choices, None])
             )
             first.add(x * share)
-            rounded = round_together(sources[:2], self._recipe, self._search, first)
-            biases = [bias[expert].to(x) for bias in self._dense.biases[:2]] if self._dense.biases else [0, 0]
-            inner = gated(
-                self._dense.gating, x @ rounded[0].dense.T + biases[0], x @ rounded[1].dense.T + biases[1]
-            )[0]
+            rounded = round_together(sources[:-1], self._recipe, self._search, first)
+            biases = [bias[expert].to(x) for bias in self._dense.biases] if self._dense.biases else [0, 0]
+            *gate, up = (x @ part.dense.T + bias for part, bias in zip(rounded, biases, strict=False))
+            inner = gated(self._dense.gating, gate[0] if gate else None, up)[0]
             second.add(inner * share)
             largest = [x.abs().max().item(), inner.abs().max().item()]
         if routed and not (first and second):
             self.uncalibrated.append(f"{self._name}.{expert}")
-        return rounded + round_together(sources[2:], self._recipe, self._search, second), largest
+        return rounded + round_together(sources[-1:], self._recipe, self._search, second), largest

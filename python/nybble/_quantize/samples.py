@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from nybble._base.modules import is_transformers_model
 from nybble._core import Error
-from nybble._layers.linear import Linear, why_not_plain_linear
+from nybble._layers.dense_linear import why_not_plain_linear
+from nybble._layers.linear import Linear
 from nybble._measure import texts
 from nybble._quantize.selection import weights_of
 from nybble._quantize.stages import Call

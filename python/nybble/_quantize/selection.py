@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._base.modules import is_transformers_model, why_not_replaceable
+from nybble._base.modules import config_of, why_not_replaceable
 from nybble._core import Error, Recipe
-from nybble._layers.dense_experts import holds_experts, why_not_plain_experts
+from nybble._layers.dense_experts import holds_experts, is_transposed, why_not_plain_experts
+from nybble._layers.dense_linear import why_not_only_product
 
 Policy = str | os.PathLike[str] | Mapping[str, Any] | Sequence[Mapping[str, Any]] | None
 
@@ -35,9 +36,7 @@ def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
 
 def matrices_of(layer: nn.Module, weight: Tensor) -> Tensor:
     """One of the layer's weights, as [matrices, outputs, inputs]."""
-    return (
-        weight[None] if weight.dim() == 2 else weight.mT if getattr(layer, "is_transposed", False) else weight
-    )
+    return weight[None] if weight.dim() == 2 else weight.mT if is_transposed(layer) else weight
 
 
 def why_unsupported(model: nn.Module) -> dict[str, str]:
@@ -46,8 +45,8 @@ def why_unsupported(model: nn.Module) -> dict[str, str]:
     elsewhere = {p for module in model.modules() if module not in names for p in module.parameters(False)}
 
     def reason(module: nn.Module) -> str:
-        if isinstance(module, nn.Linear) and type(module) is not nn.Linear:
-            return f"a {type(module).__name__}, which may do more than a Linear"
+        if isinstance(module, nn.Linear) and (found := why_not_only_product(module)):
+            return found
         if not elsewhere.isdisjoint(weights_of(module).values()):
             return "its weight is tied to another module's"
         return why_not_replaceable(module) or (
@@ -77,20 +76,15 @@ def _rules(policy: Policy, defaults: Recipe) -> _core.Policy:
 
 
 def select(model: nn.Module, policy: Policy, defaults: Recipe, ignore: list[str]) -> Selection:
-    rules, reasons, goes_by_name = (
-        _rules(policy, defaults),
-        why_unsupported(model),
-        is_transformers_model(model),
-    )
+    rules, reasons = _rules(policy, defaults), why_unsupported(model)
     candidates = []
     for module, aliases in names_of_layers(model).items():
         is_stack = not isinstance(module, nn.Linear)
         rows, cols = matrices_of(module, getattr(module, "down_proj" if is_stack else "weight")).shape[1:]
-        stacking = _core.Stacking.apart if is_stack else _core.Stacking.none
-        candidates.append(
-            _core.Candidate(aliases, rows, cols, stacking, is_stack, goes_by_name, reasons[aliases[0]])
-        )
-    choices = dict(zip(reasons, _core.select_layers(candidates, rules, ignore), strict=True))
+        candidates.append(_core.Candidate(aliases, rows, cols, is_stack, reasons[aliases[0]]))
+    choices = dict(
+        zip(reasons, _core.select_layers(candidates, rules, ignore, config_of(model)), strict=True)
+    )
     return Selection(
         {name: choice.recipe for name, choice in choices.items() if not choice.why_kept},
         {name: choice.why_kept for name, choice in choices.items() if choice.why_kept},

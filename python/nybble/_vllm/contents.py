@@ -21,7 +21,6 @@ from nybble._base import hub
 from nybble._core import Error
 from nybble._files.shards import Stored, sizes_of
 from nybble._files.source import Source
-from nybble._files.stored_experts import owner_of
 
 
 def _weight_name(stored: Stored) -> str:
@@ -42,7 +41,7 @@ class Contents:
         # By vLLM's name for a block's experts: the checkpoint's name, and their layers.
         self.experts: dict[str, tuple[str, list[_core.Layer]]] = {}
         for layer in source.layers:
-            if owner := owner_of(layer):
+            if owner := layer.owner:
                 theirs = self._renamed(f"{owner}.0").rpartition(".")[0]
                 _, layers = self.experts.setdefault(theirs, (owner, []))
                 layers.append(layer)

@@ -11,16 +11,17 @@ from nybble import _core
 from nybble._base.errors import naming
 from nybble._core import Error
 from nybble._files.stored_experts import StoredExperts
-from nybble._layers.dense_experts import Layout
-from nybble._layers.experts import Experts
+from nybble._layers.experts import Experts, with_weighted_inputs
 from nybble._ops.gating import Gating
 from nybble._vllm.contents import Contents
+
+_NO_GATE = "_no_mul"
 
 
 def _gating(layer: Any) -> Gating:
     name, given = layer.activation.value, (layer.swiglu_alpha, layer.swiglu_limit, layer.swiglu_beta)
-    if layer.apply_router_weight_on_input:
-        raise Error("expected experts whose outputs are weighted, found that their inputs are")
+    if name.endswith(_NO_GATE) and given == (None, None, None):
+        return Gating(name.removesuffix(_NO_GATE))
     if name == "swigluoai":
         alpha, limit, shift = (
             a if a is not None else b for a, b in zip(given, (1.702, 7.0, 1.0), strict=True)
@@ -64,11 +65,19 @@ class ExpertsMethod(FusedMoEMethodBase):
             gating, experts = _gating(layer), _local_experts(layer)
         sizes = moe.num_experts, moe.hidden_dim, moe.intermediate_size
         whole = Experts(
-            *sizes, moe.has_bias, format="fp8", gating=gating, device="meta", dtype=self._like.dtype
+            *sizes,
+            moe.has_bias,
+            format="fp8",
+            gating=gating,
+            gated=not layer.activation.value.endswith(_NO_GATE),
+            device="meta",
+            dtype=self._like.dtype,
         )
-        whole.layout = Layout(interleaved=layer.activation.value == "swigluoai")
+        whole.interleaved = layer.activation.value == "swigluoai"
         stored = StoredExperts(self.contents.source, self._owner, self.layers, whole)
         self._experts = stored.fill(self._like.device, experts, moe.tp_rank, moe.tp_size)
 
     def apply(self, layer: Any, x: Tensor, topk_weights: Tensor, topk_ids: Tensor, **_: Any) -> Tensor:
+        if layer.apply_router_weight_on_input:
+            return with_weighted_inputs(self._experts.forward, x, topk_ids, topk_weights)
         return self._experts.forward(x, topk_ids, topk_weights)

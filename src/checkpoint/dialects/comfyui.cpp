@@ -1,5 +1,6 @@
 // ComfyUI's single files. The tensors have ModelOpt's names, but the high nibble comes first, scales are
 // swizzled and rows are padded; only the metadata tells the two apart.
+#include <bit>
 #include "checkpoint/dialects/common.h"
 
 namespace nybble::dialect {
@@ -15,6 +16,44 @@ bool claims(const Contents& checkpoint) {
   return checkpoint.metadata.contains(kMetadata) || !stems(checkpoint, ".comfy_quant").empty() ||
          !stems(checkpoint, kLegacyMarker).empty();
 }
+
+/// The header and a layer's own mark may each hold part of its settings.
+void merge_marks(Json& own, const Json& header) {
+  if (!header.is_object()) fail("expected an object, found {}", brief(header));
+  for (const auto& item : header.items()) {
+    if (own.contains(item.key()) && own[item.key()] != item.value()) {
+      fail("expected the {} of its comfy_quant, {}, found {}", item.key(), brief(own[item.key()]),
+           brief(item.value()));
+    }
+    own[item.key()] = item.value();
+  }
+}
+
+/// ConvRot's "regular" Hadamard matrix: a Kronecker power of the 4 x 4 one that has -1 on its antidiagonal.
+class ConvRot {
+ public:
+  void give(Layer& layer, int64_t size) {
+    if (size < 4 || size > kLargest || !std::has_single_bit(static_cast<uint64_t>(size)) ||
+        std::countr_zero(static_cast<uint64_t>(size)) % 2 != 0)
+      fail("expected a convrot_groupsize that is a power of 4 up to {}, found {}", kLargest, size);
+    Tensor& matrix = matrices_[size];
+    if (matrix.data == nullptr) {
+      std::vector<float> signs(size * size);
+      for (uint64_t at = 0; at < signs.size(); ++at) {
+        const uint64_t differs =
+            at / size ^ at % size;  // Base-4 digits on the antidiagonal differ in both bits.
+        signs[at] = std::popcount(differs & differs >> 1 & 0x5555) % 2 == 0 ? 1 : -1;
+      }
+      matrix = Tensor::of({formatted("convrot_{}", size), "F32", {size, size}}, signs);
+    }
+    layer.input_blocks.size = size, layer.parts[Part::input_matrix] = matrix;
+  }
+
+ private:
+  static constexpr int64_t kLargest = 1024;
+
+  std::map<int64_t, Tensor> matrices_;
+};
 
 /// Each layer's {format, ...}, from wherever the file has it. Removes those marks.
 Json take_declarations(Contents& checkpoint) {
@@ -40,8 +79,10 @@ Json take_declarations(Contents& checkpoint) {
         // Files with several models in them name the diffusion model's layers without its prefix.
         const bool prefixed = !checkpoint.plain.contains(item.key() + ".weight") &&
                               checkpoint.plain.contains("model.diffusion_model." + item.key() + ".weight");
-        layers[prefixed ? "model.diffusion_model." + item.key() : item.key()] =
-            item.value().is_string() ? Json{{"format", item.value()}} : item.value();
+        naming(item.key(), [&] {
+          merge_marks(layers[prefixed ? "model.diffusion_model." + item.key() : item.key()],
+                      item.value().is_string() ? Json{{"format", item.value()}} : item.value());
+        });
       }
     });
   }
@@ -52,15 +93,26 @@ Format format_of(const Json& declared, const LayerReader& layer, const TensorMap
   const std::string format = text_in(declared, "format");
   if (format == "nvfp4" || format == "mxfp8") return parse_format(format);
   if (format == "float8_e4m3fn" || format == "float8_e5m2" || format == "fp8") return Format::fp8_tensor;
-  if (!format.empty()) fail("expected nvfp4, mxfp8, float8_e4m3fn or float8_e5m2, found format '{}'", format);
+  if (format == "int8_tensorwise") {
+    const auto scales = tensors.find(layer.module + ".weight_scale");
+    return scales != tensors.end() && scales->second.elements() > 1 ? Format::fp8 : Format::fp8_tensor;
+  }
+  if (!format.empty())
+    fail("expected nvfp4, mxfp8, float8_e4m3fn, float8_e5m2 or int8_tensorwise, found format '{}'", format);
   const auto scale = tensors.find(layer.module + ".weight_scale");
   return layer.has_tensor(".weight_scale_2")                     ? Format::nvfp4
          : scale != tensors.end() && !scale->second.float_type() ? Format::mxfp8
                                                                  : Format::fp8_tensor;
 }
 
-void read_layer(LayerReader& layer, const Json& declared, const TensorMap& tensors) {
+void read_layer(LayerReader& layer, const Json& declared, const TensorMap& tensors, ConvRot& rotations) {
+  expect_known_keys(
+      declared,
+      {"format", "full_precision_matrix_mult", "num_experts", "rows", "convrot", "convrot_groupsize"},
+      "its mark");
+  if (flag_in(declared, "convrot")) rotations.give(layer, count_in(declared, "convrot_groupsize", 256));
   const Format format = format_of(declared, layer, tensors);
+  layer.int8 = member(declared, "format") == "int8_tensorwise";
   layer.e5m2 = layer.has_tensor(".weight") && tensors.at(layer.module + ".weight").dtype == "F8_E5M2";
   layer.take_codes(format, ".weight", format == Format::nvfp4 ? Layout::high_nibble_first : Layout::linear);
   if (has_byte_scales(format)) {
@@ -68,8 +120,11 @@ void read_layer(LayerReader& layer, const Json& declared, const TensorMap& tenso
                             {round_up(layer.shape.rows, 128), round_up(scale_cols(layer.shape), 4)});
   }
   if (format == Format::nvfp4) layer.take_tensor_scale(".weight_scale_2");
-  if (format == Format::fp8_tensor)
-    layer.take_tensor_scale(layer.has_tensor(".scale_weight") ? ".scale_weight" : ".weight_scale");
+  if (format == Format::fp8) layer.require(Part::row_scales, ".weight_scale");
+  // Image models are also cast to FP8 with neither marks nor scales.
+  const std::string scale = layer.suffix_among({".weight_scale", ".scale_weight"});
+  if (format == Format::fp8_tensor && (layer.has_tensor(scale) || !declared.is_null()))
+    layer.take_tensor_scale(scale);
   layer.take(Part::channel_scales, ".pre_quant_scale");
 
   // The file has no place for the rows before padding, but a bias gives them away, and we note them.
@@ -79,7 +134,9 @@ void read_layer(LayerReader& layer, const Json& declared, const TensorMap& tenso
 
   const bool has_scale =
       layer.take(Part::input_scale, ".input_scale") || layer.take(Part::input_scale, ".scale_input");
-  if (flag_in(declared, "full_precision_matrix_mult")) return;
+  if (flag_in(declared, "full_precision_matrix_mult") || layer.int8 ||
+      (format == Format::fp8_tensor && !layer.has(Part::row_scales)))
+    return;
   layer.activations = mode_like(format);
   if (format == Format::fp8_tensor && !has_scale)
     layer.parts[Part::input_scale] = Tensor::of({"", "F32", {}}, std::vector{1.F});
@@ -101,8 +158,10 @@ void read(Contents& checkpoint, const ReadOptions& options) {
         "(in Python, nibbles=) if its scales are swizzled, and --from modelopt if they are not",
         module);
   }
-  read_each(checkpoint, modules,
-            [&](LayerReader& layer) { read_layer(layer, member(declared, layer.module), checkpoint.plain); });
+  ConvRot rotations;
+  read_each(checkpoint, modules, [&](LayerReader& layer) {
+    read_layer(layer, member(declared, layer.module), checkpoint.plain, rotations);
+  });
 }
 
 Fit lay_out(const Layer& source) {
@@ -149,6 +208,7 @@ const Dialect kComfyUi{.name = "comfyui",
                        .read = comfyui::read,
                        .lay_out = comfyui::lay_out,
                        .describe = comfyui::describe,
-                       .one_file = true};
+                       .one_file = true,
+                       .stacks = Stacks::as_given};
 
 }  // namespace nybble::dialect

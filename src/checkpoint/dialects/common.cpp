@@ -9,7 +9,7 @@ namespace {
 
 bool holds_exponents(const Tensor& tensor) { return tensor.dtype == "U8" || tensor.dtype == "F8_E8M0"; }
 
-Format format_of(const Tensor& codes, const Tensor& scale) {
+Format format_of(const Tensor& codes, const Tensor& scale, Layout layout) {
   if (codes.shape.size() != 2)
     fail("expected a matrix of codes in {}, found {}", codes.name, codes.type_and_shape());
   if (codes.dtype == "U8" && holds_exponents(scale)) return Format::mxfp4;
@@ -18,7 +18,8 @@ Format format_of(const Tensor& codes, const Tensor& scale) {
     fail("expected U8 or F8_E4M3 codes with scales to match, found {} and {}", codes.type_and_shape(),
          scale.type_and_shape());
   }
-  const int64_t rows = codes.shape[0], cols = codes.shape[1];
+  const bool turned = layout == Layout::transposed;
+  const int64_t rows = codes.shape[turned], cols = codes.shape[!turned];
   if (holds_exponents(scale)) {
     const bool tiles = scale.shape == Shape{ceil_div(rows, kScaleTile), ceil_div(cols, kScaleTile)};
     return tiles && scale.elements() * 32 != codes.elements() ? Format::fp8_block : Format::mxfp8;
@@ -46,7 +47,7 @@ std::vector<std::string> packed_weight_modules(const Contents& checkpoint) {
   std::vector<std::string> modules = stems(checkpoint, ".weight");
   std::erase_if(modules, [&](const std::string& module) {
     const std::string& dtype = checkpoint.plain.at(module + ".weight").dtype;
-    return dtype != "U8" && !dtype.starts_with("F8");
+    return dtype != "U8" && dtype != "I8" && !dtype.starts_with("F8");
   });
   return modules;
 }
@@ -79,12 +80,18 @@ Tensor& LayerReader::require(Part part, const std::string& suffix) {
   return parts.at(part);
 }
 
-void LayerReader::take_weight(const std::string& codes, const std::string& scales) {
+std::string LayerReader::suffix_among(std::initializer_list<std::string> suffixes) const {
+  const auto* found =
+      std::ranges::find_if(suffixes, [&](const std::string& suffix) { return has_tensor(suffix); });
+  return *(found != suffixes.end() ? found : suffixes.begin());
+}
+
+void LayerReader::take_weight(const std::string& codes, const std::string& scales, Layout layout) {
   for (const std::string& suffix : {codes, scales}) {
     if (!has_tensor(suffix)) require(Part::codes, suffix);
   }
-  const Format format = format_of(tensors_.at(module + codes), tensors_.at(module + scales));
-  take_codes(format, codes);
+  const Format format = format_of(tensors_.at(module + codes), tensors_.at(module + scales), layout);
+  take_codes(format, codes, layout);
   if (scale_rows(shape) == 0) {
     require(Part::row_scales, scales);
   } else {
@@ -94,7 +101,7 @@ void LayerReader::take_weight(const std::string& codes, const std::string& scale
 
 void LayerReader::take_codes(Format format, const std::string& suffix, Layout layout) {
   const Tensor& codes = require(Part::codes, suffix);
-  const char* dtype = is_fp4(format) ? "U8" : e5m2 ? "F8_E5M2" : "F8_E4M3";
+  const char* dtype = is_fp4(format) ? "U8" : int8 ? "I8" : e5m2 ? "F8_E5M2" : "F8_E4M3";
   const size_t rank = codes.shape.size();
   if (codes.dtype != dtype || rank < 2 || rank > 3 || codes.elements() == 0) {
     fail("expected a matrix of {} codes in {}, found {}", dtype, codes.name, codes.type_and_shape());
@@ -146,7 +153,8 @@ void compare_with_exclusions(Contents& checkpoint, const std::vector<std::string
     if (excluded.mentions(layer.module)) packed.push_back(layer.module);
   }
   for (const std::string& module : plain_linear_modules(checkpoint)) {
-    if (covers_the_rest && reserved_role(module).empty() && !excluded.mentions(module))
+    if (covers_the_rest && reservation_of(module, checkpoint.family).role.empty() &&
+        !excluded.mentions(module))
       plain.push_back(module);
   }
 
@@ -155,13 +163,28 @@ void compare_with_exclusions(Contents& checkpoint, const std::vector<std::string
   checkpoint.warn("patterns in the config that nybble cannot evaluate", excluded.unreadable());
 }
 
-void take_kv_scales(Contents& checkpoint, const std::string& k_suffix, const std::string& v_suffix) {
-  for (const auto& [suffix, key] : {std::pair{k_suffix, ".k"}, {v_suffix, ".v"}}) {
-    for (const std::string& attention : stems(checkpoint, suffix)) {
-      const Tensor& scale = checkpoint.plain.at(attention + suffix);
+void take_kv_scales(Contents& checkpoint) {
+  // An ending, and the caches that it scales. The longer of two that overlap comes first.
+  constexpr std::pair<std::string_view, std::string_view> kSpellings[] = {{".k_proj.k_scale", "k"},
+                                                                          {".v_proj.v_scale", "v"},
+                                                                          {".qkv_proj.k_scale", "k"},
+                                                                          {".qkv_proj.v_scale", "v"},
+                                                                          {".k_proj.output_scale", "k"},
+                                                                          {".v_proj.output_scale", "v"},
+                                                                          {".k_cache.scale", "k"},
+                                                                          {".v_cache.scale", "v"},
+                                                                          {".k_scale", "k"},
+                                                                          {".v_scale", "v"},
+                                                                          {".kv_scale", "kv"}};
+  for (const auto& [ending, caches] : kSpellings) {
+    for (const std::string& attention : stems(checkpoint, ending)) {
+      const auto found = checkpoint.plain.find(attention + std::string(ending));
+      const Tensor& scale = found->second;
       if (!scale.float_type() || scale.elements() != 1 || !std::isfinite(scale.floats()[0])) continue;
-      checkpoint.settings["kv_scales"][attention + key] = scale.floats()[0];
-      checkpoint.plain.erase(attention + suffix);
+      for (const char cache : caches)
+        checkpoint.settings["kv_scales"][attention + "." + cache] = scale.floats()[0];
+      checkpoint.plain.erase(found);
+      checkpoint.settings.emplace("kv_cache", "FP8");
     }
   }
 }
@@ -184,6 +207,8 @@ LayerWriter::LayerWriter(const Layer& source, int allowed)
   if (experts > 0 && (allowed & kStacks) == 0) refuse("expected one matrix, found a stack of experts");
   if (experts == 0 && (allowed & kMatrices) == 0) refuse("expected a stack of experts, found one matrix");
   if (e5m2 && (allowed & kE5m2) == 0) refuse("expected E4M3 codes, found E5M2");
+  if (source.int8) refuse("expected float codes, found INT8");
+  scale_type = source.scale_type;
   keep(Part::bias, ".bias");
 }
 
@@ -225,6 +250,14 @@ void LayerWriter::expect_multiples(int64_t rows, int64_t cols) {
   if (shape.rows % rows == 0 && shape.cols % cols == 0) return;
   refuse("expected multiples of {} x {} for {}, found {} x {}", rows, cols, name(shape.format), shape.rows,
          shape.cols);
+}
+
+void LayerWriter::give_fp8_experts_activations() {
+  if (activations != Activations::automatic || has_byte_scales(shape.format) || !is_expert(module)) return;
+  // Its one scheme for a scale per tensor needs a calibrated one for the input too.
+  if (shape.format == Format::fp8_tensor)
+    refuse("expected an input scale for fp8_tensor experts, found none");
+  activations = mode_like(shape.format);
 }
 
 void take_qdata_nvfp4(LayerReader& layer) {

@@ -11,7 +11,7 @@ namespace nybble::dialect {
 /// The names of the plain tensors that end so, without the ending.
 std::vector<std::string> stems(const Contents& checkpoint, std::string_view ending);
 
-/// Those whose `.weight` is U8 or F8.
+/// Those whose `.weight` is U8, I8 or F8.
 std::vector<std::string> packed_weight_modules(const Contents& checkpoint);
 
 /// Those whose `.weight` is a matrix that is multiplied.
@@ -31,8 +31,12 @@ class LayerReader : public Layer {
   bool take(Part part, const std::string& suffix);
   Tensor& require(Part part, const std::string& suffix);
 
-  /// Takes [N, K] codes and their scales, both in linear order. Their types and shapes decide the format.
-  void take_weight(const std::string& codes, const std::string& scales);
+  /// The first of these under which it has a tensor, or else the first.
+  std::string suffix_among(std::initializer_list<std::string> suffixes) const;
+
+  /// Takes [N, K] codes, or with `Layout::transposed` [K, N], and their scales in linear order. Their types
+  /// and shapes decide the format.
+  void take_weight(const std::string& codes, const std::string& scales, Layout layout = Layout::linear);
 
   /// Takes the codes of a known format, in a stack if they have three dimensions.
   void take_codes(Format format, const std::string& suffix, Layout layout = Layout::linear);
@@ -55,9 +59,10 @@ void read_each(Contents& checkpoint, const std::vector<std::string>& modules,
 void compare_with_exclusions(Contents& checkpoint, const std::vector<std::string>& entries,
                              bool covers_the_rest);
 
-/// Moves single KV-cache scales, `<attention><k_suffix>` and `<attention><v_suffix>`, into the settings, and
-/// back.
-void take_kv_scales(Contents& checkpoint, const std::string& k_suffix, const std::string& v_suffix);
+/// Moves single KV-cache scales into the settings, under whichever producer's names they stand.
+void take_kv_scales(Contents& checkpoint);
+
+/// And back, as `<attention><k_suffix>` and `<attention><v_suffix>`.
 void put_kv_scales(Draft& draft, const std::string& k_suffix, const std::string& v_suffix,
                    const Shape& shape);
 
@@ -86,6 +91,9 @@ class LayerWriter : public Fit {
   }
 
   void expect_multiples(int64_t rows, int64_t cols);
+
+  /// vLLM has no weight-only FP8 experts, so these ask for activations that are scaled on each call.
+  void give_fp8_experts_activations();
 
  private:
   const Layer& source_;

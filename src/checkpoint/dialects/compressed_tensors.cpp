@@ -93,14 +93,27 @@ const Group* group_of(const Layer& layer, const std::vector<Group>& groups) {
 
 bool claims(const Contents& checkpoint) { return quant_method(checkpoint) == kName; }
 
+/// vLLM turns round whatever a Conv1D calls `weight`.
+Layout layout_of(std::string_view codes, DenseForm form) {
+  return codes == ".weight" && form == DenseForm::weight_transposed ? Layout::transposed : Layout::linear;
+}
+
 void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = checkpoint.quantization();
+  if (claims(checkpoint)) {
+    expect_known_keys(
+        config,
+        {"quant_method", "config_groups", "format", "ignore", "kv_cache_scheme", "quantization_status",
+         "global_compression_ratio", "sparsity_config", "transform_config", "version", "run_compressed",
+         "dequantize", "use_optimized_inference"},
+        "quantization_config");
+  }
   const std::vector<Group> groups = groups_in(config);
   if (const Json& scheme = member(config, "kv_cache_scheme"); scheme.is_object()) {
     const bool usual = format_in(scheme) == Format::fp8_tensor && member(scheme, "strategy") != "attn_head" &&
                        member(scheme, "dynamic") != true;
     checkpoint.settings["kv_cache"] = usual ? Json("FP8") : scheme;
-    take_kv_scales(checkpoint, ".k_scale", ".v_scale");
+    take_kv_scales(checkpoint);
   }
 
   std::vector<std::string> modules = stems(checkpoint, ".weight_packed"), contradicted, unknown_inputs;
@@ -108,7 +121,8 @@ void read(Contents& checkpoint, const ReadOptions& /*options*/) {
       packed_weight_modules(checkpoint), std::back_inserter(modules),
       [&](const std::string& module) { return checkpoint.plain.at(module + ".weight").dtype == "F8_E4M3"; });
   read_each(checkpoint, modules, [&](LayerReader& layer) {
-    layer.take_weight(layer.has_tensor(".weight_packed") ? ".weight_packed" : ".weight", ".weight_scale");
+    const std::string codes = layer.suffix_among({".weight_packed", ".weight"});
+    layer.take_weight(codes, ".weight_scale", layout_of(codes, checkpoint.family.form_of(layer.module)));
     if (layer.shape.format == Format::nvfp4)
       layer.take_tensor_scale(".weight_global_scale"), layer.row_scales_divide = true;
     if (layer.take(Part::input_scale, ".input_global_scale")) {
@@ -137,12 +151,16 @@ void read(Contents& checkpoint, const ReadOptions& /*options*/) {
 Fit lay_out(const Layer& source) {
   LayerWriter layer(source);
   const Format format = source.shape.format;
-  layer.put_codes(is_fp4(format) ? ".weight_packed" : ".weight");
+  const std::string codes = is_fp4(format) ? ".weight_packed" : ".weight";
+  layer.put_codes(codes, layout_of(codes, source.dense_form));
   if (scale_rows(source.shape) > 0) layer.put_block_scales(".weight_scale");
   if (format == Format::fp8) layer.put(Part::row_scales, ".weight_scale", "F32", {source.shape.rows, 1});
   if (format == Format::fp8_tensor) layer.put_scale(Part::row_scales, ".weight_scale", {1});
   if (format == Format::nvfp4)
     layer.put_scale(Part::row_scales, ".weight_global_scale", {1}), layer.row_scales_divide = true;
+  if (!has_byte_scales(format))
+    layer.parts[format == Format::fp8_block ? Part::block_scales : Part::row_scales].dtype =
+        safetensors_name(source.scale_type);
 
   layer.activations =
       source.activations == Activations::fp8_block_e8m0 ? Activations::fp8_block : source.activations;
@@ -153,13 +171,45 @@ Fit lay_out(const Layer& source) {
   } else if (source.activations == Activations::nvfp4) {
     layer.activations = Activations::automatic;  // The dialect has no dynamic tensor scale for NVFP4.
   }
+  layer.give_fp8_experts_activations();
   lay_out_transforms(source, layer);
   return layer;
 }
 
-bool is_weight_only_fp8_expert(const Layer& layer) {
-  return layer.activations == Activations::automatic && !has_byte_scales(layer.shape.format) &&
-         name_for_policy(layer.module) != layer.module;
+std::vector<std::string> marked_as_regexes(std::vector<std::string> regexes) {
+  for (std::string& regex : regexes) regex.insert(0, "re:");
+  return regexes;
+}
+
+/// Loaders match these against their own names for the modules, which may not be the file's.
+std::vector<std::string> ignore_list(const Draft& draft) {
+  const std::vector<std::string> plain = draft.ignored(), packed = draft.packed(),
+                                 roles = marked_as_regexes(regexes_of_roles(plain, packed));
+  const Patterns by_role(roles);
+  std::vector<std::string> list, linear;
+  for (const std::string& module : plain) {
+    if (!is_expert(module)) list.push_back(module);
+    if (is_expert(module) || (!is_embedding(module) && by_role.match(module) == Patterns::Match::none))
+      linear.push_back(module);
+  }
+  list.insert(list.end(), roles.begin(), roles.end());
+  std::ranges::copy(marked_as_regexes(regexes_of(linear, packed)), std::back_inserter(list));
+  return list;
+}
+
+/// The class `Linear` stands for a group that has every layer which is no expert. vLLM's head is of another.
+std::vector<std::string> targets_of(const std::vector<std::string>& group, const Draft& draft) {
+  const std::set<std::string> own(group.begin(), group.end());
+  std::vector<std::string> others = draft.packed(), named = group, targets;
+  std::erase_if(others, [&](const std::string& module) { return own.contains(module); });
+  if (std::ranges::all_of(others, is_expert) && (others.empty() || !std::ranges::all_of(group, is_expert))) {
+    targets.emplace_back("Linear");
+    std::erase_if(named, [](const std::string& module) { return !is_head(module); });
+  }
+  std::ranges::copy_if(named, std::back_inserter(targets),
+                       [](const std::string& module) { return !is_expert(module); });
+  std::ranges::copy(marked_as_regexes(regexes_of(named, others)), std::back_inserter(targets));
+  return targets;
 }
 
 void describe(Draft& draft) {
@@ -181,18 +231,14 @@ void describe(Draft& draft) {
               {"quantization_status", "compressed"},
               {"config_groups", Json::object()},
               {"format", "dense"},
-              {"ignore", draft.ignored()}};
+              {"ignore", ignore_list(draft)}};
   for (auto& [kind, group] : kinds) {
     Json& groups = config["config_groups"];
     config["format"] =
         groups.empty() || config["format"] == group["format"] ? group["format"] : Json("mixed-precision");
-    if (kinds.size() == 1) group["targets"] = Json::array({"Linear"});
+    group["targets"] = targets_of(group["targets"], draft);
     groups[formatted("group_{}", groups.size())] = group;
   }
-  if (std::ranges::any_of(draft.layers, is_weight_only_fp8_expert))
-    draft.notes.emplace_back(
-        "the experts are written as weight-only FP8, which stock vLLM does not load; --activations fp8 gives "
-        "the form that it does");
   const Json kv_cache = member(draft.settings, "kv_cache");
   config["kv_cache_scheme"] = kv_cache == "FP8" ? fp8_kv_scheme() : kv_cache.is_object() ? kv_cache : Json();
   if (!config["kv_cache_scheme"].is_null()) put_kv_scales(draft, ".k_scale", ".v_scale", {1});

@@ -19,8 +19,10 @@ struct Draft {
   Json manifest;  // The dialect's own file.
   std::vector<std::string> notes;
 
-  /// The modules that a config has to list as not quantised.
+  /// The modules that a config has to list as not quantised. Experts that are plain stacks stand under each
+  /// name by which engines ask for them.
   std::vector<std::string> ignored() const;
+  std::vector<std::string> packed() const;
 };
 
 /// A layer as a dialect stores it, or else why the dialect cannot.
@@ -35,6 +37,13 @@ struct Fit : Layer {
     if (refusal.empty()) refusal = formatted(reason, std::forward<Values>(values)...);
     return *this;
   }
+};
+
+enum class Stacks : uint8_t {
+  never,
+  as_given,
+  transposed,  // For the families that have them so; see Family::modelopt_stacks.
+  always,
 };
 
 struct Dialect {
@@ -59,6 +68,7 @@ struct Dialect {
   bool one_file = false;
   std::string (*rename)(const std::string&) = nullptr;  // For every tensor and module.
   bool merged_by_engines = false;                       // See merge_key().
+  Stacks stacks = Stacks::never;
 };
 
 std::span<const Dialect* const> dialects();

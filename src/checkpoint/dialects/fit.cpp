@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/layers/experts.h"
 #include "formats/format.h"
 #include "formats/input.h"
 
@@ -24,7 +25,11 @@ void carry(const Tensor& from, Fit& target, Part part, bool invert, bool may_rou
     to = Tensor::of(to, from.integers());  // Indices, which check_layer() has bounded.
   } else {
     std::vector<float> values = from.floats();
-    if (invert) std::ranges::transform(values, values.begin(), [](float value) { return 1 / value; });
+    for (float& value : values) {
+      if (invert && !std::isnormal(1 / value))
+        target.refuse("{} is {}, and its place takes the reciprocal", from.name, value);
+      if (invert) value = 1 / value;
+    }
     to = Tensor::of(to, values);
     if (!may_round && !same_bits(to.floats(), values))
       target.refuse("{} ({}) is not exact in {}", from.name, from.dtype, to.dtype);
@@ -42,6 +47,20 @@ void check_row_scales(const Layer& layer, Fit& target) {
   }
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a view may be of views, at most a few deep.
+bool has_bf16_scales(const Layer& layer) {
+  if (!layer.is_packed()) return true;
+  for (const std::vector<Run>& runs : layer.runs) {
+    for (const Run& run : runs) {
+      if (!has_bf16_scales(*run.from)) return false;
+    }
+  }
+  const Part part = layer.shape.format == Format::fp8_block ? Part::block_scales : Part::row_scales;
+  const auto is_exact = [](float scale) { return (bits_of(scale) & 0xFFFF) == 0; };
+  return !layer.runs.empty() || !layer.has(part) ||
+         (!layer.row_scales_divide && std::ranges::all_of(layer[part].floats(), is_exact));
+}
+
 }  // namespace
 
 Fit fit(const Layer& layer, const Dialect& dialect, bool lossy) {
@@ -54,6 +73,12 @@ Fit fit(const Layer& layer, const Dialect& dialect, bool lossy) {
   if (cols % block_size(format) != 0)
     return Fit().refuse("its width, {}, is not a multiple of {}", cols, block_size(format));
   Fit target = dialect.lay_out(layer);
+  if (lossy && layer.input_scale_divides != target.input_scale_divides && layer.has(Part::input_scale) &&
+      layer.usable_input_scale() == 0) {
+    Layer unscaled = layer;
+    unscaled.parts.erase(Part::input_scale);
+    target = dialect.lay_out(unscaled);
+  }
   if (!target) return target;
   if (layer.has(Part::row_scales)) check_row_scales(layer, target);
   for (const auto& [part, tensor] : layer.parts) {
@@ -73,7 +98,8 @@ Fit fit(const Layer& layer, const Dialect& dialect, bool lossy) {
 
 Fit fit_in_format(const Layer& layer, Format format, const Dialect& dialect, bool lossy) {
   Layer changed = layer;
-  changed.shape.format = format, changed.e5m2 = changed.row_scales_divide = false;
+  changed.shape.format = format, changed.e5m2 = changed.int8 = changed.row_scales_divide = false;
+  changed.scale_type = DType::f32;
   changed.code_layout = changed.scale_layout = Layout::linear;
   for (const Part part : {Part::codes, Part::block_scales, Part::row_scales}) changed.parts.erase(part);
 
@@ -111,6 +137,46 @@ Layer fit_new(Layer layer, const Dialect& dialect) {
   }
   if (!target) fail("{}: {} cannot hold it: {}", layer.module, dialect.name, target.refusal);
   return target;
+}
+
+void arrange_experts(std::vector<Layer>& layers, TensorMap& plain, const Dialect& dialect,
+                     const Family& family) {
+  const bool is_modelopt = dialect.stacks == Stacks::transposed;
+  const auto may_stay = [&](const Layer& layer) {
+    if (layer.experts == 0) return dialect.stacks != Stacks::always;
+    return is_modelopt ? is_transposed(layer.dense_form) && (family.modelopt_stacks || !family.stacks)
+                       : dialect.stacks != Stacks::never;
+  };
+  std::vector<Layer> arranged;
+  for (const Layer& layer : layers) {
+    const bool stays =
+        !is_expert(layer.module) || may_stay(layer) || (layer.experts == 0 && layer.has_extras());
+    std::ranges::move(stays ? std::vector{layer} : split_experts(layer, plain, family),
+                      std::back_inserter(arranged));
+  }
+  layers = std::move(arranged);
+
+  const auto anything = [](const Layer&) { return true; };
+  if (dialect.stacks == Stacks::always && family.stacks)
+    join_experts(layers, plain, family, Joining::stacks, anything);
+  if (is_modelopt && family.modelopt_stacks) {
+    join_experts(layers, plain, family, Joining::stacks, [&](Layer stack) {
+      stack.parts.erase(Part::bias);
+      return static_cast<bool>(fit(stack, dialect));
+    });
+  }
+  // Quark has gpt-oss so, and vLLM reads it in no other way.
+  if (dialect.merged_by_engines && family.interleaved)
+    join_experts(layers, plain, family, Joining::gate_and_up, anything);
+}
+
+void choose_scale_type(Layer& layer, const Json& config) {
+  const Json& text =
+      config.contains("dtype") || config.contains("torch_dtype") ? config : member(config, "text_config");
+  if (has_byte_scales(layer.shape.format) ||
+      (member(text, "dtype") != "bfloat16" && member(text, "torch_dtype") != "bfloat16"))
+    return;
+  if (has_bf16_scales(layer)) layer.scale_type = DType::bf16;
 }
 
 }  // namespace nybble

@@ -24,4 +24,12 @@ bool lacks_input_scale(const Layer& layer, const Dialect& dialect);
 /// `fp8` with equal scales. Throws if it is refused.
 Layer fit_new(Layer layer, const Dialect& dialect);
 
+/// Gives experts the form that the dialect has for them. `plain` has the biases of stacks.
+void arrange_experts(std::vector<Layer>& layers, TensorMap& plain, const Dialect& dialect,
+                     const Family& family);
+
+/// Transformers leaves FP8's scales in their stored type in some models, and then computes in that type. So
+/// they take the type of a BF16 model wherever they are exact in it, as nybble's own always are.
+void choose_scale_type(Layer& layer, const Json& config);
+
 }  // namespace nybble

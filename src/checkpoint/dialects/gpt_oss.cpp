@@ -14,6 +14,9 @@ bool claims(const Contents& checkpoint) {
 }
 
 void read(Contents& checkpoint, const ReadOptions& /*options*/) {
+  if (claims(checkpoint))
+    expect_known_keys(checkpoint.quantization(), {"quant_method", "modules_to_not_convert", "dequantize"},
+                      "quantization_config");
   for (const std::string joint : {"_", "."}) {
     read_each(checkpoint, stems(checkpoint, joint + "blocks"), [&](LayerReader& layer) {
       Tensor& codes = checkpoint.plain.at(layer.module + joint + "blocks");
@@ -49,6 +52,7 @@ const Dialect kGptOss{.name = "gpt-oss",
                       .claims = gpt_oss::claims,
                       .read = gpt_oss::read,
                       .lay_out = gpt_oss::lay_out,
-                      .describe = gpt_oss::describe};
+                      .describe = gpt_oss::describe,
+                      .stacks = Stacks::always};
 
 }  // namespace nybble::dialect

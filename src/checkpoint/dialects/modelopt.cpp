@@ -29,7 +29,12 @@ constexpr Algorithm kAlgorithms[] = {{"NVFP4", Format::nvfp4, A::nvfp4, 16},
                                      {"MXFP8", Format::mxfp8, A::mxfp8, 32},
                                      {"MXFP4", Format::mxfp4, A::mxfp4, 32},
                                      {"W4A16_MXFP4", Format::mxfp4, A::automatic, 32},
-                                     {"W4A8_MXFP4_FP8", Format::mxfp4, A::fp8_tensor, 32}};
+                                     {"W4A8_MXFP4_FP8", Format::mxfp4, A::fp8_tensor, 32},
+                                     // These are only read.
+                                     {"FP8_PB", Format::fp8_block, A::fp8_block, 128},
+                                     {"FP8_BLOCK_SCALES", Format::fp8_block, A::fp8_block, 128},
+                                     {"W8A16_FP8", Format::fp8_tensor, A::automatic, 0}};
+constexpr std::span kWritten(kAlgorithms, std::size(kAlgorithms) - 3);
 
 const Algorithm& find_algorithm(std::string name) {
   std::ranges::transform(name, name.begin(), [](unsigned char c) { return std::toupper(c); });
@@ -43,9 +48,9 @@ const Algorithm& algorithm_of(const Layer& layer) {
   if (layer.has(Part::residual_down)) return find_algorithm("NVFP4_SVD");
   if (layer.has(Part::channel_scales)) return find_algorithm("NVFP4_AWQ");
   const auto same_format = [&](const Algorithm& a) { return a.format == layer.shape.format; };
-  const auto* found = std::ranges::find_if(
-      kAlgorithms, [&](const Algorithm& a) { return same_format(a) && a.activations == layer.activations; });
-  return found != std::end(kAlgorithms) ? *found : *std::ranges::find_if(kAlgorithms, same_format);
+  const auto found = std::ranges::find_if(
+      kWritten, [&](const Algorithm& a) { return same_format(a) && a.activations == layer.activations; });
+  return found != kWritten.end() ? *found : *std::ranges::find_if(kWritten, same_format);
 }
 
 bool claims(const Contents& checkpoint) {
@@ -65,7 +70,8 @@ void read_matrix(LayerReader& layer, TensorMap& tensors) {
       layer.take_block_scales(".weight_scale", Layout::per_32, Shape(grid));
     }
   }
-  if (!layer.has(Part::codes)) layer.take_weight(".weight", ".weight_scale");
+  if (!layer.has(Part::codes))
+    layer.take_weight(".weight", layer.suffix_among({".weight_scale", ".weight_scale_inv"}));
   if (layer.shape.format == Format::nvfp4) layer.take_tensor_scale(".weight_scale_2");
   layer.take(Part::input_scale, ".input_scale");
   layer.take(Part::channel_scales, ".pre_quant_scale");
@@ -106,9 +112,18 @@ std::string algorithm_name(const Json& config, std::string module) {
 }
 
 void read_with(Contents& checkpoint, const Json& config) {
+  if (config.contains("quant_algo")) {
+    expect_known_keys(
+        config,
+        {"quant_method", "quant_algo", "quant_type", "quantized_layers", "config_groups", "group_size",
+         "has_zero_point", "pre_quant_scale", "lora_rank", "exclude_modules", "ignore", "producer",
+         "kv_cache_quant_algo", "kv_cache_scheme", "kv_cache_quantized_layers", "kv_cache_schema_version",
+         "kv_cache_deployment_supported"},
+        "ModelOpt's settings");
+  }
   const std::string common = text_in(config, "quant_algo");
   if (!common.empty() && common != "MIXED_PRECISION") find_algorithm(common);
-  take_kv_scales(checkpoint, ".k_proj.k_scale", ".v_proj.v_scale");
+  take_kv_scales(checkpoint);
   std::string kv_cache = text_in(config, "kv_cache_quant_algo");
   if (const Json& scheme = member(config, "kv_cache_scheme"); kv_cache.empty() && !scheme.is_null()) {
     kv_cache = scheme.is_string()                ? scheme.get<std::string>()
@@ -230,6 +245,7 @@ const Dialect kModelOpt{.name = "modelopt",
                         .lay_out = modelopt::lay_out,
                         .describe = modelopt::describe,
                         .manifest = modelopt::kManifest,
-                        .merged_by_engines = true};
+                        .merged_by_engines = true,
+                        .stacks = Stacks::transposed};
 
 }  // namespace nybble::dialect

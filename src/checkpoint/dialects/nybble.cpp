@@ -148,8 +148,8 @@ void describe(Draft& draft) {
     note("input_scale_divides", layer.input_scale_divides);
     note("activations", layer.activations != Activations::automatic, name(layer.activations));
     note("exact_tokens", layer.exact_tokens > 0, layer.exact_tokens);
-    note("dense_form", layer.dense_form != DenseForm::weight,
-         kDenseForms[static_cast<int>(layer.dense_form)]);
+    note("dense_form", layer.experts > 0 && layer.dense_form != DenseForm::weight,
+         layer.experts > 0 ? kDenseForms[static_cast<int>(layer.dense_form)] : "");
     for (const auto& [key, blocks] :
          {std::pair{"input_blocks", layer.input_blocks}, {"output_blocks", layer.output_blocks}}) {
       note(key, blocks.size > 0,
@@ -181,6 +181,7 @@ const Dialect kNybble{.name = "nybble",
                       .lay_out = own::lay_out,
                       .describe = own::describe,
                       .manifest = own::kManifest,
-                      .checksums_key = "files"};
+                      .checksums_key = "files",
+                      .stacks = Stacks::as_given};
 
 }  // namespace nybble::dialect

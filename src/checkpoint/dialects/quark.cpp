@@ -42,8 +42,14 @@ std::optional<Format> format_in(const Json& tensor) {
     return Format::mxfp4;
   if (dtype == "fp8_e4m3" && (scheme == "per_tensor" || scheme == "per_channel"))
     return scheme == "per_tensor" ? Format::fp8_tensor : Format::fp8;
-  fail("expected fp4 in groups of 32 with e8m0 scales, or fp8_e4m3 per tensor or channel; config.json has {}",
-       brief(tensor));
+  const bool in_tiles = scheme == "per_block" && member(tensor, "block_size") == Json{kScaleTile, kScaleTile};
+  if (dtype == "fp8_e4m3" &&
+      (in_tiles || (scheme == "per_group" && member(tensor, "group_size") == kScaleTile)))
+    return Format::fp8_block;
+  fail(
+      "expected fp4 in groups of 32 with e8m0 scales, or fp8_e4m3 per tensor, channel or 128 x 128 block; "
+      "config.json has {}",
+      brief(tensor));
 }
 
 const Json& config_of(const Json& config, const std::string& module) {
@@ -60,6 +66,16 @@ bool claims(const Contents& checkpoint) { return quant_method(checkpoint) == "qu
 
 void read(Contents& checkpoint, const ReadOptions& /*options*/) {
   const Json& config = checkpoint.quantization();
+  if (claims(checkpoint)) {
+    expect_known_keys(
+        config,
+        {"quant_method", "quant_mode", "quant_flow", "version", "export", "exclude", "algo_config",
+         "global_quant_config", "layer_quant_config", "layer_type_quant_config", "kv_cache_quant_config",
+         "kv_cache_post_rope", "softmax_quant_spec", "shared_scale_groups", "pack_method",
+         "sync_moe_expert_input_amax", "keep_prequantized_layers"},
+        "quantization_config");
+  }
+  take_kv_scales(checkpoint);
   const std::string stored = text_in(member(config, "export"), "weight_format");
   if (!stored.empty() && stored != "real_quantized")
     fail("expected weight_format real_quantized, found '{}'", stored);
@@ -74,7 +90,7 @@ void read(Contents& checkpoint, const ReadOptions& /*options*/) {
     const Json& declared = config_of(config, layer.module);
     const auto format = format_in(member(declared, "weight")),
                inputs = format_in(member(declared, "input_tensors"));
-    layer.take_weight(".weight", ".weight_scale");
+    layer.take_weight(".weight", layer.suffix_among({".weight_scale", ".weight_scale_inv"}));
     if (layer.shape.format == Format::nvfp4)
       fail("expected U8 exponents as the scales of fp4, found F8_E4M3");
     layer.take(Part::input_scale, ".input_scale");
@@ -96,6 +112,7 @@ Fit lay_out(const Layer& source) {
     if (source.activations == mode) layer.activations = mode;
   }
   if (layer.is_static(Activations::fp8_tensor)) layer.put_scale(Part::input_scale, ".input_scale");
+  layer.give_fp8_experts_activations();
   return layer;
 }
 
@@ -112,11 +129,25 @@ void describe(Draft& draft) {
                    {"bias", nullptr},
                    {"target_device", nullptr}};
     if (common.is_null()) common = own;
-    if (own != common) overrides[layer.module] = own;
+    if (own == common) continue;
+    // vLLM asks for a block's experts by their owner's name.
+    if (is_expert(layer.module)) overrides[name_for_policy(layer.module)] = own;
+    overrides[is_expert(layer.module) ? name_for_policy(layer.module) + ".*" : layer.module] = own;
+  }
+  // The cache's scales are those of the outputs of k and v.
+  Json cached = Json::object(), group = Json::array();
+  if (member(draft.settings, "kv_cache") == "FP8" && draft.settings.contains("kv_scales") &&
+      overrides.empty()) {
+    for (const char* pattern : {"*k_proj", "*v_proj"}) {
+      (cached[pattern] = common)["output_tensors"] = tensor_config(Format::fp8_tensor, false, false);
+      group.push_back(pattern);
+    }
+    overrides = cached;
+    put_kv_scales(draft, ".k_proj.output_scale", ".v_proj.output_scale", {});
   }
   const Json exported{{"weight_format", "real_quantized"},
                       {"pack_method", "reorder"},
-                      {"kv_cache_group", Json::array()},
+                      {"kv_cache_group", group},
                       {"min_kv_scale", 0.0},
                       {"weight_merge_groups", nullptr}};
   draft.config["quantization_config"] = {{"quant_method", "quark"},
@@ -124,7 +155,7 @@ void describe(Draft& draft) {
                                          {"global_quant_config", common},
                                          {"layer_quant_config", overrides},
                                          {"layer_type_quant_config", Json::object()},
-                                         {"kv_cache_quant_config", Json::object()},
+                                         {"kv_cache_quant_config", cached},
                                          {"algo_config", nullptr},
                                          {"softmax_quant_spec", nullptr},
                                          {"exclude", draft.ignored()},

@@ -2,6 +2,7 @@
 
 #include <set>
 
+#include <algorithm>
 #include "support/fail.h"
 
 namespace nybble {
@@ -155,6 +156,19 @@ bool flag_in(const Json& object, const std::string& key) {
   if (!value.is_null() && !value.is_boolean())
     fail("expected '{}' to be true or false, found {}", key, brief(value));
   return value == true;
+}
+
+void expect_known_keys(const Json& object, std::initializer_list<std::string_view> keys,
+                       std::string_view where) {
+  if (!object.is_object()) return;
+  for (const auto& item : object.items()) {
+    const Json& value = item.value();
+    if (std::ranges::count(keys, item.key()) > 0 || value.empty() || value == false || value == "") continue;
+    fail(
+        "expected only keys that nybble knows in {}, found {}: {}. If that does not change what the weights "
+        "mean, remove it",
+        where, brief(item.key()), brief(value));
+  }
 }
 
 std::string brief(const Json& value) {

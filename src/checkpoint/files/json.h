@@ -26,6 +26,11 @@ std::vector<std::string> texts_in(const Json& object, const std::string& key);
 int64_t count_in(const Json& object, const std::string& key, int64_t if_absent = 0);
 bool flag_in(const Json& object, const std::string& key);
 
+/// Throws for a key that is none of these, unless its value is null, false or empty. Such a key could be one
+/// that changes the result.
+void expect_known_keys(const Json& object, std::initializer_list<std::string_view> keys,
+                       std::string_view where);
+
 /// Short enough for a message.
 std::string brief(const Json& value);
 

@@ -202,7 +202,7 @@ Safetensors parse_safetensors(std::string_view file) {
 
 SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
                                      const std::vector<std::vector<TensorSpec>>& groups, size_t shard_bytes,
-                                     Metadata metadata)
+                                     Metadata metadata, const std::string& stem)
     : metadata_(std::move(metadata)) {
   metadata_["format"] = "pt";
   std::vector<std::vector<TensorSpec>> shards(1);
@@ -219,16 +219,16 @@ SafetensorsWriter::SafetensorsWriter(const fs::path& folder,
     fail("{}: expected room for {} bytes, found {} free", folder.string(), total, space.available);
   }
   if (shards.size() == 1) {
-    start_shard(folder / "model.safetensors", shards[0]);
+    start_shard(folder / (stem + ".safetensors"), shards[0]);
     return;
   }
   Json index{{"metadata", {{"total_size", total}}}};
   for (size_t i = 0; i < shards.size(); ++i) {
-    const std::string file = formatted("model-{:05}-of-{:05}.safetensors", i + 1, shards.size());
+    const std::string file = formatted("{}-{:05}-of-{:05}.safetensors", stem, i + 1, shards.size());
     for (const TensorSpec& tensor : shards[i]) index["weight_map"][tensor.name] = file;
     start_shard(folder / file, shards[i]);
   }
-  write_json(folder / "model.safetensors.index.json", index);
+  write_json(folder / (stem + ".safetensors.index.json"), index);
 }
 
 void SafetensorsWriter::start_shard(const fs::path& path, std::vector<TensorSpec> tensors) {

@@ -68,13 +68,13 @@ struct Safetensors {
 /// The tensors point into `file`. Errors name no file.
 Safetensors parse_safetensors(std::string_view file);
 
-/// Writes model.safetensors, or numbered shards and their index. The headers go first; the data may then
+/// Writes <stem>.safetensors, or numbered shards and their index. The headers go first; the data may then
 /// arrive in pieces and in any order, so that no tensor has to be in memory whole.
 class SafetensorsWriter {
  public:
   /// The tensors of a group stay in one shard.
   SafetensorsWriter(const fs::path& folder, const std::vector<std::vector<TensorSpec>>& groups,
-                    size_t shard_bytes, Metadata metadata = {});
+                    size_t shard_bytes, Metadata metadata = {}, const std::string& stem = "model");
 
   void write(const std::string& name, size_t offset, const void* data, size_t bytes);
 

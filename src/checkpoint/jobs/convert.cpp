@@ -6,6 +6,7 @@
 #include "checkpoint/dialects/fit.h"
 #include "checkpoint/jobs/verify.h"
 #include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/views.h"
 #include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
 #include "checkpoint/write/output.h"
@@ -18,9 +19,7 @@ namespace {
 using PieceWriter = std::function<void(SafetensorsWriter&, const Piece&)>;
 
 Maker maker_for(const Layer& source, const RewriteOptions& options, PieceWriter write) {
-  size_t bytes = 0;
-  for (const auto& [part, tensor] : source.parts) bytes += part <= Part::row_scales ? tensor.bytes() : 0;
-  return {pieces_of(source, options.piece_elements), bytes,
+  return {pieces_of(source, options.piece_elements), source_bytes(source),
           [&source, write = std::move(write)](auto& writer, const Piece& piece) {
             naming_piece(source.module, source, piece, [&] { write(writer, piece); });
           }};
@@ -30,24 +29,6 @@ OwnedWeight read_checked(const Layer& layer, const Piece& piece) {
   OwnedWeight weight = read_piece(layer, piece);
   check_values(layer, weight.view);
   return weight;
-}
-
-/// Adds the layer as a plain tensor. `rounding`, if not null, gathers what the type loses.
-void add_dense(Output& output, const Layer& layer, DType dtype, const RewriteOptions& options,
-               Difference* rounding = nullptr) {
-  if (layer.has(Part::bias)) output.add(dense_bias(layer));
-  output.add(
-      layer.dense_spec(dtype),
-      maker_for(layer, options, [&layer, dtype, rounding](auto& writer, const Piece& piece) {
-        const int64_t count = piece.rows * layer.shape.cols;
-        const auto bytes = std::make_unique_for_overwrite<char[]>(count * size_of(dtype));
-        const MutableMatrix values{bytes.get(), dtype, piece.rows, layer.shape.cols};
-        read_dense(layer, piece, values);
-        write_dense_piece(writer, layer, piece, values);
-        if (rounding != nullptr)
-          rounding->add(difference_of(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
-                                      read_dense(layer, piece)));
-      }));
 }
 
 void expect_layers(const Checkpoint& source) {
@@ -67,7 +48,10 @@ class Converter {
         options_(options),
         dialect_(find_dialect(options.dialect)),
         output_(source, destination, &dialect_, options),
-        layers_(source.layers) {
+        layers_(source.layers),
+        plain_(source.plain) {
+    for (Layer& layer : layers_) choose_scale_type(layer, source.config);
+    arrange_experts(layers_, plain_, dialect_, source.family);
     for (Layer& layer : layers_) layer.module = output_.renamed(layer.module);
     for (const Layer& layer : layers_) {
       total_bytes_ += layer.bytes();
@@ -75,12 +59,13 @@ class Converter {
         largest_steps_.add(layer.module, [this, &layer] { return steps_of(layer).most; });
     }
     if (!dialect_.merged_by_engines || !conversion.requantize) return;
-    for (const MergeConflict& conflict : merge_conflicts(layers_, {})) at_odds_.insert(conflict.key);
+    for (const MergeConflict& conflict : merge_conflicts(layers_, {}, source.family))
+      at_odds_.insert(conflict.key);
   }
 
   /// Returns why the dialect cannot hold the layers, or nothing.
   std::string plan() {
-    for (const auto& [name, tensor] : source_.plain) output_.add(tensor);
+    for (const auto& [name, tensor] : plain_) output_.add(tensor);
     for (const Layer& layer : layers_) {
       if (!place(layer))
         return formatted("{}: {} cannot hold it without loss: {}", layer.module, dialect_.name,
@@ -126,7 +111,7 @@ class Converter {
   }
 
   bool is_merged(const Layer& layer) const {
-    return dialect_.merged_by_engines && merge_key(layer.module, true) != layer.module;
+    return dialect_.merged_by_engines && merge_key(layer.module, &source_.family) != layer.module;
   }
 
   void refuse(const std::string& reason) {
@@ -135,11 +120,11 @@ class Converter {
 
   bool place(const Layer& layer) {
     refusals_.clear();
-    const bool may_stay = !at_odds_.contains(merge_key(layer.module, true));
+    const bool may_stay = !at_odds_.contains(merge_key(layer.module, &source_.family));
     if (may_stay && place_exactly(layer, false)) return true;
     if (!conversion_.requantize) return false;
     if ((may_stay && place_exactly(layer, true)) || place_rounded(layer)) return true;
-    add_dense(output_, layer, DType::bf16, options_, &loss_of(layer, "bf16", layer.has_extras()));
+    output_.add_dense(layer, DType::bf16, &loss_of(layer, "bf16", layer.has_extras()));
     return true;
   }
 
@@ -153,10 +138,12 @@ class Converter {
         });
         return true;
       }
-      if (is_fp4(format) != is_fp4(layer.shape.format) || layer.e5m2) {
+      if (is_fp4(format) != is_fp4(layer.shape.format) || layer.e5m2 || layer.int8) {
         if (conversion_.format)
           refuse(formatted("{} has other elements than {}", name(format),
-                           layer.e5m2 ? "E5M2" : name(layer.shape.format)));
+                           layer.e5m2   ? "E5M2"
+                           : layer.int8 ? "INT8"
+                                        : name(layer.shape.format)));
         continue;
       }
       const Fit target = noting(fit_in_format(layer, format, dialect_, lossy));
@@ -221,8 +208,9 @@ class Converter {
   void add_rounded(const Layer& layer, const Layer& values, const Layer& target) {
     const Format format = target.shape.format;
     const bool narrows = !values.has_extras() && layer.shape.format == Format::mxfp4 &&
-                         format == Format::nvfp4 && !at_odds_.contains(merge_key(layer.module, true));
-    if (!narrows) maxima_.add(layer.module, [this, &values] { return largest_value(values); });
+                         format == Format::nvfp4 &&
+                         !at_odds_.contains(merge_key(layer.module, &source_.family));
+    if (!narrows) maxima_.add(layer.module, [this, &values] { return largest_of_all(values); });
     Difference& difference = loss_of(layer, name(format), values.has_extras());
     add(layer, target, [=, this, &layer, &values, &difference](auto& writer, const Piece& piece) {
       const int64_t rows = piece.rows, cols = layer.shape.cols;
@@ -265,12 +253,10 @@ class Converter {
     return steps_[&layer] = steps;
   }
 
-  float largest_value(const Layer& layer) const {
+  float largest_of_all(const Layer& layer) const {
     float largest = 0;
-    for (const Piece& piece : pieces_of(layer, options_.piece_elements)) {
-      largest = std::max(
-          largest, max_abs({read_dense(layer, piece).data(), DType::f32, piece.rows, layer.shape.cols}));
-    }
+    for (int64_t expert = 0; expert < layer.matrices(); ++expert)
+      largest = std::max(largest, largest_value(layer, expert, options_.piece_elements));
     return largest;
   }
 
@@ -304,6 +290,7 @@ class Converter {
   const Dialect& dialect_;
   Output output_;
   std::vector<Layer> layers_;
+  TensorMap plain_;
   std::list<Layer> stored_only_;
   std::vector<const Layer*> placed_;  // The source of each of the draft's layers.
   std::map<const Layer*, StepRange> steps_;
@@ -324,26 +311,33 @@ RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& dest
   if (conversion.format && std::ranges::count(formats, *conversion.format) == 0) {
     fail("expected a format that {} has, found {}", options.dialect, name(*conversion.format));
   }
-  Converter converter(source, destination, conversion, options);
-  const std::string refusal = converter.plan();
-  if (refusal.empty()) return converter.write();
-  if (!conversion.or_own_dialect) fail("{}. --requantize allows the loss, and reports it", refusal);
-
-  RewriteOptions own = options;
-  own.dialect = dialect::kNybble.name;
-  Converter fallback(source, destination, conversion, own);
-  if (const std::string reason = fallback.plan(); !reason.empty()) fail("{}", reason);
-  RewriteSummary summary = fallback.write();
-  summary.notes.push_back("saved in nybble's own dialect, because " + refusal);
-  return summary;
+  std::vector<std::string_view> dialects{options.dialect};
+  if (conversion.or_others) {
+    std::ranges::copy(source.family.dialects, std::back_inserter(dialects));
+    dialects.push_back(dialect::kNybble.name);
+  }
+  std::string refusal;
+  for (const std::string_view dialect : dialects) {
+    RewriteOptions own = options;
+    own.dialect = dialect;
+    Converter converter(source, destination, conversion, own);
+    const std::string reason = converter.plan();
+    if (reason.empty()) {
+      RewriteSummary summary = converter.write();
+      if (!refusal.empty() && dialect == dialect::kNybble.name)
+        summary.notes.push_back("saved in nybble's own dialect, because " + refusal);
+      return summary;
+    }
+    if (refusal.empty() || dialect == dialect::kNybble.name) refusal = reason;
+  }
+  fail("{}{}", refusal, conversion.or_others ? "" : ". --requantize allows the loss, and reports it");
 }
 
 RewriteSummary dequantize_checkpoint(const Checkpoint& source, const fs::path& destination, DType dtype,
                                      const RewriteOptions& options) {
   expect_layers(source);
   Output output(source, destination, nullptr, options);
-  for (const auto& [name, tensor] : source.plain) output.add(tensor);
-  for (const Layer& layer : source.layers) add_dense(output, layer, dtype, options);
+  output.add_dense(source.layers, source.plain, dtype);
   for (const char* key : {"dtype", "torch_dtype"}) {
     if (!source.config.contains(key)) continue;
     output.draft().config[key] = dtype == DType::f32   ? "float32"

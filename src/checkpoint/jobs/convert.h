@@ -8,7 +8,8 @@ namespace nybble {
 struct Conversion {
   std::optional<Format> format;  // For every layer. By default each keeps its own if the dialect has it.
   bool requantize = false;       // Whether what the dialect cannot hold may be rounded again, or dropped.
-  bool or_own_dialect = false;   // Whether nybble's own takes the place of one that cannot hold it all.
+  bool or_others =
+      false;  // Whether the family's dialects, or else nybble's, stand in for one that cannot hold it all.
 };
 
 RewriteSummary convert_checkpoint(const Checkpoint& source, const fs::path& destination,

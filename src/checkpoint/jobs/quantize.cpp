@@ -1,10 +1,11 @@
-// From plain weights to a quantised checkpoint.
 #include "checkpoint/jobs/quantize.h"
 
 #include <list>
 
 #include "checkpoint/dialects/fit.h"
 #include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/experts.h"
+#include "checkpoint/layers/views.h"
 #include "checkpoint/write/output.h"
 #include "formats/format.h"
 #include "ops/weights/weight.h"
@@ -13,29 +14,12 @@
 namespace nybble {
 namespace {
 
-/// The last that was measured. An expert's pieces come one after another.
-class ExpertMaximum {
- public:
-  float of(const Tensor& weight, Layer layer, int64_t expert) {
-    if (std::pair(&weight, expert) == measured_) return maximum_;
-    std::vector<uint8_t> unused;
-    layer.dense_form = DenseForm::bare;  // The order does not matter here.
-    const Piece whole{expert, 0, layer.shape.rows};
-    naming_piece(weight.name, layer, whole,
-                 [&] { maximum_ = max_abs(read_dense_piece(weight, layer, whole, unused)); });
-    measured_ = {&weight, expert};
-    return maximum_;
-  }
-
- private:
-  std::pair<const Tensor*, int64_t> measured_{};
-  float maximum_ = 0;
-};
-
 /// What the dialect would change or refuse, or empty.
-std::string loss_in(const Dialect& dialect, const Layer& layer, bool activations_matter) {
-  const Fit target = fit(layer, dialect);
-  if (!target) return layer.experts > 0 ? "has no stacks of experts" : "cannot hold it: " + target.refusal;
+std::string loss_in(const Dialect& dialect, Layer layer, bool activations_matter) {
+  Fit target = fit(layer, dialect);
+  if (!target && !layer.is_packed() && layer.shape.format == Format::fp8_tensor)
+    layer.shape.format = Format::fp8, target = fit(layer, dialect);
+  if (!target) return "cannot hold it: " + target.refusal;
   if (activations_matter && target.activations != layer.activations) {
     return formatted("has no {} activations{}",
                      layer.activations == Activations::automatic ? "16-bit" : name(layer.activations),
@@ -44,99 +28,126 @@ std::string loss_in(const Dialect& dialect, const Layer& layer, bool activations
   return target.exact_tokens != layer.exact_tokens ? "has no threshold for small batches" : "";
 }
 
+/// Layers and plain tensors, with experts in a dialect's form.
+struct Arranged {
+  std::vector<Layer> layers;
+  TensorMap plain;
+};
+
 class Quantizer {
  public:
   Quantizer(const Checkpoint& source, const Plan& plan, const Prepared& prepared,
             const RewriteOptions& options)
-      : source_(source), prepared_(prepared), options_(options), plain_(source.plain) {
+      : source_(source), options_(options), carried_(plan.carried), plain_(plan.plain) {
     summary_ = {.kept = plan.kept, .notes = prepared.notes, .reports = prepared.reports};
-    for (const Tensor& tensor : prepared.changed) replace(tensor);
+    for (const Tensor& tensor : prepared.changed) changed_[tensor.name] = &tensor;
+    for (auto& [name, tensor] : plain_) tensor = latest(tensor);
     for (PlannedLayer planned : plan.layers) {
-      if (const auto found = prepared.recipes.find(planned.form.module); found != prepared.recipes.end())
-        planned.recipe = found->second;
-      take(planned);
+      const std::string& module = planned.source.module;
+      if (prepared.recipes.contains(module)) planned.recipe = prepared.recipes.at(module);
+      take(planned, prepared.layers.contains(module) ? &prepared.layers.at(module) : nullptr);
     }
   }
 
   RewriteSummary write(const fs::path& destination) {
     const Dialect& dialect = options_.dialect.empty() ? default_dialect() : find_dialect(options_.dialect);
     Output output(source_, destination, &dialect, options_);
+    auto [layers, plain] = arranged(layers_, plain_, dialect);
     std::map<std::string, std::vector<std::string>> losses;
-    for (Job& job : jobs_) {
-      Layer layer = job.layer;
-      layer.module = output.renamed(layer.module);
-      job.target = fit_new(layer, dialect);
-      layer.shape = job.target.shape;
-      if (const std::string loss = loss_in(dialect, layer, job.names_activations); !loss.empty())
-        losses[loss].push_back(layer.module);
-      output.add(job.target, maker_for(job));
-      summary_.formats.insert(job.layer.shape.format);
+    for (Layer& layer : layers) {
+      const bool names_activations = with_activations_.contains(name_for_policy(layer.module));
+      Job& job = add_job(output, layer, dialect);
+      summary_.formats.insert(layer.shape.format);
+      if (const std::string loss = loss_in(dialect, job.layer, names_activations); !loss.empty())
+        losses[loss].push_back(job.layer.module);
     }
-    for (const auto& [name, tensor] : plain_) output.add(tensor);
+    summary_.layers = jobs_.size();
+    add_the_rest(output, std::move(plain), dialect);
     output.describe(true);
     auto written = output.draft().layers.begin();
     for (const Job& job : jobs_) {
       const Layer& layer = *written++;
       if (job.layer.activations == Activations::automatic && layer.activations != Activations::automatic)
-        losses[formatted("has no weight-only form of these, so they ask engines for {} activations",
+        losses[formatted("has no weight-only form of these that runs, so they ask engines for {} activations",
                          name(layer.activations))]
             .push_back(layer.module);
     }
     for (const auto& [loss, modules] : losses)
       summary_.notes.push_back(formatted("{} {}: {}", dialect.name, loss, some_of(modules)));
-    summary_.layers = jobs_.size();
     RewriteSummary summary = output.write(summary_);
     for (const Job& job : jobs_) {
-      if (job.weight != nullptr && options_.reports) summary.reports.push_back(report_on(job));
+      if (!job.layer.is_packed() && options_.reports) summary.reports.push_back(report_on(job));
     }
     return summary;
   }
 
  private:
   struct Job {
-    Layer layer, target;
-    const Tensor* weight;  // Null if the layer has been rounded already.
-    bool names_activations;
+    Layer layer, target;  // A layer that has codes is only copied.
     Fidelity fidelity;
+    float maximum = 0;  // Of the stack's expert whose turn it is.
   };
 
-  void replace(const Tensor& tensor) {
-    Tensor& old = plain_.at(tensor.name);
-    old = Tensor::of(old, tensor.floats());
+  Tensor latest(const Tensor& tensor) const {
+    const auto found = changed_.find(tensor.name);
+    return found != changed_.end() ? Tensor::of(tensor, found->second->floats()) : tensor;
   }
 
-  void take(const PlannedLayer& planned) {
-    const std::string& module = planned.form.module;
-    if (!planned.recipe.format) return summary_.kept["the budget leaves room for it"].push_back(module);
-    const auto ready = prepared_.layers.find(module);
-    const bool is_ready = ready != prepared_.layers.end();
-    if (!is_ready && planned.recipe.has_options())
+  void take(const PlannedLayer& planned, const Layer* ready) {
+    const Layer& source = planned.source;
+    const std::string& module = source.module;
+    if (ready != nullptr &&
+        (ready->shape.rows != source.shape.rows || ready->shape.cols != source.shape.cols))
+      fail("{}: expected the model's weight in the file's shape, {} x {}", module, source.shape.rows,
+           source.shape.cols);
+    if (ready == nullptr && planned.recipe.has_options())
       fail("{}: expected a layer that the Python package can apply its rule's options to", module);
-    const Tensor& weight = source_.plain.at(planned.form.dense_spec(DType::f32).name);
-    Job& job = jobs_.emplace_back(is_ready ? ready->second : planned.outline(), Layer{},
-                                  is_ready ? nullptr : &weight, planned.recipe.activations.has_value());
-    job.layer.dense_form = planned.form.dense_form;
-    if (job.layer.dense_spec(DType::f32).shape != weight.shape)
-      fail("{}: expected the model's weight in the file's shape, {}", module, weight.type_and_shape());
-    plain_.erase(weight.name);
-    if (auto bias = plain_.extract(module + ".bias")) job.layer.parts[Part::bias] = std::move(bias.mapped());
-    if (is_ready || job.layer.experts > 0 || !has_tensor_scale(job.layer.shape.format)) return;
-    maxima_.add(module, [&weight] { return naming(weight.name, [&] { return max_abs(weight.matrix()); }); });
+    Layer layer = ready != nullptr ? *ready : planned.recipe.format ? planned.outline() : source;
+    layer.dense_form = source.dense_form;
+    if (source.has(Part::bias)) layer.parts[Part::bias] = latest(source[Part::bias]);
+    if (!planned.recipe.format) {
+      summary_.kept["the budget leaves room for it"].push_back(module);
+      return leave_plain(std::move(layer));
+    }
+    if (planned.recipe.activations) with_activations_.insert(name_for_policy(module));
+    choose_scale_type(layer, source_.config);
+    layers_.push_back(std::move(layer));
+  }
+
+  void leave_plain(Layer layer) {
+    if (!layer.unquantized) return expanded_.push_back(std::move(layer));
+    plain_[layer.unquantized->name] = *layer.unquantized;
+    if (layer.has(Part::bias)) plain_[layer[Part::bias].name] = layer[Part::bias];
+  }
+
+  Arranged arranged(std::vector<Layer> layers, TensorMap plain, const Dialect& dialect) const {
+    arrange_experts(layers, plain, dialect, source_.family);
+    for (Layer& layer : layers) {
+      // Each expert of a stack is to have a tensor scale of its own.
+      if (layer.is_packed() || layer.experts == 0 || !has_tensor_scale(layer.shape.format)) continue;
+      layer.parts[Part::row_scales] =
+          Tensor::of({layer.module, "F32", {layer.experts}}, std::vector<float>(layer.experts, 1));
+    }
+    return {std::move(layers), std::move(plain)};
   }
 
   /// The most widely read that loses nothing.
   const Dialect& default_dialect() {
     const auto first_loss = [&](const Dialect& dialect) -> std::string {
-      for (const Job& job : jobs_) {
-        const std::string loss = loss_in(dialect, job.layer, job.names_activations);
-        if (!loss.empty()) return formatted("{} {} ({})", dialect.name, loss, job.layer.module);
+      for (const Layer& layer : arranged(layers_, {}, dialect).layers) {
+        const std::string loss =
+            loss_in(dialect, layer, with_activations_.contains(name_for_policy(layer.module)));
+        if (!loss.empty()) return formatted("{} {} ({})", dialect.name, loss, layer.module);
       }
       return "";
     };
-    const std::string loss = first_loss(dialect::kCompressedTensors);
-    if (loss.empty()) return dialect::kCompressedTensors;
-    const auto is_rotated = [](const Job& job) { return job.layer.has(Part::rotation_pairs); };
-    if (std::ranges::any_of(jobs_, is_rotated) && first_loss(dialect::kParoQuant).empty()) {
+    std::string loss;
+    for (const std::string_view name : source_.family.dialects) {
+      loss = first_loss(find_dialect(name));
+      if (loss.empty()) return find_dialect(name);
+    }
+    const auto is_rotated = [](const Layer& layer) { return layer.has(Part::rotation_pairs); };
+    if (std::ranges::any_of(layers_, is_rotated) && first_loss(dialect::kParoQuant).empty()) {
       summary_.notes.emplace_back("written as ParoQuant-MXFP4");
       return dialect::kParoQuant;
     }
@@ -144,32 +155,67 @@ class Quantizer {
     return dialect::kNybble;
   }
 
-  Maker maker_for(Job& job) {
+  Job& add_job(Output& output, const Layer& layer, const Dialect& dialect) {
+    Job& job = jobs_.emplace_back(layer);
+    job.layer.module = output.renamed(layer.module);
+    job.target = fit_new(job.layer, dialect);
+    if (!layer.is_packed() && layer.experts == 0 && has_tensor_scale(layer.shape.format))
+      maxima_.add(job.layer.module,
+                  [this, &job] { return largest_value(job.layer, 0, options_.piece_elements); });
     const auto make = [this, &job](const Piece& piece) {
-      const auto owned = std::make_shared<OwnedWeight>(job.weight == nullptr ? read_piece(job.layer, piece)
+      const auto owned = std::make_shared<OwnedWeight>(job.layer.is_packed() ? copied(job.layer, piece)
                                                                              : rounded(job, piece));
       return [&job, piece, owned](SafetensorsWriter& writer) {
         write_piece(writer, job.target, piece, owned->view);
       };
     };
-    return {.pieces = pieces_of(job.layer, options_.piece_elements),
-            .source_bytes = source_.plain.at(job.layer.dense_spec(DType::f32).name).bytes(),
-            .make = make};
+    output.add(job.target, {.pieces = pieces_of(layer, options_.piece_elements),
+                            .source_bytes = size_in_source(layer),
+                            .make = make});
+    return job;
+  }
+
+  /// A layer that was rounded elsewhere no longer knows its source.
+  size_t size_in_source(const Layer& layer) const {
+    const auto found = source_.plain.find(layer.dense_spec({}).name);
+    return found != source_.plain.end() ? found->second.bytes() : source_bytes(layer);
+  }
+
+  /// The source's quantised layers that no rule takes keep their codes, if engines could run them so.
+  void add_the_rest(Output& output, TensorMap plain, const Dialect& dialect) {
+    for (Layer& layer : carried_) choose_scale_type(layer, source_.config);
+    auto [carried, rest] = arranged(carried_, std::move(plain), dialect);
+    std::vector<std::string> expanded;
+    for (const Layer& layer : carried) {
+      if (!is_embedding(layer.module) && fit(layer, dialect)) {
+        add_job(output, layer, dialect);
+      } else {
+        expanded.push_back(layer.module), expanded_.push_back(layer);
+      }
+    }
+    if (!expanded.empty())
+      summary_.notes.push_back("quantised in the source, and now BF16: " + some_of(expanded));
+    output.add_dense(expanded_, std::move(rest), DType::bf16);
+  }
+
+  static OwnedWeight copied(const Layer& layer, const Piece& piece) {
+    OwnedWeight weight = read_piece(layer, piece);
+    naming_piece(layer.module, layer, piece, [&] { check_values(layer, weight.view); });
+    return weight;
   }
 
   OwnedWeight rounded(Job& job, const Piece& piece) {
     const Layer& layer = job.layer;
-    const Tensor& weight = *job.weight;
     QuantizeOptions settings{.search = options_.search};
     if (has_tensor_scale(layer.shape.format)) {
-      settings.tensor_max =
-          layer.experts > 0 ? expert_maximum_.of(weight, layer, piece.expert) : maxima_.of(layer.module);
+      if (layer.experts > 0 && piece.first == 0)
+        job.maximum = largest_value(layer, piece.expert, options_.piece_elements);
+      settings.tensor_max = layer.experts > 0 ? job.maximum : maxima_.of(layer.module);
     }
     OwnedWeight owned;
     const MutableWeight out = owned.allocate({layer.shape.format, piece.rows, layer.shape.cols});
-    naming_piece(weight.name, layer, piece, [&] {
-      std::vector<uint8_t> turned;
-      const Matrix values = read_dense_piece(weight, layer, piece, turned);
+    naming_piece(layer.source_name(), layer, piece, [&] {
+      const Matrix values = read_values(layer, piece, buffer_);
       owned.view = quantize(values, out, {}, settings);
       if (!options_.reports) return;
       std::vector<float> stored(values.rows * values.cols);
@@ -186,12 +232,15 @@ class Quantizer {
   }
 
   const Checkpoint& source_;
-  const Prepared& prepared_;
   const RewriteOptions& options_;
+  std::vector<Layer> layers_, carried_, expanded_;
   TensorMap plain_;
+  std::map<std::string, const Tensor*> changed_;
+  std::set<std::string>
+      with_activations_;  // Those for which somebody chose a mode, by their names for a policy.
   std::list<Job> jobs_;
   SharedMaxima maxima_;
-  ExpertMaximum expert_maximum_;
+  std::vector<uint8_t> buffer_;
   RewriteSummary summary_;
 };
 
@@ -205,8 +254,8 @@ RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& des
 RewriteSummary quantize_checkpoint(const Checkpoint& source, const fs::path& destination,
                                    const Policy& policy, const std::vector<std::string>& ignore,
                                    const RewriteOptions& options) {
-  return quantize_checkpoint(source, destination, plan_quantization(source, policy, ignore, options.dialect),
-                             {}, options);
+  return quantize_checkpoint(source, destination,
+                             plan_quantization(source, policy, {ignore, options.dialect}), {}, options);
 }
 
 }  // namespace nybble

@@ -1,5 +1,5 @@
-// From plain weights to a quantised checkpoint. An empty dialect means compressed-tensors, unless that would
-// lose something.
+// From plain weights, or quantised ones, to a new quantised checkpoint. An empty dialect means the first of
+// the family's that loses nothing.
 #pragma once
 
 #include "checkpoint/policy/plan.h"
@@ -10,7 +10,7 @@ namespace nybble {
 /// The part of a plan that has been carried out elsewhere, because it needs PyTorch.
 struct Prepared {
   std::map<std::string, Recipe> recipes;  // Those that a budget has changed.
-  std::map<std::string, Layer> layers;    // By their modules in the source, and without biases.
+  std::map<std::string, Layer> layers;    // By their modules in the plan, and without biases.
   std::vector<Tensor> changed;            // Norms and biases that have taken in channel scales.
   std::vector<LayerReport> reports;
   std::vector<std::string> notes;

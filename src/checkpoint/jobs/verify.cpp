@@ -5,6 +5,8 @@
 
 #include "checkpoint/dialects/dialect.h"
 #include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/experts.h"
+#include "checkpoint/layers/views.h"
 #include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
 #include "formats/format.h"
@@ -17,10 +19,34 @@ namespace {
 constexpr float kLargestLikelyMultiplier = 1;
 constexpr double kUnrelated = 0.5;  // Rounding to FP4 costs about 0.1.
 
+/// With its stacks split, as far as `other` has nothing of their names.
+Contents split_like(const Contents& checkpoint, const Contents& other) {
+  std::set<std::string> names;
+  for (const Layer& layer : other.layers) names.insert({layer.module, layer.dense_spec({}).name});
+  for (const auto& [name, tensor] : other.plain) names.insert(name);
+  Contents result = checkpoint;
+  std::vector<Layer> layers = std::exchange(result.layers, {});
+  for (const auto& [name, tensor] : checkpoint.plain) {
+    if (tensor.shape.size() != 3 || names.contains(name)) continue;
+    if (const auto stack = plain_layer(checkpoint.plain, tensor, checkpoint.family))
+      layers.push_back(*stack), result.plain.erase(name);
+  }
+  for (const Layer& layer : layers) {
+    if (!expert_place(layer) || (layer.experts == 0 && expert_place(layer)->layer != ExpertLayer::gate_up) ||
+        names.contains(layer.module) || names.contains(layer.dense_spec({}).name)) {
+      result.layers.push_back(layer);
+    } else {
+      std::ranges::move(split_experts(unquantized_view(layer), result.plain, checkpoint.family),
+                        std::back_inserter(result.layers));
+    }
+  }
+  return result;
+}
+
 /// The weights of an original, as layers' pieces.
 class Original {
  public:
-  explicit Original(const Checkpoint& checkpoint) {
+  explicit Original(const Contents& checkpoint) {
     const auto short_name = dialect::kS2Pro.rename;
     for (const auto& [name, tensor] : checkpoint.plain) plain_[short_name(name)] = &tensor;
     for (const Layer& layer : checkpoint.layers) {
@@ -99,7 +125,7 @@ std::optional<Difference> change_in(const Tensor& tensor, const Tensor& original
 }
 
 /// Smoothing changes norms and biases, and rotating a model changes every matrix. Anything else is damage.
-void compare_plain(const Checkpoint& checkpoint, const Checkpoint& original_checkpoint, bool is_rotated,
+void compare_plain(const Contents& checkpoint, const Contents& original_checkpoint, bool is_rotated,
                    Verdict& verdict) {
   const Original original(original_checkpoint), ours(checkpoint);
   std::vector<std::string> added, changed, lost;
@@ -152,7 +178,8 @@ std::vector<std::string> suspicions(const Checkpoint& checkpoint) {
   std::vector<std::string> lines = checkpoint.warnings;
   for (const auto& [text, modules] : found) lines.push_back(formatted("{}: {}", text, some_of(modules)));
   if (checkpoint.dialect == "plain" || !find_dialect(checkpoint.dialect).merged_by_engines) return lines;
-  if (const auto conflicts = merge_conflicts(checkpoint.layers, checkpoint.plain); !conflicts.empty()) {
+  if (const auto conflicts = merge_conflicts(checkpoint.layers, checkpoint.plain, checkpoint.family);
+      !conflicts.empty()) {
     lines.push_back(
         formatted("{} groups of layers that engines fuse disagree, so vLLM refuses them or changes their "
                   "weights (nybble does neither): {}",
@@ -161,16 +188,19 @@ std::vector<std::string> suspicions(const Checkpoint& checkpoint) {
   return lines;
 }
 
-Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const RewriteOptions& options) {
-  if (!checkpoint.checksums.empty()) options.progress("checking sums", 0, 1);
-  Verdict verdict{failed_checksums(checkpoint.checksums), suspicions(checkpoint)};
-  const std::optional<Original> reference =
-      original != nullptr ? std::optional<Original>(*original) : std::nullopt;
+Verdict verify(const Checkpoint& given, const Checkpoint* given_original, const RewriteOptions& options) {
+  if (!given.checksums.empty()) options.progress("checking sums", 0, 1);
+  Verdict verdict{failed_checksums(given.checksums), suspicions(given), {}, engines_for(given)};
+  const Contents checkpoint =
+      given_original != nullptr ? split_like(given, *given_original) : Contents(given);
+  const std::optional<Contents> original =
+      given_original != nullptr ? std::optional(split_like(*given_original, given)) : std::nullopt;
+  const std::optional<Original> reference = original ? std::optional<Original>(*original) : std::nullopt;
   if (reference && checkpoint.layers.empty())
     verdict.faults.emplace_back("expected quantised layers to compare, found none");
 
   size_t total = 0, done = 0;
-  for (const Layer& layer : checkpoint.layers) total += layer.bytes();
+  for (const Layer& layer : checkpoint.layers) total += source_bytes(layer);
   for (const auto& [name, tensor] : checkpoint.plain) total += tensor.bytes();
   const auto check = [&](size_t bytes, const auto& work) {
     try {
@@ -185,7 +215,7 @@ Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const R
 
   std::vector<std::string> unrelated;
   for (const Layer& layer : checkpoint.layers) {
-    check(layer.bytes(), [&] {
+    check(source_bytes(layer), [&] {
       for (const auto& [part, tensor] : layer.parts) {
         if (part == Part::bias || part > Part::input_scale) tensor.check_no_nan();
       }
@@ -209,7 +239,7 @@ Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original, const R
         "further from the original than rounding explains, unless the model was smoothed or rotated: " +
         some_of(unrelated));
   }
-  if (original != nullptr)
+  if (original)
     compare_plain(checkpoint, *original, 2 * unrelated.size() > checkpoint.layers.size(), verdict);
   sort_worst_first(verdict.layers);
   return verdict;

@@ -11,6 +11,7 @@ std::vector<std::string> suspicions(const Checkpoint& checkpoint);
 struct Verdict {
   std::vector<std::string> faults, warnings;
   std::vector<LayerError> layers;  // Against the original, worst first.
+  std::vector<EngineVerdict> engines;
 };
 
 /// Reads every byte. `original`, if not null, may be quantised too.

@@ -43,6 +43,10 @@ void Contents::release_pages() const {
   for (const auto& [name, file] : shards) file.release_pages();
 }
 
+bool is_of_the_cache(std::string_view name) {
+  return ends_with_any(name, {"k_scale", "v_scale", "k_bias", "v_bias", "output_scale"});
+}
+
 const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module, std::string_view allowed) {
   const std::string prefix = module + ".";
   for (auto at = tensors.lower_bound(prefix); at != tensors.end() && at->first.starts_with(prefix); ++at) {
@@ -50,9 +54,7 @@ const Tensor* stray_tensor(const TensorMap& tensors, const std::string& module, 
     const size_t dot = leaf.find('.');
     const bool submodule = dot != std::string_view::npos &&
                            !ends_with_any(leaf.substr(0, dot), {"_input", "_output", "_quantizer"});
-    if (submodule || leaf == allowed ||
-        ends_with_any(leaf, {"k_scale", "v_scale", "k_bias", "v_bias", "output_scale"}))
-      continue;
+    if (submodule || leaf == allowed || is_of_the_cache(leaf)) continue;
     return &at->second;
   }
   return nullptr;

@@ -15,10 +15,12 @@ struct ReadOptions {
 
 struct Contents {
   fs::path path, folder;
-  std::map<fs::path, MappedFile> shards;  // By file name.
-  fs::path index;                         // The name of the shards' index, if there is one.
-  Metadata metadata;                      // Of the shards.
-  Json config = Json::object();           // config.json
+  std::map<fs::path, MappedFile> shards;     // By file name.
+  fs::path index;                            // The name of the shards' index, if there is one.
+  std::map<std::string, fs::path> overlaid;  // Tensors that lie in several shards, and the one that counts.
+  Metadata metadata;                         // Of the shards.
+  Json config = Json::object();              // config.json
+  Family family;                             // From the config.
   std::string_view dialect = "plain";
 
   std::vector<Layer> layers;
@@ -52,6 +54,9 @@ struct Contents {
 
   void release_pages() const;
 };
+
+/// Whether a tensor's name is that of a scale or offset of the KV cache, or of another input of attention.
+bool is_of_the_cache(std::string_view name);
 
 /// A tensor of the module that could change its result, as zero points, column orders and rotations do. Those
 /// of the KV cache and of submodules could not.

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "checkpoint/layers/views.h"
 #include "quant/quantize.h"
 #include "quant/transforms.h"
 
@@ -98,17 +99,25 @@ void change_vectors(std::vector<float>& values, int64_t count, int64_t pitch, in
 std::vector<float> stored_values(const Layer& layer, const Weight& weight) {
   const auto [format, rows, cols] = weight.shape;
   std::vector<float> values(rows * cols);
-  if (!layer.e5m2) {
+  if (!layer.e5m2 && !layer.int8) {
     dequantize(weight, {values.data(), DType::f32, rows, cols});
     return values;
   }
   check_values(layer, weight);
-  const auto scale = load<float>(weight.row_scales);
   for (int64_t i = 0; i < rows * cols; ++i) {
-    const float element = decode_f16(load<uint8_t>(weight.codes, i) << 8);
+    const auto scale = load<float>(weight.row_scales, i / cols);
+    const float element = layer.int8 ? static_cast<float>(load<int8_t>(weight.codes, i))
+                                     : decode_f16(load<uint8_t>(weight.codes, i) << 8);
     values[i] = weight.row_scales_divide ? element / scale : element * scale;
   }
   return values;
+}
+
+void copy_values(const Matrix& from, const MutableMatrix& to) {
+  max_abs(from);  // Throws on NaN and Inf.
+  std::vector<float> values(from.cols);
+  for (int64_t row = 0; row < from.rows; ++row)
+    read_floats(from, row, 0, from.cols, values.data()), write_floats(to, row, 0, from.cols, values.data());
 }
 
 template <class Test>
@@ -122,8 +131,12 @@ bool all_bytes(const void* data, size_t count, Test test) {
 }  // namespace
 
 void read_dense(const Layer& layer, const Piece& piece, const MutableMatrix& out) {
+  if (!layer.is_packed()) {
+    std::vector<uint8_t> buffer;
+    return copy_values(read_values(layer, piece, buffer), out);
+  }
   const OwnedWeight weight = read_piece(layer, piece);
-  if (!layer.has_extras() && !layer.e5m2) return dequantize(weight.view, out);
+  if (!layer.has_extras() && !layer.e5m2 && !layer.int8) return dequantize(weight.view, out);
 
   const int64_t rows = piece.rows, cols = layer.shape.cols;
   std::vector<float> values = stored_values(layer, weight.view);
@@ -134,8 +147,7 @@ void read_dense(const Layer& layer, const Piece& piece, const MutableMatrix& out
     const Blocks blocks = output_blocks(layer);
     change_vectors(values, cols, 1, rows, cols, [&](int64_t, auto& column) { blocks.apply(column); });
   }
-  max_abs({values.data(), DType::f32, rows, cols});  // Throws on NaN and Inf.
-  for (int64_t row = 0; row < rows; ++row) write_floats(out, row, 0, cols, &values[row * cols]);
+  copy_values({values.data(), DType::f32, rows, cols}, out);
 }
 
 std::vector<float> read_dense(const Layer& layer, const Piece& piece) {
@@ -159,10 +171,10 @@ void check_values(const Layer& layer, const Weight& piece) {
   const WeightSizes sizes = weight_sizes(piece.shape);
   bool valid = true;
   for (int64_t row = 0; row < piece.shape.rows; ++row) valid &= is_valid_row_scale(piece, row);
-  if (layer.e5m2) {
-    if (!valid || !all_bytes(piece.codes, sizes.codes, is_e5m2_finite)) {
-      fail("expected finite E5M2 codes under a finite scale that is not negative, found others");
-    }
+  if (layer.e5m2 || layer.int8) {
+    if (!valid || (layer.e5m2 && !all_bytes(piece.codes, sizes.codes, is_e5m2_finite)))
+      fail("expected finite {} under a finite scale that is not negative, found others",
+           layer.why_unsupported());
     return;
   }
   if (!is_fp4(format))

@@ -126,17 +126,20 @@ Layer Layer::without_extras() const {
 }
 
 std::string Layer::why_unsupported() const {
-  if (experts > 0 && !module.ends_with(".gate_up_proj") && !module.ends_with(".down_proj")) {
-    return "a stack of experts that is neither gate_up_proj nor down_proj";
-  }
-  return e5m2 ? "E5M2 codes" : "";
+  if (experts > 0 && !expert_place(module, true))
+    return "a stack of experts that is none of gate, up and down";
+  return e5m2 ? "E5M2 codes" : int8 ? "INT8 codes" : "";
+}
+
+std::string Layer::source_name() const {
+  const Layer* source = runs.size() == 1 && runs[0].size() == 1 ? runs[0][0].from.get() : this;
+  return source->unquantized && source->experts == experts ? source->unquantized->name : module;
 }
 
 TensorSpec Layer::dense_spec(DType dtype) const {
-  TensorSpec spec{dense_form == DenseForm::weight ? module + ".weight" : module,
-                  safetensors_name(dtype),
-                  {shape.rows, shape.cols}};
-  if (dense_form == DenseForm::bare_transposed) std::ranges::reverse(spec.shape);
+  const bool is_bare = dense_form == DenseForm::bare || dense_form == DenseForm::bare_transposed;
+  TensorSpec spec{is_bare ? module : module + ".weight", safetensors_name(dtype), {shape.rows, shape.cols}};
+  if (is_transposed(dense_form)) std::ranges::reverse(spec.shape);
   if (experts > 0) spec.shape.insert(spec.shape.begin(), experts);
   return spec;
 }
@@ -152,6 +155,26 @@ float Layer::usable_input_scale(std::optional<int64_t> expert) const {
     largest = std::max(largest, scale);
   }
   return largest;
+}
+
+void shrink_row_scales(Layer& layer) {
+  Format& format = layer.shape.format;
+  Tensor& row_scales = layer.parts[Part::row_scales];
+  const std::vector<float> scales = row_scales.floats();
+  const auto [least, most] = std::ranges::minmax(scales);
+  std::vector<float> of_experts;
+  bool varies = false;  // Within a matrix.
+  for (int64_t i = 0; i < std::ssize(scales); ++i) {
+    if (i % layer.shape.rows == 0) of_experts.push_back(scales[i]);
+    varies |= scales[i] != of_experts.back();
+  }
+  if (varies && format == Format::fp8_tensor) format = Format::fp8;
+  if (!varies && format != Format::fp8) {
+    row_scales = Tensor::of({row_scales.name, "F32", {layer.matrices()}}, of_experts);
+    if (least == most) row_scales.shape = {};
+  }
+  if (least == 1 && most == 1 && traits_of(format).row_scale == RowScale::none)
+    layer.parts.erase(Part::row_scales), layer.row_scales_divide = false;
 }
 
 void check_extras(const Layer& layer) {

@@ -7,6 +7,7 @@
 
 #include <cmath>
 #include "checkpoint/files/safetensors.h"
+#include "checkpoint/models/families.h"
 #include "formats/format.h"
 #include "nybble/linear.h"
 
@@ -43,10 +44,11 @@ constexpr int kRotationGroup = 128;
 enum class Layout : uint8_t {
   linear,
   high_nibble_first,
-  transposed,  // [C, R]
-  k_major,     // [C / 4, R] words of four bytes.
-  swizzled,    // Tiles of 128 x 4, as cuBLAS wants them on Blackwell.
-  per_32,      // [R, C / 2]: one NVFP4 scale for two blocks.
+  transposed,   // [C, R]
+  k_major,      // [C / 4, R] words of four bytes.
+  swizzled,     // Tiles of 128 x 4, as cuBLAS wants them on Blackwell.
+  per_32,       // [R, C / 2]: one NVFP4 scale for two blocks.
+  per_32_rows,  // [R / 32, C]: MXFP8 in tiles of 32 x 32.
 };
 
 /// Each run v of `size` channels becomes v H / sqrt(size). H is the layer's matrix, or else Sylvester's, with
@@ -59,12 +61,15 @@ struct BlockTransform {
   bool operator==(const BlockTransform&) const = default;
 };
 
-/// What the unquantised model calls a stack of experts, and how it holds it.
-enum class DenseForm : uint8_t {
-  weight,           // <module>.weight, [E, N, K]
-  bare,             // <module>, [E, N, K]
-  bare_transposed,  // <module>, [E, K, N]
+struct Layer;
+
+/// `rows` rows of one matrix of a layer, and which rows of a view they are. See views.h.
+struct Run {
+  std::shared_ptr<const Layer> from;
+  int64_t expert = 0, rows = 0, first = 0, step = 1, to_first = 0, to_step = 1;
 };
+
+using Runs = std::vector<std::vector<Run>>;  // For each matrix of the view.
 
 struct Layer {
   std::string module;
@@ -78,6 +83,14 @@ struct Layer {
   DenseForm dense_form = DenseForm::weight;
   Layout code_layout = Layout::linear, scale_layout = Layout::linear;
   std::map<Part, Tensor> parts;
+  bool int8 = false;              // In place of E4M3 codes, like `e5m2`.
+  DType scale_type = DType::f32;  // The type to store FP8's float scales in. It holds them exactly.
+
+  // A layer has codes of its own, or one of these two.
+  std::optional<Tensor> unquantized;
+  Runs runs;
+
+  bool is_packed() const { return has(Part::codes); }
 
   bool has(Part part) const { return parts.contains(part); }
   const Tensor& operator[](Part part) const { return parts.at(part); }
@@ -94,6 +107,9 @@ struct Layer {
   /// Why no kernel runs it, such as "E5M2 codes". Empty if one does.
   std::string why_unsupported() const;
 
+  /// For messages: the plain tensor that its values come from, or else its module.
+  std::string source_name() const;
+
   /// The plain tensor that it stands for.
   TensorSpec dense_spec(DType dtype) const;
 
@@ -109,18 +125,16 @@ inline Activations as_stored(Activations mode) {
                                      : mode;
 }
 
-/// Whether one stack that holds gate and up would have tiles of scales that cover rows of both.
-inline bool shares_scale_tiles(Format format, int64_t intermediate_size, bool interleaved) {
-  const int rows = traits_of(format).block_rows;
-  return rows > 1 && (interleaved || intermediate_size % rows != 0);
-}
-
 /// A stored input scale as a multiplier. Zero if it is of no use, as for an expert that calibration never
 /// reached.
 inline float usable_scale(float stored, bool divides) {
   const float scale = divides ? 1 / stored : stored;
   return std::isnormal(scale) && scale > 0 ? scale : 0;
 }
+
+/// For a layer that has a scale for each row. Those that say nothing, or all say the same, shrink as dialects
+/// expect.
+void shrink_row_scales(Layer& layer);
 
 /// Throws unless the parts fit the shape and each other. After it, no reader can leave a tensor.
 void check_layer(const Layer& layer);

@@ -2,6 +2,7 @@
 
 #include <numeric>
 
+#include "checkpoint/layers/views.h"
 #include "formats/format.h"
 #include "formats/input.h"
 #include "support/fail.h"
@@ -25,6 +26,7 @@ struct ByteMatrix {
   /// Of `count` rows, in the layouts that keep rows together.
   int64_t bytes(int64_t count) const {
     if (layout == Layout::swizzled) return round_up(count, 128) * round_up(cols, 4);
+    if (layout == Layout::per_32_rows) return ceil_div(count, 32) * cols;
     return count * (layout == Layout::per_32 ? cols / 2 : cols);
   }
 
@@ -71,6 +73,10 @@ const void* read_bytes(const Layer& layer, Part part, const Piece& piece, ByteVe
       break;
     case Layout::per_32:
       for (size_t i = 0; i < buffer.size(); ++i) buffer[i] = rows[i / 2];
+      break;
+    case Layout::per_32_rows:
+      for (int64_t row = 0; row < piece.rows; ++row)
+        std::copy_n(rows + row / 32 * m.cols, m.cols, &buffer[row * m.cols]);
       break;
     case Layout::linear: break;
     case Layout::swizzled:
@@ -142,9 +148,14 @@ std::pair<int64_t, int64_t> row_scale_range(const Layer& layer, const Piece& pie
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion): a view may be of views, at most a few deep.
+int64_t piece_granule(const Layer& layer) {
+  const int64_t own = std::lcm<int64_t>(kScaleTile, std::max<int64_t>(layer.output_blocks.size, 1));
+  return layer.runs.empty() ? own : std::lcm(own, piece_granule(*layer.runs[0][0].from));
+}
+
 std::vector<Piece> pieces_of(const Layer& layer, int64_t elements) {
-  const int64_t granule = std::lcm<int64_t>(kScaleTile, std::max<int64_t>(layer.output_blocks.size, 1));
-  const int64_t rows = round_up(ceil_div(elements, layer.shape.cols), granule);
+  const int64_t rows = round_up(ceil_div(elements, layer.shape.cols), piece_granule(layer));
   std::vector<Piece> pieces;
   for (int64_t expert = 0; expert < layer.matrices(); ++expert) {
     for (int64_t first = 0; first < layer.shape.rows; first += rows) {
@@ -173,6 +184,7 @@ size_t stored_bytes(const Layer& layer, Part part) {
 }
 
 OwnedWeight read_piece(const Layer& layer, const Piece& piece) {
+  if (!layer.runs.empty()) return gather_piece(layer, piece);
   OwnedWeight out;
   Weight& weight = out.view;
   weight.shape = {layer.shape.format, piece.rows, layer.shape.cols};
@@ -230,7 +242,7 @@ Matrix read_dense_piece(const Tensor& dense, const Layer& layer, const Piece& pi
   const DType dtype = dense.float_type().value();
   const auto [format, rows, cols] = layer.shape;
   const char* matrix = dense.data + piece.expert * rows * cols * size_of(dtype);
-  if (layer.dense_form != DenseForm::bare_transposed) {
+  if (!is_transposed(layer.dense_form)) {
     return {matrix + piece.first * cols * size_of(dtype), dtype, piece.rows, cols};
   }
   buffer.resize(piece.rows * cols * size_of(dtype));
@@ -244,7 +256,7 @@ void write_dense_piece(SafetensorsWriter& writer, const Layer& layer, const Piec
   const std::string name = layer.dense_spec(values.dtype).name;
   const auto [format, rows, cols] = layer.shape;
   const size_t row_bytes = cols * size_of(values.dtype), base = piece.expert * rows * row_bytes;
-  if (layer.dense_form != DenseForm::bare_transposed) {
+  if (!is_transposed(layer.dense_form)) {
     return writer.write(name, base + piece.first * row_bytes, values.data, piece.rows * row_bytes);
   }
   const auto write = values.dtype == DType::f32 ? write_transposed<uint32_t> : write_transposed<uint16_t>;

@@ -10,7 +10,10 @@ struct Piece {
   int64_t expert, first, rows;
 };
 
-/// Pieces of about `elements` weights that cover the layer and cut no block of its output transform.
+/// The rows that stay together: a tile of scales, and a block of the output transform.
+int64_t piece_granule(const Layer& layer);
+
+/// Pieces of about `elements` weights that cover the layer.
 std::vector<Piece> pieces_of(const Layer& layer, int64_t elements);
 
 /// A weight and those of its arrays that are not in a mapped file.

@@ -1,8 +1,6 @@
-// What a module's name says about it. A file has no module types, so this goes by the names that models use.
+// The parts of modules' names, and shell patterns on them.
 #pragma once
 
-#include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -15,19 +13,18 @@ bool matches_any(const std::vector<std::string>& patterns, const std::string& mo
 
 bool ends_with_any(std::string_view name, std::initializer_list<std::string_view> endings);
 
-/// A matrix that is looked up, not multiplied.
-bool is_embedding(std::string_view module);
+/// What stands before and after the last dot.
+std::string parent_of(std::string_view name);
+std::string_view leaf_of(std::string_view name);
 
-/// "an output head" or "a router", which stay as they are unless a rule names them. Empty for any other
-/// layer.
-std::string reserved_role(const std::string& module);
+std::vector<std::string> parts_of(std::string_view name);
 
-/// A block's experts run as one operation, so to a policy they are one module, which ends in `experts`.
-std::string name_for_policy(const std::string& module);
+/// In `model.layers.12.mlp.up_proj`, the list is `model.layers.`, the index 12 and the rest `.mlp.up_proj`.
+struct BlockPlace {
+  std::string list, rest;
+  int64_t index = -1;  // If it lies in no list of blocks.
 
-/// Engines run layers such as q, k and v as one product, with one scheme and one tensor scale. The members of
-/// such a group get the same key, and any other layer's key is its own name. Some layers are merged only in a
-/// few families: they share a key too, which costs nothing, unless `only_certain` is set.
-std::string merge_key(const std::string& module, bool only_certain = false);
+  explicit BlockPlace(std::string_view module);
+};
 
 }  // namespace nybble

@@ -1,10 +1,12 @@
 #include "checkpoint/models/patterns.h"
 
 #include <algorithm>
+#include <map>
 #include <optional>
 #include <regex>
 
-#include "checkpoint/models/names.h"
+#include "checkpoint/models/families.h"
+#include "support/text.h"
 
 namespace nybble {
 namespace {
@@ -36,12 +38,6 @@ std::optional<std::regex> compile(const std::string& pattern) {
   }
 }
 
-std::string unwrapped(std::string_view name) {
-  while (name.starts_with("model.") || name.starts_with("language_model."))
-    name.remove_prefix(name.find('.') + 1);
-  return std::string(name);
-}
-
 /// The fused layer that `module` is a member of, or a member of the one that it is.
 std::string other_spelling(const std::string& module) {
   constexpr std::pair<std::string_view, std::string_view> kOthers[] = {
@@ -55,7 +51,46 @@ std::string other_spelling(const std::string& module) {
   return "";
 }
 
+std::string escaped(std::string_view name) {
+  std::string regex;
+  for (const char c : name)
+    regex += std::string(std::string_view(R"(.^$*+?()[]{}|\)").find(c) != std::string_view::npos, '\\') + c;
+  return regex;
+}
+
+/// For each name without its wrappers and its block's index, the indices that it has.
+using Indices = std::map<std::pair<std::string, std::string>, std::set<int64_t>>;
+
+Indices indices_of(const std::vector<std::string>& modules) {
+  Indices indices;
+  for (const std::string& module : modules) {
+    const std::string name = unwrapped(name_for_policy(module));
+    const BlockPlace place(name);
+    indices[{place.index < 0 ? name : place.list, place.rest}].insert(place.index);
+  }
+  return indices;
+}
+
 }  // namespace
+
+std::vector<std::string> regexes_of(const std::vector<std::string>& modules,
+                                    const std::vector<std::string>& others) {
+  const Indices taken = indices_of(others);
+  std::vector<std::string> regexes;
+  for (auto [name, indices] : indices_of(modules)) {
+    const auto& [list, rest] = name;
+    const auto rival = taken.find(name);
+    if (rival != taken.end())
+      std::erase_if(indices, [&](int64_t index) { return rival->second.contains(index); });
+    if (indices.empty()) continue;
+    const std::string index = indices.contains(-1)   ? ""
+                              : rival == taken.end() ? R"(\d+)"
+                                                     : formatted("({})", fmt::join(indices, "|"));
+    regexes.push_back(formatted(R"((({})\.)*{}{}{}{}$)", fmt::join(kWrappers, "|"), escaped(list), index,
+                                escaped(rest), leaf_of(list + rest) == "experts" ? R"((\..*)?)" : ""));
+  }
+  return regexes;
+}
 
 Patterns::Patterns(const std::vector<std::string>& entries) {
   for (const std::string& entry : entries) {

@@ -8,6 +8,11 @@
 
 namespace nybble {
 
+/// Regexes that match `modules` under any wrapper, and none of `others`. A block's experts count as one
+/// module. A module is left out if one of the others has the same name under another wrapper.
+std::vector<std::string> regexes_of(const std::vector<std::string>& modules,
+                                    const std::vector<std::string>& others);
+
 class Patterns {
  public:
   /// Entries that cannot be understood match nothing, and are listed in unreadable().

@@ -1,6 +1,8 @@
 #include "checkpoint/policy/plan.h"
 
 #include "checkpoint/dialects/fit.h"
+#include "checkpoint/layers/experts.h"
+#include "checkpoint/layers/views.h"
 #include "checkpoint/models/names.h"
 #include "checkpoint/policy/selection.h"
 #include "checkpoint/read/merged.h"
@@ -9,89 +11,104 @@
 namespace nybble {
 namespace {
 
-std::string parent_of(const std::string& name) { return name.substr(0, name.rfind('.')); }
-
-/// Transformers keeps a block's experts in two bare tensors, and their shapes together tell which way round.
-std::optional<Layer> as_stack(const TensorMap& tensors, const std::string& name) {
-  const std::string parent = name.substr(0, name.rfind('.') + 1);
-  const auto first = tensors.find(parent + "gate_up_proj"), second = tensors.find(parent + "down_proj");
-  if (!parent.ends_with("experts.") || first == tensors.end() || second == tensors.end()) return {};
-  if (name != first->first && name != second->first) return {};
-  const Shape &gate_up = first->second.shape, &down = second->second.shape, &own = tensors.at(name).shape;
-  if (down.size() != 3 || down[0] == 0) return {};
-  if (gate_up == Shape{down[0], 2 * down[2], down[1]})
-    return Layer{
-        .module = name, .shape = {{}, own[1], own[2]}, .experts = own[0], .dense_form = DenseForm::bare};
-  if (gate_up != Shape{down[0], down[2], 2 * down[1]}) return {};
-  return Layer{.module = name,
-               .shape = {{}, own[2], own[1]},
-               .experts = own[0],
-               .dense_form = DenseForm::bare_transposed};
-}
-
-bool is_just_linear(const TensorMap& tensors, const std::string& module) {
+/// Why no policy could quantise a plain tensor. `layer` is what plain_layer() makes of it.
+std::string why_not_linear(const TensorMap& tensors, const Tensor& tensor,
+                           const std::optional<Layer>& layer) {
+  if (!layer) {
+    const bool is_weight =
+        (tensor.shape.size() == 2 && tensor.name.ends_with(".weight")) || stack_form(tensors, tensor);
+    return is_weight ? "empty, or not F32, F16 or BF16" : "not the weight of a linear layer";
+  }
+  if (layer->experts > 0) return "";
+  const std::string& module = layer->module;
+  if (is_embedding(module)) return "an embedding";
   TensorMap own(tensors.lower_bound(module + "."), tensors.lower_bound(module + "/"));  // "/" follows ".".
-  const Shape outputs{own.extract(module + ".weight").mapped().shape[0]};
+  own.erase(tensor.name);
   const auto bias = own.extract(module + ".bias");
-  return stray_tensor(own, module) == nullptr &&
-         (!bias || (bias.mapped().float_type() && bias.mapped().shape == outputs));
+  const bool is_linear =
+      stray_tensor(own, module) == nullptr &&
+      (!bias || (bias.mapped().float_type() && bias.mapped().shape == Shape{layer->shape.rows}));
+  return is_linear ? "" : "its module has more than a weight and a bias";
 }
 
-void check_can_quantize(const Checkpoint& source) {
-  if (!source.layers.empty()) {
-    fail("{}: expected plain weights, found {} quantised layers; `convert --to bf16` undoes them",
-         source.path.string(), source.layers.size());
+/// The layers that a policy may take. All else goes into the plan, and its name into `others`.
+std::vector<Layer> linear_layers(const Checkpoint& source, Plan& plan, std::vector<std::string>& others) {
+  std::vector<Layer> layers;
+  for (const auto& [name, tensor] : source.plain) {
+    const std::optional<Layer> layer = plain_layer(source.plain, tensor, source.family);
+    const std::string reason = why_not_linear(source.plain, tensor, layer);
+    if (reason.empty()) {
+      layers.push_back(layer.value());
+      continue;
+    }
+    others.push_back(name.ends_with(".weight") ? parent_of(name) : name);
+    if (tensor.shape.size() >= 2 && tensor.float_type() && !name.ends_with("bias"))
+      plan.kept[reason].push_back(others.back());
   }
-  const Json type = source.config.value("model_type", Json());
-  for (const char* transposed : {"gpt2", "openai-gpt", "imagegpt", "decision_transformer"}) {
-    if (type != transposed) continue;
-    fail("{}: expected Linear layers, found model type {}, whose Conv1D weights are transposed",
-         source.path.string(), type.dump());
+  for (const Layer& layer : source.layers) {
+    const bool is_table = is_embedding(layer.module);
+    if (!is_table && (layer.experts == 0 || (expert_place(layer) && is_expert(layer.module)))) {
+      layers.push_back(layer);
+      continue;
+    }
+    others.push_back(layer.module), plan.carried.push_back(layer);
+    plan.kept[is_table ? "an embedding" : "not the weight of a linear layer"].push_back(layer.module);
   }
+  std::ranges::sort(layers, {}, &Layer::module);
+  return layers;
 }
 
-/// Why no policy could quantise it.
-std::string why_not_linear(const TensorMap& tensors, const Tensor& tensor, const std::string& module) {
-  if (tensor.shape.size() != 2 || !tensor.name.ends_with(".weight"))
-    return "not the weight of a linear layer";
-  if (is_embedding(module) && reserved_role(module).empty()) return "an embedding";
-  if (!tensor.float_type() || tensor.elements() == 0) return "empty, or not F32, F16 or BF16";
-  return is_just_linear(tensors, module) ? "" : "its module has more than a weight and a bias";
+Candidate candidate_for(const Layer& layer, const PlanOptions& options) {
+  Candidate candidate{{layer.module}, layer.shape.rows, layer.shape.cols};
+  if (is_expert(layer.module)) candidate.names.push_back(name_for_policy(layer.module));
+  for (const std::string& name : candidate.names) {
+    if (options.unsupported.contains(name)) candidate.why_unsupported = options.unsupported.at(name);
+  }
+  return candidate;
 }
 
-Candidate candidate_for(const Layer& form, const TensorMap& tensors) {
-  if (form.experts == 0)
-    return {.names = {form.module},
-            .rows = form.shape.rows,
-            .cols = form.shape.cols,
-            .is_expert = name_for_policy(form.module) != form.module};
-  const std::string parent = parent_of(form.module), gate_up = parent + ".gate_up_proj",
-                    down = parent + ".down_proj";
-  const auto is_usable = [&](const std::string& name) {
-    return tensors.at(name).float_type() && tensors.at(name).elements() > 0;
-  };
-  const WeightShape shape = as_stack(tensors, down).value().shape;
-  return {.names = {form.module, gate_up, down, parent},
-          .rows = shape.rows,
-          .cols = shape.cols,
-          .stacking = form.dense_form == DenseForm::bare ? Stacking::halves : Stacking::interleaved,
-          .is_expert = true,
-          .why_unsupported = is_usable(gate_up) && is_usable(down) ? "" : "empty, or not F32, F16 or BF16"};
+/// Takes its tensors out of the plan's plain ones.
+void add_layer(Plan& plan, Layer layer, const Recipe& recipe, const Family& family) {
+  if (layer.unquantized) plan.plain.erase(layer.unquantized->name);
+  if (auto bias = plan.plain.extract(layer.module + ".bias"))
+    layer.parts[Part::bias] = std::move(bias.mapped());
+  if (layer.is_packed()) layer = unquantized_view(layer);
+  for (Layer& part : split_experts(layer, plan.plain, family))
+    plan.layers.push_back({std::move(part), recipe});
 }
 
-/// Some dialects are for stacks alone, and most have none.
-std::string why_not_in(const Dialect& dialect, const PlannedLayer& layer) {
-  if (layer.form.experts == 0) return &dialect == &dialect::kGptOss ? "gpt-oss quantises only experts" : "";
-  return dialect.lay_out(layer.outline())
-             ? ""
-             : formatted("{} has no such stacks of experts; --dialect nybble has", dialect.name);
+/// A plain `--format mxfp4` gives gpt-oss the form in which it was released.
+bool is_for_experts_only(const Checkpoint& source, const Policy& policy, const std::string& dialect) {
+  if (!dialect.empty()) return dialect == dialect::kGptOss.name;
+  const Recipe* recipe = policy.only_recipe();
+  return source.family.dialects[0] == dialect::kGptOss.name && recipe != nullptr &&
+         *recipe == Recipe{Format::mxfp4};
+}
+
+void check_plan(const Plan& plan, const Checkpoint& source, const std::string& dialect_name) {
+  if (plan.layers.empty()) {
+    std::vector<std::string> reasons;
+    for (const auto& [reason, modules] : plan.kept)
+      reasons.push_back(formatted("; {}: {}", reason, some_of(modules)));
+    fail("{}: expected linear layers to quantise, found none{}", source.path.string(),
+         fmt::join(reasons, ""));
+  }
+  const Dialect& dialect = dialect_name.empty() ? dialect::kNybble : find_dialect(dialect_name);
+  std::vector<Layer> outlines;
+  for (const PlannedLayer& layer : plan.layers) outlines.push_back(layer.outline());
+  TensorMap plain = plan.plain;
+  arrange_experts(outlines, plain, dialect, source.family);
+  for (Layer& outline : outlines) outline = fit_new(outline, dialect);
+  outlines.insert(outlines.end(), plan.carried.begin(), plan.carried.end());
+  if (dialect_name.empty() || dialect.merged_by_engines)
+    refuse_merge_conflicts(outlines, plain, source.family);
 }
 
 }  // namespace
 
 Layer PlannedLayer::outline() const {
-  Layer layer = form;
-  const auto [unused, rows, cols] = form.shape;
+  Layer layer = source;
+  const auto [unused, rows, cols] = source.shape;
   layer.shape.format = recipe.format.value();
   layer.row_scales_divide = layer.shape.format == Format::nvfp4;
   const Activations mode = recipe.activations.value_or(Activations::automatic);
@@ -101,11 +118,6 @@ Layer PlannedLayer::outline() const {
     const TensorSpec spec{formatted("its {}", name(part)), dtype, shape};
     if (spec.elements() > 0) layer.parts[part] = Tensor::of(spec, std::string(spec.bytes(), 0));
   };
-  // Each expert has a tensor scale of its own.
-  if (layer.experts > 0 && has_tensor_scale(layer.shape.format)) {
-    layer.parts[Part::row_scales] =
-        Tensor::of({layer.module, "F32", {layer.experts}}, std::vector<float>(layer.experts, 1));
-  }
   add(Part::channel_scales, "F16", {recipe.rotations > 0 ? cols : 0});
   add(Part::rotation_pairs, "I16", {recipe.rotations, cols});
   add(Part::rotation_angles, "F16", {recipe.rotations, cols / 2});
@@ -118,7 +130,6 @@ Layer PlannedLayer::outline() const {
 
 size_t PlannedLayer::stored_bytes() const {
   Layer layer = outline();
-  layer.parts.erase(Part::row_scales);
   const WeightSizes sizes = weight_sizes(layer.shape);
   const RowScale row_scale = traits_of(layer.shape.format).row_scale;
   const size_t row_scales = row_scale == RowScale::per_row      ? sizes.row_scales
@@ -127,49 +138,28 @@ size_t PlannedLayer::stored_bytes() const {
   return layer.matrices() * (sizes.codes + sizes.block_scales + row_scales) + layer.bytes();
 }
 
-Plan plan_quantization(const Checkpoint& source, const Policy& policy, const std::vector<std::string>& ignore,
-                       const std::string& dialect_name) {
-  check_can_quantize(source);
-  const Dialect& dialect = dialect_name.empty() ? dialect::kNybble : find_dialect(dialect_name);
-  Plan plan;
-  std::vector<Layer> forms, outlines;
-  std::vector<Candidate> candidates;
+Plan plan_quantization(const Checkpoint& source, const Policy& policy, const PlanOptions& options) {
+  Plan plan{.plain = source.plain};
   std::vector<std::string> others;
-  for (const auto& [name, tensor] : source.plain) {
-    const std::string module = name.ends_with(".weight") ? parent_of(name) : name;
-    const std::optional<Layer> stack = as_stack(source.plain, name);
-    if (const std::string reason = stack ? "" : why_not_linear(source.plain, tensor, module);
-        !reason.empty()) {
-      if (tensor.shape.size() >= 2 && tensor.float_type()) plan.kept[reason].push_back(module);
-      others.push_back(module);
+  const std::vector<Layer> layers = linear_layers(source, plan, others);
+  const bool experts_only = is_for_experts_only(source, policy, options.dialect);
+  std::vector<Candidate> candidates;
+  for (const Layer& layer : layers) {
+    candidates.push_back(candidate_for(layer, options));
+    if (experts_only && !is_expert(layer.module))
+      candidates.back().why_unsupported = "gpt-oss quantises only experts";
+  }
+  const std::vector<Choice> choices =
+      select_layers(candidates, policy, options.ignore, source.family, others);
+  for (size_t i = 0; i < layers.size(); ++i) {
+    if (choices[i].why_kept.empty()) {
+      add_layer(plan, layers[i], choices[i].recipe, source.family);
       continue;
     }
-    forms.push_back(stack ? *stack : Layer{module, {{}, tensor.shape[0], tensor.shape[1]}});
-    candidates.push_back(candidate_for(forms.back(), source.plain));
+    plan.kept[choices[i].why_kept].push_back(layers[i].module);
+    if (layers[i].is_packed()) plan.carried.push_back(layers[i]);
   }
-
-  const std::vector<Choice> choices = select_layers(candidates, policy, ignore, others);
-  TensorMap left = source.plain;
-  for (size_t i = 0; i < forms.size(); ++i) {
-    const PlannedLayer layer{forms[i], choices[i].recipe};
-    if (const std::string reason =
-            choices[i].why_kept.empty() ? why_not_in(dialect, layer) : choices[i].why_kept;
-        !reason.empty()) {
-      plan.kept[reason].push_back(layer.form.module);
-      continue;
-    }
-    plan.layers.push_back(layer);
-    outlines.push_back(fit_new(layer.outline(), dialect));
-    left.erase(layer.form.module + ".weight");
-  }
-  if (plan.layers.empty()) {
-    std::vector<std::string> reasons;
-    for (const auto& [reason, modules] : plan.kept)
-      reasons.push_back(formatted("; {}: {}", reason, some_of(modules)));
-    fail("{}: expected linear layers to quantise, found none{}", source.path.string(),
-         fmt::join(reasons, ""));
-  }
-  if (dialect_name.empty() || dialect.merged_by_engines) refuse_merge_conflicts(outlines, left);
+  check_plan(plan, source, options.dialect);
   return plan;
 }
 

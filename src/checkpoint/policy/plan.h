@@ -1,4 +1,4 @@
-// What `quantize` is to do with each tensor of a plain checkpoint.
+// What `quantize` is to do with each tensor of a checkpoint.
 #pragma once
 
 #include "checkpoint/dialects/dialect.h"
@@ -8,10 +8,11 @@
 namespace nybble {
 
 struct PlannedLayer {
-  Layer form;  // Its module in the source, its sizes, and how a stack is held. No parts.
+  Layer source;  // One matrix and its bias, with values and no codes. Stacks have been split.
   Recipe recipe;
 
-  /// The layer that the recipe makes, with no codes and with zeros for its other parts.
+  /// The layer that the recipe makes. It has the source's values in place of codes, and zeros for its other
+  /// parts.
   Layer outline() const;
 
   /// What it takes in a checkpoint, without its bias.
@@ -20,12 +21,19 @@ struct PlannedLayer {
 
 struct Plan {
   std::vector<PlannedLayer> layers;
-  std::map<std::string, std::vector<std::string>> kept;  // Matrices left as they are, by reason.
+  std::vector<Layer> carried;  // The source's quantised layers that are left as they are.
+  TensorMap plain;             // And its other tensors.
+  std::map<std::string, std::vector<std::string>> kept;  // Matrices of those two kinds, by reason.
 };
 
-/// `ignore` holds shell patterns of modules to leave. Throws if the dialect, unless that is empty, could not
-/// hold a layer; and if layers that engines merge would differ, unless the dialect allows that.
-Plan plan_quantization(const Checkpoint& source, const Policy& policy, const std::vector<std::string>& ignore,
-                       const std::string& dialect);
+struct PlanOptions {
+  std::vector<std::string> ignore;                 // Shell patterns of modules to leave.
+  std::string dialect;                             // Empty if it is still to be chosen.
+  std::map<std::string, std::string> unsupported;  // Why the model's class cannot run a module packed.
+};
+
+/// Throws if the dialect could not hold a layer; and if layers that engines merge would differ, unless the
+/// dialect allows that.
+Plan plan_quantization(const Checkpoint& source, const Policy& policy, const PlanOptions& options);
 
 }  // namespace nybble

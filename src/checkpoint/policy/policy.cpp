@@ -50,20 +50,6 @@ Recipe recipe_in(const Json& rule, Recipe recipe) {
   return recipe;
 }
 
-/// In `model.layers.12.mlp.up_proj`, the stack is `model.layers.` and the index 12.
-struct Place {
-  std::string stack;
-  int64_t index = -1;
-
-  explicit Place(std::string_view module) {
-    for (size_t begin = 0; begin < module.size() && index < 0;) {
-      const std::string_view part = module.substr(begin, module.find('.', begin) - begin);
-      stack = module.substr(0, begin), index = whole_number(part).value_or(-1);
-      begin += part.size() + 1;
-    }
-  }
-};
-
 }  // namespace
 
 void check_recipe(const Recipe& recipe, int64_t rows, int64_t cols, bool of_experts) {
@@ -104,8 +90,13 @@ std::pair<int64_t, int64_t> Policy::Span::in(int64_t depth) const {
 
 bool Policy::Rule::names(const Subject& subject) const {
   if (matches_any(except, subject.module)) return false;
-  if (subject.reserved) return std::ranges::count(modules, subject.module) > 0;
-  return modules.empty() || matches_any(modules, subject.module);
+  const Reservation& reservation = subject.reservation;
+  if (reservation.role.empty()) return modules.empty() || matches_any(modules, subject.module);
+  return std::ranges::any_of(modules, [&](const std::string& pattern) {
+    return pattern == subject.module ||
+           (!reservation.word.empty() && pattern.find(reservation.word) != std::string::npos &&
+            matches(pattern, subject.module));
+  });
 }
 
 Policy::Policy(const Recipe& recipe) : rules_{{.recipe = recipe}} {}
@@ -146,19 +137,20 @@ Policy Policy::load(const std::string& name, const Recipe& defaults) {
 std::vector<std::optional<Recipe>> Policy::assign(const std::vector<Subject>& subjects) const {
   std::map<std::string, int64_t> depths;
   for (const Subject& subject : subjects) {
-    const Place place(subject.module);
-    depths[place.stack] = std::max(depths[place.stack], place.index + 1);
+    const BlockPlace place(subject.module);
+    if (subject.reservation.role != kDraft)
+      depths[place.list] = std::max(depths[place.list], place.index + 1);
   }
   std::vector<std::optional<Recipe>> recipes(subjects.size());
   for (const Rule& rule : rules_) {
     naming(formatted("{}: rule {}", origin_, &rule - rules_.data() + 1), [&] {
       size_t matched = 0, taken = 0;
       for (size_t i = 0; i < subjects.size(); ++i) {
-        const Place place(subjects[i].module);
+        const BlockPlace place(subjects[i].module);
         if (!rule.names(subjects[i]) || (!rule.layers.empty() && place.index < 0)) continue;
         bool inside = rule.layers.empty();
         for (const Span& span : rule.layers) {
-          const auto [begin, end] = naming(place.stack + "*", [&] { return span.in(depths[place.stack]); });
+          const auto [begin, end] = naming(place.list + "*", [&] { return span.in(depths[place.list]); });
           inside |= begin <= place.index && place.index < end;
         }
         matched += inside;

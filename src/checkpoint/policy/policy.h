@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "checkpoint/files/json.h"
+#include "checkpoint/models/families.h"
 #include "nybble/linear.h"
 
 namespace nybble {
@@ -38,11 +39,14 @@ class Policy {
 
   struct Subject {
     std::string module;
-    bool reserved;  // Only a rule that spells out its name takes it.
+    Reservation reservation;
   };
 
   /// The first rule that matches decides. Empty where none does. Throws if a rule takes nothing.
   std::vector<std::optional<Recipe>> assign(const std::vector<Subject>& subjects) const;
+
+  /// Null unless it is one recipe for every layer.
+  const Recipe* only_recipe() const { return origin_.empty() ? &rules_[0].recipe : nullptr; }
 
   /// In bits for each weight that the rules quantise. Zero if there is none.
   double budget() const { return budget_; }

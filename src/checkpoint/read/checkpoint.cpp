@@ -12,6 +12,8 @@ namespace nybble {
 namespace {
 
 constexpr const char *kSingleFile = "model.safetensors", *kIndex = "model.safetensors.index.json";
+constexpr const char *kDiffusersFile = "diffusion_pytorch_model.safetensors",
+                     *kDiffusersIndex = "diffusion_pytorch_model.safetensors.index.json";
 constexpr std::string_view kIndexEnding = ".safetensors.index.json";
 
 std::vector<std::string> files_ending(const fs::path& folder, std::string_view ending) {
@@ -40,7 +42,7 @@ fs::path entry_file(const Checkpoint& checkpoint) {
       fail("{}: expected transformers_weights in its own folder, found '{}'", folder.string(), named);
     return named;
   }
-  for (const char* name : {kSingleFile, kIndex}) {
+  for (const char* name : {kSingleFile, kIndex, kDiffusersIndex, kDiffusersFile}) {
     if (checkpoint.has_file(name)) return name;
   }
   for (const std::string_view ending : {kIndexEnding, std::string_view(".safetensors")}) {
@@ -50,6 +52,9 @@ fs::path entry_file(const Checkpoint& checkpoint) {
            some_of(found));
     if (found.size() == 1) return found[0];
   }
+  if (checkpoint.has_file(kPipelineIndex))
+    fail("{}: expected one model, found a pipeline: name the folder of a component, such as transformer",
+         folder.string());
   fail("{}: expected a .safetensors file, found none (pickled weights are never read)", folder.string());
 }
 
@@ -91,15 +96,20 @@ void refuse_missing_shards(const Checkpoint& checkpoint) {
   }
 }
 
-void add_shard(Checkpoint& checkpoint, const fs::path& name) {
+/// Of a tensor that several shards hold, the copy counts that `weight_map` names.
+void add_shard(Checkpoint& checkpoint, const fs::path& name, const Json& weight_map = {}) {
   const fs::path file = checkpoint.folder / name;
   const std::string_view bytes = checkpoint.shards.try_emplace(name, file).first->second.bytes();
   naming(file.string(), [&] {
     Safetensors parsed = parse_safetensors(bytes);
     checkpoint.metadata.merge(parsed.metadata);
     for (const Tensor& tensor : parsed.tensors) {
-      if (!checkpoint.plain.emplace(tensor.name, tensor).second)
-        fail("{}: expected it in one shard, found it in two", tensor.name);
+      const auto [place, is_new] = checkpoint.plain.emplace(tensor.name, tensor);
+      if (is_new) continue;
+      const Json& listed = member(weight_map, tensor.name);
+      if (!listed.is_string()) fail("{}: expected it in one shard, found it in two", tensor.name);
+      if (listed == name.string()) place->second = tensor;
+      checkpoint.overlaid[tensor.name] = listed.get<std::string>();
     }
   });
 }
@@ -117,8 +127,17 @@ void add_indexed_shards(Checkpoint& checkpoint) {
     if (!is_file_name(shard)) {
       fail("{}: expected shards in its own folder, found '{}'", index, shard);
     }
-    add_shard(checkpoint, shard);
+    add_shard(checkpoint, shard, weight_map);
   }
+  std::vector<std::string> overlaid;
+  for (const auto& [name, shard] : checkpoint.overlaid) {
+    const std::string_view bytes = checkpoint.shards.at(shard).bytes();
+    const char* data = checkpoint.plain.at(name).data;
+    if (std::less()(data, bytes.begin()) || std::greater()(data, bytes.end()))
+      fail("{}: expected {} in {}, found it only in other shards", index, name, shard.string());
+    overlaid.push_back(name);
+  }
+  checkpoint.warn("in several shards, so read from the one that the index names", overlaid);
   for (const auto& item : weight_map.items()) {
     if (!checkpoint.plain.contains(item.key())) fail("{}: lists {}, which no shard holds", index, item.key());
   }
@@ -151,7 +170,7 @@ const Dialect* detect(const Checkpoint& checkpoint) {
 /// Passing such a tensor on as if it were plain would give a model that loads, and is wrong.
 bool looks_quantised(const Tensor& tensor) {
   if (tensor.dtype.starts_with("F8") || tensor.dtype.starts_with("F6") || tensor.dtype == "F4") return true;
-  if (ends_with_any(tensor.name, {"weight_scale", "weight_scale_2", "weight_scale_inv", "weight_global_scale",
+  if (ends_with_any(tensor.name, {"weight_scale", "weight_scale_2", "_scale_inv", "weight_global_scale",
                                   ".pre_quant_scale", "svdquant_lora_a"})) {
     return true;
   }
@@ -176,8 +195,9 @@ void refuse_leftovers(const Checkpoint& checkpoint) {
     fail(
         "{} ({}) is part of a quantised weight, in a layout that the checkpoint does not declare or nybble "
         "does not read; "
-        "--from (in Python, dialect=) names the dialect, which settles the order of nibbles and scales",
-        name, tensor.type_and_shape());
+        "--from (in Python, dialect=) names the dialect, which settles the order of nibbles and scales{}",
+        name, tensor.type_and_shape(),
+        tensor.dtype.starts_with("F8") ? ". FP8 with no scales is comfyui" : "");
   }
 }
 
@@ -199,6 +219,7 @@ void read_layers(Checkpoint& checkpoint, const ReadOptions& options) {
     } else if (options.nibbles == "high" && is_fp4(layer.shape.format)) {
       fail("{}: expected the low nibble first in a transposed stack", layer.module);
     }
+    if (layer.experts == 0) layer.dense_form = checkpoint.family.form_of(layer.module);
     naming(layer.module, [&] { check_layer(layer); });
   }
   refuse_leftovers(checkpoint);
@@ -211,6 +232,7 @@ Checkpoint::Checkpoint(const fs::path& source, const ReadOptions& options) : Con
   settle(folder);
   if (!is_present(path)) fail("{}: expected a folder or a safetensors file, found nothing", path.string());
   if (has_file("config.json")) config = read_json_object(folder / "config.json");
+  family = family_of(config);
   add_shards(*this);
   naming(path.string(), [&] { read_layers(*this, options); });
   const std::vector<Checksum> sums = shard_sums();
@@ -222,7 +244,7 @@ Checkpoint::Checkpoint(const fs::path& source, const ReadOptions& options) : Con
 }
 
 std::set<fs::path> weight_files_in(const fs::path& folder) {
-  std::set<fs::path> entries{kSingleFile, kIndex}, files;
+  std::set<fs::path> entries{kSingleFile, kIndex, kDiffusersFile, kDiffusersIndex}, files;
   const Json config = json_if_any(folder / "config.json");
   if (const Json& named = member(config, "transformers_weights"); named.is_string())
     entries.insert(named.get<std::string>());
@@ -234,7 +256,8 @@ std::set<fs::path> weight_files_in(const fs::path& folder) {
     if (entry.native().ends_with(kIndexEnding)) files.merge(listed_shards(folder / entry));
   }
   for (const std::string& name : files_ending(folder, ".safetensors")) {
-    if (matches("model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*", name)) files.insert(name);
+    const std::string shard = "model-[0-9][0-9][0-9][0-9][0-9]-of-[0-9]*";
+    if (matches_any({shard, "diffusion_pytorch_" + shard}, name)) files.insert(name);
   }
   std::erase_if(files, [&](const fs::path& name) {
     return !is_present(folder / name) || fs::is_directory(folder / name);

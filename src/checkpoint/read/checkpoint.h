@@ -6,6 +6,9 @@
 
 namespace nybble {
 
+/// It marks a folder of diffusers that has a folder for each of a pipeline's models.
+constexpr const char* kPipelineIndex = "model_index.json";
+
 struct Checkpoint : Contents {
   /// `source` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
   explicit Checkpoint(const fs::path& source, const ReadOptions& options = {});

@@ -1,6 +1,6 @@
 #include "checkpoint/read/merged.h"
 
-#include "checkpoint/models/names.h"
+#include <algorithm>
 #include "support/fail.h"
 
 namespace nybble {
@@ -18,12 +18,13 @@ std::string scheme_of(const Layer& layer) {
 
 }  // namespace
 
-std::vector<MergeConflict> merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain) {
+std::vector<MergeConflict> merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain,
+                                           const Family& family) {
   // Layers of different widths, as in cross-attention, cannot be merged.
   std::map<std::pair<std::string, int64_t>, std::pair<std::string, std::string>> firsts;
   std::map<std::string, std::string> found;
   const auto compare = [&](const std::string& module, int64_t cols, const std::string& scheme) {
-    const std::string key = merge_key(module, true);
+    const std::string key = merge_key(module, &family);
     const auto& [first, its_scheme] = firsts.try_emplace({key, cols}, module, scheme).first->second;
     if (scheme != its_scheme)
       found.try_emplace(key, formatted("{} is {}, and {} is {}", first, its_scheme, module, scheme));
@@ -38,8 +39,11 @@ std::vector<MergeConflict> merge_conflicts(const std::vector<Layer>& layers, con
   return conflicts;
 }
 
-void refuse_merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain) {
-  const std::vector<MergeConflict> conflicts = merge_conflicts(layers, plain);
+void refuse_merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain, const Family& family,
+                            const std::vector<std::string>& allowed) {
+  std::vector<MergeConflict> conflicts = merge_conflicts(layers, plain, family);
+  std::erase_if(conflicts,
+                [&](const MergeConflict& one) { return std::ranges::binary_search(allowed, one.key); });
   if (conflicts.empty()) return;
   fail(
       "expected one scheme and one tensor scale for layers that engines fuse, found that {}. Quantise them "

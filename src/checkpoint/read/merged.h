@@ -13,9 +13,11 @@ struct MergeConflict {
 
 /// One for each group whose members differ in their format, their activations or, where those are known yet,
 /// their NVFP4 tensor scales.
-std::vector<MergeConflict> merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain);
+std::vector<MergeConflict> merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain,
+                                           const Family& family);
 
-/// Throws for the first, with advice.
-void refuse_merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain);
+/// Throws for the first, with advice. Those whose keys are in `allowed`, which is sorted, pass.
+void refuse_merge_conflicts(const std::vector<Layer>& layers, const TensorMap& plain, const Family& family,
+                            const std::vector<std::string>& allowed = {});
 
 }  // namespace nybble

@@ -5,22 +5,15 @@
 #include <set>
 
 #include "checkpoint/files/scratch.h"
+#include "checkpoint/layers/dense.h"
+#include "checkpoint/layers/experts.h"
+#include "checkpoint/layers/views.h"
 #include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
 #include "checkpoint/write/destination.h"
 
 namespace nybble {
 namespace {
-
-/// Transformers and vLLM read no JSON that has a byte order mark, and some of it they then pass over in
-/// silence.
-void copy_companion(const fs::path& from, const fs::path& to) {
-  constexpr std::string_view kMark = "\xEF\xBB\xBF";
-  const MappedFile file(from);
-  const bool has_mark = from.extension() == ".json" && file.bytes().starts_with(kMark);
-  fs::create_directories(to.parent_path());
-  write_file(to, file.bytes().substr(has_mark ? kMark.size() : 0));
-}
 
 Companions checked_companions(const Checkpoint& source, const fs::path& destination, bool overwrite) {
   check_apart(source, destination);
@@ -40,6 +33,16 @@ struct Group {
 };
 
 }  // namespace
+
+// Transformers and vLLM read no JSON that has a byte order mark, and some of it they then pass over in
+// silence.
+void copy_companion(const fs::path& from, const fs::path& to) {
+  constexpr std::string_view kMark = "\xEF\xBB\xBF";
+  const MappedFile file(from);
+  const bool has_mark = from.extension() == ".json" && file.bytes().starts_with(kMark);
+  fs::create_directories(to.parent_path());
+  write_file(to, file.bytes().substr(has_mark ? kMark.size() : 0));
+}
 
 void check_destination(const Checkpoint& source, const fs::path& destination, bool overwrite) {
   checked_companions(source, destination, overwrite);
@@ -77,12 +80,80 @@ void Output::add(const Layer& layer, Maker maker) {
   draft_.layers.push_back(layer);
 }
 
-void Output::add(const TensorSpec& dense, Maker maker) {
-  makers_.emplace(dense.name, std::move(maker));
-  draft_.plain.push_back({dense});
+void Output::add_dense(const Layer& layer, DType dtype, Difference* rounding) {
+  if (layer.has(Part::bias)) add(dense_bias(layer));
+  const auto write = [layer, dtype, rounding](SafetensorsWriter& writer, const Piece& piece) {
+    naming_piece(layer.module, layer, piece, [&] {
+      const int64_t cols = layer.shape.cols, count = piece.rows * cols;
+      const auto bytes = std::make_unique_for_overwrite<char[]>(count * size_of(dtype));
+      const MutableMatrix values{bytes.get(), dtype, piece.rows, cols};
+      read_dense(layer, piece, values);
+      write_dense_piece(writer, layer, piece, values);
+      if (rounding != nullptr)
+        rounding->add(difference_of(Tensor{{"", safetensors_name(dtype), {count}}, bytes.get()}.floats(),
+                                    read_dense(layer, piece)));
+    });
+  };
+  const TensorSpec spec = layer.dense_spec(dtype);
+  makers_.emplace(spec.name, Maker{pieces_of(layer, options_.piece_elements), source_bytes(layer), write});
+  draft_.plain.push_back({spec});
+}
+
+void Output::add_dense(std::vector<Layer> layers, TensorMap plain, DType dtype) {
+  const Family& family = source_.family;
+  if (family.stacks && !layers.empty()) {
+    for (const auto& [name, tensor] : TensorMap(plain)) {
+      std::optional<Layer> layer =
+          tensor.shape.size() == 2 ? plain_layer(plain, tensor, family) : std::nullopt;
+      if (!layer || !is_expert(layer->module)) continue;
+      if (auto bias = plain.extract(layer->module + ".bias"))
+        layer->parts[Part::bias] = std::move(bias.mapped());
+      plain.erase(name), layers.push_back(*layer);
+    }
+    join_experts(layers, plain, family, Joining::values, [](const Layer&) { return true; });
+  }
+  for (Layer& layer : layers) {
+    if (family.stacks && layer.experts == 0 && is_expert(layer.module))
+      fail(
+          "{}: expected every layer of each expert, since the model's class reads only stacks; found only "
+          "some",
+          name_for_policy(layer.module));
+    layer.module = renamed(layer.module);
+    add_dense(layer, dtype);
+  }
+  for (const auto& [name, tensor] : plain) add(tensor);
+}
+
+/// Scales of queries and of attention, and offsets of the cache, have their names in one dialect only.
+void Output::drop_foreign_cache_tensors(bool may_drop) {
+  if (source_.dialect == "plain" ||
+      (dialect_ != nullptr && (dialect_->name == source_.dialect || dialect_ == &dialect::kNybble)))
+    return;
+  std::set<std::string> modules;
+  for (const Layer& layer : source_.layers) modules.insert(layer.module);
+  std::vector<std::string> dropped;
+  std::erase_if(draft_.plain, [&](const Tensor& tensor) {
+    const bool is_foreign = is_of_the_cache(tensor.name) && (modules.contains(parent_of(tensor.name)) ||
+                                                             tensor.name.ends_with("output_scale"));
+    if (is_foreign && !may_drop)
+      fail("{}: {} has no place for this setting of the KV cache or of attention; --requantize drops it",
+           tensor.name, dialect_->name);
+    if (is_foreign) dropped.push_back(tensor.name);
+    return is_foreign;
+  });
+  if (!dropped.empty())
+    draft_.notes.push_back("settings of the KV cache or of attention are dropped: " + some_of(dropped));
 }
 
 void Output::describe(bool may_drop) {
+  drop_foreign_cache_tensors(may_drop);
+  // A packed head is a weight of its own, and loaders would put the embedding in its place.
+  if (std::ranges::any_of(draft_.layers, [](const Layer& layer) { return is_head(layer.module); }) &&
+      !source_.family.is_diffusion && draft_.config.contains("model_type")) {
+    draft_.config["tie_word_embeddings"] = false;
+    if (member(draft_.config, "text_config").is_object())
+      draft_.config["text_config"]["tie_word_embeddings"] = false;
+  }
   if (dialect_ != nullptr) dialect_->describe(draft_);
   const Json& scales = member(draft_.settings, "kv_scales");
   if (scales.is_object() && !scales.empty() && !may_drop) {
@@ -123,7 +194,8 @@ void Output::write_weights(const fs::path& folder, RewriteSummary& summary) {
   }
 
   const bool one_file = dialect_ != nullptr && dialect_->one_file;
-  SafetensorsWriter writer(folder, specs, one_file ? SIZE_MAX : options_.shard_bytes, draft_.metadata);
+  SafetensorsWriter writer(folder, specs, one_file ? SIZE_MAX : options_.shard_bytes, draft_.metadata,
+                           source_.family.is_diffusion ? "diffusion_pytorch_model" : "model");
   std::future<void> storing;
   size_t done = 0, released = 0;
   const auto reach = [&](size_t position) {
@@ -171,7 +243,11 @@ RewriteSummary Output::write(RewriteSummary summary) {
   // What cannot be opened, or would be misread, is never put in place.
   const Checkpoint written = naming("the new checkpoint would not open", [&] { return Checkpoint(folder); });
   if (dialect_ != nullptr && dialect_->merged_by_engines)
-    refuse_merge_conflicts(written.layers, written.plain);
+    refuse_merge_conflicts(written.layers, written.plain, written.family, options_.old_conflicts);
+  summary.engines = engines_for(written);
+  for (const Layer& layer : written.layers) summary.packed_weights += layer.elements();
+  summary.all_weights = summary.packed_weights;
+  for (const auto& [name, tensor] : written.plain) summary.all_weights += tensor.elements();
   scratch.commit(
       [&](const std::vector<fs::path>& incoming) {
         return files_to_replace(destination_, incoming, options_.overwrite);

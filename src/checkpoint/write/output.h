@@ -31,7 +31,12 @@ class Output {
 
   void add(Tensor tensor);
   void add(const Layer& layer, Maker maker);
-  void add(const TensorSpec& dense, Maker maker);
+  /// Adds a layer, quantised or not, as a plain tensor. `rounding`, if not null, gathers what the type loses.
+  void add_dense(const Layer& layer, DType dtype, Difference* rounding = nullptr);
+
+  /// The same for several, and then `plain`. Separate experts among both are joined if the model's class
+  /// reads only stacks.
+  void add_dense(std::vector<Layer> layers, TensorMap plain, DType dtype);
 
   Draft& draft() { return draft_; }
 
@@ -42,6 +47,7 @@ class Output {
   RewriteSummary write(RewriteSummary summary);
 
  private:
+  void drop_foreign_cache_tensors(bool may_drop);
   void write_weights(const fs::path& folder, RewriteSummary& summary);
 
   const Checkpoint& source_;
@@ -52,6 +58,9 @@ class Output {
   Draft draft_;
   std::map<std::string, Maker> makers_;  // By the name of the codes, or of the dense tensor.
 };
+
+/// Copies a file as loaders need it: JSON without a byte order mark.
+void copy_companion(const fs::path& from, const fs::path& to);
 
 /// Throws unless a checkpoint from `source` could be written there. It is for asking before long work.
 void check_destination(const Checkpoint& source, const fs::path& destination, bool overwrite);

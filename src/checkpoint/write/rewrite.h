@@ -6,6 +6,7 @@
 
 #include "checkpoint/layers/fidelity.h"
 #include "checkpoint/read/checkpoint.h"
+#include "checkpoint/read/engines.h"
 
 namespace nybble {
 
@@ -19,6 +20,7 @@ struct RewriteOptions {
   bool search = false, reports = false;  // For quantising: see QuantizeOptions and RewriteSummary.
   size_t shard_bytes = 5'000'000'000;
   int64_t piece_elements = 1 << 24;
+  std::vector<std::string> old_conflicts;  // Merged groups that disagreed where the layers came from.
   Progress progress = [](std::string_view, size_t, size_t) {};
 };
 
@@ -36,7 +38,9 @@ struct RewriteSummary {
   std::vector<std::string> notes;
   std::vector<LayerError> requantised;  // Worst first.
   std::vector<LayerReport> reports;
-  std::set<Format> formats;  // That layers were quantised to.
+  std::set<Format> formats;                     // That layers were quantised to.
+  int64_t packed_weights = 0, all_weights = 0;  // In the new checkpoint.
+  std::vector<EngineVerdict> engines;
 };
 
 }  // namespace nybble

@@ -43,7 +43,11 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
 
 void token_experts(const GroupedProduct& product, const Matrix& weights, const DecodePlan& plan,
                    const Device& device) {
-  const TokenExpertsParams params{params_of(product), plan, product.gated ? 2 : product.ids.pairs, weights};
+  const TokenExpertsParams params{params_of(product), plan,
+                                  product.gated     ? 2
+                                  : product.is_down ? product.ids.pairs
+                                                    : 1,
+                                  weights};
   const void* kernel = with_format(product.parts[0].weight.shape.format, [&](auto format) {
     return token_experts_kernel<format()>(product.y.dtype);
   });

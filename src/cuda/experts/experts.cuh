@@ -66,4 +66,10 @@ NYBBLE_DEVICE uint32_t gate_pair(const Gating& gating, uint32_t gates, uint32_t 
   return Pair<kType>::from({value(0), value(1)});
 }
 
+template <DType kType>
+NYBBLE_DEVICE uint32_t squared_pair(uint32_t values) {
+  return Pair<kType>::from(
+      {squared_relu(decode_half(kType, values, 0)), squared_relu(decode_half(kType, values, 1))});
+}
+
 }  // namespace nybble::cuda

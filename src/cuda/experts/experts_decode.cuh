@@ -260,7 +260,10 @@ class DecodeExpertsCta {
       ptx::store_global_if(wanted && second >= 0, y + second * job_.y.stride, values >> 16);
     };
     const uint32_t low = rounded(0), high = rounded(2);
-    if (!gated()) return write(pairs[0], pairs[1], low), write(pairs[2], pairs[3], high);
+    if (!gated()) {
+      write(pairs[0], pairs[1], job_.squares ? squared_pair<kType>(low) : low);
+      return write(pairs[2], pairs[3], job_.squares ? squared_pair<kType>(high) : high);
+    }
     // Gate's thread takes two tokens, and up's the other two.
     const bool is_up = ptx::lane_index() >= kAtomRows;
     const uint32_t other = __shfl_xor_sync(~0U, is_up ? low : high, kAtomRows);

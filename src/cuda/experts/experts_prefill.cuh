@@ -302,7 +302,7 @@ class PrefillExpertsCta {
     const int thread = static_cast<int>(threadIdx.x % 128), octet = thread % 4;
     const int token = thread / 32 * 8 + thread / 8 % 4 + thread / 4 % 2 * 4;  // No two meet in a bank.
     uint4 low = ptx::shared<uint4>(box + in_box(token, octet));
-    const uint4 high = ptx::shared<uint4>(box + in_box(token, 4 + octet));
+    uint4 high = ptx::shared<uint4>(box + in_box(token, 4 + octet));
     uint16_t* to = static_cast<uint16_t*>(job_.y.data) + ptx::shared<int>(pairs + 4 * token) * job_.y.stride +
                    row + 8 * octet;
     const int rows_left = token < count ? static_cast<int>(job_.y.cols) - row - 8 * octet : 0;
@@ -314,6 +314,12 @@ class PrefillExpertsCta {
       const auto [function, alpha, limit, shift] = job_.gating;
       function == GateFunction::silu ? gate_all({GateFunction::silu, alpha, limit, shift})
                                      : gate_all(job_.gating);
+    } else if (job_.squares) {
+      const auto squared = [](uint4 v) {
+        return uint4{squared_pair<kOutput>(v.x), squared_pair<kOutput>(v.y), squared_pair<kOutput>(v.z),
+                     squared_pair<kOutput>(v.w)};
+      };
+      low = squared(low), high = squared(high);
     }
     ptx::store_global_if(rows_left > 0, to, low);
     ptx::store_global_if(!job_.gated && rows_left > 32, to + 32, high);

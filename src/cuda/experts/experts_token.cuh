@@ -5,6 +5,7 @@
 //
 //                 ways                 a CTA's strips are of     rows of x in a stage
 //    gate/up      gate, up             one pair                  the token's
+//    up alone     up                   one pair                  the token's
 //    down         the token's pairs    all pairs                 each pair's; a way uses its own sums only
 //
 // A share does not depend on the ids, so only their load lies between the previous kernel and the weights.
@@ -33,9 +34,9 @@ class TokenExpertsCta {
       ptx::prefetch(job_.ids.data), ptx::prefetch(p_.weights.data);
     }
     // Spare CTAs repeat a strip. If they left early, their SMs could take two CTAs of the next launch.
-    const int rank = job_.gated ? cta / pairs : cta;
+    const int rank = job_.is_down ? cta : cta / pairs;
     share_ = Range{0, p_.strips}.piece(
-        rank, job_.gated ? ceil_div(plan_.clusters - cta % pairs, pairs) : plan_.clusters);
+        rank, job_.is_down ? plan_.clusters : ceil_div(plan_.clusters - cta % pairs, pairs));
     is_spare_ = share_.size() == 0;
     if (is_spare_) share_ = {rank % p_.strips, rank % p_.strips + 1};
     tile_strips_ = ceil_div(share_.size(), ceil_div(share_.size(), plan_.tile_strips / p_.ways));
@@ -43,12 +44,13 @@ class TokenExpertsCta {
     // Which of a tile's strips this thread loads, or finishes a row of.
     const int place = warp < kDecodeWarps ? static_cast<int>(threadIdx.x) / kAtomRows : ptx::lane_index();
     strip_ = place / p_.ways, way_ = place % p_.ways;
-    pair_ = job_.gated ? cta % pairs : way_;
+    pair_ = job_.is_down ? way_ : cta % pairs;
     share_.begin = ptx::pinned(share_.begin), tile_strips_ = ptx::pinned(tile_strips_),
     pair_ = ptx::pinned(pair_);
     __syncthreads();
 
-    if (job_.gated) ptx::wait_for_previous_kernel();  // Down starts after that, and so finds the ids ready.
+    if (!job_.is_down)
+      ptx::wait_for_previous_kernel();  // Down starts after that, and so finds the ids ready.
     if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
     if (warp > kDecodeWarps) return load_activations();
     const int expert = job_.ids.expert(pair_);
@@ -121,7 +123,7 @@ class TokenExpertsCta {
       const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
       loop.share(stage, slots, sums, 0);
       const float total =
-          loop.total_of(stage, strip_ < strips ? threadIdx.x / kAtomRows : 0, job_.gated ? 0 : way_);
+          loop.total_of(stage, strip_ < strips ? threadIdx.x / kAtomRows : 0, job_.is_down ? way_ : 0);
       ptx::fence_bulk_copies();
       Ring::release(stage);
 
@@ -129,6 +131,8 @@ class TokenExpertsCta {
           Pair<kType>::from({fmaf(total, terms.factor, bias_value(terms.bias, stack().bias.dtype)), 0});
       if (job_.gated) {
         value = gate_pair<kType>(job_.gating, value, __shfl_xor_sync(~0U, value, kAtomRows));
+      } else if (job_.squares) {
+        value = squared_pair<kType>(value);
       } else {
         value =
             mixed(expert < 0 ? float2{}

@@ -27,15 +27,26 @@ class GpuExperts {
       : args_(args), ids_(ids), arena_(arena), gpu_(gpu(args.device.cuda_index)) {}
 
   void run() {
-    const MutableMatrix inner = arena_.matrix(args_.x.dtype, ids_.pairs, args_.gate.weight.shape.rows);
-    const GroupedProduct first{
-        {args_.gate, args_.up}, true, args_.gating, ids_, top_k(), args_.x, nullptr, inner};
-    GroupedProduct second{{args_.down}, false, {}, ids_, 1, inner, nullptr, args_.y};
-    if (has_aligned_rows(args_.x) && takes_token_kernel(problem_of(first), gpu_) &&
+    const MutableMatrix inner = arena_.matrix(args_.x.dtype, ids_.pairs, args_.up.weight.shape.rows);
+    const bool gated = args_.has_gate(), squares = args_.gating.function == GateFunction::relu2;
+    const GroupedProduct first{{gated ? args_.gate : args_.up, gated ? args_.up : ExpertStack{}},
+                               gated,
+                               args_.gating,
+                               ids_,
+                               top_k(),
+                               args_.x,
+                               nullptr,
+                               inner,
+                               false,
+                               squares};
+    GroupedProduct second{{args_.down}, false, {}, ids_, 1, inner, nullptr, args_.y, true};
+    if ((gated || squares) && has_aligned_rows(args_.x) && takes_token_kernel(problem_of(first), gpu_) &&
         takes_token_kernel(problem_of(second), gpu_))
       return project_token(first), project_token(second);
     second.y = arena_.matrix(args_.x.dtype, ids_.pairs, args_.x.cols);
-    project(first), project(second);
+    project(first);
+    if (!gated && !squares) apply_gating(inner, {});
+    project(second);
     if (arena_.is_live() && ids_.pairs > 0)
       mix_experts({ids_, args_.routing.weights, second.y, args_.y}, has_decoded_, args_.device);
   }
@@ -52,7 +63,8 @@ class GpuExperts {
                             .batch_invariant = args_.batch_invariant},
                            args_.experts,
                            top_k(),
-                           product.gated};
+                           product.gated,
+                           product.is_down};
     int& spread = problem.call.weight.scale_spread;
     spread = std::max(spread, product.parts[1].weight.scale_spread);
     return problem;
@@ -71,7 +83,7 @@ class GpuExperts {
     if (ids_.pairs == 0) return;
     if (quantizes(problem.call)) {
       quantize(product, row_of(kernel).form);
-    } else if (!has_aligned_rows(product.x) || (product.gated && product.x.cols % 8 != 0)) {
+    } else if (!has_aligned_rows(product.x) || (!product.is_down && product.x.cols % 8 != 0)) {
       // A row's last copy of 16 bytes reads only what is there, but compute-sanitizer wants room for all.
       const MutableMatrix copy = arena_.matrix(product.x.dtype, product.x.rows, product.x.cols);
       if (arena_.is_live()) copy_rows(copy, product.x, args_.device);
@@ -97,7 +109,7 @@ class GpuExperts {
     if (by_expert) {
       scales.repeats = std::exchange(product.repeats, 1);
       if (args_.input_scales != nullptr)
-        scales.stored = args_.input_scales + (product.gated ? 0 : args_.experts);
+        scales.stored = args_.input_scales + (product.is_down ? args_.experts : 0);
       scales.maxima = reinterpret_cast<uint64_t*>(arena_.take(args_.experts * sizeof(uint64_t)));
       if (arena_.is_live()) fill(scales.maxima, 0, args_.experts * sizeof(uint64_t), args_.device);
     }
@@ -140,9 +152,13 @@ class GpuExperts {
       up.parts[0] = product.parts[1], up.y = arena_.matrix(product.y.dtype, product.y.rows, product.y.cols);
     if (!arena_.is_live()) return;
     mma_experts(product, tables, args_.device);
-    if (!product.gated) return;
-    mma_experts(up, tables, args_.device);
-    run_pass({GatingPass{args_.gating, product.y, up.y}}, up.y.rows, up.y.cols, args_.device);
+    if (product.gated) mma_experts(up, tables, args_.device);
+    if (product.gated || product.squares) apply_gating(product.y, product.gated ? Matrix(up.y) : Matrix{});
+  }
+
+  void apply_gating(const MutableMatrix& values, const Matrix& up) const {
+    if (arena_.is_live() && ids_.pairs > 0)
+      run_pass({GatingPass{args_.gating, values, up}}, values.rows, values.cols, args_.device);
   }
 
   const ExpertsArgs& args_;

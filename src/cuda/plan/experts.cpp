@@ -80,15 +80,15 @@ bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
 
 DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
   const PackedLayout layout(problem.call.weight.shape);
-  const int ways = problem.gated ? 2 : problem.top_k;
-  const int ctas = problem.gated ? std::max(gpu.sms / problem.top_k, 1) : gpu.sms;
+  const int ways = problem.gated ? 2 : problem.is_down ? problem.top_k : 1;
+  const int ctas = problem.is_down ? gpu.sms : std::max(gpu.sms / problem.top_k, 1);
   const int64_t share = ceil_div(layout.strips, ctas);
   DecodePlan plan =
-      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.gated ? 1 : ways, kMixingBytes);
+      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.is_down ? ways : 1, kMixingBytes);
   // If down filled its ring at once, gate and up would wait 3 us longer for their first weights. But no CTA
   // may end before the last has released it, or its SM takes two of down's; and long ones drift apart.
   constexpr int64_t kLeadSteps = 7, kLongBytes = 700'000;
-  const bool is_late = problem.gated && ways * share * layout.atom(1, 0) < kLongBytes;
+  const bool is_late = !problem.is_down && ways * share * layout.atom(1, 0) < kLongBytes;
   plan.trigger_lead = is_late ? kLeadSteps : kTriggerAtOnce;
   return plan;
 }

@@ -69,7 +69,7 @@ struct ExpertsProblem {
   LinearArgs call;
   int64_t experts;
   int top_k;
-  bool gated;
+  bool gated, is_down;
 };
 
 Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu);

@@ -5,6 +5,7 @@
 #include <fstream>
 
 #include "checkpoint/models/names.h"
+#include "checkpoint/models/patterns.h"
 #include "cli/cli.h"
 #include "folders.h"
 
@@ -166,7 +167,10 @@ TEST_F(Checkpoints, OnlyLinearLayersAreQuantisedAndTheRestIsReported) {
       {"ignored by request", {"l.1.mlp.gate_proj"}}};
   EXPECT_EQ(summary.kept, kept);
   EXPECT_EQ(Checkpoint(at("out")).layers.at(0).module, "l.10.mlp.gate_proj");
-  EXPECT_EQ(Checkpoint(at("out")).config["quantization_config"]["ignore"].size(), 5U);
+  const Patterns ignored(texts_in(Checkpoint(at("out")).quantization(), "ignore"));
+  for (const auto& [reason, modules] : kept) EXPECT_EQ(ignored.match(modules[0]), Patterns::Match::by_name);
+  EXPECT_EQ(ignored.match("model.l.1.mlp.gate_proj"), Patterns::Match::by_pattern);
+  EXPECT_EQ(ignored.match("l.10.mlp.gate_proj"), Patterns::Match::none);
   EXPECT_TRUE(refuses("matches the pattern 'l.2.*'",
                       [&] { quantize_checkpoint(model, at("x"), Format::fp8, {"l.2.*"}); }));
   EXPECT_TRUE(is_embedding("model.codebook_embeddings.3") && !is_embedding("embedder.layers.3.fc1"));
@@ -232,7 +236,7 @@ TEST_F(Checkpoints, TheCommandsExitCodes) {
   EXPECT_EQ(cli::run_program({"--help"}), 0);
 
   EXPECT_EQ(cli::run_program({"quantize", in, in, "--format", "nvfp4"}), 1);
-  EXPECT_EQ(cli::run_program({"quantize", out, at("again"), "--format", "nvfp4"}), 1);
+  EXPECT_EQ(cli::run_program({"quantize", out, at("twice"), "--format", "nvfp4"}), 0);
   EXPECT_EQ(cli::run_program({"convert", in, at("again"), "--to", "f32"}), 1);
   EXPECT_EQ(cli::run_program({"convert", out, at("again"), "--to", "block-fp8"}), 1);
   EXPECT_EQ(cli::run_program({"verify", in, "--against", out}), 1);

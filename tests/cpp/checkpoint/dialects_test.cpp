@@ -346,7 +346,9 @@ TEST_F(Dialects, LegacyAndTensorMarkedComfyFiles) {
                                  Tensor::of({"m.fc.comfy_quant", "U8", {std::ssize(json)}}, json)}));
   };
   EXPECT_EQ(marked(R"({"format": "float8_e4m3fn"})").layers.at(0).usable_input_scale(), 1);
-  EXPECT_TRUE(refuses("found format 'int8_tensorwise'", [&] { marked(R"({"format": "int8_tensorwise"})"); }));
+  EXPECT_TRUE(refuses("expected a matrix of I8 codes", [&] { marked(R"({"format": "int8_tensorwise"})"); }));
+  EXPECT_TRUE(refuses("found format 'int4'", [&] { marked(R"({"format": "int4"})"); }));
+  EXPECT_TRUE(refuses(R"(found "shuffled")", [&] { marked(R"({"format": "fp8", "shuffled": 2})"); }));
 }
 
 TEST_F(Dialects, BadValuesAndBadSumsAreFaultsAndDoNotConvert) {

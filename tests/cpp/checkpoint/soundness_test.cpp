@@ -122,7 +122,7 @@ TEST_F(Soundness, ActivationsThatNobodyChoseAreNamed) {
   EXPECT_TRUE(mentions(quantize(Format::fp8, {}, "modelopt").notes, "ask engines for fp8 activations"));
   EXPECT_EQ(quantize(Format::nvfp4).notes, std::vector<std::string>());
   save("in", {matrix("mlp.experts.0.down_proj")});
-  EXPECT_TRUE(mentions(quantize(Format::fp8).notes, "weight-only FP8"));
+  EXPECT_TRUE(mentions(quantize(Format::fp8).notes, "ask engines for fp8 activations: mlp.experts.0.down_proj"));
 }
 
 TEST(Names, LayersThatSomeFamiliesMergeShareAKey) {
@@ -131,7 +131,10 @@ TEST(Names, LayersThatSomeFamiliesMergeShareAKey) {
                                       {"a.fc1", "a.fc3"},
                                       {"a.key_proj", "a.value_proj"}})
     EXPECT_EQ(merge_key(first), merge_key(second)) << first;
-  EXPECT_NE(merge_key("a.q_proj", true), merge_key("a.g_proj", true));
+  const Family llama = family_of({{"model_type", "llama"}}),
+               olmo = family_of({{"model_type", "olmo_hybrid"}});
+  EXPECT_NE(merge_key("a.q_proj", &llama), merge_key("a.g_proj", &llama));
+  EXPECT_EQ(merge_key("a.q_proj", &olmo), merge_key("a.g_proj", &olmo));
   EXPECT_NE(merge_key("a.q_proj"), merge_key("b.k_proj"));
 }
 

@@ -29,7 +29,7 @@ struct HostStack {
 struct Layer {
   int experts;
   HostStack gate, up, down;
-  bool has_bias = true;
+  bool has_bias = true, has_gate = true;
   Gating gating{};
   ActivationOptions activations{};
   std::vector<float> input_scales{};
@@ -65,6 +65,7 @@ Ids random_ids(Rng& rng, int64_t pairs, int64_t low, int64_t high) {
 double gated(const Gating& gating, DType dtype, double gate, double up) {
   const double g = std::min<double>(gate, gating.limit),
                u = std::clamp<double>(up, -gating.limit, gating.limit);
+  if (gating.function == GateFunction::relu2) return std::pow(std::max(g, 0.0), 2);
   const double share = gating.function == GateFunction::silu ? 1 / (1 + std::exp(-gating.alpha * g))
                        : gating.function == GateFunction::gelu
                            ? (1 + std::erf(g / std::sqrt(2))) / 2
@@ -106,7 +107,9 @@ std::vector<double> reference(const Layer& layer, const Batch& batch, const Acti
     for (int64_t i = 0; i < up.rows * up.cols; ++i) {
       const int64_t row = i / up.cols, col = i % up.cols;
       inner.set(row, col,
-                static_cast<float>(gated(layer.gating, x.dtype, inner.at(row, col), up.at(row, col))));
+                static_cast<float>(layer.has_gate
+                                       ? gated(layer.gating, x.dtype, inner.at(row, col), up.at(row, col))
+                                       : gated(layer.gating, x.dtype, up.at(row, col), 1)));
     }
     const Dense out = projected(layer, layer.down, expert, inner, options);
     for (int64_t i = 0; i < x.rows * hidden; ++i) {
@@ -162,7 +165,7 @@ class Experts : public Linear {
     const Buffer x = upload(batch.x.bytes, device()), weights = upload(batch.weights.bytes, device()),
                  scales = upload(layer.input_scales, device()), out = upload(y.bytes, device());
     ExpertsArgs args{layer.experts,
-                     gate.view,
+                     layer.has_gate ? gate.view : ExpertStack{},
                      up.view,
                      down.view,
                      layer.gating,
@@ -259,6 +262,33 @@ TEST_P(ExactExperts, EveryGating) {
     layer.gating = gating;
     EXPECT_TRUE(is_right(layer, batch)) << static_cast<int>(gating.function) << ", limit " << gating.limit;
   }
+}
+
+/// Of these, 320 x 192 suits Hopper's kernel for one token.
+TEST_P(ExactExperts, WithoutAGate) {
+  Rng rng(12);
+  for (const auto& [format, hidden, inner] :
+       {std::tuple{Format::nvfp4, 320, 192}, {Format::mxfp4, 96, 160}, {Format::fp8, 2688, 1856}}) {
+    if (hidden > 320 && !device().is_cuda()) continue;
+    Layer layer(rng, format, 5, hidden, inner);
+    layer.has_gate = false;
+    for (const GateFunction function : {GateFunction::relu2, GateFunction::gelu}) {
+      layer.gating = {function};
+      for (const auto& [tokens, top_k] : {std::pair{1, 1}, {1, 6}, {9, 3}, {hidden > 320 ? 2 : 90, 2}}) {
+        const DType dtype = top_k == 3 ? DType::f16 : DType::bf16;
+        EXPECT_TRUE(is_right(layer, {rng, dtype, hidden, top_k,
+                                     random_ids(rng, int64_t{tokens} * top_k, top_k == 1 ? 0 : -1, 4)}));
+      }
+    }
+  }
+}
+
+TEST_P(Experts, WithoutAGateEachProductTakesItsOwnInputScales) {
+  Rng rng(13);
+  Layer layer(rng, Format::fp8_tensor, 3, 160, 288);
+  layer.has_gate = false, layer.gating = {GateFunction::relu2}, layer.activations = {Activations::fp8_tensor};
+  layer.input_scales = {0.002F, 0.01F, 0.02F, 0.05F, 0.001F, 0.03F};
+  EXPECT_TRUE(follows_mode(layer, {rng, DType::bf16, 160, 2, random_ids(rng, 60, 0, 2)}));
 }
 
 /// Each width of a tile at both its ends, experts of several groups, and empty ones between. That is also

@@ -58,7 +58,7 @@ def test_inspect_gives_the_memory_and_what_is_suspicious(tiny_llama, tmp_path, c
     folder = write_checkpoint(
         tmp_path / "experts", {f"{stack}_blocks": codes, f"{stack}_scales": scales}, config
     )
-    assert report()["cannot_run"] == ["a stack of experts that is neither gate_up_proj nor down_proj"]
+    assert report()["cannot_run"] == ["a stack of experts that is none of gate, up and down"]
 
 
 def test_work_on_files_does_not_import_torch(tiny_llama):

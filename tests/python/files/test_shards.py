@@ -24,7 +24,9 @@ def stored_layer(folder, format, rows, cols, **extras):
             whole.state_dict() | {f"weight_{name}": value for name, value in extras.items()}
         )
         rest = write_checkpoint(folder / "rest", {"fc.bias": whole.bias.data})
-        nybble._core.save(str(rest), [whole.as_stored("fc")], "{}", str(folder / "out"), 1 << 30, "nybble")
+        nybble._core.save(
+            str(rest), [whole.as_stored("fc")], {}, "{}", str(folder / "out"), 1 << 30, "nybble"
+        )
         source = opened(folder / "out")
     return source, whole
 

@@ -106,7 +106,6 @@ def test_every_format(tmp_path, format, stacked):
 def test_stacks_that_are_left_are_reported(tmp_path, capfd):
     source = saved(gpt_oss(), tmp_path / "bf16")
     for options, reason in (
-        (["--dialect", "compressed-tensors"], "compressed-tensors has no such stacks"),
         (["--ignore", "*.experts"], "ignored by request"),
         (["--ignore", "*.down_proj"], "ignored by request"),
     ):
@@ -176,7 +175,7 @@ def test_unusable_input_scales_are_fitted_with_one_warning(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"n_routed_experts": 5}, "expected all of its experts packed, found nothing for 4.down_proj"),
+        ({"n_routed_experts": 5}, "expected all of its experts packed, found nothing for 4.gate_proj"),
         ({"n_routed_experts": 3}, "experts.3.*expected the model's 3 experts"),
         ({"moe_intermediate_size": 32}, r"0.gate_proj: expected nvfp4 \[32, 128\]"),
     ],

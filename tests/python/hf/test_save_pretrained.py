@@ -42,7 +42,7 @@ def test_a_packed_head_over_tied_embeddings(tiny_llama, tmp_path):
     folder = quantized(tiny_llama, tmp_path, "mxfp8")
     head = {
         "lm_head.weight": torch.randn(96, 256).to(torch.float8_e4m3fn),
-        "lm_head.weight_scale": torch.ones(96, 1),
+        "lm_head.weight_scale": torch.ones(96, 1).bfloat16(),
     }
     write_checkpoint(folder, tensors_of(folder) | head)
     with pytest.warns(UserWarning, match="lm_head"):

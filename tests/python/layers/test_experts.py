@@ -194,3 +194,36 @@ def test_the_last_of_more_than_two_billion_outputs():
     experts = experts_of("cuda", count=8, hidden=4096, inner=16)
     batch = batch_for(experts, 2**16 + 64, 8)
     assert relative_error(experts(*batch)[-3:], reference(experts, *(t[-3:] for t in batch))) < 6e-3
+
+
+@pytest.mark.parametrize("function", ["relu2", "gelu"])
+@pytest.mark.parametrize("tokens", [1, 7, 300])
+def test_experts_without_a_gate(device, function, tokens):
+    up, down = (torch.randn(4, 128, 128, device=device) / 8 for _ in range(2))
+    biases = [None, *(torch.randn(4, 128, device=device).bfloat16() for _ in range(2))]
+    experts = nybble.Experts.from_weights(None, up, down, biases, gating=nybble.Gating(function))
+    x, ids, weights = batch_for(experts, tokens)
+    exact = x.double().requires_grad_()
+    up, down = (weight.double() for weight in experts.dequantize())
+    inner = exact @ up.mT + biases[1].double()[:, None]
+    inner = inner.relu().square() if function == "relu2" else functional.gelu(inner)
+    shares = torch.zeros(tokens, 4, device=device).scatter(1, ids, weights).T[..., None]
+    expected = ((inner @ down.mT + biases[2].double()[:, None]) * shares).sum(0)
+
+    found = experts(x.requires_grad_(), ids, weights)
+    assert relative_error(found, expected) < 6e-3
+    found.float().square().sum().backward(), expected.square().sum().backward()
+    assert relative_error(x.grad, exact.grad) < 2e-2
+
+    twin = nybble.Experts(4, 128, 128, True, gated=False, gating=experts.gating, device=device)
+    twin.load_state_dict(experts.state_dict())
+    with torch.no_grad(), nybble.check_layers(twin) as report:
+        assert torch.equal(twin(x, ids, weights), found)
+        assert torch.equal(copy.deepcopy(experts)(x, ids, weights), found)
+    assert report[""].kernel_error < 1e-2
+
+
+def test_relu2_is_refused_with_a_gate():
+    experts = experts_of(gating=nybble.Gating("relu2"))
+    with pytest.raises(nybble.Error, match="expected relu2 only without a gate"):
+        experts(*batch_for(experts, 2))

@@ -9,14 +9,30 @@ import pytest
 import torch
 from nybble._layers.input_mode import InputMode
 from torch import nn
+from transformers.models.falcon.modeling_falcon import FalconLinear
 from transformers.pytorch_utils import Conv1D
 
-from support import assert_is_product, gpt_oss, packed_llama, with_extras
+from support import assert_is_product, gpt_oss, packed_llama, relative_error, with_extras
 
 
 class Adapted(nn.Linear):
     def forward(self, x):
         return super().forward(x) + x
+
+
+class Clamped(nn.Linear):
+    def forward(self, x):
+        return super().forward(x).clamp(max=1e4)
+
+
+class InFloat32(nn.Linear):
+    def forward(self, x):
+        return x.float() @ self.weight.float().T + self.bias
+
+
+class WithDropout(nn.Linear):
+    def forward(self, x):
+        return super().forward(nn.functional.dropout(x, 0.1, self.training))
 
 
 def hooked(kind):
@@ -30,7 +46,9 @@ def hooked(kind):
 
 UNPLAIN = {
     "subclass": lambda: Adapted(64, 64),
-    "transposed": lambda: Conv1D(64, 64),
+    "clamped": lambda: Clamped(64, 64),
+    "cast": lambda: InFloat32(64, 64),
+    "dropout": lambda: WithDropout(64, 64).eval(),
     "wrapper": lambda: nn.Sequential(nn.Linear(64, 64)),
 } | {
     kind: lambda kind=kind: hooked(kind)
@@ -44,6 +62,15 @@ def test_a_module_that_does_more_than_a_product_is_refused(kind):
         nybble.Linear.from_float(UNPLAIN[kind]())
     with pytest.raises(nybble.Error, match="expected a"), torch.no_grad():
         nybble.fused_linear(torch.ones(1, 64), [UNPLAIN[kind]()])
+
+
+@pytest.mark.parametrize("kind", [Conv1D, FalconLinear])
+def test_a_module_that_only_multiplies_is_replaced(kind):
+    module, x = kind(64, 64), torch.randn(3, 64)
+    module.bias.data.normal_(std=0.1)
+    assert relative_error(nybble.Linear.from_float(module, "fp8")(x), module(x)) < 0.05
+    with pytest.raises(nybble.Error, match="expected a"), torch.no_grad():
+        nybble.fused_linear(x, [module])
 
 
 def test_hooks_on_packed_layers_and_experts_are_not_skipped():
