@@ -42,11 +42,11 @@ def scores_in_transformers(name: str, folder: Path) -> torch.Tensor:
     return logits[:-1].log_softmax(-1).gather(1, PROMPT[0, 1:, None])[:, 0]
 
 
-def scores_in_vllm(folder: Path, seconds: int) -> torch.Tensor | str:
+def scores_in_vllm(folder: Path, seconds: int, more: dict[str, object]) -> torch.Tensor | str:
     """Or else why there are none. The engine's log stays beside the checkpoint."""
     answer, log = folder.with_name("answer.json"), folder.with_name("engine.log")
     options = {"model": str(folder), "skip_tokenizer_init": True, "gpu_memory_utilization": 0.02}
-    request = json.dumps({"options": options, "prompt": PROMPT[0].tolist()})
+    request = json.dumps({"options": options | more, "prompt": PROMPT[0].tolist()})
     command = [os.environ.get("NYBBLE_TEST_VLLM", sys.executable), TESTS / "vllm_plugin/vllm_engine.py"]
     environment = os.environ | {
         "VLLM_PLUGINS": "",
@@ -74,12 +74,13 @@ def main() -> int:
     parser.add_argument("cases", nargs="*", default=CASES)
     parser.add_argument("--engines", type=int, default=8, help="how many run side by side")
     parser.add_argument("--seconds", type=int, default=900, help="for each engine")
+    parser.add_argument("--options", type=json.loads, default={}, help="more arguments of vllm.LLM, as JSON")
     parser.add_argument("--keep", type=Path, help="a new folder for the checkpoints and the engines' logs")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
 
     def judge(case: str, folder: Path, expected: torch.Tensor, original: torch.Tensor) -> bool:
-        found = scores_in_vllm(folder, arguments.seconds)
+        found = scores_in_vllm(folder, arguments.seconds, arguments.options)
         if isinstance(found, str):
             print(f"FAIL {case:28} {found}", flush=True)
             return False

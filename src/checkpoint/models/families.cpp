@@ -23,8 +23,10 @@ bool is_granite_stack(const std::string& module) {
 
 const std::vector<Family>& families() {
   static const std::vector<Family> kFamilies{
-      {.model_types = {"mixtral", "minimax", "minimax_m2", "phimoe", "lfm2_moe", "deepseek_v4"},
-       .expert_layers = kNumbered},
+      {.model_types = {"mixtral", "minimax", "minimax_m2", "phimoe", "lfm2_moe"}, .expert_layers = kNumbered},
+      {.model_types = {"deepseek_v4"},
+       .expert_layers = kNumbered,
+       .why_not_ct = "its class runs only in float32, and it expands packed weights to BF16"},
       {.model_types = {"minimax_m3_vl"},
        .expert_layers = kNumbered,
        .merged = {"index_q_proj", "index_k_proj"}},
@@ -48,7 +50,7 @@ const std::vector<Family>& families() {
        .dialects = {"gpt-oss", "quark", "modelopt", "compressed-tensors"}},
       {.model_types = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
        .conv1d = {"*.c_attn", "*.q_attn", "*.c_proj", "*.c_fc"},
-       .why_not_transformers = "it has no packed Conv1D, and would leave those layers random"},
+       .why_not_ct = "it has no packed Conv1D, and would leave those layers random"},
       {.model_types = {"falcon"}, .initialises_weights = true},
       {.model_types = {"t5", "mt5", "umt5"}, .initialises_weights = true, .why_not_vllm = "it has no T5"},
       {.model_types = {"longcat_flash", "ernie4_5_vl_moe"}, .unsupported = {"*.experts.*"}},

@@ -41,7 +41,8 @@ struct Family {
 
   std::vector<std::string_view> dialects{"compressed-tensors"};  // In the order of preference.
   bool initialises_weights = false;  // Whether its class asks each linear layer for `weight` on loading.
-  std::string_view why_not_vllm, why_not_transformers;
+  std::string_view why_not_vllm;
+  std::string_view why_not_ct;  // Why Transformers cannot run it from compressed-tensors.
 
   // From the config.
   bool is_tested = false;     // Whether the tests show that nybble loads what it makes of such a model.

@@ -83,7 +83,8 @@ std::string why_not_in_transformers(const Contents& checkpoint) {
   if (!is_one_of(dialect, {"compressed-tensors", "quark", "block-fp8", "gpt-oss"}))
     return formatted("it does not read the dialect {}", dialect);
   const Family& family = checkpoint.family;
-  if (!family.why_not_transformers.empty()) return std::string(family.why_not_transformers);
+  if (!family.why_not_ct.empty() && (dialect == "compressed-tensors" || !family.conv1d.empty()))
+    return std::string(family.why_not_ct);
   // Those that it would convert on loading.
   const bool has_plain_experts = std::ranges::any_of(checkpoint.plain, [&](const auto& entry) {
     const auto& [name, tensor] = entry;

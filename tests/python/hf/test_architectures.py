@@ -36,10 +36,7 @@ def verdict_on(folder, capfd, *options):
 
 def runs_in_stock_transformers(name, folder, expected):
     try:
-        model = stock(name, folder, torch.bfloat16)
-        if name == "deepseek_v4":  # It runs only so, and Transformers refuses to cast it.
-            torch.nn.Module.float(model)
-        return typical_error(logits_of(model), expected) < 0.1
+        return typical_error(logits_of(stock(name, folder, torch.bfloat16)), expected) < 0.1
     except (KeyError, RuntimeError, AttributeError):
         return False
 

@@ -205,10 +205,8 @@ def test_cache_scales_travel_under_each_dialects_names(k, v, tmp_path, capfd):
         ("modelopt", "k_proj.k_scale"),
         ("quark", "k_proj.output_scale"),
     ):
-        assert (
-            tensors_of(folder := converted(folder, dialect))[f"{attention}.{leaf}"]
-            == scales[f"{attention}.{k}"]
-        )
+        folder = converted(folder, dialect)
+        assert tensors_of(folder)[f"{attention}.{leaf}"] == scales[f"{attention}.{k}"]
     nybble.from_pretrained(folder).save_pretrained(tmp_path / "saved")
     assert tensors_of(tmp_path / "saved")[f"{attention}.v_proj.output_scale"] == 0.25
 

@@ -10,6 +10,7 @@ import pytest
 import torch
 import transformers
 
+import architectures
 from support import converted, llama, model_of, quantized, run, with_extras
 
 PYTHON = os.environ.get("NYBBLE_TEST_VLLM")
@@ -117,3 +118,8 @@ def test_nothing_is_taken_over_unasked(tmp_path):
     answer, log = served(plain)
     assert answer is None
     assert "expected a quantised checkpoint" in log
+
+
+@pytest.mark.parametrize("name", ["nemotron_h", "llama4_text", "gemma4_text", "granitemoe", "gpt2"])
+def test_other_ways_to_hold_weights(name, tmp_path):
+    check(quantized(architectures.save(name, tmp_path / "plain"), tmp_path, "nvfp4"), allowed=0.06)
