@@ -12,7 +12,7 @@ constexpr int64_t kLargestWrittenSylvester = 4096;  // 64 MB. A reader can make 
 
 struct Side {
   const char *location, *folded;
-  BlockTransform Layer::*transform;
+  BlockTransform Layer::* transform;
   Part matrix, permutation;
 };
 

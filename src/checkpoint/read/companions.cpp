@@ -141,8 +141,7 @@ class CompanionFinder {
       if (dotted.empty() || !add(file)) continue;
       std::istringstream lines{std::string(MappedFile(folder_ / file).bytes())};
       for (std::string line, keyword, module, word; std::getline(lines, line);) {
-        std::ranges::replace_if(
-            line, [](char c) { return c == ',' || c == '(' || c == ')'; }, ' ');
+        std::ranges::replace_if(line, [](char c) { return c == ',' || c == '(' || c == ')'; }, ' ');
         std::istringstream words(line);
         if (!(words >> keyword >> module) || keyword != "from" || !module.starts_with(".")) continue;
         add_module(file.parent_path(), module.substr(1));

@@ -122,7 +122,8 @@ TEST_F(Soundness, ActivationsThatNobodyChoseAreNamed) {
   EXPECT_TRUE(mentions(quantize(Format::fp8, {}, "modelopt").notes, "ask engines for fp8 activations"));
   EXPECT_EQ(quantize(Format::nvfp4).notes, std::vector<std::string>());
   save("in", {matrix("mlp.experts.0.down_proj")});
-  EXPECT_TRUE(mentions(quantize(Format::fp8).notes, "ask engines for fp8 activations: mlp.experts.0.down_proj"));
+  EXPECT_TRUE(
+      mentions(quantize(Format::fp8).notes, "ask engines for fp8 activations: mlp.experts.0.down_proj"));
 }
 
 TEST(Names, LayersThatSomeFamiliesMergeShareAKey) {

@@ -77,7 +77,7 @@ def test_a_saved_adapter_serves_by_every_route(tiny_llama, tmp_path):
 @pytest.mark.network
 def test_training_lowers_the_loss_of_a_real_model(real_model, tmp_path):
     folder = quantized(real_model, tmp_path, "nvfp4")
-    model = adapted(nybble.from_pretrained(folder, dtype=torch.float32), ["q_proj", "v_proj"])
+    model = adapted(nybble.from_pretrained(folder, dtype=torch.float32), ["q_proj", "v_proj", "c_attn"])
     text = "A nybble is half a byte, and the lighthouse keeper of Quarn counts his herring in them."
     ids = transformers.AutoTokenizer.from_pretrained(folder)(text, return_tensors="pt").input_ids
     optimiser, losses = torch.optim.Adam([p for p in model.parameters() if p.requires_grad], 5e-3), []
