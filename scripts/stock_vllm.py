@@ -23,22 +23,17 @@ from nybble._cli.main import run
 TESTS = Path(__file__).parents[1] / "tests" / "python"
 sys.path.insert(0, str(TESTS))
 
-import architectures  # noqa: E402
+import architectures  # type: ignore[import-not-found]  # noqa: E402
 
 LIMIT = 0.05
-MODELS = (
-    "qwen3_5_text",
-    "nemotron_h",
-    "llama",
-    "qwen3_moe",
-    "gemma3_text",
-)  # The slowest to start come first.
+# The slowest to start come first.
+MODELS = ("qwen3_5_text", "nemotron_h", "llama", "qwen3_moe", "gemma3_text")
 CASES = ["gpt_oss:mxfp4", *(f"{model}:{format}" for model in MODELS for format in ("nvfp4", "mxfp4", "fp8"))]
 PROMPT = architectures.prompt(48)
 
 
 def scores_in_transformers(name: str, folder: Path) -> torch.Tensor:
-    logits = architectures.logits_of(architectures.stock(name, folder), PROMPT)
+    logits: torch.Tensor = architectures.logits_of(architectures.stock(name, folder), PROMPT)
     return logits[:-1].log_softmax(-1).gather(1, PROMPT[0, 1:, None])[:, 0]
 
 
@@ -47,7 +42,7 @@ def scores_in_vllm(folder: Path, seconds: int, more: dict[str, object]) -> torch
     answer, log = folder.with_name("answer.json"), folder.with_name("engine.log")
     options = {"model": str(folder), "skip_tokenizer_init": True, "gpu_memory_utilization": 0.02}
     request = json.dumps({"options": options | more, "prompt": PROMPT[0].tolist()})
-    command = [os.environ.get("NYBBLE_TEST_VLLM", sys.executable), TESTS / "vllm_plugin/vllm_engine.py"]
+    command = [os.environ.get("NYBBLE_TEST_VLLM", sys.executable), str(TESTS / "vllm_plugin/vllm_engine.py")]
     environment = os.environ | {
         "VLLM_PLUGINS": "",
         "VLLM_ENABLE_V1_MULTIPROCESSING": "0",

@@ -21,12 +21,8 @@ void print_errors(const std::vector<LayerError>& layers) {
 }
 
 void print_engines(const std::vector<EngineVerdict>& verdicts) {
-  std::vector<std::string> able;
-  for (const auto& [engine, why_not] : verdicts) {
-    if (why_not.empty()) able.push_back(engine);
-  }
-  if (!able.empty()) remark("loads in: {}", fmt::join(able, ", "));
-  for (const auto& [engine, why_not] : verdicts) {
+  if (const std::string able = list_of_able(verdicts); !able.empty()) remark("loads in: {}", able);
+  for (const auto& [engine, why_not, option] : verdicts) {
     if (!why_not.empty()) remark("not for {}: {}", engine, why_not);
   }
 }
@@ -125,8 +121,8 @@ void print_verdict(const Checkpoint& checkpoint, const Verdict& verdict, bool js
              {"warnings", verdict.warnings},
              {"layers", Json::array()},
              {"engines", Json::object()}};
-    for (const auto& [engine, why_not] : verdict.engines)
-      out["engines"][engine] = {{"loads", why_not.empty()}, {"why_not", why_not}};
+    for (const auto& [engine, why_not, option] : verdict.engines)
+      out["engines"][engine] = {{"loads", why_not.empty()}, {"why_not", why_not}, {"option", option}};
     for (const LayerError& layer : verdict.layers) {
       out["layers"].push_back(
           {{"name", layer.module}, {"relative_error", layer.relative_error}, {"cosine", layer.cosine}});

@@ -113,6 +113,8 @@ Fit lay_out(const Layer& source) {
   }
   if (layer.is_static(Activations::fp8_tensor)) layer.put_scale(Part::input_scale, ".input_scale");
   layer.give_fp8_experts_activations();
+  // In this dialect vLLM has no weight-only FP8 for other layers either.
+  if (!is_fp4(format) && layer.activations == Activations::automatic) layer.activations = mode_like(format);
   return layer;
 }
 

@@ -14,8 +14,8 @@ struct Verdict {
   std::vector<EngineVerdict> engines;
 };
 
-/// Reads every byte. `original`, if not null, may be quantised too.
-Verdict verify(const Checkpoint& checkpoint, const Checkpoint* original = nullptr,
+/// Reads every byte. The original, if not null, may be quantised too.
+Verdict verify(const Checkpoint& given, const Checkpoint* given_original = nullptr,
                const RewriteOptions& options = {});
 
 void sort_worst_first(std::vector<LayerError>& layers);

@@ -130,6 +130,7 @@ bool all_bytes(const void* data, size_t count, Test test) {
 
 }  // namespace
 
+// NOLINTNEXTLINE(misc-no-recursion): a view may be of views, at most a few deep.
 void read_dense(const Layer& layer, const Piece& piece, const MutableMatrix& out) {
   if (!layer.is_packed()) {
     std::vector<uint8_t> buffer;

@@ -183,6 +183,7 @@ size_t stored_bytes(const Layer& layer, Part part) {
   return m.bytes(m.rows);
 }
 
+// NOLINTNEXTLINE(misc-no-recursion): a view may be of views, at most a few deep.
 OwnedWeight read_piece(const Layer& layer, const Piece& piece) {
   if (!layer.runs.empty()) return gather_piece(layer, piece);
   OwnedWeight out;

@@ -42,6 +42,7 @@ const std::vector<Family>& families() {
       {.model_types = {"llama4", "llama4_text"},
        .stacks = DenseForm::bare_transposed,
        .is_unstacked_on_loading = true,
+       .weights_inputs = true,
        .modelopt_stacks = true},
       {.model_types = {"gpt_oss"},
        .stacks = DenseForm::bare_transposed,

@@ -31,9 +31,9 @@ struct Family {
   std::array<std::string_view, 4> expert_layers{"gate_proj", "up_proj", "down_proj", "gate_up_proj"};
   std::optional<DenseForm> stacks;  // Set if Transformers' class reads its experts only as stacks.
   bool interleaved = false;         // Whether the rows of gate and up alternate where they are one layer.
-  bool is_unstacked_on_loading =
-      false;                     // Whether Transformers gives it separate experts for compressed-tensors.
-  bool modelopt_stacks = false;  // Whether ModelOpt keeps its experts stacked.
+  bool is_unstacked_on_loading = false;  // Whether Transformers splits them for compressed-tensors.
+  bool weights_inputs = false;           // Whether a routing weight multiplies the expert's input.
+  bool modelopt_stacks = false;          // Whether ModelOpt keeps its experts stacked.
 
   std::vector<std::string> conv1d;       // Patterns of the layers whose plain weights are transposed.
   std::vector<std::string> unsupported;  // Patterns of those that its class cannot run packed.

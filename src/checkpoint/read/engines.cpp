@@ -64,8 +64,20 @@ std::string why_not_in_vllm(const Contents& checkpoint) {
     if (layer.dense_form == DenseForm::weight_transposed && dialect != "compressed-tensors")
       return "it reads a packed Conv1D only in compressed-tensors";
     if (dialect == "gpt-oss" && layer.dense_form == DenseForm::bare) return "it does not read these names";
+    if (dialect == "quark" && !is_fp4(format) && layer.activations == Activations::automatic)
+      return "it has no weight-only FP8 in this dialect";
     return is_expert(layer.module) ? why_no_vllm_experts(layer, checkpoint) : "";
   });
+}
+
+/// For 4-bit experts on Hopper it chooses Humming, which stops at routing weights on an expert's input.
+std::string option_for_vllm(const Contents& checkpoint) {
+  const auto is_fp4_expert = [](const Layer& layer) {
+    return is_expert(layer.module) && is_fp4(layer.shape.format);
+  };
+  return checkpoint.family.weights_inputs && std::ranges::any_of(checkpoint.layers, is_fp4_expert)
+             ? "--moe-backend marlin"
+             : "";
 }
 
 /// Its reader of compressed-tensors expands separate experts into a stack, and knows only some schemes.
@@ -110,6 +122,14 @@ std::string why_not_in_transformers(const Contents& checkpoint) {
 
 }  // namespace
 
+std::string list_of_able(const std::vector<EngineVerdict>& verdicts) {
+  std::vector<std::string> able;
+  for (const auto& [engine, why_not, option] : verdicts) {
+    if (why_not.empty()) able.push_back(option.empty() ? engine : formatted("{} with {}", engine, option));
+  }
+  return formatted("{}", fmt::join(able, ", "));
+}
+
 std::vector<EngineVerdict> engines_for(const Contents& checkpoint) {
   if (checkpoint.layers.empty()) return {};
   std::vector<EngineVerdict> verdicts{{"nybble", why_not_in_nybble(checkpoint)}};
@@ -118,7 +138,7 @@ std::vector<EngineVerdict> engines_for(const Contents& checkpoint) {
   } else if (checkpoint.family.is_diffusion) {
     verdicts.push_back({"stock diffusers", "it reads none of these dialects"});
   } else {
-    verdicts.push_back({"stock vLLM", why_not_in_vllm(checkpoint)});
+    verdicts.push_back({"stock vLLM", why_not_in_vllm(checkpoint), option_for_vllm(checkpoint)});
     verdicts.push_back({"stock Transformers", why_not_in_transformers(checkpoint)});
   }
   return verdicts;

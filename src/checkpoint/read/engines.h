@@ -9,7 +9,11 @@ namespace nybble {
 struct EngineVerdict {
   std::string engine;
   std::string why_not;  // Empty if it does.
+  std::string option;   // One that it needs for that.
 };
+
+/// Such as "nybble, stock vLLM".
+std::string list_of_able(const std::vector<EngineVerdict>& verdicts);
 
 /// Empty for a checkpoint that has no quantised layers.
 std::vector<EngineVerdict> engines_for(const Contents& checkpoint);

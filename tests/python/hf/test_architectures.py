@@ -69,6 +69,7 @@ def test_default_output(name, tmp_path, capfd):
 
         says = {engine: found["loads"] for engine, found in verdict["engines"].items()}
         assert (says["stock vLLM"], says["stock Transformers"]) == ("V" in cell, "T" in cell)
+        assert bool(verdict["engines"]["stock vLLM"]["option"]) == ("¹" in cell)
         if verdict["dialect"] != "quark":  # Importing Quark compiles for half a minute.
             assert runs_in_stock_transformers(name, packed, expected) == ("T" in cell)
 
@@ -179,6 +180,18 @@ def test_a_packed_head_and_mixed_formats_load_in_stock_transformers(name, tmp_pa
     assert runs_in_stock_transformers(
         name, tmp_path / "packed", logits_of(stock(name, converted(tmp_path / "packed", "f32")))
     )
+
+
+@pytest.mark.parametrize("format", ["fp8", "fp8_tensor"])
+def test_quarks_fp8_has_the_activations_that_vllm_needs(format, tiny_llama, tmp_path, capfd):
+    assert run("quantize", tiny_llama, tmp_path / "out", "--format", format, "--dialect", "quark") == 0
+    config = json.loads((file := tmp_path / "out/config.json").read_text())
+    scheme = config["quantization_config"]["global_quant_config"]
+    assert (scheme["input_tensors"]["dtype"], scheme["input_tensors"]["is_dynamic"]) == ("fp8_e4m3", True)
+    assert verdict_on(tmp_path / "out", capfd)["engines"]["stock vLLM"]["loads"]
+    scheme["input_tensors"] = None
+    file.write_text(json.dumps(config))
+    assert "weight-only" in verdict_on(tmp_path / "out", capfd)["engines"]["stock vLLM"]["why_not"]
 
 
 def test_plain_stacks_are_ignored_under_the_names_that_vllm_asks_for(tmp_path):
