@@ -48,6 +48,7 @@ def rows(model: Any) -> dict[str, dict[str, Any]]:
                     f"{format} {method}, {key}": plain | {"policy": rules} for key, rules in options.items()
                 }
             table[f"{format} {method}, 4-bit activations"] = plain | {"activations": format}
+        table[f"{format} distilled"] = {"format": format, "method": "distilled"}
         table[f"{format} calibrated, 4-bit activations, hadamard {block}"] = plain | {
             "policy": [{"hadamard": block, "activations": format}]
         }
@@ -68,7 +69,9 @@ def rows(model: Any) -> dict[str, dict[str, Any]]:
 
 
 def ours(original: Any, windows: list[Tensor], options: dict[str, Any]) -> tuple[Any, float]:
-    runs_model = options.get("method") == "calibrated" or "budget" in str(options.get("policy"))
+    runs_model = options.get("method") in ("calibrated", "distilled") or "budget" in str(
+        options.get("policy")
+    )
     model = copy.deepcopy(original)
     report = nybble.quantize_(model, **options, calibration=windows if runs_model else None)
     plain = [
@@ -110,15 +113,14 @@ def main() -> None:
     parser.add_argument("text")
     parser.add_argument("--peer", help="a Python that has llmcompressor")
     parser.add_argument("--rows", default="", help="only those that match")
+    parser.add_argument("--tokens", type=int, help="how many are sampled to calibrate on")
     parser.add_argument("--windows", type=Path, help="keeps the sampled calibration text for further runs")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     folder, device = hub.resolve(arguments.model), "cuda" if torch.cuda.is_available() else "cpu"
     original = nybble.from_pretrained(folder, device_map=device)
-    text = texts.from_file(
-        arguments.text, transformers.AutoTokenizer.from_pretrained(folder), TOKENS, CONTEXT
-    )
-    batches = torch.stack(text).to(device).split(2)
+    text = texts.from_file(arguments.text, original, texts.Amount(TOKENS, CONTEXT))
+    batches = torch.stack([texts.tokens_of(window) for window in text]).to(device).split(2)
 
     def log_probabilities(model: Any, batch: Tensor) -> Tensor:
         logits: Tensor = model(batch, use_cache=False).logits[:, :-1]
@@ -144,7 +146,11 @@ def main() -> None:
             time.perf_counter(),
             selection.select(original, None, Recipe("nvfp4"), []).recipes,
         )
-        windows = samples.inputs_for(original, None, samples.enough_tokens(original, layers), layers, [])
+        windows = samples.sampled(
+            original,
+            texts.Amount(arguments.tokens or samples.enough_tokens(original, layers), CONTEXT),
+            layers,
+        )
         print(f"| sampling {sum(map(len, windows))} tokens | | | | {time.perf_counter() - start:.0f} |")
         if arguments.windows:
             torch.save(windows, arguments.windows)

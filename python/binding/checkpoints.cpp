@@ -81,7 +81,8 @@ void check_signals(std::string_view /*phase*/, size_t /*done*/, size_t /*total*/
 std::vector<std::string> save(const std::string& plain, std::vector<Layer> layers,
                               const std::map<std::string, TorchTensor>& more, const std::string& settings,
                               const std::string& destination, size_t shard_bytes, const std::string& dialect,
-                              bool or_others, const std::vector<std::string>& old_conflicts) {
+                              bool or_others, const std::vector<std::string>& old_conflicts,
+                              const std::string& source, const std::string& hub_name) {
   Checkpoint checkpoint(plain, {.dialect = "plain"});
   checkpoint.settings = parse_json_object(settings);
   checkpoint.layers = std::move(layers);
@@ -97,7 +98,8 @@ std::vector<std::string> save(const std::string& plain, std::vector<Layer> layer
       .overwrite = true,
       .shard_bytes = shard_bytes,
       .old_conflicts = old_conflicts,
-      .progress = check_signals};
+      .progress = check_signals,
+      .provenance = {source, hub_name}};
   return convert_checkpoint(checkpoint, destination, {.or_others = or_others}, options).notes;
 }
 
@@ -172,9 +174,10 @@ void bind_checkpoints(nb::module_& m) {
                    [](const ScratchValue& scratch) { return scratch.folder.value().files().string(); })
       .def("close", [](ScratchValue& scratch) { scratch.folder.reset(); }, WithoutGil());
   m.def("save", save, "plain"_a, "layers"_a, "more"_a, "settings"_a, "destination"_a, "shard_bytes"_a,
-        "dialect"_a, "or_others"_a = false, "old_conflicts"_a = std::vector<std::string>(),
+        "dialect"_a, "or_others"_a = false, "old_conflicts"_a = std::vector<std::string>(), "source"_a = "",
+        "hub_name"_a = "",
         "Writes the checkpoint at `plain` together with `layers` and those of `more` tensors that it lacks, "
-        "and returns the notes. An empty dialect is the family's.");
+        "and returns the notes. An empty dialect is the family's. The last two are for the model card.");
   m.def("is_pipeline", [](const std::string& path) { return is_pipeline(path); }, "path"_a);
   m.def("tensors_in", tensors_in, "path"_a);
   m.def("companion_patterns", companion_patterns);

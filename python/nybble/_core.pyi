@@ -365,9 +365,11 @@ def save(
     dialect: str,
     or_others: bool = False,
     old_conflicts: Sequence[str] = [],
+    source: str = "",
+    hub_name: str = "",
 ) -> list[str]:
     """
-    Writes the checkpoint at `plain` together with `layers` and those of `more` tensors that it lacks, and returns the notes. An empty dialect is the family's.
+    Writes the checkpoint at `plain` together with `layers` and those of `more` tensors that it lacks, and returns the notes. An empty dialect is the family's. The last two are for the model card.
     """
 
 def is_pipeline(path: str) -> bool: ...
@@ -480,10 +482,6 @@ class Command:
     @property
     def original_revision(self) -> str: ...
     @property
-    def dialect(self) -> str:
-        """That of the source, if given."""
-
-    @property
     def nibbles(self) -> str: ...
     @property
     def method(self) -> str: ...
@@ -491,6 +489,12 @@ class Command:
     def text(self) -> str: ...
     @property
     def tokens(self) -> int: ...
+    @property
+    def context(self) -> int: ...
+    @property
+    def seed(self) -> int: ...
+    @property
+    def progress_folder(self) -> str: ...
     @property
     def device(self) -> str: ...
     @property
@@ -501,6 +505,10 @@ class Command:
 
 class Quantization:
     def __init__(self, command: Command) -> None: ...
+    @property
+    def source(self) -> Checkpoint:
+        """Its tensors and layers last as long as the job."""
+
     @property
     def recipes(self) -> dict[str, Recipe]: ...
     @property
@@ -523,7 +531,10 @@ class Quantization:
         changed: Mapping[str, torch.Tensor],
         reports: Sequence[LayerReport],
         notes: Sequence[str],
-    ) -> None: ...
+        measurements: Sequence[str],
+        files: Sequence[Checkpoint],
+    ) -> None:
+        """`files` are those in which some of the layers lie."""
 
 def parse_command(arguments: Sequence[str]) -> Command | int:
     """After help or bad usage, which it prints, the result is the exit code."""

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "bench/bench.h"
+#include "checkpoint/write/card.h"
 #include "cli/cli.h"
 
 namespace nybble::cli {
@@ -64,13 +65,19 @@ void add_quantize(CLI::App& program, Command& c) {
                   "The layout to write; by default the most widely read that loses nothing")
       ->check(dialect_or());
   app->add_option("--method", c.method, "How to round")
-      ->check(CLI::IsMember({"rtn", "search", "calibrated"}))
+      ->check(CLI::IsMember({"rtn", "search", "calibrated", "distilled"}))
       ->capture_default_str();
   app->add_option("--ignore", c.ignore, "Leave modules that match this shell pattern; repeatable")
       ->allow_extra_args(false);
   app->add_option("--report", c.report, "Write each layer's size and error to this JSON file");
-  app->add_option("--text", c.text, "A UTF-8 file to calibrate on; by default the model samples a text");
+  app->add_option(
+      "--text", c.text,
+      "A text, JSON Lines, JSON or Parquet file to calibrate on; by default the model samples a text");
   app->add_option("--tokens", c.tokens, "How much of the text")->check(CLI::Range(2, 1 << 30));
+  app->add_option("--context", c.context, "Tokens in a window; by default 512")
+      ->check(CLI::Range(2, 1 << 30));
+  app->add_option("--seed", c.seed, "For sampling a text, and for the order of a file's records")
+      ->check(CLI::Range(0, 1 << 30));
   add_device(app, c);
   app->add_option("--scaling-report", c.scaling_report, "Apply one of S2-Pro's activation-scaling reports");
   app->add_option("--learned-rounding", c.learned_rounding, "Apply one of S2-Pro's learned-rounding files");
@@ -121,9 +128,32 @@ void add_bench(CLI::App& program, Command& c) {
   app->add_option("--kernel", c.kernel, "Force a kernel")->check(accepted_by(parse_kernel));
 }
 
+std::string quoted_for_shell(const std::string& word) {
+  if (!word.empty() && !matches("*[!A-Za-z0-9_./:,=+-]*", word)) return word;
+  std::string text = "'";
+  for (const char c : word) text += c == '\'' ? R"('\'')" : std::string(1, c);
+  return text + "'";
+}
+
+/// As it was typed, with each path cut down to its name.
+std::string published(const std::vector<std::string>& arguments, const Command& c) {
+  std::set<std::string> paths{c.destination, c.report, c.text, c.scaling_report, c.learned_rounding};
+  for (const std::string& path_or_name : {c.source, c.policy}) {
+    if (is_present(path_or_name)) paths.insert(path_or_name);
+  }
+  paths.erase("");
+  std::string line = "nybble";
+  for (const std::string& word : arguments) {
+    const size_t start = word.starts_with("--") ? word.find('=') + 1 : 0;
+    const std::string value = word.substr(start);
+    line += " " + quoted_for_shell(paths.contains(value) ? word.substr(0, start) + public_name(value) : word);
+  }
+  return line;
+}
+
 }  // namespace
 
-std::variant<Command, int> parse(std::vector<std::string> arguments) {
+std::variant<Command, int> parse(const std::vector<std::string>& arguments) {
   CLI::App program("Makes, converts and runs NVFP4, MXFP4, MXFP8 and FP8 checkpoints.", "nybble");
   program.set_version_flag("--version", NYBBLE_VERSION);
   program.require_subcommand(1);
@@ -141,13 +171,13 @@ std::variant<Command, int> parse(std::vector<std::string> arguments) {
       ->prefix_command()
       ->set_help_flag();
 
-  std::ranges::reverse(arguments);  // CLI11 takes them from the back.
   try {
-    program.parse(arguments);
+    program.parse(std::vector(arguments.rbegin(), arguments.rend()));  // CLI11 takes them from the back.
   } catch (const CLI::ParseError& error) {
     return program.exit(error) == 0 ? 0 : 2;
   }
   command.name = program.get_subcommands()[0]->get_name();
+  command.provenance.command = published(arguments, command);
   return command;
 }
 

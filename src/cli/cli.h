@@ -14,11 +14,12 @@ struct Command {
   ReadOptions reading;
   bool overwrite = false, json = false;
   std::string format, dialect, device = "auto";
+  Provenance provenance;
 
   // quantize
   std::string policy, activations, method = "search", report, text, scaling_report, learned_rounding;
   std::vector<std::string> ignore;
-  int tokens = 0;  // Zero suits them to the model.
+  int tokens = 0, context = 0, seed = 0;  // Zero suits the first two to the model.
 
   bool requantize = false;                  // convert
   std::string original, original_revision;  // verify
@@ -27,6 +28,8 @@ struct Command {
   std::vector<std::string> layers, formats{"nvfp4", "mxfp4", "mxfp8", "fp8"};
   std::vector<int64_t> batches{1, 16};
   std::string kernel = "automatic";
+
+  bool calibrates() const { return method == "calibrated" || method == "distilled"; }
 };
 
 /// For arguments that do not go together, which is exit code 2.
@@ -37,7 +40,7 @@ class UsageError : public Error {
 
 /// `arguments` leaves out the program's name. After help or bad usage, which it prints, the result is the
 /// exit code.
-std::variant<Command, int> parse(std::vector<std::string> arguments);
+std::variant<Command, int> parse(const std::vector<std::string>& arguments);
 
 /// `quantize` in two steps, so that a caller can do its own part of the plan in between.
 class Quantization {
@@ -45,9 +48,10 @@ class Quantization {
   /// It refuses all that it can before any work is done.
   explicit Quantization(Command command);
 
+  const Checkpoint& source() const { return source_; }
   const Plan& plan() const { return plan_; }
   double budget() const { return policy_.budget(); }
-  bool runs_model() const { return command_.method == "calibrated" || budget() > 0; }
+  bool runs_model() const { return command_.calibrates() || budget() > 0; }
   bool needs_pytorch() const;
 
   /// Whether only the model's own class can tell which layers nybble would load packed.
@@ -74,6 +78,6 @@ void run(const Command& command);
 void prepare_process();
 
 /// The native program. Returns 0 on success, 1 for bad input and 2 for bad usage.
-int run_program(std::vector<std::string> arguments);
+int run_program(const std::vector<std::string>& arguments);
 
 }  // namespace nybble::cli

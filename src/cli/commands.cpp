@@ -19,20 +19,24 @@ namespace {
 }
 
 RewriteOptions options_for(const Command& command) {
+  Provenance provenance = command.provenance;
+  if (provenance.source.empty()) provenance.source = command.source;
   return {.dialect = command.dialect,
           .overwrite = command.overwrite,
           .search = command.method != "rtn",
           .reports = !command.report.empty(),
-          .progress = progress_on_stderr()};
+          .progress = progress_on_stderr(),
+          .provenance = provenance};
 }
 
 Policy policy_for(const Command& command) {
   Recipe defaults{command.format.empty() ? Format::nvfp4 : parse_format(command.format)};
   if (!command.activations.empty()) defaults.activations = parse_activations(command.activations);
   const Policy policy = command.policy.empty() ? Policy(defaults) : Policy::load(command.policy, defaults);
-  const bool runs_model = command.method == "calibrated" || policy.budget() > 0;
-  if (!runs_model && (!command.text.empty() || command.tokens > 0))
-    throw UsageError("--text and --tokens: only --method calibrated and a budget read a text");
+  const bool runs_model = command.calibrates() || policy.budget() > 0;
+  if (!runs_model && (!command.text.empty() || command.tokens > 0 || command.context > 0 || command.seed > 0))
+    throw UsageError(
+        "--text, --tokens, --context and --seed: only calibration, distillation and a budget read a text");
   if (runs_model && (!command.scaling_report.empty() || !command.learned_rounding.empty()))
     throw UsageError(
         "--scaling-report and --learned-rounding: they take the place of calibration and a budget");
@@ -113,7 +117,7 @@ void rewrite(const Command& command, void (*work)(const Command&, const std::str
   if (!command.report.empty()) throw UsageError("--report takes one model: name its folder in the pipeline");
   const auto rewrite_one = [&](const fs::path& from, const fs::path& to) {
     Command own = command;
-    own.source = from, own.destination = to;
+    own.source = from, own.destination = to, own.provenance.source = command.source;
     work(own, fs::path(command.destination) / from.filename());
   };
   const std::vector<std::string> left_out =
@@ -165,8 +169,12 @@ void Quantization::finish(const Prepared& prepared, const std::string& shown) co
         "note: the tests do not cover this type of model, and its class was not at hand to check that nybble "
         "can load the result");
   }
-  const RewriteSummary summary =
-      quantize_checkpoint(source_, command_.destination, plan_, prepared, options_for(command_));
+  RewriteOptions options = options_for(command_);
+  options.provenance.measurements = prepared.measurements;
+  options.release_pages = [&] {
+    for (const Checkpoint* file : prepared.files) file->release_pages();
+  };
+  const RewriteSummary summary = quantize_checkpoint(source_, command_.destination, plan_, prepared, options);
   std::vector<std::string_view> formats;
   for (const Format format : summary.formats) formats.push_back(name(format));
   print_summary(summary, formatted("{}", fmt::join(formats, " and ")),
@@ -193,10 +201,10 @@ void prepare_process() {
   }
 }
 
-int run_program(std::vector<std::string> arguments) {
+int run_program(const std::vector<std::string>& arguments) {
   prepare_process();
   try {
-    const std::variant<Command, int> parsed = parse(std::move(arguments));
+    const std::variant<Command, int> parsed = parse(arguments);
     const auto* command = std::get_if<Command>(&parsed);
     if (command == nullptr) return std::get<int>(parsed);
     if (!command->revision.empty() || !command->original_revision.empty())

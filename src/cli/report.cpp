@@ -21,10 +21,7 @@ void print_errors(const std::vector<LayerError>& layers) {
 }
 
 void print_engines(const std::vector<EngineVerdict>& verdicts) {
-  if (const std::string able = list_of_able(verdicts); !able.empty()) remark("loads in: {}", able);
-  for (const auto& [engine, why_not, option] : verdicts) {
-    if (!why_not.empty()) remark("not for {}: {}", engine, why_not);
-  }
+  for (const std::string& line : lines_on(verdicts)) remark("{}", line);
 }
 
 }  // namespace
@@ -42,12 +39,6 @@ std::string size_text(size_t bytes) {
   const auto value = static_cast<double>(bytes);
   if (value >= 1e9) return formatted("{:.2f} GB", value / 1e9);
   return value >= 1e5 ? formatted("{:.1f} MB", value / 1e6) : formatted("{:.1f} kB", value / 1e3);
-}
-
-std::string pattern_of(std::string_view name) {
-  std::vector<std::string> parts = parts_of(name);
-  std::ranges::replace_if(parts, [](const std::string& part) { return whole_number(part).has_value(); }, "*");
-  return formatted("{}", fmt::join(parts, "."));
 }
 
 Progress progress_on_stderr() {
@@ -70,26 +61,14 @@ void print_warnings(const std::vector<std::string>& warnings) {
 }
 
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination) {
-  for (const auto& [reason, modules] : summary.kept) {
-    std::map<std::string, std::vector<std::string>> alike;
-    for (const std::string& module : modules) {
-      alike[modules.size() > 4 ? pattern_of(module) : module].push_back(module);
-    }
-    std::vector<std::string> names;
-    names.reserve(alike.size());
-    for (const auto& [pattern, members] : alike) {
-      names.push_back(members.size() == 1 ? members[0] : formatted("{} of {}", members.size(), pattern));
-    }
-    remark("not quantised ({}): {}", reason, fmt::join(names, ", "));
-  }
+  for (const auto& [reason, modules] : summary.kept)
+    remark("not quantised ({}): {}", reason, fmt::join(counted_by_pattern(modules), ", "));
   if (!summary.files_left_out.empty()) {
     remark("not copied: {}", fmt::join(summary.files_left_out, ", "));
   }
   for (const std::string& note : summary.notes) remark("note: {}", note);
   if (summary.packed_weights > 0) {
-    remark("packed: {:.1f}% of {} parameters",
-           100.0 * static_cast<double>(summary.packed_weights) / static_cast<double>(summary.all_weights),
-           summary.all_weights);
+    remark("packed: {:.1f}% of {} parameters", summary.percent_packed(), summary.all_weights);
   }
   print_engines(summary.engines);
   if (!summary.requantised.empty()) {

@@ -24,9 +24,6 @@ void print_json(const Json& value);
 
 std::string size_text(size_t bytes);
 
-/// layers.12.mlp becomes layers.*.mlp.
-std::string pattern_of(std::string_view name);
-
 Progress progress_on_stderr();
 void print_warnings(const std::vector<std::string>& warnings);
 void print_summary(const RewriteSummary& summary, std::string_view format, std::string_view destination);

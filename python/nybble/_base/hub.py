@@ -37,7 +37,8 @@ def _download(name: str, subfolder: str | None, **options: Any) -> str:
         raise Error(f"{name}: no such path, and hub names need `pip install nybble[transformers]`") from None
     prefix = glob.escape(subfolder.rstrip("/")) + "/" if subfolder else ""
     wanted = [
-        prefix + pattern for pattern in ("*.safetensors", "*.json", "*.py", *_core.companion_patterns())
+        prefix + pattern
+        for pattern in ("*.safetensors", "*.json", "*.py", "README.md", *_core.companion_patterns())
     ]
     wanted += [prefix + "tokenizer*/" + pattern for pattern in _core.companion_patterns()]  # A pipeline's.
     try:

@@ -63,13 +63,22 @@ def parser() -> argparse.ArgumentParser:
     )
     evaluate.add_argument("--against-revision", metavar="REVISION", help="As --revision, for the original")
     evaluate.add_argument(
-        "--text", metavar="FILE", help="A UTF-8 file; by default the original samples a text"
+        "--text",
+        metavar="FILE",
+        help="A text, JSON Lines, JSON or Parquet file; by default the original samples a text",
     )
     evaluate.add_argument(
         "--tokens", type=_at_least(2), default=8192, metavar="N", help="How much of the text (%(default)s)"
     )
     evaluate.add_argument(
         "--context", type=_at_least(2), default=512, metavar="N", help="Tokens in a window (%(default)s)"
+    )
+    evaluate.add_argument(
+        "--seed",
+        type=_at_least(0),
+        default=1,
+        metavar="N",
+        help="For sampling, and for the order of records (%(default)s; calibration's is 0)",
     )
     evaluate.add_argument(
         "--activations",

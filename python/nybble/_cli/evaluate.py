@@ -19,7 +19,6 @@ from nybble._measure.blame import Blame, LayerBlame
 from nybble._measure.blame_report import check_can_plot, plot, print_layers
 from nybble._measure.divergence import Divergence, measure
 
-_SEED = 1
 _MAX_LAYER_ERROR = 0.5  # Rounding to any of our formats stays far below this.
 
 
@@ -63,6 +62,7 @@ def evaluate(
     picture: str | None,
     tokens: int,
     context: int,
+    seed: int,
     by_layer: bool,
     as_json: bool,
 ) -> None:
@@ -76,11 +76,12 @@ def evaluate(
     )
     if context > (longest := getattr(original.config, "max_position_embeddings", context)):
         raise Error(f"{against}: expected a --context of at most {longest}, found {context}")
-    tokenizer = tokenizer_of(original)
-    if text:
-        windows = texts.from_file(text, tokenizer, tokens, context)
-    else:
-        windows = texts.sampled(original, tokenizer, tokens, context, _SEED)
+    amount = texts.Amount(tokens, context, seed)
+    windows = (
+        texts.from_file(text, original, amount)
+        if text
+        else texts.sampled(original, tokenizer_of(original), amount)
+    )
 
     blame = Blame(model, original, len(windows)) if by_layer else None
     totals = measure(model, original, counted(windows, "measuring"), blame)

@@ -86,5 +86,5 @@ def _run_on_files(words: Sequence[str]) -> int:
 
         quantize(command, job)
     else:
-        job.finish({}, [], {}, [], [])
+        job.finish({}, [], {}, [], [], [], [])
     return 0

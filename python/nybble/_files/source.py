@@ -39,12 +39,17 @@ class Source:
     """An open checkpoint whose layers can all run. `activations` is a mode, or "checkpoint"."""
 
     def __init__(
-        self, path: str, activations: str = "auto", dialect: str | None = None, nibbles: str | None = None
+        self,
+        path: str,
+        activations: str = "auto",
+        dialect: str | None = None,
+        nibbles: str | None = None,
+        opened: _core.Checkpoint | None = None,
     ) -> None:
         if activations != "checkpoint":
             _core.ActivationOptions(activations)  # It checks the name.
-        self.path, self._activations = path, activations
-        self.checkpoint = _core.Checkpoint(path, dialect or "", nibbles or "")
+        self.path, self.nibbles, self._activations = path, nibbles, activations
+        self.checkpoint = opened or _core.Checkpoint(path, dialect or "", nibbles or "")
         self.layers, self.plain = self.checkpoint.layers, self.checkpoint.plain
         self._shared: dict[str, Tensor] = {}
         for layer in self.layers:
@@ -54,7 +59,7 @@ class Source:
                     "does not run; `nybble convert --to bf16` gives plain weights that compute the same"
                 )
         self.checkpoint.check_sums()
-        for warning in self.checkpoint.warnings:
+        for warning in () if opened else self.checkpoint.warnings:  # Its opener has shown those.
             self.warn(warning)
         if unscaled := [
             layer.module

@@ -5,6 +5,7 @@ The library splits stacks, so here each expert has separate layers.
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import torch
 from torch import Tensor, nn
@@ -12,7 +13,8 @@ from torch import Tensor, nn
 from nybble import _core
 from nybble._base.errors import naming
 from nybble._core import Error, Layer, WeightShape
-from nybble._files.source import Source
+from nybble._files.on_disk import OnDisk
+from nybble._files.source import Expanded, Source
 from nybble._layers.dense_experts import DenseExperts, holds_experts
 from nybble._layers.experts import ROLES, Experts
 from nybble._layers.input_mode import by_role
@@ -84,14 +86,27 @@ class StoredExperts:
         return new
 
     @torch.no_grad()
-    def expand_into(self, module: nn.Module) -> None:
-        """Fills the model's own module with the values."""
-        dense = DenseExperts(module)
-        for role, of_role in enumerate(self._layers):
-            for expert, layer in enumerate(of_role):
-                dense.weights[role][expert] = layer.dense()
-            if dense.biases is not None and (bias := self._bias_of(of_role)) is not None:
-                dense.biases[role].copy_(bias)
+    def lend_to(self, module: nn.Module, device: torch.device) -> None:
+        """Gives the model's own module its biases, and stacks that are expanded when they are read."""
+        outlines, dense = dict(module.named_parameters()), DenseExperts(module)
+
+        def read(leaf: str) -> Tensor:
+            stacks = outlines | {leaf: torch.empty_like(outlines[leaf], device=device)}
+            for stack, of_role in zip(dense.views(stacks.__getitem__), self._layers, strict=True):
+                for expert, layer in enumerate(() if stack.is_meta else of_role):
+                    stack[expert] = self._source.read(Expanded(layer, stack.dtype))
+            return stacks[leaf]
+
+        for leaf, outline in outlines.items():
+            is_bias = leaf.endswith("bias")
+            values = (
+                torch.empty_like(outline, device=device)
+                if is_bias
+                else OnDisk.like(outline, device, partial(read, leaf))
+            )
+            setattr(module, leaf, nn.Parameter(values, requires_grad=False))
+        for bias, of_role in zip(DenseExperts(module).biases or (), self._layers, strict=False):
+            bias.copy_(self._bias_of(of_role))  # type: ignore[arg-type]
 
     def _shapes(self, inner: int) -> list[WeightShape]:
         (*first, down), hidden = self._formats, self._like.hidden_size
@@ -155,14 +170,15 @@ def _outline(old: nn.Module) -> Experts:
 
 
 def sort_layers(
-    source: Source, module_for: Callable[[str], nn.Module | None]
+    source: Source, module_for: Callable[[str], nn.Module | None], given: list[Layer] | None = None
 ) -> tuple[list[Layer], dict[nn.Module, StoredExperts]]:
     """The other layers, and the experts by the module that they replace.
 
-    `module_for` takes a name in the file. Experts that the model keeps as separate layers become those.
+    They are the source's, unless others are given. `module_for` takes a name in the file.
+    Experts that the model keeps as separate layers become those.
     """
     by_owner: dict[str | None, list[Layer]] = {}
-    for layer in source.layers:
+    for layer in source.layers if given is None else given:
         by_owner.setdefault(layer.owner, []).append(layer)
     others, experts = [], {}
     for owner, layers in by_owner.items():

@@ -5,7 +5,7 @@ import os
 import signal
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
@@ -59,17 +59,31 @@ def _has_bom(path: Path) -> bool:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
-def tokenizer_of(model: Any) -> Any:
+def _beside(model: Any, kind: Any, what: str, is_usable: Callable[[Any], bool]) -> Any:
     """From where the model was loaded."""
-    place, tokenizer, reason = model.name_or_path, None, ""
+    place, found, reason = model.name_or_path, None, ""
     try:
         if os.path.isdir(place):
             with staged(place) as folder:
-                tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
+                found = kind.from_pretrained(folder)
         elif place:
-            tokenizer = transformers.AutoTokenizer.from_pretrained(place)
-    except (OSError, ValueError) as error:
+            found = kind.from_pretrained(place)
+    except (OSError, ValueError, ImportError) as error:
         reason = ": " + " ".join(str(error).split())
-    if tokenizer is None or len(tokenizer) <= len(tokenizer.all_special_ids):
-        raise Error(f"{place or 'the model'}: expected a tokenizer for the text, found none{reason}")
-    return tokenizer
+    if found is None or not is_usable(found):
+        raise Error(f"{place or 'the model'}: expected {what}, found none{reason}")
+    return found
+
+
+def tokenizer_of(model: Any) -> Any:
+    def has_words(tokenizer: Any) -> bool:
+        return len(tokenizer) > len(tokenizer.all_special_ids)
+
+    return _beside(model, transformers.AutoTokenizer, "a tokenizer for the text", has_words)
+
+
+def processor_of(model: Any) -> Any:
+    def takes_images(processor: Any) -> bool:
+        return hasattr(processor, "image_processor")
+
+    return _beside(model, transformers.AutoProcessor, "a processor for the images", takes_images)

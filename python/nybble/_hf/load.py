@@ -95,7 +95,7 @@ def _load(loading: Loading, view: Path, kwargs: dict[str, Any]) -> tuple[Any, di
     architecture = (config.architectures or ["AutoModel"])[0]
     if not hasattr(transformers, architecture):
         raise Error(f"{source.path}: expected an architecture that Transformers knows, found {architecture}")
-    if source.layers or source.checkpoint.overlaid:
+    if loading.is_needed:
         kwargs["quantization_config"] = config_for(loading)
     model, info = getattr(transformers, architecture).from_pretrained(
         str(view), config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs

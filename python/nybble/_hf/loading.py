@@ -16,7 +16,7 @@ from nybble._files.unused import Unused, is_ignored
 from nybble._hf.mixtures import adapt_mixtures
 from nybble._hf.names import Names, follow
 from nybble._hf.placement import Placement
-from nybble._layers.dense_linear import matrix_of
+from nybble._layers.linear import Linear
 
 
 class _Substitute(ConversionOps):
@@ -32,22 +32,26 @@ class _Substitute(ConversionOps):
 
 
 class Loading:
-    """With `expands`, the model gets plain weights of the stored values."""
+    """The model gets packed layers."""
 
-    def __init__(self, source: Source, placement: Placement, expands: bool = False) -> None:
-        self.source, self.placement, self._expands = source, placement, expands
+    def __init__(self, source: Source, placement: Placement) -> None:
+        self.source, self.placement = source, placement
         self.substitutions: list[WeightConverter] = []
         self._layers: dict[str, Layer] = {}
         self._experts: dict[str, StoredExperts] = {}
-        self._replaced: dict[str, nn.Module] = {}
+        self._ignored: list[Layer] = []
         self._unused = Unused()
+
+    @property
+    def is_needed(self) -> bool:
+        """Or else Transformers can load the checkpoint by itself."""
+        return bool(self.source.layers or self.source.checkpoint.overlaid)
 
     def swap_in(self, model: Any) -> None:
         source, names, modules = self.source, Names(model), dict(model.named_modules())
-        layers, experts = sort_layers(source, lambda owner: modules.get(names.of_experts(owner) or ""))
+        ours = self._layers_for(names, modules)
+        layers, experts = sort_layers(source, lambda owner: modules.get(names.of_experts(owner) or ""), ours)
         self._experts = {name: experts[module] for name, module in modules.items() if module in experts}
-        taken = {name for stored in experts.values() for name in stored.plain_names}
-        self._unused.add_plain(source, lambda key: key in taken or names.is_used(key))
         self._follow_overlays(names)
         expanded = []
         for name, layer in self._routed(model, names, layers).items():
@@ -56,24 +60,35 @@ class Loading:
                 expanded.append(layer.module)
             else:
                 self._layers[name] = layer
-                model.set_submodule(name, self.placement.of_linear(source.replacement(layer, modules[name])))
+                model.set_submodule(name, self.placement.of_linear(self._stand_in(layer, modules[name])))
         for name, stored in self._experts.items():
             model.set_submodule(name, self.placement.of_experts(stored.packed_bytes))
-        if self._expands:
-            self._replaced = {name: modules[name] for name in (*self._layers, *self._experts)}
-        else:
-            source.warn_of_expanding(expanded)
+        self._note(names, expanded)
 
-        ours = [*(layer.module for layer in source.layers), *self._layers, *self._experts]
-        ours += [names.before_converting(f"{module}.").removesuffix(".") for module in expanded]
+        known = [*(layer.module for layer in ours), *self._layers, *self._experts]
+        known += [names.before_converting(f"{module}.").removesuffix(".") for module in expanded]
         _ignore(
-            model, "_keys_to_ignore_on_load_unexpected", (_in_any_block(name) + "([._]|$)" for name in ours)
+            model, "_keys_to_ignore_on_load_unexpected", (_in_any_block(name) + "([._]|$)" for name in known)
         )
         renamed = [name for name, layer in self._layers.items() if _renamed_bias(layer) is not None]
         _ignore(
             model, "_keys_to_ignore_on_load_missing", (re.escape(f"{name}.bias") + "$" for name in renamed)
         )
         self._shapes = {name: parameter.shape for name, parameter in model.named_parameters()}
+
+    def _layers_for(self, names: Names, modules: dict[str, nn.Module]) -> list[Layer]:
+        return self.source.layers
+
+    def _stand_in(self, layer: Layer, old: nn.Module) -> Linear:
+        return self.source.replacement(layer, old)
+
+    def _note(self, names: Names, expanded: list[str]) -> None:
+        """Warns of what is expanded, and keeps what the class does not use."""
+        self.source.warn_of_expanding(expanded)
+        taken = {name for stored in self._experts.values() for name in stored.plain_names}
+        self._unused.add_plain(self.source, lambda key: key in taken or names.is_used(key))
+        for layer in self._ignored:
+            self._unused.add_layer(self.source, layer)
 
     def _routed(self, model: Any, names: Names, layers: list[Layer]) -> dict[str, Layer]:
         routes = []
@@ -87,7 +102,7 @@ class Loading:
                     "weight; `nybble convert --to bf16` gives plain weights"
                 )
             elif is_ignored(model, key) or is_ignored(model, names.before_converting(key)):
-                self._unused.add_layer(self.source, layer)
+                self._ignored.append(layer)
             else:
                 raise Error(
                     f"{layer.module}: expected a Linear of this name in {type(model).__name__}, found none"
@@ -129,10 +144,10 @@ class Loading:
         for name, layer in self._layers.items():
             if (bias := _renamed_bias(layer)) is not None:
                 model.get_submodule(name).bias.data.copy_(self.source.read(bias))
-        self._fill_plain(model) if self._expands else self._fill_packed(model)
+        self._fill_layers(model)
         self._unused.give_to(model)
 
-    def _fill_packed(self, model: Any) -> None:
+    def _fill_layers(self, model: Any) -> None:
         source, placement = self.source, self.placement
         source.fill(
             [
@@ -148,18 +163,6 @@ class Loading:
                 "packed weights are not left on the disk, so these are on the CPU: "
                 f"{_core.some_of(placement.on_disk)}"
             )
-
-    @torch.no_grad()
-    def _fill_plain(self, model: Any) -> None:
-        for name, module in self._replaced.items():
-            module.to_empty(device="cpu").eval()
-            if name in self._experts:
-                self._experts[name].expand_into(module)
-            else:
-                matrix_of(module).copy_(self._layers[name].dense()[: len(matrix_of(module))])
-                module.bias = model.get_submodule(name).bias
-            model.set_submodule(name, module)
-            self.source.checkpoint.release_pages()
 
 
 def _renamed_bias(layer: Layer) -> _core.StoredTensor | None:

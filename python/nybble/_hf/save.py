@@ -60,9 +60,18 @@ def save_packed(
             dialect or origin.dialect,
             or_others=dialect is None,
             old_conflicts=origin.conflicts if dialect in (None, origin.dialect) else (),
+            **_base_model(model),
         )
     for note in notes:
         warnings.warn(_core.printable(f"{target}: {note}"), stacklevel=3)
+
+
+def _base_model(model: Any) -> dict[str, str]:
+    """Transformers notes a commit only for a model that came from the hub."""
+    place = str(getattr(model.config, "_name_or_path", ""))
+    if os.path.isdir(place):
+        return {"source": place}
+    return {"hub_name": place} if getattr(model.config, "_commit_hash", None) else {}
 
 
 def _save_plain(

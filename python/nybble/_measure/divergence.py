@@ -11,6 +11,7 @@ from torch import Tensor
 
 from nybble._core import Error
 from nybble._measure.blame import Blame
+from nybble._measure.texts import Window, tokens_of
 
 
 @dataclass(frozen=True)
@@ -23,29 +24,40 @@ class Divergence:
     original_perplexity: float
 
 
-def _log_probabilities(model: Any, window: Tensor, what: str) -> Tensor:
-    embed = model.get_input_embeddings()
-    if (highest := int(window.max())) >= embed.num_embeddings:
+def _log_probabilities(model: Any, window: Window, what: str) -> Tensor:
+    embed, given = (
+        model.get_input_embeddings(),
+        window if isinstance(window, dict) else {"input_ids": window[None]},
+    )
+    if (highest := int(tokens_of(window).max())) >= embed.num_embeddings:
         raise Error(f"expected tokens below {embed.num_embeddings} from the tokenizer, found {highest}")
     # The weights are frozen, so a gradient has to start here.
     with embed.register_forward_hook(
         lambda _, __, y: y.detach().requires_grad_(torch.is_grad_enabled()).clone()
     ):
-        logits: Tensor = model(window[None], use_cache=False).logits[0, :-1].float()
+        logits: Tensor = (
+            model(**{name: value.to(model.device) for name, value in given.items()}, use_cache=False)
+            .logits[0, :-1]
+            .float()
+        )
     if not logits.isfinite().all():
         raise Error(f"expected finite logits from {what}, found NaN or Inf")
     return logits.log_softmax(-1)
 
 
-def measure(model: Any, original: Any, windows: Iterable[Tensor], blame: Blame | None = None) -> Divergence:
+def measure(model: Any, original: Any, windows: Iterable[Window], blame: Blame | None = None) -> Divergence:
     rows = []
-    for window in (window.to(model.device) for window in windows):
+    for window in windows:
+        targets = tokens_of(window)[1:].to(model.device)
+        is_text = targets != (
+            getattr(model.config, "image_token_id", None) or -1
+        )  # Patches are not predicted.
         with torch.set_grad_enabled(blame is not None), blame.watching() if blame else nullcontext():
-            expected = _log_probabilities(original, window, "the original")
+            expected = _log_probabilities(original, window, "the original")[is_text]
             if blame:
                 blame.add(expected)
         with torch.no_grad():
-            found = _log_probabilities(model, window, "the model")
+            found = _log_probabilities(model, window, "the model")[is_text]
             if found.shape != expected.shape:
                 raise Error(
                     f"expected the original's vocabulary of {expected.shape[1]}, found {found.shape[1]}"
@@ -53,7 +65,7 @@ def measure(model: Any, original: Any, windows: Iterable[Tensor], blame: Blame |
             by_token = (
                 (expected.exp() * (expected - found)).sum(-1),
                 expected.argmax(-1) == found.argmax(-1),
-                *(-side.gather(1, window[1:, None]) for side in (found, expected)),
+                *(-side.gather(1, targets[is_text, None]) for side in (found, expected)),
             )
             rows.append([len(found), *(values.double().sum().item() for values in by_token)])
 

@@ -3,6 +3,9 @@
 Blocks go one at a time, with two copies of the hidden states: the original's, and those of the model as far
 as it has been rounded. So a layer also makes up for the errors before it. Layers outside a chain of blocks
 are measured in passes through the whole, unchanged model.
+
+The states always move on by what a block's packed layers hold. So they are the same, bit for bit, whether
+that block has just been rounded or comes from the journal of an earlier run.
 """
 
 from collections import Counter
@@ -14,26 +17,37 @@ from torch import Tensor, nn
 
 from nybble import _core
 from nybble._base.errors import naming
+from nybble._base.memory import free_bytes
+from nybble._base.precision import tf32
 from nybble._base.terminal import counted
 from nybble._core import Recipe
+from nybble._files.on_disk import in_memory
 from nybble._layers.dense_experts import DenseExperts, routed_call
+from nybble._layers.experts import Experts
+from nybble._layers.linear import Linear
+from nybble._ops.weight import dense
 from nybble._quantize.feedback import Feedback
+from nybble._quantize.journal import Journal
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.moments import Moments
 from nybble._quantize.packing import ExpertsPacker, Outcome, Routed, packed_linear
 from nybble._quantize.rounding import round_together
-from nybble._quantize.selection import names_of_layers, weights_of
+from nybble._quantize.selection import check_values, names_of_layers, weights_of
+from nybble._quantize.sensitivity import Sensitivity
 from nybble._quantize.smoothing import best_scales, find_fold
 from nybble._quantize.stages import Block, Call, Chain, Enough, Tensors, as_chain, watching
 
 _MOMENTS_BYTES = 2 << 30  # Gathered in one pass.
-_STATES_BYTES = 2 << 30  # Larger hidden states wait in host memory.
+_STATES_SHARE = 1 / 4  # Of a GPU's free memory. Larger hidden states wait in host memory.
 
 Group = tuple[str, ...]  # Layers that take the same input.
 
 
 class Calibration:
-    """`foldable` names the parameters that may take in channel scales; by default, any that is not shared."""
+    """`foldable` names the parameters that may take in channel scales; by default, any that is not shared.
+
+    Without `holds_layers`, the layers of blocks are left to the journal, and are not in the outcome.
+    """
 
     def __init__(
         self,
@@ -41,6 +55,9 @@ class Calibration:
         recipes: Mapping[str, Recipe],
         device: str | None,
         foldable: Collection[str] | None = None,
+        journal: Journal | None = None,
+        holds_layers: bool = True,
+        sensitivities: Mapping[str, Sensitivity] | None = None,
     ) -> None:
         self._model, self._recipes, self._device = model, recipes, device
         self._layers = {name: model.get_submodule(name) for name in recipes}
@@ -50,12 +67,16 @@ class Calibration:
             for name, p in model.named_parameters()
             if uses[p] == 1 and (foldable is None or name in foldable)
         }
-        self._outcome, self._maxima = Outcome(), SharedMaxima(recipes)
+        self._journal, self._holds_layers, self._maxima = journal, holds_layers, SharedMaxima(recipes)
+        self._outcome, self._done = Outcome(), set[str]()
+        self._states_fit, self._sensitivities = False, dict(sensitivities or {})
 
     @torch.no_grad()
     def run(self, samples: list[Call]) -> Outcome:
         shared = {names[0] for names in names_of_layers(self._model).values() if len(names) > 1}
         device = None if self._device is None else torch.device(self._device)
+        if self._journal:
+            self._journal.begin(self._recipes, samples)
         for name, module in self._model.named_modules():
             if not isinstance(module, nn.ModuleList | nn.Sequential):
                 continue
@@ -71,32 +92,67 @@ class Calibration:
 
         rest: list[Group] = [(name,) for name in self._waiting()]
         for wave in counted(list(self._waves(rest)), "calibrating, in passes through the whole model"):
-            self._round_wave(wave, run_all, {}, {})
+            with in_memory(nn.ModuleList(self._layers[name] for (name,) in wave)):
+                for (name,) in wave:
+                    check_values(name, self._layers[name])
+                self._round_wave(wave, run_all, {}, {}, self._outcome)
         return self._outcome
 
     def _waiting(self) -> list[str]:
-        return [name for name in self._recipes if name not in self._outcome.layers]
+        return [name for name in self._recipes if name not in self._done]
 
     def _run_chain(self, chain: Chain, names: set[str]) -> None:
-        fits = sum(x.numel() for x in chain.inputs) * 8 < _STATES_BYTES
+        device, size = chain.blocks[0].device, 8 * sum(x.numel() for x in chain.inputs)
+        self._states_fit = device.type != "cuda" or size < _STATES_SHARE * free_bytes(device)
         originals, states = list(chain.inputs), list(chain.inputs)
         last = max(i for i, block in enumerate(chain.blocks) if not names.isdisjoint(block.modules))
         for block in counted(chain.blocks[: last + 1], "calibrating blocks"):
-            tensors = block.tensors()
-            rounded = self._round_block(
-                block, tensors, [n for n in block.modules if n in names], originals, states
-            )
-            for stream, given in (originals, tensors), (states, rounded):
-                for batch, x in enumerate(stream):
-                    y = block.run(given, batch, x)
-                    stream[batch] = y if fits else y.cpu()
+            own = [name for name in block.modules if name in names]
+            with in_memory(block.module), tf32(True):
+                outcome = self._outcome_of(block, own, originals, states) if own else Outcome()
+                if block is not chain.blocks[last]:
+                    tensors = block.tensors()
+                    self._advance(block, tensors, originals)
+                    self._advance(block, tensors | self._values_in(outcome, block.device), states)
+                    del tensors
+            self._done.update(own)
+            self._outcome.layers |= outcome.layers if self._holds_layers else {}
+            self._outcome.changed |= outcome.changed
+            self._outcome.uncalibrated += outcome.uncalibrated
+
+    def _advance(self, block: Block, tensors: Tensors, stream: list[Tensor]) -> None:
+        for batch, x in enumerate(stream):
+            stream[batch] = self._parked(block.run(tensors, batch, x))
+
+    def _parked(self, x: Tensor) -> Tensor:
+        return x if self._states_fit else x.cpu()
+
+    def _values_in(self, outcome: Outcome, device: torch.device) -> Tensors:
+        """The model's tensors that it replaces, in float32."""
+        values = {name: value.to(device, torch.float32) for name, value in outcome.changed.items()}
+        for name, (packed, _) in outcome.layers.items():
+            values |= _values_of(name, packed, self._layers[name], device)
+        return values
+
+    def _outcome_of(
+        self, block: Block, names: list[str], originals: list[Tensor], states: list[Tensor]
+    ) -> Outcome:
+        if self._journal and (recalled := self._journal.recall(block.name, self._model)):
+            return recalled
+        outcome = self._round_block(block, names, originals, states)
+        if self._journal:
+            self._journal.keep(block.name, outcome)
+        return outcome
 
     def _round_block(
-        self, block: Block, tensors: Tensors, names: list[str], originals: list[Tensor], states: list[Tensor]
-    ) -> Tensors:
-        """Adds channel scales to `tensors`, and returns a copy that has the rounded weights."""
+        self, block: Block, names: list[str], originals: list[Tensor], states: list[Tensor]
+    ) -> Outcome:
+        """`tensors` gain channel scales, and `rounded` is a copy that gains the rounded weights."""
+        for name in names:
+            check_values(name, self._layers[name])
+        tensors, outcome = block.tensors(), Outcome()
         order, groups, aligned = self._trace(block, tensors, names, states[0])
-        self._smooth(block, tensors, order, aligned, states)
+        outcome.changed = self._smooth(block, tensors, order, aligned, states)
         rounded = dict(tensors)
         for group in aligned:
             moments = Moments()
@@ -111,16 +167,17 @@ class Calibration:
                         moments.add(x, shortfall=y0 - y)
                     else:
                         moments.add(x, x0)
-            self._round_linears(group, moments, tensors, rounded)
+            self._round_linears(group, moments, tensors, rounded, outcome)
 
         def run_all() -> None:
             for batch, x in enumerate(states):
                 block.run(rounded, batch, x)
 
         for wave in self._waves([group for group in groups if group not in aligned]):
-            self._round_wave(wave, run_all, tensors, rounded)
-        return rounded
+            self._round_wave(wave, run_all, tensors, rounded, outcome)
+        return outcome
 
+    @tf32(False)
     def _adds_to_output(self, block: Block, tensors: Tensors, name: str, x: Tensor) -> bool:
         """Whether a layer's result reaches the block's output as it is, as through a residual stream.
 
@@ -161,7 +218,10 @@ class Calibration:
 
     def _smooth(
         self, block: Block, tensors: Tensors, order: list[str], groups: list[Group], states: list[Tensor]
-    ) -> None:
+    ) -> Tensors:
+        """Returns the norms and biases that have changed, as the model would hold them."""
+
+        @tf32(False)
         def results_of(group: Group, given: Tensors) -> list[Tensor]:
             results: list[Tensor] = []
             with self._layers[group[0]].register_forward_hook(lambda _, __, y: results.append(y.clone())):
@@ -182,8 +242,9 @@ class Calibration:
                 earlier = list(filter(may_change, order[: order.index(group[0])]))
                 if fold := find_fold(group, earlier, tensors, block.modules, partial(results_of, group)):
                     folds[group[0]] = fold, Moments()
+        vectors: Tensors = {}
         if not folds:
-            return
+            return vectors
 
         def see(name: str, call: Call) -> None:
             with naming(name):
@@ -202,10 +263,15 @@ class Calibration:
                 self._model.get_parameter(f"{fold.producer}.weight").dtype,
             )
             scales = best_scales(fold, tensors, Feedback(moments.hessian(), format).costs(), format)
+            if fold.producer in self._sensitivities:
+                self._sensitivities[fold.producer] = self._sensitivities[fold.producer].with_rows_divided(
+                    scales
+                )
             tensors |= (changed := fold.applied(tensors, scales, dtype))
             for key, value in changed.items():
                 if value.dim() == 1:
-                    self._outcome.changed[key] = value.to(self._model.get_parameter(key))
+                    vectors[key] = value.to(self._model.get_parameter(key))
+        return vectors
 
     def _waves(self, groups: list[Group]) -> Iterator[list[Group]]:
         wave: list[Group] = []
@@ -221,7 +287,12 @@ class Calibration:
             yield wave
 
     def _round_wave(
-        self, wave: list[Group], run_all: Callable[[], None], tensors: Tensors, rounded: Tensors
+        self,
+        wave: list[Group],
+        run_all: Callable[[], None],
+        tensors: Tensors,
+        rounded: Tensors,
+        outcome: Outcome,
     ) -> None:
         """For layers whose tokens may differ from the original's. `tensors` is empty outside blocks."""
         moments = {group[0]: Moments() for group in wave}
@@ -232,7 +303,7 @@ class Calibration:
             if routing:
                 parts = [part.reshape(-1, part.shape[-1]) for part in (x, *routing)]
                 chosen = (parts[1] >= 0).any(1)
-                routed.append([part[chosen].cpu() for part in parts])
+                routed.append([self._parked(part[chosen]) for part in parts])
             else:
                 with naming(name):
                     moments[name].add(x.to(self._device or self._layers[name].get_parameter("weight").device))
@@ -241,15 +312,17 @@ class Calibration:
             run_all()
         for group in wave:
             if isinstance(self._layers[group[0]], nn.Linear):
-                self._round_linears(group, moments.pop(group[0]), tensors, rounded)
+                self._round_linears(group, moments.pop(group[0]), tensors, rounded, outcome)
             else:
-                self._round_experts(group[0], routed, tensors, rounded)
+                self._round_experts(group[0], routed, tensors, rounded, outcome)
 
-    def _round_linears(self, group: Group, moments: Moments, tensors: Tensors, rounded: Tensors) -> None:
+    def _round_linears(
+        self, group: Group, moments: Moments, tensors: Tensors, rounded: Tensors, outcome: Outcome
+    ) -> None:
         def current(key: str) -> Tensor:
             return tensors.get(key, self._model.get_parameter(key))
 
-        self._outcome.uncalibrated += () if moments else group
+        outcome.uncalibrated += () if moments else group
         for names in rounded_together({name: self._recipes[name] for name in group}):
             own, recipe = (
                 [self._model.get_parameter(f"{name}.weight") for name in names],
@@ -257,16 +330,17 @@ class Calibration:
             )
             sources = [current(f"{name}.weight").to(self._device) for name in names]
             with naming(names[0]):
-                results = round_together(sources, recipe, True, moments, self._maxima.of(names, current))
+                guides = [self._sensitivities.pop(name, None) for name in names]
+                results = round_together(
+                    sources, recipe, True, moments, self._maxima.of(names, current), guides
+                )
                 for name, like, source, result in zip(names, own, sources, results, strict=True):
-                    self._outcome.layers[name] = packed_linear(
-                        name, like, source, result, recipe, moments.largest
-                    )
+                    outcome.layers[name] = packed_linear(name, like, source, result, recipe, moments.largest)
                     if tensors:
                         rounded[f"{name}.weight"] = result.dense
 
     def _round_experts(
-        self, name: str, calls: list[list[Tensor]], tensors: Tensors, rounded: Tensors
+        self, name: str, calls: list[list[Tensor]], tensors: Tensors, rounded: Tensors, outcome: Outcome
     ) -> None:
         layer = self._layers[name]
         packer = ExpertsPacker(name, layer, self._recipes[name], True, self._device)
@@ -274,11 +348,22 @@ class Calibration:
         routed = (
             Routed(*map(torch.cat, zip(*calls, strict=True))) if calls else Routed(nothing, nothing, nothing)
         )
-        into: list[Tensor] = []
+        outcome.layers[name] = packer.pack(routed)
+        outcome.uncalibrated += packer.uncalibrated
         if tensors:
-            rounded |= {
-                f"{name}.{leaf}": torch.empty_like(tensors[f"{name}.{leaf}"]) for leaf in weights_of(layer)
-            }
-            into = DenseExperts(layer).views(lambda leaf: rounded[f"{name}.{leaf}"])
-        self._outcome.layers[name] = packer.pack(routed, into)
-        self._outcome.uncalibrated += packer.uncalibrated
+            rounded |= _values_of(
+                name, outcome.layers[name].module, layer, tensors[f"{name}.down_proj"].device
+            )
+
+
+def _values_of(name: str, packed: Linear | Experts, old: nn.Module, device: torch.device) -> Tensors:
+    """The weights that make `old` compute as the packed module does."""
+    if isinstance(packed, Linear):
+        return {f"{name}.weight": packed.dequantize().to(device)}
+    stacks = {
+        leaf: torch.empty(w.shape, dtype=torch.float32, device=device) for leaf, w in weights_of(old).items()
+    }
+    for view, stack in zip(DenseExperts(old).views(stacks.__getitem__), packed.stacks, strict=True):
+        for expert in range(packed.num_experts):
+            view[expert] = dense(stack.get(expert))
+    return {f"{name}.{leaf}": stack for leaf, stack in stacks.items()}

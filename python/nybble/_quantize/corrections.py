@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from nybble._ops.extras import Extras
+from nybble._quantize.feedback import cholesky
 
 
 def sparse(error: Tensor, hessian: Tensor | None, channels: int) -> tuple[Extras, Tensor]:
@@ -37,7 +38,7 @@ def sparse(error: Tensor, hessian: Tensor | None, channels: int) -> tuple[Extras
 
 def low_rank(error: Tensor, hessian: Tensor | None, rank: int) -> tuple[Extras, Tensor]:
     """The outputs that suffer most, by subspace iteration."""
-    weighted = error.double() if hessian is None else error.double() @ torch.linalg.cholesky(hessian)
+    weighted = error.double() if hessian is None else error.double() @ cholesky(hessian)
     width, generator = min(2 * rank + 8, *error.shape), torch.Generator().manual_seed(0)
     span = torch.randn(len(error), width, generator=generator, device="cpu").to(weighted)
     for _ in range(8):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._base.errors import naming
 from nybble._base.modules import is_transformers_model
 from nybble._base.slabs import slabs
 from nybble._core import Error, PackedWeight, Recipe
@@ -15,15 +14,15 @@ from nybble._hf.mixtures import adapt_mixtures
 from nybble._layers.dense_experts import holds_experts
 from nybble._layers.dense_linear import conv1d_as_linear, is_linear
 from nybble._layers.linear import Linear
-from nybble._quantize import s2_pro, samples
-from nybble._quantize.budget import PASSES, spend
-from nybble._quantize.calibration import Calibration
+from nybble._quantize.measuring import CALIBRATING, measure
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.packing import ExpertsPacker, Outcome, Packed, packed_without_data
 from nybble._quantize.report import LayerReport, Report
-from nybble._quantize.selection import Policy, Selection, names_of_layers, select, weights_of
+from nybble._quantize.s2_pro.files import File, apply_files
+from nybble._quantize.samples import Data, Samples
+from nybble._quantize.selection import Policy, Selection, check_values, names_of_layers, select
 
-_METHODS = ("rtn", "search", "calibrated")
+_METHODS = ("rtn", "search", "calibrated", "distilled")
 
 
 @torch.no_grad()
@@ -35,16 +34,22 @@ def quantize_(
     method: str = "search",
     policy: Policy = None,
     activations: str | None = None,
-    calibration: samples.Samples = None,
+    calibration: Samples = None,
+    tokens: int = 0,
+    context: int = 0,
+    seed: int = 0,
     device: torch.device | str | None = None,
-    scaling_report: s2_pro.File = None,
-    learned_rounding: s2_pro.File = None,
+    scaling_report: File = None,
+    learned_rounding: File = None,
 ) -> Report:
     """Replaces `model`'s `torch.nn.Linear` layers and stacked experts with packed ones, one at a time.
 
     `ignore` holds shell patterns of module names. `policy` is a preset, a file or a list of rules; `format`
-    and `activations` serve the rules that give none. `calibration` is a text, a file or a list of the model's
-    inputs, and by default a text that it samples. The work is done on `device`, or where each weight is. If
+    and `activations` serve the rules that give none. `calibration` is a text, a file, or a list of
+    conversations or of the model's inputs, and by default a text that it samples. `tokens` of it are used, in
+    windows of `context`; zero suits either to the model. `seed` is for sampling and shuffling.
+
+    The work is done on `device`, or where each weight is. If
     a weight cannot be quantised, nothing is changed.
     """
     if is_linear(model):
@@ -53,10 +58,15 @@ def quantize_(
         raise Error("expected a module that contains experts, found them alone: use Experts.from_float")
     if method not in _METHODS:
         raise Error(f"expected a method out of {', '.join(_METHODS)}; found {method!r}")
+    if min(tokens, context, seed) < 0 or 1 in (tokens, context):
+        raise Error(
+            f"expected two tokens or more, and a seed from 0; found {tokens=}, {context=} and {seed=}"
+        )
+    data = Data(calibration, tokens, context, seed)
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     with conv1d_as_linear(model):
         selection = select(model, policy, Recipe(format, activations or None), patterns)
-        report = _quantize(model, selection, method, calibration, device, scaling_report, learned_rounding)
+        report = _quantize(model, selection, method, data, device, scaling_report, learned_rounding)
     adapt_mixtures(model)
     if report.layers and is_transformers_model(model):
         from nybble._hf.quantizer import mark_as_packed
@@ -69,10 +79,10 @@ def _quantize(
     model: nn.Module,
     selection: Selection,
     method: str,
-    calibration: samples.Samples,
+    data: Data,
     device: torch.device | str | None,
-    scaling_report: s2_pro.File,
-    learned_rounding: s2_pro.File,
+    scaling_report: File,
+    learned_rounding: File,
 ) -> Report:
     recipes, skipped, budget = selection
     if not recipes:
@@ -90,43 +100,19 @@ def _quantize(
             raise Error(f"{name}: expected numbers, found NaN")
 
     place, outcome = None if device is None else str(device), Outcome()
-    if method == "calibrated" or budget:
+    if method in CALIBRATING or budget:
         if scaling_report or learned_rounding:
             raise Error("expected S2-Pro's files in place of calibration and a budget, found both")
-        recipes, outcome = measure(model, recipes, method, budget, calibration, 0, place)
+        recipes, outcome = measure(model, recipes, method, budget, data, place)
         skipped |= {name: "the budget leaves room for it" for name in recipes if not recipes[name].format}
         recipes = {name: recipe for name, recipe in recipes.items() if recipe.format}
-    elif calibration is not None:
+    elif data.given is not None or any(data[1:]):
         raise Error(f'expected method="calibrated" or a budget to go with `calibration`, found {method!r}')
     elif scaling_report or learned_rounding:
-        outcome = s2_pro.apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
+        outcome = apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
 
     layers = _install(model, recipes, outcome, method != "rtn", place)
-    return Report(layers, skipped, outcome.notes, outcome.uncalibrated)
-
-
-def measure(
-    model: nn.Module,
-    recipes: dict[str, Recipe],
-    method: str,
-    budget: float,
-    given: samples.Samples,
-    tokens: int,
-    device: str | None,
-    foldable: set[str] | None = None,
-) -> tuple[dict[str, Recipe], Outcome]:
-    """All that runs the model: spends the budget, and calibrates. The model stays as it is."""
-    with samples.evaluating(model):
-        wanted = samples.enough_tokens(model, recipes) if method == "calibrated" else PASSES * 512
-        notes: list[str] = []
-        inputs, outcome = samples.inputs_for(model, given, tokens or wanted, recipes, notes), Outcome()
-        if budget:
-            recipes = spend(model, recipes, budget, samples.as_calls(model, inputs, batch_tokens=1))
-        if method == "calibrated":
-            chosen = {name: recipe for name, recipe in recipes.items() if recipe.format}
-            outcome = Calibration(model, chosen, device, foldable).run(samples.as_calls(model, inputs))
-        outcome.notes += notes
-        return recipes, outcome
+    return Report(layers, skipped, outcome.notes + outcome.measurements, outcome.uncalibrated)
 
 
 def _parameter(model: nn.Module, name: str) -> Tensor:
@@ -134,14 +120,6 @@ def _parameter(model: nn.Module, name: str) -> Tensor:
         return model.get_parameter(name)
     except AttributeError:
         raise Error(f"{name}: expected this parameter in the model, found none") from None
-
-
-def check_values(name: str, module: nn.Module) -> None:
-    for leaf, weight in weights_of(module).items():
-        with naming(f"{name}.{leaf}"):
-            if weight.is_meta:
-                raise Error("expected a weight with values, found one on the meta device")
-            _core.max_abs(weight)
 
 
 def _install(

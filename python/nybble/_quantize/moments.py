@@ -6,13 +6,19 @@ import torch
 from torch import Tensor
 
 from nybble._core import Error
+from nybble._quantize.feedback import cholesky
 
 _DAMPING, _DOUBT = 0.005, 0.1
+_RUN = 2048
 _TRUST = 0.75  # The share of earlier layers' errors that a layer makes up for.
 
 
 def _plus_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    return left.T @ right if total is None else total.addmm_(left.T, right)
+    """In runs of tokens: tensor cores truncate their sums, and a long one can leave H indefinite."""
+    total = left.new_zeros(left.shape[1], right.shape[1]) if total is None else total
+    for ours, theirs in zip(left.split(_RUN), right.split(_RUN), strict=True):
+        total.addmm_(ours.T, theirs)
+    return total
 
 
 class Moments:
@@ -56,7 +62,7 @@ class Moments:
         pull = self._pull if self._drift is None else weight @ self._drift
         if pull is None:
             return weight
-        change = torch.cholesky_solve(pull.double().T, torch.linalg.cholesky(self._damped()))
+        change = torch.cholesky_solve(pull.double().T, cholesky(self._damped()))
         return weight.add(change.T.float(), alpha=_TRUST)
 
     def _damped(self) -> Tensor:

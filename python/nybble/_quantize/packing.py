@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import torch
 from torch import Tensor, nn
 
 from nybble import _core
 from nybble._base.errors import naming
+from nybble._base.streams import side_by_side
 from nybble._core import Fidelity, Recipe, StoredActivations
 from nybble._layers.dense_experts import DenseExperts
 from nybble._layers.experts import Experts
@@ -19,6 +21,8 @@ from nybble._quantize.merged import SharedMaxima
 from nybble._quantize.moments import Moments
 from nybble._quantize.report import LayerReport
 from nybble._quantize.rounding import Rounded, round_together
+
+_TOKENS_A_CHANNEL, _BORROWED_SHARE = 2, 0.5
 
 
 class Packed(NamedTuple):
@@ -34,6 +38,7 @@ class Outcome:
     changed: dict[str, Tensor] = field(default_factory=dict)  # Norms and biases that took in channel scales.
     uncalibrated: list[str] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    measurements: list[str] = field(default_factory=list)  # Of the result's accuracy.
 
 
 def _input_mode(recipe: Recipe, largest_inputs: Sequence[float]) -> InputMode:
@@ -94,6 +99,18 @@ class Routed(NamedTuple):
     ids: Tensor
     weights: Tensor
 
+    def of_expert(self, expert: int, channels: int) -> tuple[Tensor, Tensor]:
+        """Its inputs, and how much each counts. One that is rarely chosen borrows the others' tokens."""
+        tokens, choices = (self.ids == expert).nonzero(as_tuple=True)
+        shares = self.weights[tokens, choices]
+        if (lacking := min(_TOKENS_A_CHANNEL * channels, len(self.x)) - len(tokens)) > 0:
+            borrowed = torch.arange(lacking, device=tokens.device) * len(self.x) // lacking
+            tokens = torch.cat([tokens, borrowed])
+            shares = torch.cat(
+                [shares, (_BORROWED_SHARE * self.weights.abs().double().mean()).to(shares).expand(lacking)]
+            )
+        return self.x[tokens], shares[:, None]
+
 
 class ExpertsPacker:
     """Rounds one expert at a time, each against its own tokens if there are any."""
@@ -105,23 +122,27 @@ class ExpertsPacker:
         self._search, self._device = search, device
         self.uncalibrated: list[str] = []
 
-    def pack(self, routed: Routed | None = None, into: Sequence[Tensor] = ()) -> Packed:
-        """`into` are stacks like the module's that receive the rounded values."""
+    def pack(self, routed: Routed | None = None) -> Packed:
         dense, recipe = self._dense, self._recipe
         count, inner, hidden = dense.weights[0].shape
         experts = Experts.like(dense, recipe.format)
         experts.allocate(dense.weights[0].device, dense.biases)
         fidelity, largest_inputs = Fidelity(), []
-        for expert in range(count):
+
+        def work(expert: int) -> tuple[list[Tensor], list[Rounded], list[float]]:
             sources = [stack[expert].detach().to(self._device) for stack in dense.weights]
             with naming(f"{self._name}: expert {expert}"):
-                rounded, largest = self._round(expert, sources, routed)
+                return sources, *self._round(expert, sources, routed)
+
+        device = torch.device(self._device or dense.weights[0].device)
+        results = side_by_side(work, count, device) if routed else map(work, range(count))
+        for expert, (sources, rounded, largest) in enumerate(results):
             experts.put(expert, [part.weight for part in rounded])
             largest_inputs.append(largest)
-            for role, part in enumerate(rounded):
-                fidelity.add(part.dense, sources[role])
-                if into:
-                    into[role][expert] = part.dense
+            if routed and not all(largest):
+                self.uncalibrated.append(f"{self._name}.{expert}")
+            for part, source in zip(rounded, sources, strict=True):
+                fidelity.add(part.dense, source)
         # An expert that saw nothing takes the largest of the others' inputs.
         first, second = ([value or max(side) for value in side] for side in zip(*largest_inputs, strict=True))
         experts.set_input_mode(_input_mode(recipe, first + first + second))
@@ -141,13 +162,11 @@ class ExpertsPacker:
     ) -> tuple[list[Rounded], list[float]]:
         """Also returns the largest inputs of gate and up, and of down."""
         first, second, largest = Moments(), Moments(), [0.0, 0.0]
-        tokens, choices = (routed.ids == expert).nonzero(as_tuple=True) if routed else ((), ())
-        if routed is None or len(tokens) == 0:
+        if routed is None or len(routed.x) == 0:
             rounded = round_together(sources[:-1], self._recipe, self._search)
         else:  # A token counts by its routing weight, as its error does.
             x, share = (
-                t.to(sources[0].device).float()
-                for t in (routed.x[tokens], routed.weights[tokens, choices, None])
+                t.to(sources[0].device).float() for t in routed.of_expert(expert, max(sources[0].shape))
             )
             first.add(x * share)
             rounded = round_together(sources[:-1], self._recipe, self._search, first)
@@ -156,6 +175,4 @@ class ExpertsPacker:
             inner = gated(self._dense.gating, gate[0] if gate else None, up)[0]
             second.add(inner * share)
             largest = [x.abs().max().item(), inner.abs().max().item()]
-        if routed and not (first and second):
-            self.uncalibrated.append(f"{self._name}.{expert}")
         return rounded + round_together(sources[-1:], self._recipe, self._search, second), largest

@@ -1,6 +1,8 @@
 """From weights and a recipe to their codes, scales, transforms and corrections."""
 
 from collections.abc import Sequence
+from functools import partial
+from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -14,6 +16,7 @@ from nybble._ops.weight import dense, shared_maximum
 from nybble._quantize import corrections, transforms
 from nybble._quantize.feedback import Feedback
 from nybble._quantize.moments import Moments
+from nybble._quantize.sensitivity import Sensitivity
 
 _CLIP_RUN = 128
 
@@ -48,6 +51,7 @@ def round_together(
     search: bool,
     moments: Moments | None = None,
     agreed_max: float = 0,
+    sensitivities: Sequence[Sensitivity | None] = (),
 ) -> list[Rounded]:
     """The weights share their input, and so a transform and a tensor scale.
 
@@ -76,7 +80,12 @@ def round_together(
     else:
         feedback = Feedback(transform.of_hessian(hessian) if transform else hessian, format)
         largest = _tensor_max(parts, format, agreed_max, 2)  # Feedback and the search both need room above.
-        stored = [feedback.round(part, largest) for part in parts]
+        round_rows = partial(feedback.round, tensor_max=largest)
+        has_free_rows = _core.Format(format).scale_tile[0] == 1
+        stored = [
+            guide.round(part, round_rows) if guide and has_free_rows else round_rows(part)
+            for part, guide in zip_longest(parts, sensitivities)
+        ]
 
     results = []
     for weight, wanted in zip(stored, target.split(heights), strict=True):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from nybble import _core
+from nybble._base.errors import naming
 from nybble._base.modules import config_of, why_not_replaceable
 from nybble._core import Error, Recipe
 from nybble._layers.dense_experts import holds_experts, is_transposed, why_not_plain_experts
@@ -32,6 +33,14 @@ def names_of_layers(model: nn.Module) -> dict[nn.Module, list[str]]:
 
 def weights_of(module: nn.Module) -> dict[str, nn.Parameter]:
     return {name: w for name, w in module.named_parameters(recurse=False) if not name.endswith("bias")}
+
+
+def check_values(name: str, module: nn.Module) -> None:
+    for leaf, weight in weights_of(module).items():
+        with naming(f"{name}.{leaf}"):
+            if weight.is_meta:
+                raise Error("expected a weight with values, found one on the meta device")
+            _core.max_abs(weight)
 
 
 def matrices_of(layer: nn.Module, weight: Tensor) -> Tensor:

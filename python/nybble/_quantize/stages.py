@@ -43,17 +43,18 @@ class Block:
     """It runs in float32 on `device`. Its tensors and modules go by their names in the model."""
 
     def __init__(self, name: str, module: nn.Module, calls: list[Call], device: torch.device) -> None:
-        self._prefix, self._module, self._calls, self._device = f"{name}.", module, calls, device
+        self.name, self.module, self.device = name, module, device
+        self._prefix, self._calls = f"{name}.", calls
         self.modules = dict(module.named_modules(prefix=name))
 
     def tensors(self) -> Tensors:
-        own = (*self._module.named_parameters(), *self._module.named_buffers())
+        own = (*self.module.named_parameters(), *self.module.named_buffers())
         return {self._prefix + name: self._widened(tensor) for name, tensor in own}
 
     def run(self, tensors: Tensors, batch: int, hidden: Tensor) -> Tensor:
         args, kwargs = tree_map_only(Tensor, self._widened, self._calls[batch])
         own = {name.removeprefix(self._prefix): tensor for name, tensor in tensors.items()}
-        output = torch.func.functional_call(self._module, own, (self._widened(hidden, True), *args), kwargs)
+        output = torch.func.functional_call(self.module, own, (self._widened(hidden, True), *args), kwargs)
         result: Tensor = hidden_of(output)
         return result
 
@@ -75,7 +76,7 @@ class Block:
 
     def _widened(self, tensor: Tensor, copy: bool = False) -> Tensor:
         return tensor.detach().to(
-            self._device, torch.float32 if tensor.is_floating_point() else None, copy=copy
+            self.device, torch.float32 if tensor.is_floating_point() else None, copy=copy
         )
 
 

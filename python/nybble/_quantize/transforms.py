@@ -8,6 +8,7 @@ from torch import Tensor
 
 from nybble import _core
 from nybble._ops.extras import Extras
+from nybble._quantize.feedback import cholesky
 
 _GROUP = 128
 _STEPS, _RATE, _SAMPLED_ROWS = 100, 0.05, 1024
@@ -69,7 +70,7 @@ def learned_rotations(weight: Tensor, hessian: Tensor | None, layers: int, forma
     if hessian is None:
         inverse = torch.eye(_GROUP, dtype=torch.float64, device=device)
     else:
-        whole = torch.cholesky_inverse(torch.linalg.cholesky(hessian)).reshape(groups, _GROUP, groups, _GROUP)
+        whole = torch.cholesky_inverse(cholesky(hessian)).reshape(groups, _GROUP, groups, _GROUP)
         inverse = whole.diagonal(dim1=0, dim2=2).permute(2, 0, 1).clone()
     values = (weight / weight.abs().max().clamp(min=1e-30)).view(rows, groups, _GROUP).transpose(0, 1).clone()
 

@@ -86,7 +86,9 @@ class Sampler:
             logits, penalty = logits.float(), self._settings.penalty
             logits = logits.where(~self._seen, torch.where(logits < 0, logits * penalty, logits / penalty))
         scores, order = self._sample(logits) if self._settings.samples else (logits, None)
-        torch.max(scores, -1, out=(self.scores, self.tokens))
+        # Not torch.max: on an H100, a graph that ends in its reduction takes 5% longer on the next replay.
+        torch.argmax(scores, -1, out=self.tokens)
+        torch.gather(scores, 1, self.tokens[:, None], out=self.scores[:, None])
         if order is not None:
             self.tokens.copy_(order.gather(1, self.tokens[:, None])[:, 0])
         if self._seen is not None:

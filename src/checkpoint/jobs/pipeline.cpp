@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "checkpoint/files/scratch.h"
+#include "checkpoint/write/card.h"
 #include "checkpoint/write/destination.h"
 #include "checkpoint/write/output.h"
 
@@ -101,7 +102,13 @@ std::vector<std::string> rewrite_pipeline(
 
   const ScratchFolder scratch(destination);
   for (const std::string& name : components) {
-    if (is_denoiser(name)) rewrite(source / name, scratch.files() / name);
+    if (!is_denoiser(name)) continue;
+    rewrite(source / name, scratch.files() / name);
+    // The first one's card serves the pipeline.
+    const fs::path card = scratch.files() / name / kCard;
+    if (has_room_for_card(destination) && !is_present(scratch.files() / kCard))
+      fs::rename(card, scratch.files() / kCard);
+    fs::remove(card);
   }
   for (const fs::path& name : copies) copy_companion(source / name, scratch.files() / name);
   scratch.commit(

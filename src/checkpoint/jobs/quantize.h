@@ -13,7 +13,8 @@ struct Prepared {
   std::map<std::string, Layer> layers;    // By their modules in the plan, and without biases.
   std::vector<Tensor> changed;            // Norms and biases that have taken in channel scales.
   std::vector<LayerReport> reports;
-  std::vector<std::string> notes;
+  std::vector<std::string> notes, measurements;
+  std::vector<const Checkpoint*> files;  // Those in which some of the layers lie.
 };
 
 /// The plan's other layers stream through in pieces.

@@ -29,9 +29,11 @@ void Contents::check_shard_sums() const {
 }
 
 void Contents::check_plain_values() const {
+  size_t unreleased = 0;
   for (const auto& [name, tensor] : plain) {
     tensor.check_no_nan();
-    if (tensor.bytes() > 1 << 24) release_pages();
+    unreleased += tensor.bytes();
+    if (unreleased > 1 << 26) release_pages(), unreleased = 0;
   }
   for (const Layer& layer : layers) {
     if (layer.has(Part::bias)) layer[Part::bias].check_no_nan();

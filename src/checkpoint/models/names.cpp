@@ -3,6 +3,7 @@
 #include <fnmatch.h>
 
 #include <algorithm>
+#include <map>
 
 #include "support/text.h"
 
@@ -32,6 +33,22 @@ std::vector<std::string> parts_of(std::string_view name) {
   for (size_t begin = 0; begin <= name.size(); begin += parts.back().size() + 1)
     parts.emplace_back(name.substr(begin, name.find('.', begin) - begin));
   return parts;
+}
+
+std::string pattern_of(std::string_view name) {
+  std::vector<std::string> parts = parts_of(name);
+  std::ranges::replace_if(parts, [](const std::string& part) { return whole_number(part).has_value(); }, "*");
+  return formatted("{}", fmt::join(parts, "."));
+}
+
+std::vector<std::string> counted_by_pattern(const std::vector<std::string>& names) {
+  std::map<std::string, std::vector<std::string>> alike;
+  for (const std::string& name : names) alike[names.size() > 4 ? pattern_of(name) : name].push_back(name);
+  std::vector<std::string> counted;
+  counted.reserve(alike.size());
+  for (const auto& [pattern, members] : alike)
+    counted.push_back(members.size() == 1 ? members[0] : formatted("{} of {}", members.size(), pattern));
+  return counted;
 }
 
 BlockPlace::BlockPlace(std::string_view module) {

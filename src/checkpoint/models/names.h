@@ -19,6 +19,12 @@ std::string_view leaf_of(std::string_view name);
 
 std::vector<std::string> parts_of(std::string_view name);
 
+/// layers.12.mlp becomes layers.*.mlp.
+std::string pattern_of(std::string_view name);
+
+/// For a reader: a few names as they are, and otherwise such as "30 of layers.*.mlp".
+std::vector<std::string> counted_by_pattern(const std::vector<std::string>& names);
+
 /// In `model.layers.12.mlp.up_proj`, the list is `model.layers.`, the index 12 and the rest `.mlp.up_proj`.
 struct BlockPlace {
   std::string list, rest;

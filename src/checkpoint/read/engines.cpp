@@ -122,12 +122,14 @@ std::string why_not_in_transformers(const Contents& checkpoint) {
 
 }  // namespace
 
-std::string list_of_able(const std::vector<EngineVerdict>& verdicts) {
-  std::vector<std::string> able;
+std::vector<std::string> lines_on(const std::vector<EngineVerdict>& verdicts) {
+  std::vector<std::string> able, lines;
   for (const auto& [engine, why_not, option] : verdicts) {
     if (why_not.empty()) able.push_back(option.empty() ? engine : formatted("{} with {}", engine, option));
+    if (!why_not.empty()) lines.push_back(formatted("not for {}: {}", engine, why_not));
   }
-  return formatted("{}", fmt::join(able, ", "));
+  if (!able.empty()) lines.insert(lines.begin(), formatted("loads in: {}", fmt::join(able, ", ")));
+  return lines;
 }
 
 std::vector<EngineVerdict> engines_for(const Contents& checkpoint) {

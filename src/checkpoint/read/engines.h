@@ -12,8 +12,8 @@ struct EngineVerdict {
   std::string option;   // One that it needs for that.
 };
 
-/// Such as "nybble, stock vLLM".
-std::string list_of_able(const std::vector<EngineVerdict>& verdicts);
+/// A line for those that load it, and one for each that does not.
+std::vector<std::string> lines_on(const std::vector<EngineVerdict>& verdicts);
 
 /// Empty for a checkpoint that has no quantised layers.
 std::vector<EngineVerdict> engines_for(const Contents& checkpoint);

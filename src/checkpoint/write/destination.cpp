@@ -6,6 +6,7 @@
 #include "checkpoint/files/scratch.h"
 #include "checkpoint/models/names.h"
 #include "checkpoint/read/companions.h"
+#include "checkpoint/write/card.h"
 
 namespace nybble {
 namespace {
@@ -27,7 +28,7 @@ bool holds_checkpoint(const fs::path& folder) {
 bool is_in_use(const fs::path& folder) {
   return std::ranges::any_of(fs::directory_iterator(folder), [](const fs::directory_entry& entry) {
     const fs::path name = entry.path().filename();
-    return !is_scratch(name) && name != kCommitFolder && name != "lost+found";
+    return !is_scratch(name) && name != kCommitFolder && name != kProgressFolder && name != "lost+found";
   });
 }
 
@@ -64,7 +65,8 @@ std::vector<fs::path> files_to_replace(const fs::path& folder, const std::vector
   if (replaces) files = weight_files_in(folder), add_outdated_companions(folder, incoming, files);
   for (const fs::path& name : incoming) {
     if (!is_present(folder / name)) continue;
-    if (!replaces || fs::is_directory(fs::symlink_status(folder / name)))
+    const bool is_ours = name == kCard ? is_untouched_card(folder / name) : replaces;
+    if (!is_ours || fs::is_directory(fs::symlink_status(folder / name)))
       fail("{}: expected to replace only a checkpoint's files, found this, which belongs to none",
            (folder / name).string());
     files.insert(name);
@@ -86,8 +88,8 @@ void check_is_no_checkpoint_file(const fs::path& path, const fs::path& destinati
   for (const fs::path& file :
        {resolved(fs::absolute(path).parent_path()) / path.filename(), resolved(path)}) {
     const fs::path name = file.filename(), folder = file.parent_path();
-    const bool has_such_a_name =
-        name == "config.json" || is_manifest(name) || companion_kind(name) || name.extension() == ".py";
+    const bool has_such_a_name = name == "config.json" || name == kCard || is_manifest(name) ||
+                                 companion_kind(name) || name.extension() == ".py";
     const bool is_in_checkpoint =
         holds_checkpoint(folder) || (!destination.empty() && folder == resolved(destination));
     if ((has_such_a_name && is_in_checkpoint) ||

@@ -6,6 +6,10 @@
 
 namespace nybble {
 
+/// A calibration keeps its finished blocks in this folder of its destination, until a checkpoint is written
+/// there.
+constexpr const char* kProgressFolder = ".nybble-progress";
+
 /// The old checkpoint's files that have to go for the `incoming` ones. Throws if the folder is in use and
 /// `overwrite` is not set, or if one of those would replace a file that belongs to no checkpoint.
 std::vector<fs::path> files_to_replace(const fs::path& folder, const std::vector<fs::path>& incoming,

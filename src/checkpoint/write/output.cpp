@@ -10,6 +10,7 @@
 #include "checkpoint/layers/views.h"
 #include "checkpoint/models/names.h"
 #include "checkpoint/read/merged.h"
+#include "checkpoint/write/card.h"
 #include "checkpoint/write/destination.h"
 
 namespace nybble {
@@ -200,7 +201,8 @@ void Output::write_weights(const fs::path& folder, RewriteSummary& summary) {
   size_t done = 0, released = 0;
   const auto reach = [&](size_t position) {
     options_.progress("writing", position, summary.source_bytes);
-    if (position - released > size_t{1} << 26) source_.release_pages(), released = position;
+    if (position - released > size_t{1} << 26)
+      source_.release_pages(), options_.release_pages(), released = position;
   };
   for (const auto& [name, group] : groups) {
     for (const Tensor* tensor : group.tensors) {
@@ -248,11 +250,18 @@ RewriteSummary Output::write(RewriteSummary summary) {
   for (const Layer& layer : written.layers) summary.packed_weights += layer.elements();
   summary.all_weights = summary.packed_weights;
   for (const auto& [name, tensor] : written.plain) summary.all_weights += tensor.elements();
+  if (has_room_for_card(destination_)) {
+    write_file(folder / kCard, model_card(written, summary, options_.provenance));
+  } else {
+    summary.notes.push_back(formatted("{} there is yours, so it stays and no model card is written", kCard));
+  }
   scratch.commit(
       [&](const std::vector<fs::path>& incoming) {
         return files_to_replace(destination_, incoming, options_.overwrite);
       },
       "config.json");
+  std::error_code ignored;
+  fs::remove_all(destination_ / kProgressFolder, ignored);
   return summary;
 }
 

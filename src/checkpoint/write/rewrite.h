@@ -14,6 +14,14 @@ namespace nybble {
 /// cannot be counted has a total of 1.
 using Progress = std::function<void(std::string_view phase, size_t done, size_t total)>;
 
+/// What a model card says of a checkpoint's making. Any part may be empty.
+struct Provenance {
+  fs::path source;
+  std::string hub_name;  // The source's, unless its path tells.
+  std::string command;
+  std::vector<std::string> measurements;
+};
+
 struct RewriteOptions {
   std::string dialect = "compressed-tensors";
   bool overwrite = false;
@@ -22,6 +30,8 @@ struct RewriteOptions {
   int64_t piece_elements = 1 << 24;
   std::vector<std::string> old_conflicts;  // Merged groups that disagreed where the layers came from.
   Progress progress = [](std::string_view, size_t, size_t) {};
+  Provenance provenance;
+  std::function<void()> release_pages = [] {};  // Of other files than the source's that layers lie in.
 };
 
 struct LayerError {
@@ -41,6 +51,10 @@ struct RewriteSummary {
   std::set<Format> formats;                     // That layers were quantised to.
   int64_t packed_weights = 0, all_weights = 0;  // In the new checkpoint.
   std::vector<EngineVerdict> engines;
+
+  double percent_packed() const {
+    return 100.0 * static_cast<double>(packed_weights) / static_cast<double>(all_weights);
+  }
 };
 
 }  // namespace nybble

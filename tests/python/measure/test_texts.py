@@ -37,7 +37,7 @@ def test_calibration_takes_a_path_as_it_takes_the_text(folder, tmp_path, monkeyp
         )
 
 
-def test_only_the_start_of_a_long_file_is_tokenised(folder, tmp_path):
+def test_only_the_start_of_a_long_file_is_tokenised(folder, tmp_path, monkeypatch):
     tokenizer, lengths = transformers.AutoTokenizer.from_pretrained(folder), []
 
     def counting(text, **options):
@@ -46,6 +46,7 @@ def test_only_the_start_of_a_long_file_is_tokenised(folder, tmp_path):
 
     text = "é" * 3000 + STORY * 2000  # It starts with letters that give no token.
     (tmp_path / "long.txt").write_text(text, encoding="utf-8")
-    windows = texts.from_file(tmp_path / "long.txt", counting, 100, 40)
+    monkeypatch.setattr(texts, "tokenizer_of", lambda _: counting)
+    windows = texts.from_file(tmp_path / "long.txt", None, texts.Amount(100, 40))
     assert torch.cat(windows).tolist() == tokenizer(text[:4000]).input_ids[:100]
     assert sum(lengths) < 20_000

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from nybble._layers.input_mode import InputMode
+from nybble._measure.texts import Amount
 from nybble._ops.weight import dense, round_trip, shared_maximum, with_codes
 from nybble._quantize import samples
 from nybble._quantize.feedback import Feedback
@@ -47,6 +48,11 @@ def test_feedback_is_gptq(device, format):
         inverse -= inverse[:, j, None] * inverse[j] / inverse[j, j]
     plain = round_trip(weight, format).double()
     assert ((found - weight) @ x.T).norm() < 0.5 * ((plain - weight) @ x.T).norm()
+
+
+def test_moments_that_rounding_has_left_indefinite_are_damped_further():
+    hessian, weight = torch.ones(32, 32).double() - 0.004 * torch.eye(32), torch.randn(4, 32)
+    assert relative_error(dense(Feedback(hessian, "nvfp4").round(weight, 16)), weight) < 0.2
 
 
 class Unchained(nn.Module):
@@ -173,7 +179,7 @@ def test_the_command_writes_standard_checkpoints(tmp_path, options, scale):
     loaded = nybble.from_pretrained(tmp_path / "out")
     assert loaded.hf_quantizer.dialect != "nybble"
     model = transformers.AutoModelForCausalLM.from_pretrained(source)
-    windows = samples.inputs_for(model, None, 200, [name for name, _ in model.named_modules()], [])
+    windows = samples.sampled(model, Amount(200, 512), [name for name, _ in model.named_modules()])
     nybble.quantize_(model, method="calibrated", calibration=windows)
     assert relative_error(logits(loaded), logits(model)) < (0.02 if "modelopt" in options else 1e-9)
     if scale:
@@ -194,19 +200,19 @@ class Mixture(nn.Module):
         return self.experts(x, ids, torch.ones(ids.shape, device=x.device))
 
 
-def test_experts_that_see_zeros_or_nothing_get_usable_scales_and_are_listed(device):
+def test_experts_that_see_zeros_or_nothing_get_usable_scales(device):
     original = Mixture()
     original.experts.down_proj.data[3] = 0
     x, ids = correlated(900, 64), torch.tensor([0, 1, 3]).repeat(300)[:, None]
     x[1::3] = 0
     model, searched = copy.deepcopy(original).to(device), copy.deepcopy(original)
     report = nybble.quantize_(model, method="calibrated", calibration=[(x, ids)], activations="nvfp4")
-    assert sorted(report.uncalibrated) == ["experts.1", "experts.2", "idle"]
-    assert "experts.2" in str(report)
+    assert sorted(report.uncalibrated) == ["experts.1", "idle"]
+    assert "experts.1" in str(report)
     scales = model.experts._input_scales.view(torch.float32).cpu()
     assert (scales.isfinite() & (scales > 1e-9)).all()
     assert scales[0, 0] == pytest.approx(x[::3].abs().max() / 2688)
-    assert scales[0, 1] == scales[0, 2] == scales[0].max()
+    assert scales[0, 1] == scales[0].max()
 
     nybble.quantize_(searched)
     model.cpu().experts.set_input_mode(InputMode.chosen("auto", 0, 12))
@@ -216,7 +222,8 @@ def test_experts_that_see_zeros_or_nothing_get_usable_scales_and_are_listed(devi
     )
     assert relative_error(found[0], expected[0]) < 0.7 * relative_error(plain[0], expected[0])
     assert torch.equal(found[1], plain[1])
-    assert torch.equal(found[2], plain[2])
+    # It was never chosen, and has borrowed the others' tokens.
+    assert relative_error(found[2], expected[2]) < 0.7 * relative_error(plain[2], expected[2])
     assert not found[3].any()
 
 
