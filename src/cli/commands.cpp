@@ -36,7 +36,8 @@ Policy policy_for(const Command& command) {
   const bool runs_model = command.calibrates() || policy.budget() > 0;
   if (!runs_model && (!command.text.empty() || command.tokens > 0 || command.context > 0 || command.seed > 0))
     throw UsageError(
-        "--text, --tokens, --context and --seed: only calibration, distillation and a budget read a text");
+        "--text, --tokens, --context and --seed: only --method calibrated or distilled, and a budget, read a "
+        "text");
   if (runs_model && (!command.scaling_report.empty() || !command.learned_rounding.empty()))
     throw UsageError(
         "--scaling-report and --learned-rounding: they take the place of calibration and a budget");

@@ -53,9 +53,9 @@ def _parsed(data: bytes, first_line: int = 1) -> Any:
     try:
         return json.loads(data.decode("utf-8-sig"))
     except json.JSONDecodeError as error:
-        line = first_line + error.lineno - 1
+        line, found = first_line + error.lineno - 1, error.doc[error.pos : error.pos + 20]
         raise Error(
-            f"line {line}, column {error.colno}: expected JSON, found {error.doc[error.pos : error.pos + 20]!r}: {error.msg}"
+            f"line {line}, column {error.colno}: expected JSON, found {found!r}: {error.msg}"
         ) from None
     except RecursionError:
         raise Error(f"line {first_line}: expected JSON that is less deeply nested") from None

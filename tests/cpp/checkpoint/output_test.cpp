@@ -97,8 +97,8 @@ TEST_F(Output, OnlyTheCheckpointIsReplacedAndOnlyOnRequest) {
   EXPECT_EQ(snapshot("out"), before);
   std::vector<std::string> names;
   for (const auto& [name, contents] : after) names.push_back(name);
-  EXPECT_EQ(names, (std::vector<std::string>{".git/HEAD", "config.json", "model.safetensors", "notes.txt",
-                                             "tokenizer.json"}));
+  EXPECT_EQ(names, (std::vector<std::string>{".git/HEAD", "README.md", "config.json", "model.safetensors",
+                                             "notes.txt", "tokenizer.json"}));
   EXPECT_EQ(after.at("tokenizer.json"), "new");
 }
 
@@ -176,7 +176,7 @@ TEST_F(Output, AFailureOfAnyMoveLeavesTheOldCheckpoint) {
     ASSERT_EQ(snapshot("out"), before) << step;
   }
   renames_left = -1;
-  EXPECT_EQ(step, 12);  // To begin, seven files out, three in, and to end.
+  EXPECT_EQ(step, 14);  // To begin, eight files out, four in, and to end.
   EXPECT_EQ(snapshot("out"), after);
 }
 
@@ -198,12 +198,12 @@ TEST_F(Output, AfterAKillAtAnyMoveTheNextReadRestoresTheOldCheckpoint) {
     replace();
     ASSERT_EQ(snapshot("out"), after) << step;
   }
-  EXPECT_EQ(step, 12);
+  EXPECT_EQ(step, 14);
 }
 
 TEST_F(Output, ACutOffWriteIsNotUndoneOverFilesThatCameLater) {
   old_and_new();
-  ASSERT_TRUE(signalled_at(10, SIGKILL, [&] { replace(); }));
+  ASSERT_TRUE(signalled_at(12, SIGKILL, [&] { replace(); }));
   put("out/model.safetensors", "saved by another program");
   EXPECT_TRUE(refuses("model.safetensors has been changed since", [&] { Checkpoint(at("out")); }));
   EXPECT_EQ(MappedFile(at("out/model.safetensors")).bytes(), "saved by another program");
@@ -271,7 +271,8 @@ TEST_F(Output, OnlyKnownCompanionsAreCopiedAndTheRestIsListed) {
                                       "speech_tokenizer/log.txt", "train.py", "wandb/"}));
   Snapshot files = snapshot("out");
   EXPECT_TRUE(files["tokenizer_config.json"].starts_with("{"));
-  for (const char* name : {"config.json", "model.safetensors", "modeling_x.py", "tokenizer_config.json"})
+  for (const char* name :
+       {"README.md", "config.json", "model.safetensors", "modeling_x.py", "tokenizer_config.json"})
     EXPECT_EQ(files.erase(name), 1U);
   for (const std::string& name : belong) EXPECT_EQ(files.erase(name), 1U) << name;
   EXPECT_EQ(files, Snapshot());
