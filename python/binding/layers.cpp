@@ -213,6 +213,9 @@ void bind_layers(nb::module_& m) {
       .def_ro("module", &Layer::module)
       .def_ro("shape", &Layer::shape)
       .def_ro("experts", &Layer::experts)
+      .def_prop_ro(
+          "is_transposed", [](const Layer& layer) { return is_transposed(layer.dense_form); },
+          "Whether the plain model holds it as [inputs, outputs], as a Conv1D does.")
       .def_prop_ro("why_unsupported", &Layer::why_unsupported)
       .def_prop_ro(
           "bias",

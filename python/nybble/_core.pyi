@@ -284,6 +284,12 @@ class Layer:
     @property
     def experts(self) -> int: ...
     @property
+    def is_transposed(self) -> bool:
+        """
+        Whether the plain model holds it as [inputs, outputs], as a Conv1D does.
+        """
+
+    @property
     def why_unsupported(self) -> str: ...
     @property
     def bias(self) -> StoredTensor | None: ...

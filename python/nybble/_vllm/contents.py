@@ -95,7 +95,8 @@ class Contents:
                 )
             if name not in names:
                 expanded.append(layer.module)
-            yield name, stand_in(layer) if name in names else self._dense(layer).to(dtype)
+            weight = stand_in(layer) if name in names else self._dense(layer).to(dtype)
+            yield name, weight.T if layer.is_transposed else weight
             if layer.bias is not None:
                 yield f"{layer.module}.bias", source.read(layer.bias)
         if expanded:

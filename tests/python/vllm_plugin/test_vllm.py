@@ -120,6 +120,10 @@ def test_nothing_is_taken_over_unasked(tmp_path):
     assert "expected a quantised checkpoint" in log
 
 
-@pytest.mark.parametrize("name", ["nemotron_h", "llama4_text", "gemma4_text", "granitemoe", "gpt2"])
+# vLLM has experts without a gate only on GPUs.
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param("nemotron_h", marks=pytest.mark.gpu), "llama4_text", "gemma4_text", "granitemoe", "gpt2"],
+)
 def test_other_ways_to_hold_weights(name, tmp_path):
     check(quantized(architectures.save(name, tmp_path / "plain"), tmp_path, "nvfp4"), allowed=0.06)
