@@ -78,13 +78,12 @@ void check_signals(std::string_view /*phase*/, size_t /*done*/, size_t /*total*/
   if (PyErr_CheckSignals() != 0) throw nb::python_error();
 }
 
-std::vector<std::string> save(const std::string& plain, std::vector<Layer> layers,
-                              const std::map<std::string, TorchTensor>& more, const std::string& settings,
-                              const std::string& destination, size_t shard_bytes, const std::string& dialect,
-                              bool or_others, const std::vector<std::string>& old_conflicts,
-                              const std::string& source, const std::string& hub_name) {
-  Checkpoint checkpoint(plain, {.dialect = "plain"});
-  checkpoint.settings = parse_json_object(settings);
+using TorchTensors = std::map<std::string, TorchTensor>;
+
+/// Writes `checkpoint` with these layers, and those of the tensors that it lacks. Returns the notes.
+std::vector<std::string> save_with(Checkpoint& checkpoint, std::vector<Layer> layers,
+                                   const TorchTensors& more, const std::string& destination, bool or_others,
+                                   RewriteOptions options) {
   checkpoint.layers = std::move(layers);
   for (const auto& [name, tensor] : more) checkpoint.plain.emplace(name, stored_tensor(name, tensor));
   for (Layer& layer : checkpoint.layers) {
@@ -93,14 +92,32 @@ std::vector<std::string> save(const std::string& plain, std::vector<Layer> layer
       layer.parts[Part::bias] = std::move(bias.mapped());
   }
   const nb::gil_scoped_release released;
-  const RewriteOptions options{
-      .dialect = dialect.empty() ? std::string(checkpoint.family.dialects[0]) : dialect,
-      .overwrite = true,
-      .shard_bytes = shard_bytes,
-      .old_conflicts = old_conflicts,
-      .progress = check_signals,
-      .provenance = {source, hub_name}};
+  if (options.dialect.empty()) options.dialect = checkpoint.family.dialects[0];
+  options.overwrite = true, options.progress = check_signals;
   return convert_checkpoint(checkpoint, destination, {.or_others = or_others}, options).notes;
+}
+
+std::vector<std::string> save(const std::string& plain, std::vector<Layer> layers, const TorchTensors& more,
+                              const std::string& settings, const std::string& destination, size_t shard_bytes,
+                              const std::string& dialect, bool or_others,
+                              const std::vector<std::string>& old_conflicts, const std::string& source,
+                              const std::string& hub_name) {
+  Checkpoint checkpoint(plain, {.dialect = "plain"});
+  checkpoint.settings = parse_json_object(settings);
+  return save_with(checkpoint, std::move(layers), more, destination, or_others,
+                   {.dialect = dialect,
+                    .shard_bytes = shard_bytes,
+                    .old_conflicts = old_conflicts,
+                    .provenance = {source, hub_name}});
+}
+
+std::vector<std::string> save_module(std::vector<Layer> layers, const TorchTensors& plain,
+                                     const std::string& source, const std::string& destination,
+                                     const std::string& dialect) {
+  Checkpoint checkpoint = source.empty() ? Checkpoint() : Checkpoint(source);
+  checkpoint.plain.clear();
+  return save_with(checkpoint, std::move(layers), plain, destination, dialect.empty(),
+                   {.dialect = dialect, .provenance = {source}});
 }
 
 struct ScratchValue {
@@ -178,6 +195,9 @@ void bind_checkpoints(nb::module_& m) {
         "hub_name"_a = "",
         "Writes the checkpoint at `plain` together with `layers` and those of `more` tensors that it lacks, "
         "and returns the notes. An empty dialect is the family's. The last two are for the model card.");
+  m.def(
+      "save_module", save_module, "layers"_a, "plain"_a, "source"_a, "destination"_a, "dialect"_a,
+      "Likewise for a model with no config. The checkpoint `source`, if any, gives that and the side files.");
   m.def("is_pipeline", [](const std::string& path) { return is_pipeline(path); }, "path"_a);
   m.def("tensors_in", tensors_in, "path"_a);
   m.def("companion_patterns", companion_patterns);

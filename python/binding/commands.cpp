@@ -57,6 +57,8 @@ void bind_commands(nb::module_& m) {
       .def_ro("device", &Command::device)
       .def_ro("scaling_report", &Command::scaling_report)
       .def_ro("learned_rounding", &Command::learned_rounding)
+      .def_ro("rotations", &Command::rotations)
+      .def_ro("trust_remote_code", &Command::trust_remote_code)
       .def("run", cli::run, WithoutGil());
   nb::class_<Quantization>(m, "Quantization")
       .def(nb::init<Command>(), "command"_a, WithoutGil())

@@ -99,6 +99,8 @@ void bind_policies(nb::module_& m) {
       },
       "module"_a, "Whether a separate layer is gate (0), up (1) or down (2), and of which expert.");
   m.def("is_head", is_head, "module"_a);
+  m.def("is_router", is_router, "module"_a);
+  m.def("unwrapped", [](const std::string& name) { return unwrapped(name); }, "name"_a);
   m.def("is_embedding", is_embedding, "module"_a);
   m.def("tested_model_types", tested_model_types);
   m.def("merge_key", [](const std::string& module) { return merge_key(module); }, "module"_a);

@@ -10,21 +10,26 @@ from nybble._core import version as __version__
 if TYPE_CHECKING:
     from nybble._hf.load import from_pretrained
     from nybble._hf.load_into import load_into
+    from nybble._hf.save_module import save
     from nybble._layers.experts import Experts
     from nybble._layers.fused import Norm, fused_linear, gated_rms_norm, rms_norm, sigmoid_gate, silu_product
     from nybble._layers.linear import Linear, QuantizedInput
     from nybble._measure.check import check_layers
     from nybble._ops.gating import Gating
     from nybble._quantize.model import quantize_
+    from nybble._runtime.cache import Cache
     from nybble._runtime.decoder import Decoder
+    from nybble._runtime.fish import FishDecoder
     from nybble._runtime.generate import generate
     from nybble._runtime.spec import Block
 
 __all__ = [
     "Block",
+    "Cache",
     "Decoder",
     "Error",
     "Experts",
+    "FishDecoder",
     "Gating",
     "Linear",
     "Norm",
@@ -38,6 +43,7 @@ __all__ = [
     "load_into",
     "quantize_",
     "rms_norm",
+    "save",
     "set_batch_invariant",
     "sigmoid_gate",
     "silu_product",
@@ -52,6 +58,7 @@ _NAMES_BY_MODULE = {
     "_hf.lora": ["LoraLinear"],
     "_hf.quantizer": ["_Config", "_Quantizer"],
     "_hf.save": ["save_pretrained"],
+    "_hf.save_module": ["save"],
     "_layers.experts": ["Experts"],
     "_layers.fused": ["Norm", "fused_linear", "gated_rms_norm", "rms_norm", "sigmoid_gate", "silu_product"],
     "_layers.linear": ["Linear", "QuantizedInput"],
@@ -60,7 +67,9 @@ _NAMES_BY_MODULE = {
     "_ops.gating": ["Gating"],
     "_quantize.model": ["quantize_"],
     "_quantize.report": ["LayerReport", "Report"],
+    "_runtime.cache": ["Cache"],
     "_runtime.decoder": ["Decoder"],
+    "_runtime.fish": ["FishDecoder"],
     "_runtime.generate": ["generate"],
     "_runtime.spec": ["Block"],
 }

@@ -9,6 +9,29 @@
 namespace nybble::cli {
 namespace {
 
+constexpr const char* kProgramFooter = R"(Examples:
+  nybble quantize HuggingFaceTB/SmolLM2-135M-Instruct smol-nvfp4 --format nvfp4
+  nybble chat smol-nvfp4
+  nybble quantize --help)";
+
+constexpr const char* kQuantizeFooter = R"(Examples:
+  nybble quantize MODEL out --format nvfp4                        W4A16, in seconds
+  nybble quantize MODEL out --format nvfp4 --method calibrated    W4A16, closer to the original
+  nybble quantize MODEL out --format nvfp4 --method calibrated --activations nvfp4 --text chats.jsonl    W4A4
+  nybble quantize MODEL out --policy budget:5.5                   More bits where they help most
+
+Presets, where W is w4a16 or w4a4. A model with one stack of blocks has only the slow one:
+  W_all  W_mlp  W_both_stacks  W_slow_mxfp8_fast  W_mlp_mxfp8_attention  W_down_mxfp8_rest
+  W_gate_up_mxfp8_rest  W_gate_up_middle18_mxfp8_rest  W_gate_up_layers3,8-11_mxfp8_rest
+  mxfp8_all  mxfp8_slow  mxfp8_slow_mlp  mxfp8_fast)";
+
+constexpr const char* kConvertFooter = R"(Examples:
+  nybble convert smol-nvfp4 smol-modelopt --to modelopt    The same codes, in another layout
+  nybble convert smol-nvfp4 smol-plain --to bf16)";
+
+/// CLI11 would print the whole range in the help.
+CLI::Validator at_least(int least) { return CLI::Range(least, 1 << 30).description(""); }
+
 /// A validator out of one of the library's parsers, so that the list of names stands in one place.
 template <class Parse>
 CLI::Validator accepted_by(Parse parse) {
@@ -25,7 +48,7 @@ CLI::Validator accepted_by(Parse parse) {
 
 CLI::Validator dialect_or(std::vector<std::string> others = {}) {
   for (const Dialect* dialect : dialects()) others.emplace_back(dialect->name);
-  return CLI::IsMember(others);
+  return CLI::IsMember(others, CLI::ignore_case);
 }
 
 void add_device(CLI::App* app, Command& c) {
@@ -63,7 +86,7 @@ void add_quantize(CLI::App& program, Command& c) {
       ->check(accepted_by(parse_activations));
   app->add_option("--dialect", c.dialect,
                   "The layout to write; by default the most widely read that loses nothing")
-      ->check(dialect_or());
+      ->transform(dialect_or());
   app->add_option("--method", c.method, "How to round")
       ->check(CLI::IsMember({"rtn", "search", "calibrated", "distilled"}))
       ->capture_default_str();
@@ -73,14 +96,16 @@ void add_quantize(CLI::App& program, Command& c) {
   app->add_option(
       "--text", c.text,
       "A text, JSON Lines, JSON or Parquet file to calibrate on; by default the model samples a text");
-  app->add_option("--tokens", c.tokens, "How much of the text")->check(CLI::Range(2, 1 << 30));
-  app->add_option("--context", c.context, "Tokens in a window; by default 512")
-      ->check(CLI::Range(2, 1 << 30));
+  app->add_option("--tokens", c.tokens, "How much of the text")->check(at_least(2));
+  app->add_option("--context", c.context, "Tokens in a window; by default 512")->check(at_least(2));
   app->add_option("--seed", c.seed, "For sampling a text, and for the order of a file's records")
-      ->check(CLI::Range(0, 1 << 30));
+      ->check(at_least(0));
   add_device(app, c);
+  app->add_flag("--trust-remote-code", c.trust_remote_code, "Run the Python code that SRC brings along");
+  app->add_option("--rotations", c.rotations, "Use the trained rotations of this ParoQuant checkpoint");
   app->add_option("--scaling-report", c.scaling_report, "Apply one of S2-Pro's activation-scaling reports");
   app->add_option("--learned-rounding", c.learned_rounding, "Apply one of S2-Pro's learned-rounding files");
+  app->footer(kQuantizeFooter);
   app->callback([&c] {
     if (c.format.empty() && c.policy.empty()) throw CLI::RequiredError("--format or --policy");
   });
@@ -91,10 +116,11 @@ void add_convert(CLI::App& program, Command& c) {
                               "Rewrite a quantised checkpoint in another dialect, or as plain weights", true);
   app->add_option("--to", c.dialect, "A dialect, or the type of plain weights")
       ->required()
-      ->check(dialect_or({"bf16", "f32"}));
+      ->transform(dialect_or({"bf16", "f32"}));
   app->add_option("--format", c.format, "Give every layer this format")->check(accepted_by(parse_format));
   app->add_flag("--requantize,--requantise", c.requantize,
                 "Round again, or drop, what the dialect cannot hold");
+  app->footer(kConvertFooter);
 }
 
 void add_inspect(CLI::App& program, Command& c) {
@@ -138,7 +164,7 @@ std::string quoted_for_shell(const std::string& word) {
 /// As it was typed, with each path cut down to its name.
 std::string published(const std::vector<std::string>& arguments, const Command& c) {
   std::set<std::string> paths{c.destination, c.report, c.text, c.scaling_report, c.learned_rounding};
-  for (const std::string& path_or_name : {c.source, c.policy}) {
+  for (const std::string& path_or_name : {c.source, c.policy, c.rotations}) {
     if (is_present(path_or_name)) paths.insert(path_or_name);
   }
   paths.erase("");
@@ -163,13 +189,16 @@ std::variant<Command, int> parse(const std::vector<std::string>& arguments) {
   Command command;
   for (const auto add : {add_quantize, add_convert, add_inspect, add_verify, add_bench})
     add(program, command);
-  // These two are listed here, and parsed in Python.
-  program.add_subcommand("generate", "Answer a prompt (needs the Python package)")
-      ->prefix_command()
-      ->set_help_flag();
-  program.add_subcommand("eval", "Measure what a model has lost (needs the Python package)")
-      ->prefix_command()
-      ->set_help_flag();
+  // These are listed here, and parsed in Python.
+  for (const auto& [name, summary] : {std::pair{"generate", "Answer a prompt"},
+                                      {"chat", "Hold a conversation"},
+                                      {"eval", "Measure what a model has lost"},
+                                      {"gguf", "Write a checkpoint for llama.cpp"}}) {
+    program.add_subcommand(name, formatted("{} (needs the Python package)", summary))
+        ->prefix_command()
+        ->set_help_flag();
+  }
+  program.footer(kProgramFooter);
 
   try {
     program.parse(std::vector(arguments.rbegin(), arguments.rend()));  // CLI11 takes them from the back.

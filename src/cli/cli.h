@@ -17,7 +17,9 @@ struct Command {
   Provenance provenance;
 
   // quantize
-  std::string policy, activations, method = "search", report, text, scaling_report, learned_rounding;
+  std::string policy, activations, method = "search", report, text, scaling_report, learned_rounding,
+                                   rotations;
+  bool trust_remote_code = false;
   std::vector<std::string> ignore;
   int tokens = 0, context = 0, seed = 0;  // Zero suits the first two to the model.
 
@@ -29,6 +31,7 @@ struct Command {
   std::vector<int64_t> batches{1, 16};
   std::string kernel = "automatic";
 
+  bool imports() const { return !scaling_report.empty() || !learned_rounding.empty() || !rotations.empty(); }
   bool calibrates() const { return method == "calibrated" || method == "distilled"; }
 };
 

@@ -38,9 +38,10 @@ Policy policy_for(const Command& command) {
     throw UsageError(
         "--text, --tokens, --context and --seed: only --method calibrated or distilled, and a budget, read a "
         "text");
-  if (runs_model && (!command.scaling_report.empty() || !command.learned_rounding.empty()))
+  if (runs_model && command.imports())
     throw UsageError(
-        "--scaling-report and --learned-rounding: they take the place of calibration and a budget");
+        "--scaling-report, --learned-rounding and --rotations: they take the place of calibration and a "
+        "budget");
   return policy;
 }
 
@@ -108,7 +109,7 @@ void quantize_source(const Command& command, const std::string& shown) {
   const Quantization job(command);
   if (job.needs_pytorch() && shown != command.destination)
     throw UsageError("calibration, budgets and options take one model: name its folder in the pipeline");
-  if (job.needs_pytorch()) needs_python("calibration, budgets, options and S2-Pro's files");
+  if (job.needs_pytorch()) needs_python("calibration, budgets, options, rotations and S2-Pro's files");
   job.finish({}, shown);
 }
 
@@ -149,7 +150,7 @@ Quantization::Quantization(Command command)
 }
 
 bool Quantization::needs_pytorch() const {
-  return runs_model() || !command_.scaling_report.empty() || !command_.learned_rounding.empty() ||
+  return runs_model() || command_.imports() ||
          std::ranges::any_of(plan_.layers,
                              [](const PlannedLayer& layer) { return layer.recipe.has_options(); });
 }

@@ -39,7 +39,8 @@ void check_cache(const DecoderBlock& block, const DecoderArgs& args) {
   for (const Norm& norm : {block.query_norm, block.key_norm}) {
     if (!is_given(norm.weight)) continue;
     check_norm("a head's norm", norm, args.attention.head_dim, args.x.dtype);
-    check_pointer("a head's norm", norm.weight.data, 16);
+    // On the CPU a weight may lie in a mapped file, at any multiple of its type's size.
+    if (args.device.is_cuda()) check_pointer("a head's norm", norm.weight.data, 16);
   }
 }
 

@@ -1,6 +1,7 @@
 #include "formats/names.h"
 
 #include <algorithm>
+#include <cctype>
 
 #include "support/fail.h"
 
@@ -61,7 +62,10 @@ std::string_view name_in(const Spelling<Enum> (&table)[kCount], Enum value, cons
 
 template <class Enum, size_t kCount>
 Enum parse_in(const Spelling<Enum> (&table)[kCount], std::string_view text, const char* what) {
-  const auto* found = std::ranges::find(table, text, &Spelling<Enum>::name);
+  const auto in_any_case = [&](const Spelling<Enum>& spelling) {
+    return std::ranges::equal(text, spelling.name, {}, [](unsigned char c) { return std::tolower(c); });
+  };
+  const auto* found = std::ranges::find_if(table, in_any_case);
   if (found != std::end(table)) return found->value;
   std::vector<std::string_view> names;
   for (const Spelling<Enum>& spelling : table) names.push_back(spelling.name);

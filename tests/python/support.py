@@ -27,9 +27,11 @@ def converted(source, to, *options):
     return target
 
 
-def tensors_of(folder):
+def tensors_of(folder, stem="*"):
     return {
-        key: value.clone() for file in folder.glob("*.safetensors") for key, value in load_file(file).items()
+        key: value.clone()
+        for file in folder.glob(f"{stem}.safetensors")
+        for key, value in load_file(file).items()
     }
 
 
@@ -138,7 +140,7 @@ def relative_error(found, expected):
     return ((found - expected).norm() / expected.norm()).item()
 
 
-def add_tokenizer(folder, tokens=96):
+def add_tokenizer(folder, tokens=96, **special):
     """One token for each of so many printable characters. The others are dropped."""
     alphabet = ["Ġ", *map(chr, range(33, 127))][:tokens]
     tokenizer = tokenizers.Tokenizer(
@@ -146,7 +148,26 @@ def add_tokenizer(folder, tokens=96):
     )
     tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = tokenizers.decoders.ByteLevel()
-    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(folder)
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer, **special).save_pretrained(folder)
+    return folder
+
+
+def save_llava(folder, dtype=torch.bfloat16):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(add_tokenizer(folder))
+    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
+    template = "{% for m in messages %}{{ m.role }}:{% for p in m.content %}"
+    template += "{{ p.text or '<image>' }}{% endfor %}{% endfor %}"
+    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
+    transformers.LlavaProcessor(
+        images, tokenizer, 8, "default", chat_template=template, num_additional_image_tokens=1
+    ).save_pretrained(folder)
+    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+    config = transformers.LlavaConfig(
+        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes),
+        text_config=transformers.LlamaConfig(vocab_size=96, **sizes),
+        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
+    )
+    transformers.LlavaForConditionalGeneration(config).to(dtype).save_pretrained(folder)
     return folder
 
 

@@ -51,5 +51,12 @@ def has_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] = lambda _: 
     )
 
 
+def unsaved_buffers(name: str, module: nn.Module) -> set[str]:
+    """Those that belong in no checkpoint. Fish Speech registers its KV cache like a weight."""
+    if name.rpartition(".")[2] == "kv_cache":
+        return {leaf for leaf, _ in module.named_buffers(recurse=False)}
+    return module._non_persistent_buffers_set
+
+
 def why_not_replaceable(module: nn.Module) -> str:
     return "it has hooks, which a replacement would lose" if has_hooks(module) else ""

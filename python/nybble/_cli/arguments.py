@@ -1,4 +1,4 @@
-"""The arguments of the commands that run a model."""
+"""The arguments of the commands that only the Python package has."""
 
 import argparse
 from collections.abc import Callable
@@ -23,41 +23,124 @@ def _at_least(least: int) -> Callable[[str], int]:
 
 def _activations(name: str) -> str:
     try:
-        return name if name == "checkpoint" else _core.ActivationOptions(name).mode
+        return "checkpoint" if name.lower() == "checkpoint" else _core.ActivationOptions(name).mode
     except _core.Error as error:
         raise argparse.ArgumentTypeError(str(error)) from None
+
+
+def _between(least: float, most: float) -> Callable[[str], float]:
+    def number(text: str) -> float:
+        if not least <= float(text) <= most:
+            raise argparse.ArgumentTypeError(f"expected {least:g} to {most:g}, found {text}")
+        return float(text)
+
+    return number
+
+
+def _add_answering(command: argparse.ArgumentParser, max_new_tokens: int, by_default: str) -> None:
+    command.add_argument("--system", metavar="TEXT", help="The system prompt")
+    command.add_argument(
+        "--image",
+        dest="images",
+        action="append",
+        default=[],
+        metavar="FILE",
+        help="An image for the first message; repeatable",
+    )
+    command.add_argument(
+        "--max-new-tokens",
+        type=_at_least(1),
+        default=max_new_tokens,
+        metavar="N",
+        help="The most tokens in an answer (%(default)s)",
+    )
+    sampling = command.add_argument_group("sampling", f"Without any of the first four, {by_default}.")
+    for option, kind, name, meaning in (
+        ("--temperature", _between(0, 100), "T", "0 always takes the likeliest token"),
+        ("--top-k", _at_least(0), "K", "Draw from the K likeliest tokens; 0 is all"),
+        ("--top-p", _between(0, 1), "P", "Draw from the likeliest tokens that add up to P"),
+        ("--min-p", _between(0, 1), "P", "Leave out tokens under P times the likeliest"),
+        (
+            "--repetition-penalty",
+            _between(0.01, 100),
+            "X",
+            "Above 1, tokens that have occurred are less likely",
+        ),
+        ("--seed", _at_least(0), "N", "The same seed gives the same answers"),
+    ):
+        sampling.add_argument(option, type=kind, metavar=name, help=meaning)
 
 
 def parser() -> argparse.ArgumentParser:
     program = _Parser("nybble")
     commands = program.add_subparsers(dest="command")
 
-    def add(name: str, description: str) -> argparse.ArgumentParser:
-        command = commands.add_parser(name, description=description, allow_abbrev=False)
+    def add_command(name: str, description: str, *examples: str) -> argparse.ArgumentParser:
+        command = commands.add_parser(
+            name,
+            description=description,
+            epilog="examples:\n" + "\n".join(f"  nybble {name} {example}" for example in examples),
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
         command.add_argument("source", metavar="MODEL", help="A folder, a file or a hub name")
         command.add_argument("--revision", help="A branch, tag or commit of a hub model")
+        command.add_argument(
+            "--trust-remote-code", action="store_true", help="Run the Python code that a model brings along"
+        )
+        return command
+
+    def add(name: str, description: str, *examples: str) -> argparse.ArgumentParser:
+        command = add_command(name, description, *examples)
         command.add_argument(
             "--device",
             choices=("auto", "cpu", "cuda"),
             default="auto",
             help="auto takes a GPU if there is one",
         )
+        command.add_argument(
+            "--activations",
+            type=_activations,
+            default="auto",
+            metavar="MODE",
+            help="auto keeps 16 bits; checkpoint does as the files ask; or fp8, nvfp4, int8 and others",
+        )
         return command
 
-    generate = add("generate", "Answer a prompt")
-    generate.add_argument("prompt", metavar="PROMPT")
-    generate.add_argument(
-        "--max-new-tokens",
-        type=_at_least(1),
-        default=128,
-        metavar="N",
-        help="The answer's length (%(default)s)",
+    generate = add(
+        "generate",
+        "Answer a prompt",
+        'smol-nvfp4 "What is the capital of France?"',
+        'smol-nvfp4 "Once upon a time" --raw --temperature 0.8',
     )
+    generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument(
         "--raw", action="store_true", help="Continue the prompt as it is, without the chat template"
     )
+    _add_answering(generate, 128, "the likeliest token is taken")
 
-    evaluate = add("eval", "Measure what a model has lost")
+    chat = add(
+        "chat",
+        "Hold a conversation in the terminal, or answer each line of standard input",
+        'smol-nvfp4 --system "Answer in one sentence."',
+        "smol-nvfp4 --temperature 0 < questions.txt",
+    )
+    _add_answering(chat, 2048, "the model's own settings apply")
+
+    gguf = add_command(
+        "gguf",
+        "Write an NVFP4 or MXFP4 checkpoint for llama.cpp, through its converter",
+        "smol-nvfp4 smol-nvfp4.gguf --llama-cpp ~/llama.cpp",
+    )
+    gguf.add_argument("destination", metavar="FILE", help="The new .gguf file")
+    gguf.add_argument("--llama-cpp", required=True, metavar="FOLDER", help="A checkout of llama.cpp")
+    gguf.add_argument("--overwrite", action="store_true", help="Replace a GGUF file that is there")
+
+    evaluate = add(
+        "eval",
+        "Measure what a model has lost",
+        "smol-nvfp4 --against HuggingFaceTB/SmolLM2-135M-Instruct --tokens 1024 --context 64",
+    )
     evaluate.add_argument(
         "--against", required=True, metavar="ORIGINAL", help="The model that it was made from"
     )
@@ -79,13 +162,6 @@ def parser() -> argparse.ArgumentParser:
         default=1,
         metavar="N",
         help="For sampling, and for the order of records (%(default)s; calibration's is 0)",
-    )
-    evaluate.add_argument(
-        "--activations",
-        type=_activations,
-        default="auto",
-        metavar="MODE",
-        help="A mode of activations, or checkpoint",
     )
     evaluate.add_argument("--json", dest="as_json", action="store_true", help="Print JSON")
     layers = evaluate.add_mutually_exclusive_group()

@@ -22,10 +22,12 @@ from nybble._measure.divergence import Divergence, measure
 _MAX_LAYER_ERROR = 0.5  # Rounding to any of our formats stays far below this.
 
 
-def _load(source: str, device: str, activations: str) -> Any:
+def _load(source: str, device: str, activations: str, trusted: bool) -> Any:
     """In float32 on the CPU, which keeps the model's own rounding out of the figures."""
     dtype = torch.float32 if device == "cpu" else torch.bfloat16
-    model = from_pretrained(source, activations=activations, device_map=device, dtype=dtype)
+    model = from_pretrained(
+        source, activations=activations, device_map=device, dtype=dtype, trust_remote_code=trusted
+    )
     if not model.can_generate() or model.config.is_encoder_decoder:
         raise Error(f"{source}: expected a causal language model, found {type(model).__name__}")
     return model.requires_grad_(False)
@@ -58,6 +60,7 @@ def evaluate(
     against_revision: str | None,
     text: str | None,
     device: str,
+    trust_remote_code: bool,
     activations: str,
     picture: str | None,
     tokens: int,
@@ -71,8 +74,8 @@ def evaluate(
         check_can_plot(picture)
     folder, device = hub.resolve(against, revision=against_revision), choose_device(device)
     model, original = (
-        _load(hub.resolve(source, revision=revision), device, activations),
-        _load(folder, device, "auto"),
+        _load(hub.resolve(source, revision=revision), device, activations, trust_remote_code),
+        _load(folder, device, "auto", trust_remote_code),
     )
     if context > (longest := getattr(original.config, "max_position_embeddings", context)):
         raise Error(f"{against}: expected a --context of at most {longest}, found {context}")

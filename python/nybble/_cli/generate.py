@@ -1,66 +1,87 @@
-"""`nybble generate`: the answer goes to stdout, and what it cost to stderr."""
+"""`nybble generate` and `nybble chat`: answers go to stdout, and what they cost to stderr."""
 
-import re
-import time
-from typing import Any
+import signal
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import suppress
 
 import torch
-import transformers
 
-from nybble._base import hub
 from nybble._base.terminal import say
-from nybble._cli.device import choose_device
-from nybble._core import Error, printable
-from nybble._hf.folder import tokenizer_of
-from nybble._hf.load import from_pretrained
+from nybble._cli.speaker import Speaker
+from nybble._core import Error
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
-from nybble._runtime.generate import generate
+
+_HELP = "/image FILE adds an image to your next message, /clear starts anew, and /exit or Ctrl-D ends"
 
 
-class _TimedStreamer(transformers.TextStreamer):
-    def __init__(self, tokenizer: Any) -> None:
-        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
-        self.times: list[float] = []  # The prompt's, then each new token's.
-
-    def put(self, value: Any) -> None:
-        self.times.append(time.perf_counter())
-        super().put(value)
-
-    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
-        super().on_finalized_text(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text), stream_end)
-
-
-def answer(
-    source: str, revision: str | None, prompt: str, device: str, max_new_tokens: int, raw: bool
-) -> None:
-    transformers.logging.disable_progress_bar()
-    folder, device = hub.resolve(source, revision=revision), choose_device(device)
-    model = from_pretrained(folder, device_map=device)
-    if not model.can_generate():
-        raise Error(f"{source}: expected a model that generates text, found {type(model).__name__}")
-    if device == "cuda" and model.dtype == torch.float32:
-        say("activations are bfloat16: the GPU kernels take no float32")
-        model = from_pretrained(folder, device_map=device, dtype=torch.bfloat16)
-
-    tokenizer = tokenizer_of(model)
-    if tokenizer.chat_template and not raw:
-        messages = [{"role": "user", "content": prompt}]
-        inputs = tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_tensors="pt")
+def answer(options: Namespace) -> None:
+    speaker = Speaker(options, greedy=True)
+    model = speaker.model
+    if options.raw or not speaker.has_template:
+        if options.system is not None or options.images:
+            raise Error("expected a chat template to go with --system and --image, found none in use")
+        cost = speaker.continue_text(options.prompt)
     else:
-        inputs = tokenizer(prompt, return_tensors="pt", return_token_type_ids=False)
-    prompt_tokens = inputs["input_ids"].shape[1]
-    if prompt_tokens == 0:
-        raise Error("expected a prompt of at least one token, found none")
-    streamer = _TimedStreamer(tokenizer)
-    generate(model, **inputs.to(device), max_new_tokens=max_new_tokens, do_sample=False, streamer=streamer)
+        cost = speaker.reply(options.prompt, [speaker.open_image(path) for path in options.images])
 
-    start, first, *later = streamer.times
-    speed = f", then {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
     layers = [module for module in model.modules() if isinstance(module, Linear | Experts)]
+    size = model.get_memory_footprint() / 1e6
     say("")
-    say(f"{len(layers)} packed layers; {model.get_memory_footprint() / 1e6:.1f} MB of weights on {device}")
-    say(f"{prompt_tokens} tokens in, {1 + len(later)} out: the first after {first - start:.2f} s{speed}")
+    say(f"{len(layers)} packed layers; {size:.1f} MB of weights on {model.device.type}")
+    say(str(cost))
     if linear := next((layer for layer in layers if isinstance(layer, Linear)), None):
-        x = torch.empty(prompt_tokens, linear.in_features, dtype=model.dtype, device=device)
+        x = torch.empty(cost.prompt_tokens, linear.in_features, dtype=model.dtype, device=model.device)
         say(f"kernels: {linear.kernel_for(x)} (prompt), {linear.kernel_for(x[:1])} (decode)")
+
+
+def chat(options: Namespace) -> None:
+    """In a terminal a mistake ends only its turn, and Ctrl-C only the answer."""
+    speaker, in_terminal = Speaker(options, greedy=False), sys.stdin.isatty()
+    if not speaker.has_template:
+        raise Error(f"{options.source}: expected a chat template, found none; `nybble generate` needs none")
+    images = [speaker.open_image(path) for path in options.images]
+    for line in _typed_lines() if in_terminal else _piped_lines():
+        word, _, rest = line.partition(" ")
+        try:
+            if line == "/exit":
+                return
+            if line == "/clear":
+                speaker.forget()
+                images = []
+            elif word == "/image":
+                images.append(speaker.open_image(rest.strip()))
+            elif line:
+                shown, images = images, []
+                say(str(speaker.reply(line, shown)))
+        except KeyboardInterrupt:
+            say("")
+            say("stopped; that message is left out of the conversation")
+        except Error as error:
+            if not in_terminal:
+                raise
+            say(f"nybble: {error}")
+
+
+def _piped_lines() -> Iterator[str]:
+    for number, line in enumerate(sys.stdin.buffer, 1):
+        try:
+            yield line.decode("utf-8-sig").strip()
+        except UnicodeDecodeError as error:
+            raise Error(f"standard input, line {number}: expected UTF-8: {error.reason}") from None
+
+
+def _typed_lines() -> Iterator[str]:
+    with suppress(ImportError):
+        import readline  # noqa: F401 (it gives `input` editing and a history)
+
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    say(_HELP)
+    while True:
+        try:
+            line = input("> ")
+        except (EOFError, KeyboardInterrupt):
+            return say("")
+        yield line.strip()

@@ -16,6 +16,9 @@ from nybble._base import hub
 from nybble._base.terminal import say
 from nybble._cli import arguments
 
+_PYTHON_COMMANDS = ("generate", "chat", "eval", "gguf")
+_EXTRAS = {"gguf": "gguf", "PIL": "data", "pyarrow": "data"}  # By a package that each brings.
+
 
 class _Forgiving(io.FileIO):
     def write(self, data: Any) -> int:
@@ -38,11 +41,12 @@ def main() -> int:
 def run(words: Sequence[str]) -> int:
     """Returns 0 on success, 1 for bad input and 2 for bad usage."""
     try:
-        return _run_model(words) if words and words[0] in ("generate", "eval") else _run_on_files(words)
+        return _run_in_python(words) if words and words[0] in _PYTHON_COMMANDS else _run_on_files(words)
     except SystemExit as stop:  # After help or bad usage.
         return 2 if stop.code else 0
     except ModuleNotFoundError as error:
-        say(f"nybble: this needs {error.name}: `pip install nybble[transformers]`")
+        extra = _EXTRAS.get(error.name or "", "transformers")
+        say(f"nybble: this needs {error.name}: `pip install nybble[{extra}]`")
         return 1
     except _core.Error as error:
         say(f"nybble: {error}")
@@ -52,16 +56,21 @@ def run(words: Sequence[str]) -> int:
         return 1
 
 
-def _run_model(words: Sequence[str]) -> int:
-    options = vars(arguments.parser().parse_args(words))
-    if options.pop("command") == "generate":
-        from nybble._cli.generate import answer
+def _run_in_python(words: Sequence[str]) -> int:
+    options = arguments.parser().parse_args(words)
+    command = vars(options).pop("command")
+    if command == "gguf":
+        from nybble._cli.gguf import export
 
-        answer(**options)
-    else:
+        export(**vars(options))
+    elif command == "eval":
         from nybble._cli.evaluate import evaluate
 
-        evaluate(**options)
+        evaluate(**vars(options))
+    else:
+        from nybble._cli import generate
+
+        (generate.chat if command == "chat" else generate.answer)(options)
     return 0
 
 
@@ -79,7 +88,7 @@ def _run_on_files(words: Sequence[str]) -> int:
     if job.is_unchecked and find_spec("transformers"):
         from nybble._hf.preflight import unsupported_layers
 
-        if (found := unsupported_layers(command.source, job.sources)) is not None:
+        if (found := unsupported_layers(command.source, job.sources, command.trust_remote_code)) is not None:
             job.leave(found)
     if job.needs_pytorch:
         from nybble._cli.prepare import quantize

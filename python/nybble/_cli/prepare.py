@@ -20,12 +20,12 @@ from nybble._files.on_disk import OnDisk
 from nybble._files.source import Source
 from nybble._layers.dense_experts import holds_experts
 from nybble._layers.dense_linear import conv1d_as_linear
+from nybble._quantize.imported.files import Imported
 from nybble._quantize.journal import Journal, Stored
 from nybble._quantize.measuring import measure, whole_model_needs
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.packing import Outcome, packed_without_data
 from nybble._quantize.report import Report
-from nybble._quantize.s2_pro.files import apply_files
 from nybble._quantize.samples import Data
 from nybble._quantize.selection import why_unsupported
 
@@ -70,7 +70,7 @@ def _load(source: Source, job: _core.Quantization, command: Command, device: str
             f"about {times * size / 1e9:.1f} GB, and {free / 1e9:.1f} GB are free. "
             "`--method calibrated --text FILE` needs only a few blocks"
         )
-    return streamed_model(source, job.sources.values(), device)
+    return streamed_model(source, job.sources.values(), device, command.trust_remote_code)
 
 
 def _names_in_model(
@@ -183,7 +183,8 @@ def quantize(command: Command, job: _core.Quantization) -> None:
         del model
         files = journal.files
     else:
-        outcome = apply_files(recipes, tensor_of, command.scaling_report, command.learned_rounding)
+        given = Imported(command.scaling_report, command.learned_rounding, command.rotations)
+        outcome = given.apply(recipes, tensor_of, command.method != "rtn", device)
     _apply_options(tensor_of, recipes, outcome, stored, command.method != "rtn", device)
     stored = dict(sorted((stored | _taken(outcome)).items()))
     job.finish(

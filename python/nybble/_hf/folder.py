@@ -14,6 +14,8 @@ import transformers
 
 from nybble._core import Error
 
+_TRUSTED = "_nybble_trusts_code"
+
 
 @contextmanager
 def _temporary_folder() -> Iterator[str]:
@@ -41,7 +43,9 @@ def staged(folder: str) -> Iterator[Path]:
 
     Transformers refuses or skips JSON with a BOM, so that is copied without.
     """
-    with _temporary_folder() as name:
+    with _temporary_folder() as parent:
+        # Transformers caches a folder's code under the folder's name, and pickles name that place.
+        (name := Path(parent, Path(os.path.abspath(folder)).name)).mkdir(exist_ok=True)
         for entry in Path(folder).absolute().iterdir():
             if ".safetensors" in entry.name or entry.name == "adapter_config.json":
                 continue
@@ -49,7 +53,7 @@ def staged(folder: str) -> Iterator[Path]:
                 Path(name, entry.name).write_bytes(entry.read_bytes().removeprefix(codecs.BOM_UTF8))
             else:
                 Path(name, entry.name).symlink_to(entry)
-        yield Path(name)
+        yield name
 
 
 def _has_bom(path: Path) -> bool:
@@ -59,15 +63,22 @@ def _has_bom(path: Path) -> bool:
         return file.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8
 
 
+def trust_code_of(model: Any) -> None:
+    """Its tokenizer and its processor may then be the folder's own code too."""
+    vars(model)[_TRUSTED] = True
+
+
 def _beside(model: Any, kind: Any, what: str, is_usable: Callable[[Any], bool]) -> Any:
     """From where the model was loaded."""
     place, found, reason = model.name_or_path, None, ""
+    # Left open, Transformers would ask on the terminal, and take the answer from whatever is piped in.
+    trusted = _TRUSTED in vars(model) or type(model).__module__.startswith("transformers_modules.")
     try:
         if os.path.isdir(place):
             with staged(place) as folder:
-                found = kind.from_pretrained(folder)
+                found = kind.from_pretrained(folder, trust_remote_code=trusted)
         elif place:
-            found = kind.from_pretrained(place)
+            found = kind.from_pretrained(place, trust_remote_code=trusted)
     except (OSError, ValueError, ImportError) as error:
         reason = ": " + " ".join(str(error).split())
     if found is None or not is_usable(found):

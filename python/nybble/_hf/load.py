@@ -11,15 +11,18 @@ import transformers
 
 from nybble import _core
 from nybble._base import hub
+from nybble._base.errors import naming
 from nybble._core import Error
 from nybble._files.source import Source
 from nybble._files.unused import Unused
 from nybble._hf import diffusion
-from nybble._hf.folder import staged
+from nybble._hf.classes import forget_quantization, model_class, read_config
+from nybble._hf.folder import staged, trust_code_of
 from nybble._hf.loading import Loading
 from nybble._hf.names import Names
 from nybble._hf.placement import Placement
 from nybble._hf.quantizer import config_for
+from nybble._hf.routers import keep_routers_wide
 
 # Each of these would have Transformers read, rename or split other tensors than those that nybble has opened.
 _REFUSED = (
@@ -40,8 +43,9 @@ def from_pretrained(
     """Loads a folder or a hub model, in the class that its config names, with its quantised layers packed.
 
     `activations="checkpoint"` quantises them as the checkpoint's own runtime does. `dialect` and `nibbles`
-    are for files that do not state them. Packed experts go to `experts_device`, if that is given. Other
-    arguments, such as `device_map`, go to Transformers. A model or a pipeline of diffusers loads too.
+    are for files that do not state them. Packed experts go to `experts_device`, if that is given. A class
+    that the folder brings runs only with `trust_remote_code=True`. Other arguments, such as `device_map`, go
+    to Transformers. A model or a pipeline of diffusers loads too.
     """
     if refused := [name for name in _REFUSED if kwargs.pop(name, None) not in (None, False)]:
         raise Error(f"expected no {refused[0]}, since nybble reads the checkpoint's safetensors as they are")
@@ -65,17 +69,15 @@ def load(loading: Loading, kwargs: dict[str, Any]) -> Any:
     adapter = {name: kwargs.pop(name) for name in ("adapter_name", "adapter_kwargs") if name in kwargs}
     source.checkpoint.check_plain_values()
     folder = source.checkpoint.folder
-    if kwargs.pop("trust_remote_code", False):
-        source.warn(
-            "its own code is not run, and the class is Transformers'; `nybble.load_into` fills a model "
-            "that you have built"
-        )
+    trusted = bool(kwargs.pop("trust_remote_code", False))
 
     with staged(folder) as view:
         # The index names the very shards that nybble has opened, whatever else lies in the folder.
         index = {"metadata": {}, "weight_map": source.checkpoint.weight_map()}
         (view / "model.safetensors.index.json").write_text(json.dumps(index))
-        model, info = _load(loading, view, kwargs)
+        model, info = _load(loading, view, trusted, kwargs)
+    if trusted:
+        trust_code_of(model)
     for part in model.modules():
         if isinstance(part, transformers.PreTrainedModel) and part.name_or_path == str(view):
             part.name_or_path = part.config.name_or_path = folder
@@ -84,53 +86,50 @@ def load(loading: Loading, kwargs: dict[str, Any]) -> Any:
     return (model, info) if wants_info else model
 
 
-def _load(loading: Loading, view: Path, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _load(loading: Loading, view: Path, trusted: bool, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     source = loading.source
     # The config takes the arguments that name its fields. It would take these too, but cannot read "auto".
     dtype = kwargs.pop("dtype", kwargs.pop("torch_dtype", None)) or "auto"
-    config, kwargs = _config(source, view, kwargs)
+    with naming(source.path):
+        config, kwargs = _config(source, view, trusted, kwargs)
+        kind = model_class(view, config, trusted)
+    if trusted and getattr(config, "auto_map", None) and kind.__module__.startswith("transformers."):
+        source.warn(f"Transformers has a {kind.__name__}, which runs in place of the folder's own code")
     # Transformers would go by the first tensor, which may be a scale.
     if dtype == "auto" and config.dtype is None:
         dtype = source.dtype or dtype
-    architecture = (config.architectures or ["AutoModel"])[0]
-    if not hasattr(transformers, architecture):
-        raise Error(f"{source.path}: expected an architecture that Transformers knows, found {architecture}")
     if loading.is_needed:
         kwargs["quantization_config"] = config_for(loading)
-    model, info = getattr(transformers, architecture).from_pretrained(
+    model, info = kind.from_pretrained(
         str(view), config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs
     )
     if missing := sorted(info["missing_keys"]):
         raise Error(
-            f"{source.path}: expected every weight of {architecture}, found nothing for "
+            f"{source.path}: expected every weight of {kind.__name__}, found nothing for "
             f"{_core.some_of(missing)}"
         )
+    names = Names(model)
+    keep_routers_wide(model, source, names.renamed)
     if "quantization_config" not in kwargs:
-        Unused().add_plain(source, Names(model).is_used).give_to(model)
+        Unused().add_plain(source, names.is_used).give_to(model)
     return model, info
 
 
-def _config(source: Source, view: Path, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+def _config(source: Source, view: Path, trusted: bool, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
     """Also returns the arguments that the config has not taken."""
     given = kwargs.pop("config", None)
     if isinstance(given, transformers.PreTrainedConfig):
         config = copy.deepcopy(given)
-    elif given is None and not (view / "config.json").is_file():
-        raise Error(f"{source.path}: expected a folder with a config.json; `nybble.load_into` needs none")
+    elif given is not None:
+        config, kwargs = transformers.AutoConfig.from_pretrained(
+            given, return_unused_kwargs=True, trust_remote_code=trusted, **kwargs
+        )
+    elif (view / "config.json").is_file():
+        config, kwargs = read_config(view, trusted, **kwargs)
     else:
-        try:
-            config, kwargs = transformers.AutoConfig.from_pretrained(
-                given or view, return_unused_kwargs=True, trust_remote_code=False, **kwargs
-            )
-        except ValueError as error:
-            reason = str(error).partition("\n")[0].replace(str(view), source.path)
-            raise Error(
-                f"{source.path}: {reason} `nybble.load_into` fills a model that you have built."
-            ) from error
+        raise Error("expected a folder with a config.json; `nybble.load_into` needs none")
     vars(config).pop("transformers_weights", None)
-    has_packed_head = any(_core.is_head(layer.module) for layer in source.layers)
-    for part in (config, config.get_text_config(decoder=True)):
-        vars(part).pop("quantization_config", None)
-        if has_packed_head:
-            part.tie_word_embeddings = False  # It is its own weight now.
+    forget_quantization(config)
+    if any(_core.is_head(layer.module) for layer in source.layers):  # It is its own weight now.
+        config.tie_word_embeddings = config.get_text_config(decoder=True).tie_word_embeddings = False
     return config, kwargs

@@ -11,12 +11,14 @@ from torch import Tensor, nn
 from nybble import _core
 from nybble._base import hub
 from nybble._base.errors import naming, refuse
-from nybble._base.modules import is_transformers_model, why_not_replaceable
+from nybble._base.modules import is_transformers_model, unsaved_buffers, why_not_replaceable
 from nybble._core import Error
 from nybble._files.source import Expanded, Source
 from nybble._files.stored_experts import sort_layers
 from nybble._files.unused import Unused, is_ignored
+from nybble._hf.device_map import DeviceMap, Room, connect, device_in, planned
 from nybble._hf.mixtures import adapt_mixtures
+from nybble._hf.routers import keep_routers_wide
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
 
@@ -32,6 +34,7 @@ def load_into(
     path: str | os.PathLike[str],
     *,
     device: torch.device | str | None = None,
+    device_map: DeviceMap | str | None = None,
     experts_device: torch.device | str | None = None,
     activations: str = "auto",
     dialect: str | None = None,
@@ -42,12 +45,17 @@ def load_into(
 
     It is strict: a tensor that nothing takes, unless the model's class says that it ignores it, and a weight
     that nothing fills are errors, and after an error the model is unchanged. Weights on the meta device go to
-    `device`, or else the CPU; others do not move. Packed experts go to `experts_device`, if that is given.
+    `device`, or else the CPU; others do not move. A `device_map`, from modules' names to devices or "auto",
+    places them all instead. Packed experts go to `experts_device`, if that is given.
     """
+    if device is not None and device_map is not None:
+        raise Error("expected a device or a device_map, found both")
+    if isinstance(device_map, str) and device_map != "auto":
+        device_map = {"": device_map}
     if unknown := download_options.keys() - hub.OPTIONS:
         raise TypeError(f"load_into() got an unexpected keyword argument '{min(unknown)}'")
     source = Source(hub.resolve(path, **download_options), activations, dialect, nibbles)
-    fill_from(source, model, device, experts_device)
+    fill_from(source, model, device, experts_device, device_map)
     return model
 
 
@@ -56,6 +64,7 @@ def fill_from(
     model: nn.Module,
     device: torch.device | str | None,
     experts_device: torch.device | str | None,
+    device_map: DeviceMap | str | None = None,
 ) -> None:
     source.checkpoint.check_plain_values()
     modules = dict(model.named_modules(remove_duplicate=False))
@@ -69,7 +78,8 @@ def fill_from(
             with naming(name):
                 refuse(why_not_replaceable(module))
     replaced = {module for old in experts for module in old.modules()}
-    slots = _slots({name: module for name, module in modules.items() if module not in replaced}, layers)
+    kept = {name: module for name, module in modules.items() if module not in replaced}
+    slots = _slots(kept, layers)
     taken = {name for one in experts.values() for name in one.plain_names}
     named: list[tuple[str, _Stored]] = []
     for name, plain in source.plain.items():
@@ -82,19 +92,33 @@ def fill_from(
     named += [(f"{layer.module}.bias", layer.bias) for layer in with_bias if layer.bias is not None]
     stored = _match_tensors(source, slots, named)
 
-    def place_of(tensor: Tensor) -> torch.device:
+    name_of = {module: name for name, module in reversed(modules.items())}
+    if isinstance(device_map, str):
+        stand_ins: dict[str, nn.Module] = {name_of[old]: new for old, (_, new) in layers.items()}
+        for old, one in experts.items():
+            stand_ins[name_of[old]] = Room(one.packed_bytes if experts_device is None else 0)
+        device_map = planned(model, stand_ins)
+
+    def place_of(name: str, tensor: Tensor) -> torch.device:
+        if device_map is not None:
+            return device_in(device_map, name)
         return torch.device(device or "cpu") if tensor.is_meta else tensor.device
 
+    places = {name: place_of(name, tensor) for name, tensor in slots.items()}
+    computed = [
+        (one, place_of(name, one)) for name, one in _computed_buffers(kept).items() if not one.is_meta
+    ]
+
     # Packing can still fail on a value, so it comes before any change to the model.
-    source.fill([(new, layer, place_of(old.weight)) for old, (layer, new) in layers.items()])  # type: ignore[arg-type]
+    source.fill([(new, layer, place_of(name_of[old], old.weight)) for old, (layer, new) in layers.items()])  # type: ignore[arg-type]
     swaps: dict[nn.Module, nn.Module] = {old: new for old, (_, new) in layers.items()}
     for old, one in experts.items():
-        home = place_of([*old.parameters(), *old.buffers()][0])
+        home = place_of(name_of[old], [*old.parameters(), *old.buffers()][0])
         swaps[old] = one.fill(home if experts_device is None else torch.device(experts_device))
     filled: dict[int, Tensor] = {}
     for name, tensor in slots.items():
         if id(tensor) not in filled:
-            filled[id(tensor)] = _filled(tensor, source.read(stored[id(tensor)]), place_of(tensor))
+            filled[id(tensor)] = _filled(tensor, source.read(stored[id(tensor)]), places[name])
         owner, _, leaf = name.rpartition(".")
         setattr(
             layers[modules[owner]][1] if modules[owner] in layers else modules[owner],
@@ -104,7 +128,12 @@ def fill_from(
     for name, module in modules.items():
         if module in swaps:
             model.set_submodule(name, swaps[module])
+    for buffer, place in computed:
+        buffer.data = buffer.to(place)
+    keep_routers_wide(model, source, lambda key: _name_among(slots, key))
     adapt_mixtures(model)
+    if device_map is not None:
+        connect(model, device_map)
     source.warn_of_expanding([layer.module for layer in expanded])
 
     if unset := [name for name, buffer in model.named_buffers() if buffer.is_meta]:
@@ -159,12 +188,22 @@ def _slots(modules: dict[str, nn.Module], layers: _Layers) -> dict[str, Tensor]:
     for name, module in modules.items():
         if isinstance(module, Linear | Experts) and module not in layers:
             raise Error(f"{name}: expected a packed weight for it in the checkpoint, found none")
-        skipped = {"weight"} if module in layers else set()
+        skipped = unsaved_buffers(name, module) | ({"weight"} if module in layers else set())
         own = module._parameters | dict(module.named_buffers(recurse=False, remove_duplicate=False))
         for leaf, tensor in own.items():
-            if tensor is not None and leaf not in skipped | module._non_persistent_buffers_set:
+            if tensor is not None and leaf not in skipped:
                 slots[f"{name}.{leaf}" if name else leaf] = tensor
     return slots
+
+
+def _computed_buffers(modules: dict[str, nn.Module]) -> dict[str, Tensor]:
+    """Those that no checkpoint holds."""
+    return {
+        f"{name}.{leaf}" if name else leaf: buffer
+        for name, module in modules.items()
+        for leaf, buffer in module.named_buffers(recurse=False)
+        if leaf in unsaved_buffers(name, module) and not isinstance(module, Linear)
+    }
 
 
 def _match_tensors(
@@ -196,8 +235,8 @@ def _match_tensors(
 
 
 def _filled(slot: Tensor, values: Tensor, device: torch.device) -> Tensor:
-    """In the slot's type, and in place if it has memory."""
-    if not slot.is_meta:
+    """In the slot's type, and in place if it has memory on that device."""
+    if not slot.is_meta and slot.device == device:
         with torch.no_grad():
             slot.copy_(values)
         return slot

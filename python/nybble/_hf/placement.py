@@ -8,27 +8,18 @@ once, and run where they are. So they have their size only while the map is plan
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.integrations.accelerate import get_device
 
 from nybble._core import PackedWeight
+from nybble._hf.device_map import Room
 from nybble._layers.linear import Linear
-
-
-class _Room(nn.Module):
-    """Stands in for experts."""
-
-    data: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("data", torch.empty(size, dtype=torch.uint8, device="meta"), persistent=False)
 
 
 class Placement:
     def __init__(self, experts_device: torch.device | str | None) -> None:
         self._experts_device = None if experts_device is None else torch.device(experts_device)
-        self._waiting: list[Linear | _Room] = []
+        self._waiting: list[Linear | Room] = []
         self._device_map: dict[str, Any] | None = None
         self.on_disk: list[str] = []
 
@@ -37,7 +28,7 @@ class Placement:
         return layer
 
     def of_experts(self, size: int) -> nn.Module:
-        self._waiting.append(room := _Room(size if self._experts_device is None else 0))
+        self._waiting.append(room := Room(size if self._experts_device is None else 0))
         return room
 
     def settle(self, device_map: dict[str, Any] | str | None) -> None:
@@ -55,7 +46,7 @@ class Placement:
     def claim(self, model: nn.Module, name: str) -> torch.device:
         """The device of a module that is about to be filled. From now on it runs there."""
         module = model.get_submodule(name)
-        if isinstance(module, _Room) and self._experts_device is not None:
+        if isinstance(module, Room) and self._experts_device is not None:
             return self._experts_device
         place = get_device(self._device_map, f"{name}.weight")
         if place == "disk":

@@ -1,6 +1,5 @@
 """Before a model is quantised: which of its layers could its class not run packed?"""
 
-import json
 import os
 import re
 from collections.abc import Mapping
@@ -8,21 +7,22 @@ from contextlib import suppress
 from typing import Any
 
 import torch
-import transformers
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nybble import _core
 from nybble._core import Layer
+from nybble._hf.classes import forget_quantization, model_class, read_config
+from nybble._hf.folder import staged
 from nybble._hf.names import Names
 from nybble._layers.dense_experts import holds_experts, why_not_plain_experts
 from nybble._layers.dense_linear import is_linear, matrix_of
 
 
-def unsupported_layers(path: str, layers: Mapping[str, Layer]) -> dict[str, str] | None:
+def unsupported_layers(path: str, layers: Mapping[str, Layer], trusted: bool) -> dict[str, str] | None:
     """The reasons, by the layers' names in the file. None if Transformers cannot build the model."""
-    if (model := _on_meta_device(path if os.path.isdir(path) else os.path.dirname(path))) is None:
+    if (model := _on_meta_device(path if os.path.isdir(path) else os.path.dirname(path), trusted)) is None:
         return None
     names, read_directly = Names(model), _weights_read_directly(model)
 
@@ -50,14 +50,13 @@ def unsupported_layers(path: str, layers: Mapping[str, Layer]) -> dict[str, str]
     return {name: reason for name, reason in reasons.items() if reason}
 
 
-def _on_meta_device(folder: str) -> Any:
-    with open(os.path.join(folder, "config.json"), encoding="utf-8-sig") as file:
-        fields = json.load(file)
-    fields.pop("quantization_config", None)
+def _on_meta_device(folder: str, trusted: bool) -> Any:
     try:
-        kind = getattr(transformers, fields["architectures"][0])
+        with staged(folder) as view:
+            forget_quantization(config := read_config(view, trusted)[0])
+            kind = model_class(view, config, trusted)
         with torch.device("meta"):
-            return kind(kind.config_class.from_dict(fields)).eval()
+            return kind(config).eval()
     except Exception:  # The class is unknown, needs another package, or refuses the config.
         return None
 

@@ -19,9 +19,11 @@ from nybble._layers.dense_linear import is_conv1d, is_linear, matrix_of
 from nybble._layers.linear import Linear
 
 
-def streamed_model(source: Source, layers: Iterable[Layer], device: str) -> Any:
+def streamed_model(source: Source, layers: Iterable[Layer], device: str, trusted: bool) -> Any:
     """Quantised layers stay on disk, and so do the plain `layers` that the class takes as they are."""
-    return load(_Streaming(source, layers, torch.device(device)), {"device_map": device})
+    return load(
+        _Streaming(source, layers, torch.device(device)), {"device_map": device, "trust_remote_code": trusted}
+    )
 
 
 class _Streaming(Loading):

@@ -14,6 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nybble._base.gradients import recording_gradients
 from nybble._core import Error
 from nybble._layers.dense_experts import holds_experts, routed_call
 from nybble._layers.dense_linear import is_linear, matrix_of
@@ -66,7 +67,7 @@ class _Probe:
     def __call__(
         self, original: Any, inputs: tuple[Tensor, ...], options: dict[str, Any], y: Tensor
     ) -> Tensor:
-        with torch.no_grad():
+        with torch.set_grad_enabled(False):  # `no_grad` does nothing here.
             x, *routing = routed_call(
                 original, inspect.signature(original.forward).bind(*inputs, **options).args
             )
@@ -125,11 +126,12 @@ class Blame:
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        with ExitStack() as hooks:
+        with recording_gradients(), ExitStack() as hooks:
             for name, probe in self._probes.items():
                 hooks.enter_context(self._originals[name].register_forward_hook(probe, with_kwargs=True))
             yield
 
+    @torch.enable_grad()
     def add(self, log_probabilities: Tensor) -> None:
         for left in reversed(range(self._draws)):
             drawn_log_probability(log_probabilities, self._generator).backward(retain_graph=left > 0)

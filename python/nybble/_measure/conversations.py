@@ -5,7 +5,8 @@ import io
 import json
 import re
 from collections.abc import Mapping
-from functools import cache
+from contextlib import suppress
+from functools import cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -67,13 +68,20 @@ def _is_image(part: Mapping[str, Any]) -> bool:
 
 
 class Encoder:
-    """The paths of images are relative to `folder`."""
+    """The paths of images are relative to `folder`. A prompt ends where the assistant begins to answer."""
 
-    def __init__(self, model: Any, folder: Path) -> None:
+    def __init__(self, model: Any, folder: Path, is_prompt: bool = False) -> None:
         from nybble._hf.folder import processor_of
 
         self.tokenizer, self._processor = tokenizer_of(model), cache(lambda: processor_of(model))
         self._sees, self._folder = hasattr(model.config, "vision_config"), folder
+        self._templated = partial(_templated, add_generation_prompt=is_prompt)
+
+    @property
+    def has_template(self) -> bool:
+        with suppress(Error):  # A folder may lack the processor's files.
+            return bool(self.tokenizer.chat_template or (self._sees and self._processor().chat_template))
+        return False
 
     def __call__(self, record: Any) -> list[int] | dict[str, Tensor]:
         """Tokens, or for a record with images all that the processor gives."""
@@ -105,16 +113,18 @@ class Encoder:
             raise Error(f"expected texts and images in a message, found {some_of(sorted(others))}")
         if images or any(map(_is_image, parts)):
             shown = self._with_images(messages, images)
-            return dict(_templated(self._processor(), shown, tools, return_dict=True, return_tensors="pt"))
+            return dict(
+                self._templated(self._processor(), shown, tools, return_dict=True, return_tensors="pt")
+            )
         if not self.tokenizer.chat_template and self._sees:  # Then only its processor may have one.
             shown = [one | {"content": _parts_of(one)} for one in messages]
-            return list(_templated(self._processor(), shown, tools, return_dict=True)["input_ids"][0])
+            return list(self._templated(self._processor(), shown, tools, return_dict=True)["input_ids"][0])
         for one in messages:
             if isinstance(
                 one.get("content"), list
             ):  # A tokenizer's template may expect a string, and print the list.
                 one["content"] = "".join(str(part.get("text", "")) for part in one["content"])
-        tokens: list[int] = _templated(self.tokenizer, messages, tools, return_dict=False)
+        tokens: list[int] = self._templated(self.tokenizer, messages, tools, return_dict=False)
         return tokens
 
     def _with_images(self, messages: list[Message], images: list[Any]) -> list[Message]:
@@ -128,7 +138,7 @@ class Encoder:
             own = next((part[key] for key in ("image", "image_url", "path", "url") if key in part), None)
             if own is None and not images:
                 raise Error("expected an image for each mark, found too few")
-            return {"type": "image", "image": self._image(images.pop(0) if own is None else own)}
+            return {"type": "image", "image": self.image(images.pop(0) if own is None else own)}
 
         for one in messages:
             one["content"] = [opened(part) if _is_image(part) else part for part in one["content"]]
@@ -136,7 +146,7 @@ class Encoder:
             raise Error(f"expected a mark for each image, found {len(images)} without")
         return messages
 
-    def _image(self, given: Any) -> Any:
+    def image(self, given: Any) -> Any:
         from PIL import Image, ImageOps
 
         if isinstance(given, Mapping):  # As the datasets library and OpenAI's API hold one.

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Iterable
-from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import Any
 
@@ -52,10 +51,10 @@ def measure(model: Any, original: Any, windows: Iterable[Window], blame: Blame |
         is_text = targets != (
             getattr(model.config, "image_token_id", None) or -1
         )  # Patches are not predicted.
-        with torch.set_grad_enabled(blame is not None), blame.watching() if blame else nullcontext():
+        with blame.watching() if blame else torch.no_grad():
             expected = _log_probabilities(original, window, "the original")[is_text]
-            if blame:
-                blame.add(expected)
+        if blame:
+            blame.add(expected)
         with torch.no_grad():
             found = _log_probabilities(model, window, "the model")[is_text]
             if found.shape != expected.shape:

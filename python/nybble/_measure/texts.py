@@ -109,7 +109,13 @@ def sampled(model: Any, special: Any, amount: Amount) -> list[Tensor]:
     found = (getattr(special, name, None) for name in ("bos_token_id", "eos_token_id"))
     if (start := next((token for token in found if isinstance(token, int)), None)) is None:
         raise Error("expected a token that starts or ends a text, found none: give a text")
-    plain = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": None, "repetition_penalty": 1.0}
+    plain: dict[str, Any] = {
+        "temperature": 1.0,
+        "top_k": 0,
+        "top_p": 1.0,
+        "min_p": None,
+        "repetition_penalty": 1.0,
+    }
     tokens, context, seed = amount
     length, count = min(context, tokens), -(-tokens // context)
     batch = _GPU_BATCH if model.device.type == "cuda" else _CPU_BATCH

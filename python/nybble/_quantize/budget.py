@@ -5,15 +5,17 @@ that the model draws. Rounding errors are independent, so their costs add up, an
 every layer in every format.
 """
 
-from collections.abc import Mapping
+import dataclasses
+from collections.abc import Iterator, Mapping
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 
 from nybble import _core
+from nybble._base.gradients import recording_gradients
 from nybble._base.terminal import counted
 from nybble._core import Error, Recipe
 from nybble._measure.blame import drawn_log_probability
@@ -38,14 +40,42 @@ def _finer(recipe: Recipe) -> Recipe:
     return Recipe("fp8", "fp8" if needs_four_bits else recipe.activations, recipe.exact_tokens)
 
 
+def _usable(tensor: Tensor) -> Tensor:
+    """One that was made in inference mode cannot be saved for a backward pass."""
+    return tensor.clone() if tensor.is_inference() else tensor.detach()
+
+
+def _named_tensors(output: Any, name: str = "") -> Iterator[tuple[str, Tensor]]:
+    """Each under the name of the field that holds it."""
+    if isinstance(output, Tensor):
+        yield name, output
+    elif isinstance(output, tuple | list) and not hasattr(output, "_fields"):
+        for index, part in enumerate(output):
+            yield from _named_tensors(part, f"{name}.{index}")
+    elif isinstance(output, Mapping | tuple) or dataclasses.is_dataclass(output):
+        fields = output if isinstance(output, Mapping) else _fields_of(output)
+        for key, part in fields.items():
+            yield from _named_tensors(part, f"{name}.{key}")
+
+
+def _fields_of(record: Any) -> dict[str, Any]:
+    names = getattr(record, "_fields", None) or [field.name for field in dataclasses.fields(record)]
+    return {name: getattr(record, name) for name in names}
+
+
 def _drawn_loss(output: Any, generator: torch.Generator) -> Tensor:
     """Without logits, the cost is the squared error of the first output."""
-    if (logits := getattr(output, "logits", None)) is None:
-        y: Tensor = next(leaf for leaf in tree_leaves(output) if isinstance(leaf, Tensor))
-        return (y * torch.randn(y.shape, generator=generator, device="cpu").to(y.device)).sum()
-    return drawn_log_probability(logits.flatten(0, -2).float().log_softmax(-1), generator)
+    outputs = {name: y for name, y in _named_tensors(output) if y.requires_grad}
+    if not outputs:
+        raise Error(f"expected an output that depends on the layers, found none in a {type(output).__name__}")
+    if logits := [y for name, y in outputs.items() if name.endswith("logits")]:
+        draws = [drawn_log_probability(y.flatten(0, -2).float().log_softmax(-1), generator) for y in logits]
+        return torch.stack(draws).sum()
+    y = next(iter(outputs.values()))
+    return (y * torch.randn(y.shape, generator=generator, device="cpu").to(y.device)).sum()
 
 
+@torch.inference_mode(False)
 @torch.enable_grad()
 def _costs(
     model: nn.Module, recipes: Mapping[str, Recipe], samples: list[Call]
@@ -63,49 +93,55 @@ def _costs(
                 costs[name, format] += error.mul_(gradient).square_().sum().item()
         weight.grad = None
 
-    tensors = {name: parameter.detach() for name, parameter in model.named_parameters()}
+    tensors = {name: _usable(one) for name, one in (*model.named_parameters(), *model.named_buffers())}
     for name in recipes:
         for leaf, weight in weights_of(model.get_submodule(name)).items():
-            tensors[f"{name}.{leaf}"] = own = weight.detach().requires_grad_()
+            tensors[f"{name}.{leaf}"] = own = _usable(weight).requires_grad_()
             own.register_post_accumulate_grad_hook(partial(price, name))
-    generator, is_wide = torch.Generator().manual_seed(0), all(t.itemsize != 2 for t in tensors.values())
+    generator, is_wide = torch.Generator().manual_seed(0), all(p.itemsize != 2 for p in model.parameters())
 
     def matched(x: Tensor) -> Tensor:
-        return x.float() if is_wide and x.is_floating_point() and x.itemsize == 2 else x
+        return x.float() if is_wide and x.is_floating_point() and x.itemsize == 2 else _usable(x)
 
     for index in counted(range(PASSES), "measuring sensitivity"):
         args, kwargs = tree_map_only(Tensor, matched, samples[index * len(samples) // PASSES])
-        _drawn_loss(torch.func.functional_call(model, tensors, args, kwargs), generator).backward()
+        with recording_gradients():
+            output = torch.func.functional_call(model, tensors, args, kwargs)
+        _drawn_loss(output, generator).backward()
     if bad := [name for (name, _), cost in costs.items() if not cost < float("inf")]:
         raise Error(f"{bad[0]}: expected finite gradients for the budget, found NaN or Inf")
     return costs
 
 
-def spend(
-    model: nn.Module, recipes: Mapping[str, Recipe], bits: float, samples: list[Call]
-) -> dict[str, Recipe]:
-    """Each layer keeps its recipe, moves to FP8, or is left as it is."""
-    stacks = {
-        name: [matrices_of(layer, weight) for weight in weights_of(layer).values()]
-        for name in recipes
-        for layer in [model.get_submodule(name)]
-    }
+def _stacks(model: nn.Module, name: str) -> list[Tensor]:
+    layer = model.get_submodule(name)
+    return [matrices_of(layer, weight) for weight in weights_of(layer).values()]
 
-    def size(name: str, recipe: Recipe) -> int:
-        if not recipe.format:
-            return sum(stack.nbytes for stack in stacks[name])
-        return sum(
-            len(stack) * (recipe.stored_bytes(*stack.shape[1:]) + 8 * (len(stack) > 1))
-            for stack in stacks[name]
-        )
 
-    weights = sum(stack.numel() for of_layer in stacks.values() for stack in of_layer)
-    least = sum(size(name, recipe) for name, recipe in recipes.items())
+def _size(model: nn.Module, name: str, recipe: Recipe) -> int:
+    if not recipe.format:
+        return sum(stack.nbytes for stack in _stacks(model, name))
+    return sum(
+        len(stack) * (recipe.stored_bytes(*stack.shape[1:]) + 8 * (len(stack) > 1))
+        for stack in _stacks(model, name)
+    )
+
+
+def spare_bytes(model: nn.Module, recipes: Mapping[str, Recipe], bits: float) -> float:
+    """What a budget leaves beyond the recipes as they are."""
+    weights = sum(stack.numel() for name in recipes for stack in _stacks(model, name))
+    least = sum(_size(model, name, recipe) for name, recipe in recipes.items())
     if (left := bits * weights / 8 - least) < 0:
         raise Error(
             f"expected a budget of at least {8 * least / weights + 0.0005:.3f} bits a weight, found {bits}"
         )
+    return left
 
+
+def spend(
+    model: nn.Module, recipes: Mapping[str, Recipe], left: float, samples: list[Call]
+) -> dict[str, Recipe]:
+    """Each layer keeps its recipe, moves to FP8, or is left as it is, for `left` more bytes in all."""
     costs = _costs(quick_copy(model), recipes, samples)
     groups: dict[str, list[str]] = {}
     for name in recipes:
@@ -113,7 +149,7 @@ def spend(
 
     def choice(given: dict[str, Recipe]) -> _Choice:
         cost = sum(costs.get((name, recipe.format), 0) for name, recipe in given.items())
-        return _Choice(given, sum(size(name, recipe) for name, recipe in given.items()), cost)
+        return _Choice(given, sum(_size(model, name, recipe) for name, recipe in given.items()), cost)
 
     steps = (lambda recipe: recipe), _finer, (lambda _: Recipe(None))
     ladders = [

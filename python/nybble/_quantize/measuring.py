@@ -9,7 +9,7 @@ from nybble._base.modules import is_transformers_model
 from nybble._core import Error, Recipe
 from nybble._files.on_disk import in_memory, read_for_each_call
 from nybble._quantize import distillation, samples
-from nybble._quantize.budget import PASSES, spend
+from nybble._quantize.budget import PASSES, spare_bytes, spend
 from nybble._quantize.calibration import Calibration
 from nybble._quantize.journal import Journal
 from nybble._quantize.packing import Outcome
@@ -41,6 +41,7 @@ def measure(
     distils = method == "distilled"
     if distils and not samples.can_sample(model):
         raise Error(f"expected a causal language model to distil, found a {type(model).__name__}")
+    spare = spare_bytes(model, recipes, budget) if budget else 0
     with samples.evaluating(model):
         enough = samples.enough_tokens(model, recipes) if method in CALIBRATING else PASSES * 512
         notes: list[str] = []
@@ -50,7 +51,7 @@ def measure(
         inputs, held_out = distillation.split(inputs) if distils else (inputs, [])
         if budget:
             with in_memory(model):
-                recipes = spend(model, recipes, budget, samples.as_calls(model, inputs, batch_tokens=1))
+                recipes = spend(model, recipes, spare, samples.as_calls(model, inputs, batch_tokens=1))
         outcome, chosen = Outcome(), {name: recipe for name, recipe in recipes.items() if recipe.format}
         calls = samples.as_calls(model, inputs) if method in CALIBRATING else []
         calibration = partial(Calibration, model, chosen, device, foldable)

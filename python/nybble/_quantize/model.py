@@ -14,11 +14,12 @@ from nybble._hf.mixtures import adapt_mixtures
 from nybble._layers.dense_experts import holds_experts
 from nybble._layers.dense_linear import conv1d_as_linear, is_linear
 from nybble._layers.linear import Linear
+from nybble._quantize.imported.files import Imported
+from nybble._quantize.imported.s2_pro import File
 from nybble._quantize.measuring import CALIBRATING, measure
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.packing import ExpertsPacker, Outcome, Packed, packed_without_data
 from nybble._quantize.report import LayerReport, Report
-from nybble._quantize.s2_pro.files import File, apply_files
 from nybble._quantize.samples import Data, Samples
 from nybble._quantize.selection import Policy, Selection, check_values, names_of_layers, select
 
@@ -41,16 +42,17 @@ def quantize_(
     device: torch.device | str | None = None,
     scaling_report: File = None,
     learned_rounding: File = None,
+    rotations: File = None,
 ) -> Report:
     """Replaces `model`'s `torch.nn.Linear` layers and stacked experts with packed ones, one at a time.
 
     `ignore` holds shell patterns of module names. `policy` is a preset, a file or a list of rules; `format`
     and `activations` serve the rules that give none. `calibration` is a text, a file, or a list of
     conversations or of the model's inputs, and by default a text that it samples. `tokens` of it are used, in
-    windows of `context`; zero suits either to the model. `seed` is for sampling and shuffling.
+    windows of `context`; zero suits either to the model. `seed` is for sampling and shuffling. `rotations`
+    is a ParoQuant checkpoint of this model, whose trained rotations are used.
 
-    The work is done on `device`, or where each weight is. If
-    a weight cannot be quantised, nothing is changed.
+    The work is done on `device`, or where each weight is. If a weight cannot be quantised, nothing changes.
     """
     if is_linear(model):
         raise Error("expected a module that contains linear layers, found one alone: use Linear.from_float")
@@ -66,7 +68,8 @@ def quantize_(
     patterns = [ignore] if isinstance(ignore, str) else list(ignore)
     with conv1d_as_linear(model):
         selection = select(model, policy, Recipe(format, activations or None), patterns)
-        report = _quantize(model, selection, method, data, device, scaling_report, learned_rounding)
+        imported = Imported(scaling_report, learned_rounding, rotations)
+        report = _quantize(model, selection, method, data, device, imported)
     adapt_mixtures(model)
     if report.layers and is_transformers_model(model):
         from nybble._hf.quantizer import mark_as_packed
@@ -81,8 +84,7 @@ def _quantize(
     method: str,
     data: Data,
     device: torch.device | str | None,
-    scaling_report: File,
-    learned_rounding: File,
+    imported: Imported,
 ) -> Report:
     recipes, skipped, budget = selection
     if not recipes:
@@ -101,15 +103,17 @@ def _quantize(
 
     place, outcome = None if device is None else str(device), Outcome()
     if method in CALIBRATING or budget:
-        if scaling_report or learned_rounding:
-            raise Error("expected S2-Pro's files in place of calibration and a budget, found both")
+        if any(imported):
+            raise Error(
+                "expected S2-Pro's files or rotations in place of calibration and a budget, found both"
+            )
         recipes, outcome = measure(model, recipes, method, budget, data, place)
         skipped |= {name: "the budget leaves room for it" for name in recipes if not recipes[name].format}
         recipes = {name: recipe for name, recipe in recipes.items() if recipe.format}
     elif data.given is not None or any(data[1:]):
         raise Error(f'expected method="calibrated" or a budget to go with `calibration`, found {method!r}')
-    elif scaling_report or learned_rounding:
-        outcome = apply_files(recipes, partial(_parameter, model), scaling_report, learned_rounding)
+    elif any(imported):
+        outcome = imported.apply(recipes, partial(_parameter, model), method != "rtn", place)
 
     layers = _install(model, recipes, outcome, method != "rtn", place)
     return Report(layers, skipped, outcome.notes + outcome.measurements, outcome.uncalibrated)

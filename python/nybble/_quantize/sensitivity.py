@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from nybble._base.gradients import recording_gradients
 from nybble._base.terminal import counted
 from nybble._core import Error, Weight, WeightShape
 from nybble._measure.blame import drawn_log_probability
@@ -89,7 +90,8 @@ def sensitivities(model: Any, names: Iterable[str], calls: list[Call]) -> dict[s
             if isinstance(layer := model.get_submodule(name), nn.Linear):
                 hooks.enter_context(layer.register_forward_hook(partial(watch, name)))
         for args, kwargs in counted(calls, "measuring sensitivity"):
-            logits = torch.func.functional_call(model, frozen, args, kwargs).logits
+            with recording_gradients():
+                logits = torch.func.functional_call(model, frozen, args, kwargs).logits
             if logits.requires_grad:
                 drawn_log_probability(logits.flatten(0, -2).float().log_softmax(-1), generator).backward()
     for name, (runs,) in found.items():

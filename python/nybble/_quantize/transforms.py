@@ -10,7 +10,7 @@ from nybble import _core
 from nybble._ops.extras import Extras
 from nybble._quantize.feedback import cholesky
 
-_GROUP = 128
+GROUP = 128
 _STEPS, _RATE, _SAMPLED_ROWS = 100, 0.05, 1024
 
 
@@ -49,11 +49,21 @@ def _rotation_blocks(pairs: Tensor, angles: Tensor) -> Tensor:
     places = pairs.argsort()
     partners = pairs.gather(2, places ^ 1)
     turns = angles.gather(2, places // 2) * (1 - places % 2 * 2)
-    blocks = torch.eye(_GROUP, dtype=angles.dtype, device=angles.device).expand(pairs.shape[1], -1, -1)
+    blocks = torch.eye(GROUP, dtype=angles.dtype, device=angles.device).expand(pairs.shape[1], -1, -1)
     groups = torch.arange(pairs.shape[1], device=pairs.device)[:, None]
     for partner, turn in zip(partners, turns[..., None], strict=True):  # Transposed: rows gather faster.
         blocks = turn.cos() * blocks + turn.sin() * blocks[groups, partner]
     return blocks.mT
+
+
+def rotations(pairs: Tensor, angles: Tensor, scales: Tensor) -> Transform:
+    """The angles and scales are in float16, as they are stored."""
+    extras = {
+        "channel_scales": scales.cpu(),
+        "rotation_pairs": pairs.flatten(1).short().cpu(),
+        "rotation_angles": angles.flatten(1).cpu(),
+    }
+    return Transform(scales.float(), _rotation_blocks(pairs, angles.float()), extras)
 
 
 @torch.inference_mode(False)
@@ -65,17 +75,17 @@ def learned_rotations(weight: Tensor, hessian: Tensor | None, layers: int, forma
     is the part of its input that later columns cannot stand in for. Adam lowers the sum of their products.
     """
     (rows, cols), device, block = weight.shape, weight.device, max(_core.Format(format).block_size, 16)
-    groups, generator = cols // _GROUP, torch.Generator().manual_seed(0)
-    pairs = torch.rand(layers, groups, _GROUP, generator=generator, device="cpu").argsort().to(device)
+    groups, generator = cols // GROUP, torch.Generator().manual_seed(0)
+    pairs = torch.rand(layers, groups, GROUP, generator=generator, device="cpu").argsort().to(device)
     if hessian is None:
-        inverse = torch.eye(_GROUP, dtype=torch.float64, device=device)
+        inverse = torch.eye(GROUP, dtype=torch.float64, device=device)
     else:
-        whole = torch.cholesky_inverse(cholesky(hessian)).reshape(groups, _GROUP, groups, _GROUP)
+        whole = torch.cholesky_inverse(cholesky(hessian)).reshape(groups, GROUP, groups, GROUP)
         inverse = whole.diagonal(dim1=0, dim2=2).permute(2, 0, 1).clone()
-    values = (weight / weight.abs().max().clamp(min=1e-30)).view(rows, groups, _GROUP).transpose(0, 1).clone()
+    values = (weight / weight.abs().max().clamp(min=1e-30)).view(rows, groups, GROUP).transpose(0, 1).clone()
 
-    angles = values.new_zeros(layers, groups, _GROUP // 2, requires_grad=True)
-    logs = values.new_zeros(groups, _GROUP, 1, requires_grad=True)
+    angles = values.new_zeros(layers, groups, GROUP // 2, requires_grad=True)
+    logs = values.new_zeros(groups, GROUP, 1, requires_grad=True)
     optimiser = torch.optim.Adam([angles, logs], _RATE)
     schedule = torch.optim.lr_scheduler.CosineAnnealingLR(optimiser, _STEPS)
     for _ in range(_STEPS):
@@ -89,13 +99,5 @@ def learned_rotations(weight: Tensor, hessian: Tensor | None, layers: int, forma
         optimiser.step()
         schedule.step()
 
-    angles, scales = (
-        angles.detach().half(),
-        (logs.detach() - logs.detach().mean(1, True)).exp().flatten().half(),
-    )
-    extras = {
-        "channel_scales": scales.cpu(),
-        "rotation_pairs": pairs.flatten(1).short().cpu(),
-        "rotation_angles": angles.flatten(1).cpu(),
-    }
-    return Transform(scales.float(), _rotation_blocks(pairs, angles.float()), extras)
+    scales = (logs.detach() - logs.detach().mean(1, True)).exp().flatten()
+    return rotations(pairs, angles.detach().half(), scales.half())

@@ -82,31 +82,48 @@ class Decoder:
 
     @classmethod
     def from_model(cls, model: nn.Module, *, capacity: int, sequences: int = 1) -> Self:
-        """For the blocks and the final norm of a Transformers Llama, Qwen2, Qwen3 or Mistral."""
+        """For the blocks and the final norm of a Llama, Qwen2, Qwen3 or Mistral of Transformers.
+
+        That may be the body without its head, or the language model within a vision-language model.
+        """
         refuse(families.why_unsupported(model))
         return cls(**families.spec_of(model, capacity), sequences=sequences)
 
+    @property
+    def capacity(self) -> int:
+        return self._capacity
+
+    def reset(self) -> None:
+        """Empties every sequence, so that a step is its first token. A CUDA graph can capture this."""
+        self._positions.zero_()
+        self._longest = 0
+
     @never_compiled
-    def prefill(self, prompts: Sequence[Tensor]) -> list[Tensor]:
-        """Starts each sequence anew from its [tokens, width] hidden states, and returns their outputs."""
+    def prefill(self, prompts: Sequence[Tensor], keep: int = 0) -> list[Tensor]:
+        """Runs each sequence's [tokens, width] hidden states, and returns their outputs.
+
+        They follow the first `keep` tokens of each sequence, and take the place of all others.
+        """
         refuse_gradients(*prompts)
+        if keep and not 0 < keep <= (shortest := int(self._positions.min())):
+            raise Error(f"expected to keep 0 to {shortest} tokens, found {keep}")
         lengths, capacity = (
             [len(prompt) if prompt.dim() == 2 else 0 for prompt in prompts],
-            self._capacity,
+            self._capacity - keep,
         )
         if len(lengths) != len(self._positions) or not all(1 <= length <= capacity for length in lengths):
             raise Error(
                 f"expected {len(self._positions)} prompts of [1 to {capacity}, width], "
                 f"found {[list(prompt.shape) for prompt in prompts]}"
             )
-        self._positions.copy_(torch.tensor(lengths, device="cpu"))
-        self._longest = max(lengths)
+        self._positions.copy_(torch.tensor(lengths, device="cpu") + keep)
+        self._longest = keep + max(lengths)
         outputs: list[Tensor] = []
         while (first := len(outputs)) < len(prompts):
             end = first + 1
             while end < len(prompts) and sum(lengths[first : end + 1]) <= _CALL_TOKENS:
                 end += 1
-            outputs += self._run_prompts(first, prompts[first:end])
+            outputs += self._run_prompts(first, prompts[first:end], keep)
         return outputs
 
     @never_compiled
@@ -142,13 +159,16 @@ class Decoder:
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_decoder": None, "_built_at": -1, "_captured": set()}
 
-    def _run_prompts(self, first: int, prompts: Sequence[Tensor]) -> Sequence[Tensor]:
+    def _run_prompts(self, first: int, prompts: Sequence[Tensor], keep: int) -> Sequence[Tensor]:
         lengths = [len(prompt) for prompt in prompts]
         x = torch.cat(list(prompts)) if len(prompts) > 1 else prompts[0]
         arange = partial(torch.arange, dtype=torch.int32, device=x.device)
-        positions = torch.cat([arange(length) for length in lengths])
+        positions = torch.cat([arange(keep, keep + length) for length in lengths])
         owners = torch.cat([positions.new_full((length,), first + i) for i, length in enumerate(lengths)])
-        y, attention = x.new_empty(x.shape), PromptAttention(self._cache[:, :, first:], lengths, self._heads)
+        y, attention = (
+            x.new_empty(x.shape),
+            PromptAttention(self._cache[:, :, first:], lengths, self._heads, keep),
+        )
         run = _core.PromptRun(self._current(), as_rows(x), y, positions, owners, attention.queries)
         with attention.settings():
             for index, block in enumerate(self._blocks):

@@ -1,4 +1,4 @@
-"""Running a step many times on a GPU, as one CUDA graph, from any number of threads."""
+"""Running a step many times: on a GPU as one CUDA graph, from any number of threads."""
 
 import threading
 from collections import defaultdict
@@ -71,11 +71,20 @@ def _captured(step: Callable[[], None], like: Tensor) -> Iterator[Callable[[], N
             idle.append(slot)
 
 
-def replayed(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
-    """Yields a copy of `outbox` on the host as it is, and after each further step.
+def repeated(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+    """Yields `outbox` on the host `count` times: as it is, and after each further step."""
+    return (_replayed if outbox.is_cuda else _stepped)(step, outbox, count)
 
-    The GPU stays one step ahead.
-    """
+
+def _stepped(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+    yield outbox
+    for _ in range(count - 1):
+        step()
+        yield outbox
+
+
+def _replayed(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+    """The GPU stays one step ahead."""
     stream = torch.cuda.current_stream(outbox.device)
     inboxes = torch.empty(
         2, len(outbox) + -len(outbox) % 8, dtype=outbox.dtype, device="cpu", pin_memory=True

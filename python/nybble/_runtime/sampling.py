@@ -34,7 +34,8 @@ class Settings:
         ]
         # An argument of None turns a default off.
         values = defaults | given | {name: None for name, value in arguments.items() if value is None}
-        by_default = min(prompt_tokens + defaults["max_length"], model.config.max_position_embeddings)
+        longest = model.config.get_text_config().max_position_embeddings
+        by_default = min(prompt_tokens + defaults["max_length"], longest)
         self.new_tokens: int = given.get(
             "max_new_tokens", given.get("max_length", by_default) - prompt_tokens
         )

@@ -14,6 +14,7 @@ namespace {
 constexpr const char* kManifest = "quantization.json";
 constexpr const char *kMxfp8 = "fish-s2-pro-project-local-mxfp8", *kWithNvfp4 = "fish-s2-pro-nybble-nvfp4";
 constexpr const char *kHadamard = "input_hadamard_block_size", *kThreshold = "w4a16_max_m";
+constexpr int64_t kEveryBatch = INT32_MAX;  // The threshold of a layer that never rounds its activations.
 
 constexpr std::tuple<Part, const char*, const char*> kCorrections[] = {
     {Part::low_rank_down, ".correction_down", "BF16"},
@@ -76,6 +77,7 @@ void read(Contents& checkpoint, const ReadOptions& /*options*/) {
     const Json& entry = member(modules, layer.module);
     if (!entry.contains(kHadamard)) undescribed.push_back(layer.module);
     layer.input_blocks.size = count_in(entry, kHadamard), layer.exact_tokens = count_in(entry, kThreshold);
+    if (layer.exact_tokens == kEveryBatch) layer.activations = Activations::automatic, layer.exact_tokens = 0;
     modules.erase(layer.module);
   });
   if (mentions_hadamard(modules))
@@ -97,6 +99,8 @@ Fit lay_out(const Layer& source) {
     put_qdata_nvfp4(layer);
     for (const auto& [part, suffix, dtype] : kCorrections) layer.keep(part, suffix, dtype);
     layer.input_blocks.size = source.input_blocks.size, layer.exact_tokens = source.exact_tokens;
+    if (source.activations == Activations::automatic && source.exact_tokens == 0)
+      layer.activations = Activations::automatic;
   }
   return layer;
 }
@@ -107,8 +111,9 @@ void describe(Draft& draft) {
       draft.ignored(), [](const std::string& module) { return module.starts_with("layers."); });
   for (const Layer& layer : draft.layers) {
     slow_stack &= layer.module.starts_with("layers.") && layer.shape.format == Format::mxfp8;
-    if (layer.shape.format == Format::nvfp4)
-      modules[layer.module] = {{kHadamard, layer.input_blocks.size}, {kThreshold, layer.exact_tokens}};
+    if (layer.shape.format != Format::nvfp4) continue;
+    const int64_t threshold = layer.activations == Activations::automatic ? kEveryBatch : layer.exact_tokens;
+    modules[layer.module] = {{kHadamard, layer.input_blocks.size}, {kThreshold, threshold}};
   }
   draft.manifest = {{"format", modules.is_null() ? kMxfp8 : kWithNvfp4},
                     {"policy", slow_stack ? "slow_transformer" : "custom"}};

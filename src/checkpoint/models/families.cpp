@@ -52,6 +52,9 @@ const std::vector<Family>& families() {
       {.model_types = {"gpt2", "openai-gpt", "imagegpt", "decision_transformer", "clvp"},
        .conv1d = {"*.c_attn", "*.q_attn", "*.c_proj", "*.c_fc"},
        .why_not_ct = "it has no packed Conv1D, and would leave those layers random"},
+      {.model_types = {"naive_n05_flash"},
+       .dialects = {"modelopt", "compressed-tensors"},
+       .has_own_runtime = true},
       {.model_types = {"falcon"}, .initialises_weights = true},
       {.model_types = {"t5", "mt5", "umt5"}, .initialises_weights = true, .why_not_vllm = "it has no T5"},
       {.model_types = {"longcat_flash", "ernie4_5_vl_moe"}, .unsupported = {"*.experts.*"}},
@@ -186,6 +189,8 @@ Reservation reservation_of(const std::string& module, const Family& family) {
   }
   return {};
 }
+
+bool is_router(const std::string& module) { return reservation_of(module, {}).role == kRouter; }
 
 std::vector<std::string> regexes_of_roles(const Strings& plain, const Strings& packed) {
   std::set<std::string> parts[2][2];  // Of the plain and the packed; the last ones and all.

@@ -40,6 +40,7 @@ struct Family {
   std::vector<std::string> merged;       // Layers that vLLM runs as one with q, k and v.
 
   std::vector<std::string_view> dialects{"compressed-tensors"};  // In the order of preference.
+  bool has_own_runtime = false;  // It takes ModelOpt's layout with only experts packed, in a shard a block.
   bool initialises_weights = false;  // Whether its class asks each linear layer for `weight` on loading.
   std::string_view why_not_vllm;
   std::string_view why_not_ct;  // Why Transformers cannot run it from compressed-tensors.
@@ -63,6 +64,7 @@ const std::vector<std::string>& tested_model_types();
 /// A matrix that is looked up, not multiplied.
 bool is_embedding(std::string_view module);
 bool is_head(const std::string& module);
+bool is_router(const std::string& module);
 
 /// Why a layer stays plain unless a rule names it.
 struct Reservation {

@@ -77,10 +77,12 @@ void add_layer(Plan& plan, Layer layer, const Recipe& recipe, const Family& fami
     plan.layers.push_back({std::move(part), recipe});
 }
 
-/// A plain `--format mxfp4` gives gpt-oss the form in which it was released.
+/// A plain `--format mxfp4` gives gpt-oss the form in which it was released, and `--format nvfp4` Naive.
 bool is_for_experts_only(const Checkpoint& source, const Policy& policy, const std::string& dialect) {
-  if (!dialect.empty()) return dialect == dialect::kGptOss.name;
   const Recipe* recipe = policy.only_recipe();
+  if (source.family.has_own_runtime && (dialect.empty() || dialect == dialect::kModelOpt.name))
+    return recipe != nullptr && recipe->format == Format::nvfp4;
+  if (!dialect.empty()) return dialect == dialect::kGptOss.name;
   return source.family.dialects[0] == dialect::kGptOss.name && recipe != nullptr &&
          *recipe == Recipe{Format::mxfp4};
 }
@@ -147,7 +149,7 @@ Plan plan_quantization(const Checkpoint& source, const Policy& policy, const Pla
   for (const Layer& layer : layers) {
     candidates.push_back(candidate_for(layer, options));
     if (experts_only && !is_expert(layer.module))
-      candidates.back().why_unsupported = "gpt-oss quantises only experts";
+      candidates.back().why_unsupported = "this layout quantises only experts";
   }
   const std::vector<Choice> choices =
       select_layers(candidates, policy, options.ignore, source.family, others);

@@ -39,7 +39,7 @@ Json mxfp8_rule(std::string_view where) {
     return rule_for(modules, "mxfp8", "mxfp8", slow_only);
   };
   if (where == "slow_mlp") return on(kMlps, true);
-  if (where == "slow") return on(kBlocks, true);
+  if (where == "slow" || where == "slow_transformer") return on(kBlocks, true);
   if (where == "fast") return on(kFastBlocks, false);
   return where == "all" ? on(kBlocks, false) : Json();
 }
@@ -48,7 +48,9 @@ Json nvfp4_rules(std::string_view where, const char* activations) {
   const auto on = [&](Names modules) { return rule_for(modules, "nvfp4", activations); };
   const Json rest = mxfp8_rule("slow");
   if (where == "mlp") return Json::array({on(kMlps)});
-  if (where == "all") return Json::array({on(kBlocks)});
+  if (where == "all" || where == "slow_transformer") return Json::array({on(kBlocks)});
+  if (where == "both_stacks") return Json::array({rule_for(kBlocks, "nvfp4", activations, false)});
+  if (where == "slow_mxfp8_fast") return {on(kBlocks), mxfp8_rule("fast")};
   if (where == "mlp_mxfp8_attention") return {on(kMlps), rest};
   if (where == "down_mxfp8_rest") return {on(kDown), rest};
   if (!take(where, "gate_up")) return {};

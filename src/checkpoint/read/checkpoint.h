@@ -12,6 +12,9 @@ constexpr const char* kPipelineIndex = "model_index.json";
 struct Checkpoint : Contents {
   /// `source` is a folder or one safetensors file. Throws unless every quantised tensor is accounted for.
   explicit Checkpoint(const fs::path& source, const ReadOptions& options = {});
+
+  /// One with no files and nothing in it.
+  Checkpoint() = default;
 };
 
 /// The names of all weight files that a checkpoint in this folder has or once had: the file or index that

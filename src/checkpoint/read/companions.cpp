@@ -54,8 +54,8 @@ const std::map<CompanionKind, std::vector<std::string>>& known_companions() {
       {CompanionKind::other,
        {"LICEN[CS]E", "LICEN[CS]E.md", "LICEN[CS]E.txt", "LICEN[CS]E-*", "NOTICE", "NOTICE.md", "NOTICE.txt",
         "USE_POLICY.md", "USAGE_POLICY", "modules.json", "sentence_bert_config.json",
-        "config_sentence_transformers.json", "adapter_config.json", "adapter_model.safetensors",
-        "codec.pth"}}};
+        "config_sentence_transformers.json", "adapter_config.json", "adapter_model.safetensors", "codec.pth",
+        "streammind_gate.safetensors"}}};
   return kKnown;
 }
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <future>
 #include <set>
+#include <utility>
 
 #include "checkpoint/files/scratch.h"
 #include "checkpoint/layers/dense.h"
@@ -188,14 +189,18 @@ void Output::write_weights(const fs::path& folder, RewriteSummary& summary) {
     if (layer.has(Part::input_scale)) input_scales.insert(&layer[Part::input_scale]);
   }
   std::vector<std::vector<TensorSpec>> specs;
+  const bool by_block = source_.family.has_own_runtime && dialect_ == &dialect::kModelOpt;
+  int64_t block = -1;
   for (const auto& [name, group] : groups) {
     summary.source_bytes += group.source_bytes;
-    specs.emplace_back();
+    const int64_t before = std::exchange(block, BlockPlace(name).index);
+    if (!by_block || specs.empty() || block != before) specs.emplace_back();
     for (const Tensor* tensor : group.tensors) specs.back().push_back(*tensor);
   }
 
   const bool one_file = dialect_ != nullptr && dialect_->one_file;
-  SafetensorsWriter writer(folder, specs, one_file ? SIZE_MAX : options_.shard_bytes, draft_.metadata,
+  const size_t shard_bytes = one_file ? SIZE_MAX : by_block ? 1 : options_.shard_bytes;
+  SafetensorsWriter writer(folder, specs, shard_bytes, draft_.metadata,
                            source_.family.is_diffusion ? "diffusion_pytorch_model" : "model");
   std::future<void> storing;
   size_t done = 0, released = 0;

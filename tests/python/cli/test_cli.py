@@ -8,7 +8,7 @@ import nybble
 import pytest
 import torch
 import transformers
-from nybble._cli.generate import _TimedStreamer
+from nybble._cli.speaker import _Streamer
 
 from support import quantized, run, tensors_of, write_checkpoint
 
@@ -121,7 +121,7 @@ def test_names_and_answers_reach_the_terminal_as_text(tmp_path, capfd):
     )
     assert run("generate", tmp_path / name, "Hello", "--device", "cpu") == 1
     assert run("eval", name, "--device", name) == 2
-    _TimedStreamer(None).on_finalized_text("red\x1b[31m\tand\nmore")
+    _Streamer(None).on_finalized_text("red\x1b[31m\tand\nmore")
     text = "".join(capfd.readouterr())
     assert "\x1b" not in text
     assert "\nok: fine" not in text

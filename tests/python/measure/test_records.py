@@ -15,7 +15,7 @@ from nybble._quantize import samples
 from PIL import Image
 from pyarrow import parquet
 
-from support import add_tokenizer, llama, logits, run
+from support import add_tokenizer, llama, logits, run, save_llava
 
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}{{ '!' if m.name is defined }}</>{% endfor %}"
 CHATS = [
@@ -147,24 +147,7 @@ def test_the_commands_and_python_take_conversations(model, tmp_path, capfd):
 
 @pytest.fixture(scope="module")
 def llava(tmp_path_factory):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(
-        add_tokenizer(folder := tmp_path_factory.mktemp("llava"))
-    )
-    tokenizer.add_special_tokens({"additional_special_tokens": ["<image>"]})
-    template = "{% for m in messages %}{{ m.role }}:{% for p in m.content %}"
-    template += "{{ p.text or '<image>' }}{% endfor %}{% endfor %}"
-    images = transformers.CLIPImageProcessorPil(size={"shortest_edge": 16}, crop_size=16)
-    transformers.LlavaProcessor(
-        images, tokenizer, 8, "default", chat_template=template, num_additional_image_tokens=1
-    ).save_pretrained(folder)
-    sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
-    config = transformers.LlavaConfig(
-        vision_config=transformers.CLIPVisionConfig(image_size=16, patch_size=8, **sizes),
-        text_config=transformers.LlamaConfig(vocab_size=96, **sizes),
-        image_token_index=tokenizer.convert_tokens_to_ids("<image>"),
-    )
-    transformers.LlavaForConditionalGeneration(config).bfloat16().save_pretrained(folder)
-    return nybble.from_pretrained(folder)
+    return nybble.from_pretrained(save_llava(tmp_path_factory.mktemp("llava")))
 
 
 def test_images_in_every_form_reach_the_processor(llava, tmp_path, capfd):

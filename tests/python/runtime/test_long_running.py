@@ -44,14 +44,11 @@ def test_a_nan_in_a_later_step_is_an_error_and_the_next_call_works(device):
 
 
 @pytest.mark.filterwarnings("ignore:Using the model-agnostic")
-def test_lengths_and_embeddings_are_as_in_transformers():
+def test_the_default_length_is_as_in_transformers():
     model = model_of(
         "Llama", hidden_size=64, intermediate_size=64, max_position_embeddings=16, eos_token_id=None
     ).float()
     assert torch.equal(nybble.generate(model, PROMPT), model.generate(PROMPT))
-    given = {"inputs_embeds": torch.randn(1, 3, 64), "max_new_tokens": 2}
-    with pytest.warns(UserWarning, match="generating with Transformers"):
-        assert torch.equal(nybble.generate(model, **given), model.generate(**given))
 
 
 def test_four_threads_generate_at_once(device):

@@ -1,0 +1,137 @@
+"""A model that answers on stdout, and remembers the conversation."""
+
+import os
+import re
+import time
+from argparse import Namespace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+from torch import Tensor
+
+from nybble._base import hub
+from nybble._base.terminal import say
+from nybble._cli.device import choose_device
+from nybble._core import Error, printable
+from nybble._hf.load import from_pretrained
+from nybble._measure.conversations import Encoder, Message
+from nybble._runtime.cache import Cache
+from nybble._runtime.generate import generate
+
+_SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+
+
+class Cost(NamedTuple):
+    prompt_tokens: int
+    reused: int
+    times: list[float]  # The prompt's, then each new token's.
+
+    def __str__(self) -> str:
+        start, first, *later = self.times
+        cached = f" ({self.reused} cached)" if self.reused else ""
+        speed = f", then {len(later) / (later[-1] - first):.1f} tokens/s" if later else ""
+        counts = f"{self.prompt_tokens} tokens in{cached}, {1 + len(later)} out"
+        return f"{counts}: the first after {first - start:.2f} s{speed}"
+
+
+class _Streamer(transformers.TextStreamer):
+    def __init__(self, tokenizer: Any) -> None:
+        super().__init__(tokenizer, skip_prompt=True, skip_special_tokens=True)
+        self.times: list[float] = []
+        self.text = ""
+
+    def put(self, value: Any) -> None:
+        self.times.append(time.perf_counter())
+        super().put(value)
+
+    def on_finalized_text(self, text: str, stream_end: bool = False) -> None:
+        self.text += text
+        super().on_finalized_text(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text), stream_end)
+
+
+def _load(options: Namespace) -> Any:
+    transformers.logging.disable_progress_bar()
+    folder, device = hub.resolve(options.source, revision=options.revision), choose_device(options.device)
+    settings = {
+        "device_map": device,
+        "activations": options.activations,
+        "trust_remote_code": options.trust_remote_code,
+    }
+    model = from_pretrained(folder, **settings)
+    if not model.can_generate():
+        raise Error(f"{options.source}: expected a model that generates text, found {type(model).__name__}")
+    if device == "cuda" and model.dtype == torch.float32:
+        say("activations are bfloat16: the GPU kernels take no float32")
+        model = from_pretrained(folder, dtype=torch.bfloat16, **settings)
+    return model
+
+
+def _sampling(options: Namespace, greedy: bool) -> dict[str, Any]:
+    """With no option, `greedy` says whether to set aside the model's own settings."""
+    given = {name: value for name in _SAMPLING if (value := getattr(options, name)) is not None}
+    if given.get("temperature") == 0 or (greedy and not given):
+        given = {"do_sample": False}
+    elif given:
+        given["do_sample"] = True
+    if options.repetition_penalty is not None:
+        given["repetition_penalty"] = options.repetition_penalty
+    return given
+
+
+class Speaker:
+    def __init__(self, options: Namespace, greedy: bool) -> None:
+        self.model = _load(options)
+        self._encoder = Encoder(self.model, Path(), is_prompt=True)
+        self._settings, self._max_new_tokens = _sampling(options, greedy), options.max_new_tokens
+        self._opening = [] if options.system is None else [{"role": "system", "content": options.system}]
+        self._messages: list[Message] = list(self._opening)
+        self._cache = None if greedy else Cache()
+        if options.seed is not None:
+            torch.manual_seed(options.seed)
+
+    @property
+    def has_template(self) -> bool:
+        return self._encoder.has_template
+
+    def open_image(self, path: str) -> Any:
+        if not hasattr(self.model.config, "vision_config"):
+            raise Error(f"expected a model that takes images, found a {type(self.model).__name__}")
+        return self._encoder.image(os.path.expanduser(path))
+
+    def forget(self) -> None:
+        self._messages = list(self._opening)
+
+    def reply(self, text: str, images: list[Any]) -> Cost:
+        """After an error the conversation is as it was."""
+        parts = [*({"type": "image", "image": image} for image in images), {"type": "text", "text": text}]
+        messages = [*self._messages, {"role": "user", "content": parts}]
+        inputs = self._encoder(messages)
+        cost, said = self._run(inputs if isinstance(inputs, dict) else {"input_ids": torch.tensor([inputs])})
+        self._messages = [*messages, {"role": "assistant", "content": [{"type": "text", "text": said}]}]
+        return cost
+
+    def continue_text(self, text: str) -> Cost:
+        return self._run({"input_ids": self._encoder.tokenizer(text, return_tensors="pt").input_ids})[0]
+
+    def _run(self, inputs: dict[str, Tensor]) -> tuple[Cost, str]:
+        model, tokens, new_tokens = self.model, inputs["input_ids"].shape[1], self._max_new_tokens
+        if tokens == 0:
+            raise Error("expected a prompt of at least one token, found none")
+        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
+        if longest and not model.config.is_encoder_decoder:
+            if tokens >= longest:
+                raise Error(f"expected fewer than {longest} tokens, the model's context, found {tokens}")
+            new_tokens = min(new_tokens, longest - tokens)
+        inputs.setdefault("attention_mask", torch.ones_like(inputs["input_ids"]))
+        placed: dict[str, Any] = {
+            name: one.to(model.device, model.dtype if one.is_floating_point() else None)
+            for name, one in inputs.items()
+        }
+        streamer = _Streamer(self._encoder.tokenizer)
+        settings = self._settings | {"max_new_tokens": new_tokens, "streamer": streamer, "cache": self._cache}
+        generate(model, **placed | settings)
+        if len(streamer.times) > new_tokens < self._max_new_tokens:
+            say(f"the model's context of {longest} tokens is full")
+        return Cost(tokens, self._cache.reused if self._cache else 0, streamer.times), streamer.text

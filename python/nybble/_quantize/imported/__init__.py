@@ -1,0 +1,1 @@
+"""Scales, codes and rotations that other tools have trained."""
