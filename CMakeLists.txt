@@ -38,6 +38,8 @@ target_include_directories(nybble_internal INTERFACE include src)
 target_compile_definitions(nybble_internal INTERFACE NYBBLE_VERSION="${PROJECT_VERSION}")
 # Nobody traps on floating-point exceptions, and saying so lets the codecs' selects vectorise.
 target_compile_options(nybble_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-fno-trapping-math>)
+# Where every processor has FMA, the compiler would fuse the quantisers' steps, and give other codes.
+target_compile_options(nybble_internal INTERFACE $<$<COMPILE_LANGUAGE:CXX>:-ffp-contract=off>)
 target_link_libraries(nybble_internal INTERFACE fmt::fmt-header-only OpenMP::OpenMP_CXX)
 
 # An object library of the files that match some patterns. Its .cpp files are compiled as one unit.
@@ -72,6 +74,9 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "x86_64|AMD64")
   # GCC 12 takes the deliberately undefined operands in its own AVX-512 headers for ours.
   set_source_files_properties(src/cpu/isa/avx512.cpp PROPERTIES COMPILE_OPTIONS
     "-mavx512bw;-mavx512dq;-mfma;-ffp-contract=fast;-Wno-uninitialized;$<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>")
+elseif(CMAKE_SYSTEM_PROCESSOR MATCHES "aarch64|arm64")
+  target_sources(nybble_cpu_isa PRIVATE src/cpu/isa/neon.cpp)
+  set_source_files_properties(src/cpu/isa/neon.cpp PROPERTIES COMPILE_OPTIONS "-march=armv8.2-a+dotprod;-ffp-contract=fast")
 endif()
 
 if(NYBBLE_CUDA)

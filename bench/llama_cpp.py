@@ -51,13 +51,13 @@ class Clock:
 
 
 def ours(model: Any) -> list[float]:
+    settings: dict[str, Any] = {"max_new_tokens": STEPS + 1, "eos_token_id": None, "do_sample": False}
+
     def runs(prompt: int) -> Iterator[tuple[float, float]]:
         ids = torch.randint(model.config.vocab_size, (1, prompt))
         for _ in range(RUNS):
             start, clock = time.perf_counter(), Clock()
-            nybble.generate(
-                model, ids, max_new_tokens=STEPS + 1, eos_token_id=None, do_sample=False, streamer=clock
-            )
+            nybble.generate(model, ids, attention_mask=torch.ones_like(ids), streamer=clock, **settings)
             yield prompt / (clock.times[1] - start), STEPS / (clock.times[-1] - clock.times[1])
 
     (_, early), (prompt, late) = (map(statistics.median, zip(*runs(n), strict=True)) for n in (1, PROMPT))

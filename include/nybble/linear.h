@@ -20,6 +20,7 @@ enum class Kernel : uint8_t {
   prefill_sm80,     ///< The same with mma.sync; any GPU from sm_80 on.
   prefill_fp8,      ///< Hopper's FP8 wgmma, for the modes of activations that have E4M3 elements.
   native_cublaslt,  ///< Blackwell's block-scaled products. It has not run there, so it is only used by name.
+  cpu_neon,         ///< Arm processors that have dot products.
 };
 
 std::string_view name(Kernel kernel);

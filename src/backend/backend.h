@@ -4,6 +4,7 @@
 // takes an Arena comes twice: first to measure, when it must launch nothing.
 #pragma once
 
+#include <functional>
 #include <memory>
 #include <string>
 
@@ -88,6 +89,9 @@ class Backend {
 
   /// For prompts. It leaves their queries in `out`.
   virtual void append_to_cache(const Attention& attention, const Device& device) const = 0;
+
+  /// Calls `step`, which makes all the calls of one.
+  virtual void run_step(const std::function<void()>& step) const { step(); }
 
   /// Comes before all other work of a step, and returns the scratch memory that its calls of attend() share.
   virtual std::byte* begin_step(const AttentionShape& /*shape*/, int64_t /*tokens*/, bool /*batch_invariant*/,

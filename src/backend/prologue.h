@@ -2,6 +2,7 @@
 // The CPU and the GPU share its arithmetic.
 #pragma once
 
+#include "formats/exponential.h"
 #include "formats/transform.h"
 #include "nybble/fused.h"
 #include "quant/activations.h"
@@ -53,7 +54,7 @@ NYBBLE_HD float sigmoid(float value) {
       : "f"(value * -1.442695041F));
   return result;
 #else
-  return 1 / (1 + std::exp(-value));
+  return 1 / (1 + exponential(-value));
 #endif
 }
 

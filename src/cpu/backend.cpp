@@ -5,6 +5,7 @@
 #include <cstdlib>
 
 #include "backend/prologue.h"
+#include "cpu/crew.h"
 #include "cpu/operations.h"
 #include "formats/slices.h"
 
@@ -71,10 +72,10 @@ class CpuBackend final : public Backend {
     return cpu::workspace_bytes(parts[0]);
   }
 
-  /// No CPU kernel joins parts or has an epilogue.
+  /// No CPU kernel has an epilogue.
   void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue /*epilogue*/,
                 const Fusion& /*fusion*/) const override {
-    linear(parts[0], cpu::choose_kernel(kernel, features()), reinterpret_cast<float*>(workspace));
+    linear(parts, cpu::choose_kernel(kernel, features()), reinterpret_cast<float*>(workspace));
   }
 
   void multiply_dense(const DenseProduct& product, Arena arena, const Device& /*device*/) const override {
@@ -84,6 +85,8 @@ class CpuBackend final : public Backend {
   void append_to_cache(const Attention& attention, const Device& /*device*/) const override {
     cpu::append_to_cache(attention);
   }
+
+  void run_step(const std::function<void()>& step) const override { with_crew(step); }
 
   void attend(const Attention& attention, bool /*batch_invariant*/, std::byte* /*scratch*/,
               const Device& /*device*/) const override {

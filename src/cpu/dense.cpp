@@ -1,44 +1,50 @@
-// Products with unquantised matrices: corrections, and the layers that a checkpoint leaves as they are.
+// Products with unquantised matrices: heads, corrections, and the layers that a checkpoint leaves as they
+// are.
 #include <vector>
 
 #include "cpu/operations.h"
-#include "formats/elements.h"
+#include "cpu/tile.h"
+#include "cpu/wide.h"
+#include "formats/slices.h"
 
 namespace nybble::cpu {
+namespace {
 
-float dot(const float* a, const float* b, int64_t count) {
-  constexpr int kLanes = 16;
-  float sums[kLanes] = {}, total = 0;
-  int64_t k = 0;
-  for (; k + kLanes <= count; k += kLanes) {
-    for (int i = 0; i < kLanes; ++i) sums[i] += a[k + i] * b[k + i];
+constexpr int64_t kDenseTokens = 32;  // At a time. They stay in L2.
+
+/// Hardware prefetchers stop at each 4 KB page.
+void prefetch_tile(const Matrix& weight, int64_t first_row, int64_t col, int64_t cols) {
+  for (int64_t row = first_row; row < std::min(first_row + Tile::kRows, weight.rows); ++row) {
+    for (int64_t k = 0; k < cols; k += 64 / size_of(weight.dtype))
+      __builtin_prefetch(element_address(weight, row, col + k));
   }
-  for (; k < count; ++k) total += a[k] * b[k];
-  for (const float sum : sums) total += sum;
-  return total;
 }
 
+}  // namespace
+
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y) {
-  constexpr int64_t kTokens = 32;  // They stay in L2.
-  const int64_t cols = x.cols;
-  std::vector<float> inputs(std::min(kTokens, x.rows) * cols);
-  for (int64_t first = 0; first < x.rows; first += kTokens) {
-    const int64_t tokens = std::min(kTokens, x.rows - first);
-    for (int64_t i = 0; i < tokens; ++i) read_floats(x, first + i, 0, cols, &inputs[i * cols]);
-#pragma omp parallel if (tokens * weight.rows * cols > 1 << 16)
-    {
-      std::vector<float> weights(cols);
-#pragma omp for
-      for (int64_t row = 0; row < weight.rows; ++row) {
-        read_floats(weight, row, 0, cols, weights.data());
-        for (int64_t i = 0; i < tokens; ++i) {
-          float sum = 0;
-          if (addend.data != nullptr) read_floats(addend, addend.rows > 1 ? first + i : 0, row, 1, &sum);
-          sum += dot(&inputs[i * cols], weights.data(), cols);
-          write_floats(y, first + i, row, 1, &sum);
-        }
+  const int64_t cols = x.cols, pitch = round_up(cols, 8);
+  std::vector<float> inputs(std::min(kDenseTokens, x.rows) * pitch);
+  for (int64_t first = 0; first < x.rows; first += kDenseTokens) {
+    const int64_t tokens = std::min(kDenseTokens, x.rows - first);
+    for (int64_t i = 0; i < tokens; ++i) read_floats(x, first + i, 0, cols, &inputs[i * pitch]);
+    for_each_wide(ceil_div(weight.rows, Tile::kRows), tokens * weight.rows * cols, [&](int64_t index) {
+      const int64_t row = index * Tile::kRows, rows = std::min<int64_t>(Tile::kRows, weight.rows - row);
+      float sums[kDenseTokens][Tile::kRows];
+      memset(sums, 0, tokens * sizeof sums[0]);
+      for (int64_t col = 0; col < cols; col += Tile::kMostCols) {
+        const int64_t width = std::min<int64_t>(Tile::kMostCols, cols - col);
+        prefetch_tile(weight, row + Tile::kRows, col, width);
+        const Tile tile(weight, row, weight.rows, col, width);
+        for (int64_t i = 0; i < tokens; ++i) tile.add_dots(&inputs[i * pitch + col], sums[i]);
       }
-    }
+      for (int64_t i = 0; i < tokens; ++i) {
+        float values[Tile::kRows] = {};
+        if (addend.data != nullptr) read_floats(addend, addend.rows > 1 ? first + i : 0, row, rows, values);
+        for (int r = 0; r < Tile::kRows; ++r) values[r] += sums[i][r];
+        write_floats(y, first + i, row, rows, values);
+      }
+    });
   }
 }
 

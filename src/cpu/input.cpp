@@ -2,6 +2,7 @@
 #include <algorithm>
 
 #include "cpu/operations.h"
+#include "cpu/wide.h"
 #include "quant/activations.h"
 #include "quant/pass.h"
 
@@ -26,24 +27,57 @@ float token_max(const Matrix& x, int64_t token) {
   return top;
 }
 
+void round_run_to_int8(float* values, DType dtype) {
+  int32_t top = 0;  // Signed, since vectors compare those best.
+  NYBBLE_VECTOR_LOOP
+  for (int i = 0; i < kInputRun; ++i) {
+    const auto magnitude = static_cast<int32_t>(magnitude_bits(values[i]));
+    top = greater(top, magnitude & -int32_t{magnitude < int32_t{kInfBits}});
+  }
+  const float step = int8_step(float_of(top)), inverse = 1 / step;
+  NYBBLE_VECTOR_LOOP
+  for (int i = 0; i < kInputRun; ++i) {
+    const float rounded = wide_value(round_to_integer(values[i] * inverse), step, dtype);
+    values[i] = magnitude_bits(values[i]) < kInfBits ? rounded : values[i];
+  }
+}
+
+/// Apart from the other modes, because this one is for speed: each of its loops vectorises.
+template <DType kType>
+void round_to_int8(const InputQuantizer& q, int64_t token) {
+  store(q.out + q.layout.token_scales(), token, q.token_scale(0));
+  const Matrix x{q.x.data, kType, q.x.rows, q.x.cols, q.x.stride};
+  const MutableMatrix out{q.out, kType, q.x.rows, padded_channels(q.x.cols)};
+  for (int64_t col = 0; col < q.x.cols; col += kInputPiece) {
+    float values[kInputPiece];
+    const int64_t count = std::min<int64_t>(kInputPiece, q.x.cols - col);
+    read_floats(x, token, col, count, values);
+    std::fill(values + count, values + kInputPiece, 0);
+    for (float* run = values; run < values + kInputPiece; run += kInputRun) round_run_to_int8(run, kType);
+    write_floats(out, token, col, kInputPiece, values);
+  }
+}
+
 }  // namespace
 
 void quantize_input(const InputQuantizer& q) {
-  const bool large = q.x.rows * q.x.cols > 1 << 15;
-  if (q.measures_input()) {
-#pragma omp parallel for if (large)
-    for (int64_t token = 0; token < q.x.rows; ++token)
-      raise_to(q.input_max(), bits_of(token_max(q.x, token)));
+  const int64_t tokens = q.x.rows, work = 8 * tokens * q.x.cols;
+  if (q.layout.mode == Activations::int8) {
+    return for_each_wide(tokens, work, [&](int64_t token) {
+      with_dtype(q.x.dtype, [&](auto type) { round_to_int8<decltype(type)::value>(q, token); });
+    });
   }
-#pragma omp parallel for if (large)
-  for (int64_t token = 0; token < q.x.rows; ++token) {
+  if (q.measures_input())
+    for_each_wide(tokens, work,
+                  [&](int64_t token) { raise_to(q.input_max(), bits_of(token_max(q.x, token))); });
+  for_each_wide(tokens, work, [&](int64_t token) {
     const float outer = q.token_scale(q.measures_tokens() ? token_max(q.x, token) : 0);
     for (int64_t col = 0; col < q.x.cols;) {
       InputPiece piece;
       const float top = read_piece(q.x, token, col, piece);
       for (InputRun& run : piece) q.write_any(token, col, run, outer, top), col += kInputRun;
     }
-  }
+  });
 }
 
 }  // namespace nybble::cpu

@@ -1,17 +1,25 @@
 #include "cpu/kernels.h"
 
+#ifdef __aarch64__
+#include <sys/auxv.h>
+#endif
+
 #include "support/fail.h"
 
 namespace nybble::cpu {
 namespace {
 
+constexpr KernelTraits traits(Kernel id) { return {.id = id, .joined_tokens = INT64_MAX}; }
+
 /// The fastest comes first.
 constexpr CpuKernel kCpuKernels[] = {
 #ifdef __x86_64__
-    {{Kernel::cpu_avx512}, &Features::avx512, avx512_loops},
-    {{Kernel::cpu_avx2}, &Features::avx2, avx2_loops},
+    {traits(Kernel::cpu_avx512), &Features::avx512, avx512_loops},
+    {traits(Kernel::cpu_avx2), &Features::avx2, avx2_loops},
+#elif defined(__aarch64__)
+    {traits(Kernel::cpu_neon), &Features::neon, neon_loops},
 #endif
-    {{Kernel::cpu_portable}, nullptr, portable_loops},
+    {traits(Kernel::cpu_portable), nullptr, portable_loops},
 };
 
 }  // namespace
@@ -21,6 +29,8 @@ Features features() {
   // Every processor with AVX2 and FMA has F16C.
   const bool avx2 = __builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma");
   return {avx2, avx2 && __builtin_cpu_supports("avx512bw") && __builtin_cpu_supports("avx512dq")};
+#elif defined(__aarch64__)
+  return {.neon = (getauxval(AT_HWCAP) & HWCAP_ASIMDDP) != 0};
 #else
   return {};
 #endif

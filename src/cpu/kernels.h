@@ -10,6 +10,7 @@ namespace nybble::cpu {
 struct Features {
   bool avx2 = false;    // With FMA and F16C.
   bool avx512 = false;  // F, BW and DQ.
+  bool neon = false;    // With dot products.
 };
 
 Features features();

@@ -2,95 +2,113 @@
 #include <algorithm>
 
 #include "cpu/operations.h"
+#include "cpu/wide.h"
 
 namespace nybble::cpu {
 namespace {
 
-// Below this many multiply-adds, waking other threads costs more than they save.
-constexpr int64_t kThreadedWork = 1 << 16;
-
+/// For parts that have one input.
 class Driver {
  public:
-  Driver(const Product& args, const Loops& loops, float* workspace)
-      : args_(args), loops_(loops), layout_(args.weight.shape), x_(workspace) {}
+  Driver(Products parts, const Loops& loops, float* workspace)
+      : parts_(parts),
+        input_(parts[0].x),
+        loops_(loops),
+        columns_(ceil_div(input_.cols, kAtomCols)),
+        x_(workspace) {
+    for (const Product& part : parts) work_ += part.y.cols * input_.cols;
+  }
 
   void run() const {
-    const bool few = args_.x.rows <= loops_.max_dot_tokens && !args_.batch_invariant;
+    const bool few = input_.rows <= loops_.max_dot_tokens && !parts_[0].batch_invariant;
     const auto work = [&] { few ? by_dots() : by_blocks(); };
-    const WeightShape& shape = args_.weight.shape;
-    if (shape.rows * shape.cols < kThreadedWork / args_.x.rows) return work();
-#pragma omp parallel
-    work();
+    work_ < kSharedWork / input_.rows ? work() : with_crew(work);
   }
 
  private:
-  const char* strip(int64_t index) const {
-    return static_cast<const char*>(args_.weight.data) + layout_.atom(index, 0);
+  const char* strip(const Product& part, int64_t index) const {
+    return static_cast<const char*>(part.weight.data) + PackedLayout(part.weight.shape).atom(index, 0);
+  }
+
+  /// Calls task(part, strip) for every `step` strips of each part.
+  template <class Task>
+  void for_each_strip(int64_t step, int64_t tokens, const Task& task) const {
+    const auto tasks_of = [step](const Product& part) { return ceil_div(part.y.cols, step * kAtomRows); };
+    int64_t count = 0;
+    for (const Product& part : parts_) count += tasks_of(part);
+    for_each_wide(count, tokens * work_, [&](int64_t index) {
+      const Product* part = parts_.data();
+      for (; index >= tasks_of(*part); ++part) index -= tasks_of(*part);
+      task(*part, index * step);
+    });
   }
 
   /// One atom column of one token, with zeros past the end of either.
   void lay_out(void (*write)(const Column&, float*), int64_t token, int64_t column, float* out) const {
-    const Matrix& x = args_.x;
     const int64_t col = column * kAtomCols;
-    Column values{};
-    if (token < x.rows) read_floats(x, token, col, std::min<int64_t>(kAtomCols, x.cols - col), values);
+    const int64_t count = token < input_.rows ? std::min<int64_t>(kAtomCols, input_.cols - col) : 0;
+    Column values;
+    read_floats(input_, token, col, count, values);
+    std::fill(values + count, values + kAtomCols, 0);
     write(values, out);
   }
 
   void by_dots() const {
-    const int64_t tokens = args_.x.rows, columns = layout_.columns;
-#pragma omp for
-    for (int64_t i = 0; i < tokens * columns; ++i) {
-      lay_out(loops_.lay_out_for_dot, i / columns, i % columns, x_ + i * loops_.dot_floats);
-    }
-#pragma omp for schedule(guided) nowait
-    for (int64_t s = 0; s < layout_.strips; ++s) {
+    const int64_t tokens = input_.rows;
+    for_each_wide(tokens * columns_, 16 * tokens * input_.cols, [&](int64_t i) {
+      lay_out(loops_.lay_out_for_dot, i / columns_, i % columns_, x_ + i * loops_.dot_floats);
+    });
+    for_each_strip(1, tokens, [&](const Product& part, int64_t s) {
       for (int64_t token = 0; token < tokens; ++token) {
         float sums[kAtomRows];
-        loops_.dot(strip(s), columns, x_ + token * columns * loops_.dot_floats, sums);
-        finish(token, s * kAtomRows, kAtomRows, sums);
+        loops_.dot(strip(part, s), columns_, x_ + token * columns_ * loops_.dot_floats, sums);
+        finish(part, token, s * kAtomRows, sums);
       }
-    }
+    });
   }
 
   void by_blocks() const {
-    const int64_t width = loops_.tile_tokens, columns = layout_.columns;
+    const int64_t width = loops_.tile_tokens;
     // Even shares, so that the last does not pay a whole expansion for a few tokens.
-    const int64_t share = round_up(ceil_div(args_.x.rows, ceil_div(args_.x.rows, kBlockTokens)), width);
-    for (int64_t first = 0; first < args_.x.rows; first += share) {
-      const int64_t tokens = std::min(share, args_.x.rows - first), tiles = ceil_div(tokens, width);
-#pragma omp for
-      for (int64_t i = 0; i < tiles * columns; ++i) {
-        for (int64_t lane = 0; lane < width; ++lane) {
-          lay_out(loops_.lay_out_for_block, first + i / columns * width + lane, i % columns,
+    const int64_t share = round_up(ceil_div(input_.rows, ceil_div(input_.rows, kBlockTokens)), width);
+    for (int64_t first = 0; first < input_.rows; first += share) {
+      const int64_t tokens = std::min(share, input_.rows - first), tiles = ceil_div(tokens, width);
+      for_each_wide(tiles * columns_, 16 * tokens * input_.cols, [&](int64_t i) {
+        const int64_t token = first + i / columns_ * width, column = i % columns_;
+        for (int64_t lane = 0; lane < width; ++lane)
+          lay_out(loops_.lay_out_for_block, token + lane, column,
                   x_ + i * loops_.block_floats * width + lane);
-        }
-      }
-#pragma omp for schedule(dynamic)
-      for (int64_t s = 0; s < layout_.strips; s += kBlockStrips) {
+      });
+      for_each_strip(kBlockStrips, tokens, [&](const Product& part, int64_t s) {
         alignas(64) float sums[kBlockTokens][kBlockRows];
-        const auto count = static_cast<int>(std::min<int64_t>(kBlockStrips, layout_.strips - s));
-        loops_.block(strip(s), count, columns, x_, static_cast<int>(tiles), sums[0]);
-        for (int64_t token = 0; token < tokens; ++token) {
-          finish(first + token, s * kAtomRows, kBlockRows, sums[token]);
-        }
-      }
+        const auto count =
+            static_cast<int>(std::min<int64_t>(kBlockStrips, ceil_div(part.y.cols, kAtomRows) - s));
+        loops_.block(strip(part, s), count, columns_, x_, static_cast<int>(tiles), sums[0]);
+        for (int64_t token = 0; token < tokens; ++token)
+          finish(part, first + token, s * kAtomRows, sums[token]);
+      });
     }
   }
 
-  void finish(int64_t token, int64_t first_row, int64_t max_rows, const float* sums) const {
-    const int64_t rows = std::min(max_rows, args_.y.cols - first_row);
-    const float* factors = row_factors(args_.weight) + first_row;
-    float values[kBlockRows] = {};
-    if (args_.bias.data != nullptr) read_floats(args_.bias, 0, first_row, rows, values);
-    const float scale = args_.token_scales != nullptr ? args_.token_scales[token] : 1;
-    for (int64_t i = 0; i < rows; ++i) values[i] += sums[i] * scale * factors[i];
-    write_floats(args_.y, token, first_row, rows, values);
+  template <int kRows>
+  static void finish(const Product& part, int64_t token, int64_t first_row, const float (&sums)[kRows]) {
+    const int64_t rows = std::min<int64_t>(kRows, part.y.cols - first_row);
+    const float* factors = row_factors(part.weight) + first_row;
+    const float scale = part.token_scales != nullptr ? part.token_scales[token] : 1;
+    float values[kRows];
+    for (int64_t i = 0; i < rows; ++i) values[i] = sums[i] * scale * factors[i];
+    if (part.bias.data != nullptr) {
+      float biases[kRows];
+      read_floats(part.bias, 0, first_row, rows, biases);
+      for (int64_t i = 0; i < rows; ++i) values[i] += biases[i];
+    }
+    write_floats(part.y, token, first_row, rows, values);
   }
 
-  const Product& args_;
+  Products parts_;
+  Matrix input_;
   Loops loops_;
-  PackedLayout layout_;
+  int64_t columns_, work_ = 0;  // Multiply-adds for a token.
   float* x_;
 };
 
@@ -101,11 +119,19 @@ size_t workspace_bytes(const LinearArgs& args) {
   return PackedLayout(args.weight.shape).columns * tokens * kAtomCols * sizeof(float);
 }
 
-void linear(const Product& args, const CpuKernel& kernel, float* workspace) {
-  const Format format = args.weight.shape.format;
-  const bool is_rounded = args.token_scales != nullptr;
-  const bool in_integers = is_fp4(format) && is_rounded && args.activations.mode == Activations::int8;
-  Driver(args, kernel.loops(format, in_integers), workspace).run();
+void linear(Products parts, const CpuKernel& kernel, float* workspace) {
+  while (!parts.empty()) {
+    const Product& first = parts[0];
+    const Format format = first.weight.shape.format;
+    const auto differs = [&](const Product& part) {
+      return part.x.data != first.x.data || part.weight.shape.format != format;
+    };
+    const size_t count = std::ranges::find_if(parts, differs) - parts.begin();
+    const bool is_rounded = first.token_scales != nullptr;
+    const bool in_integers = is_fp4(format) && is_rounded && first.activations.mode == Activations::int8;
+    Driver(parts.first(count), kernel.loops(format, in_integers), workspace).run();
+    parts = parts.subspan(count);
+  }
 }
 
 }  // namespace nybble::cpu

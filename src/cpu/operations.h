@@ -15,9 +15,8 @@ void quantize_input(const InputQuantizer& quantizer);
 void produce(const Prologue& job);
 
 size_t workspace_bytes(const LinearArgs& args);
-void linear(const Product& args, const CpuKernel& kernel, float* workspace);
+void linear(Products parts, const CpuKernel& kernel, float* workspace);
 
-float dot(const float* a, const float* b, int64_t count);
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y);
 
 void append_to_cache(const Attention& attention);

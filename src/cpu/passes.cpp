@@ -1,32 +1,20 @@
-// The passes of quant/ as OpenMP loops.
+// The passes of quant/, on all threads.
 #include "backend/passes.h"
 
 #include "cpu/operations.h"
+#include "cpu/wide.h"
 
 namespace nybble::cpu {
 namespace {
 
-/// By value: the compiler then knows that no store changes the pass.
-template <class Pass>
-void run_row(const Pass pass, int64_t row, int64_t pieces) {
-  for (int64_t piece = 0; piece < pieces; ++piece) pass(row, piece);
-}
-
-/// Wider vectors, but no FMA, which would round differently.
-template <class Pass>
-#ifdef __x86_64__
-__attribute__((target("avx2")))
-#endif
-void run_row_avx2(const Pass pass, int64_t row, int64_t pieces) {
-  for (int64_t piece = 0; piece < pieces; ++piece) pass(row, piece);
-}
-
+/// A strip at a time, so that no two threads write into the same atom.
 template <class Pass>
 void run_rows(const Pass& pass, int64_t rows, int64_t pieces) {
-  const auto run = features().avx2 ? run_row_avx2<Pass> : run_row<Pass>;
-  // A strip at a time, so that no two threads write into the same atom.
-#pragma omp parallel for schedule(dynamic, kAtomRows) if (rows * pieces > 1024 || rows > 128)
-  for (int64_t row = 0; row < rows; ++row) run(pass, row, pieces);
+  for_each_wide(ceil_div(rows, kAtomRows), 64 * rows * std::max<int64_t>(pieces, 8), [=](int64_t strip) {
+    for (int64_t row = strip * kAtomRows; row < std::min(rows, (strip + 1) * kAtomRows); ++row) {
+      for (int64_t piece = 0; piece < pieces; ++piece) pass(row, piece);
+    }
+  });
 }
 
 }  // namespace

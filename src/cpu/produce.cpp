@@ -1,10 +1,12 @@
 // Producers and transforms on the CPU, a token at a time.
 #include <algorithm>
 #include <array>
+#include <numeric>
 #include <vector>
 
 #include "backend/prologue.h"
 #include "cpu/operations.h"
+#include "cpu/wide.h"
 
 namespace nybble::cpu {
 namespace {
@@ -22,30 +24,63 @@ void write_row(const MutableMatrix& matrix, int64_t row, const Values& values) {
   if (matrix.data != nullptr) write_floats(matrix, row, 0, matrix.cols, values.data());
 }
 
+/// In F64, and in lanes, so that it vectorises. The rows are padded with zeros.
+template <ProducerKind kKind, DType kType>
+float sum_of_squares(const float* x, const float* other, int64_t count, NormStyle style) {
+  constexpr int kLanes = 16;
+  double lanes[kLanes] = {};
+  for (int64_t k = 0; k < count; k += kLanes) {
+    NYBBLE_VECTOR_LOOP
+    for (int i = 0; i < kLanes; ++i) {
+      const double value =
+          kKind == ProducerKind::rms_norm ? norm_input(style, kType, x[k + i], other[k + i]) : x[k + i];
+      lanes[i] += value * value;
+    }
+  }
+  return static_cast<float>(std::accumulate(lanes, lanes + kLanes, 0.0));
+}
+
+template <ProducerKind kKind, DType kType>
+void produce_values(const Norm& norm, int64_t cols, const Values& other, Values& x) {
+  constexpr bool kNormalises = kKind == ProducerKind::rms_norm || kKind == ProducerKind::gated_norm;
+  const int64_t span = kKind == ProducerKind::gated_norm ? kGatedNormChannels : cols;
+  const Values weights = kNormalises ? row_of(norm.weight, 0, span) : Values();
+  const NormStyle style = norm.style;
+  for (int64_t first = 0; first < cols; first += span) {
+    float* values = &x[first];
+    const float* others = &other[first];
+    const float scale = kNormalises ? inverse_rms(sum_of_squares<kKind, kType>(values, others, span, style),
+                                                  span, norm.epsilon)
+                                    : 1;
+    for (int64_t k = 0; k < span; ++k) {
+      values[k] = round_to(
+          kType, produced(kKind, kType, values[k], others[k], style, kNormalises ? weights[k] : 1, scale));
+    }
+  }
+}
+
 Values produce_token(const Prologue& job, int64_t token) {
-  const auto& [kind, others, norm, sum] = job.producer;
-  const DType dtype = job.x.dtype;
-  const int64_t cols = job.x.cols, span = kind == ProducerKind::gated_norm ? kGatedNormChannels : cols;
+  const Producer& producer = job.producer;
+  const int64_t cols = job.x.cols;
   Values x = row_of(job.x, token, cols);
-  if (kind == ProducerKind::none) return x;
-  const Values other = row_of(others, token, cols), weights = row_of(norm.weight, 0, span);
-  if (sum.data != nullptr) {
+  if (producer.kind == ProducerKind::none) return x;
+  const Values other = row_of(producer.other, token, cols);
+  if (producer.sum.data != nullptr) {
     Values added = x;
     for (int64_t k = 0; k < cols; ++k) added[k] += other[k];
-    write_row(sum, token, added);
+    write_row(producer.sum, token, added);
   }
-  for (int64_t first = 0; first < cols; first += span) {
-    double squares = 0;
-    for (int64_t k = first; k < first + span && norm.weight.data != nullptr; ++k) {
-      const double value =
-          kind == ProducerKind::rms_norm ? norm_input(norm.style, dtype, x[k], other[k]) : x[k];
-      squares += value * value;
+  with_dtype(job.x.dtype, [&](auto type) {
+    using enum ProducerKind;
+    constexpr DType kType = decltype(type)::value;
+    switch (producer.kind) {
+      case rms_norm: return produce_values<rms_norm, kType>(producer.norm, cols, other, x);
+      case silu_product: return produce_values<silu_product, kType>(producer.norm, cols, other, x);
+      case sigmoid_gate: return produce_values<sigmoid_gate, kType>(producer.norm, cols, other, x);
+      case gated_norm: return produce_values<gated_norm, kType>(producer.norm, cols, other, x);
+      default: return produce_values<add, kType>(producer.norm, cols, other, x);
     }
-    const float scale = inverse_rms(static_cast<float>(squares), span, norm.epsilon);
-    for (int64_t k = first; k < first + span; ++k) {
-      x[k] = round_to(dtype, produced(kind, dtype, x[k], other[k], norm.style, weights[k - first], scale));
-    }
-  }
+  });
   return x;
 }
 
@@ -96,7 +131,6 @@ void run_table(const std::byte* table, int steps, float* group) {
 }
 
 Values transformed(const Transform& transform, Values values) {
-  if (transform.data == nullptr) return values;
   const TransformLayout layout(transform);
   const auto* bytes = static_cast<const std::byte*>(transform.data);
   for (int64_t k = 0; k < transform.cols; ++k) values[k] *= load<float>(bytes, k);
@@ -115,14 +149,17 @@ Values transformed(const Transform& transform, Values values) {
 }  // namespace
 
 void produce(const Prologue& job) {
-#pragma omp parallel for if (job.x.rows > 1)
-  for (int64_t token = 0; token < job.x.rows; ++token) {
+  for_each_wide(job.x.rows, 32 * job.x.rows * job.x.cols, [&](int64_t token) {
     const Values plain = produce_token(job, token);
     write_row(job.plain, token, plain);
     for (const Target& target : std::span(job.targets, job.count)) {
-      write_row(target.values, token, transformed(target.transform, plain));
+      if (target.transform.data == nullptr) {
+        write_row(target.values, token, plain);
+      } else {
+        write_row(target.values, token, transformed(target.transform, plain));
+      }
     }
-  }
+  });
 }
 
 }  // namespace nybble::cpu

@@ -1,6 +1,7 @@
 #include "nybble/decoder.h"
 
 #include "decoder/chain.h"
+#include "ops/backends.h"
 
 namespace nybble {
 namespace {
@@ -22,7 +23,9 @@ size_t workspace_bytes(const DecoderArgs& args) {
 }
 
 void run_decoder(const DecoderArgs& args, std::span<std::byte> workspace) {
-  Arena::run(workspace, [&](Arena arena) { run_chain(args, arena); });
+  const auto run = [&] { Arena::run(workspace, [&](Arena arena) { run_chain(args, arena); }); };
+  // The caller's attention for a prompt needs the threads for itself.
+  args.prompt.attend ? run() : backend_of(args.device).run_step(run);
 }
 
 }  // namespace nybble

@@ -28,7 +28,8 @@ constexpr Spelling<Kernel> kKernels[] = {{Kernel::automatic, "automatic"},
                                          {Kernel::prefill_sm90, "prefill_sm90"},
                                          {Kernel::prefill_sm80, "prefill_sm80"},
                                          {Kernel::prefill_fp8, "prefill_fp8"},
-                                         {Kernel::native_cublaslt, "native_cublaslt"}};
+                                         {Kernel::native_cublaslt, "native_cublaslt"},
+                                         {Kernel::cpu_neon, "cpu_neon"}};
 constexpr Spelling<Activations> kActivations[] = {{Activations::automatic, "auto"},
                                                   {Activations::fp8, "fp8"},
                                                   {Activations::fp8_tensor, "fp8_tensor"},

@@ -150,9 +150,6 @@ struct InputQuantizer {
       has_tensor_scale(layout.mode) ? write_e4m3<false>(to, values, step)
                                     : write_e4m3<true>(to, values, step);
     } else {
-#ifndef __CUDA_ARCH__
-      if (layout.mode == Activations::int8) return write_int8(to, values);
-#endif
       const float halves[] = {finite_max(values, 16), finite_max(values + 16, 16)};
       float scales[2];
       NYBBLE_UNROLL
@@ -253,15 +250,6 @@ struct InputQuantizer {
     const bool ordinary = false;
 #endif
     ordinary ? round_wide<kFp4, true>(values, scales, outer) : round_wide<kFp4, false>(values, scales, outer);
-    store_wide(to, x.dtype, values);
-  }
-
-  void write_int8(std::byte* to, InputRun& values) const {
-    const float step = int8_step(finite_max(values, kInputRun)), inverse = 1 / step;
-    for (float& value : values) {
-      const float rounded = wide_value(round_to_integer(value * inverse), step, x.dtype);
-      value = magnitude_bits(value) < kInfBits ? rounded : value;
-    }
     store_wide(to, x.dtype, values);
   }
 

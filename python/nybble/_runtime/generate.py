@@ -4,12 +4,14 @@ import math
 import warnings
 from collections.abc import Generator
 from contextlib import closing
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nybble._core import Error
+from nybble._layers.fused import fused_linear
 from nybble._runtime import families
 from nybble._runtime.cache import Cache
 from nybble._runtime.decoder import Decoder
@@ -150,6 +152,9 @@ def _new_tokens(
 ) -> Generator[tuple[list[int], list[float]], None, None]:
     """Each step's tokens, and the scores with which they won."""
     embed, head, settings = families.body_of(model).embed_tokens, model.lm_head, run.settings
+    if run.prompts[0].is_cpu and run.prompts[0].dtype != torch.float16 and len(run.prompts) <= 4:
+        # The library then reads the head faster than PyTorch does.
+        head = partial(fused_linear, layers=[head])
     outputs = decoder.prefill([prompt[kept:] for prompt in run.prompts], kept)
     logits = head(torch.stack([hidden[-1] for hidden in outputs]))
     input_ids = run.input_ids.to(logits.device, torch.int64)

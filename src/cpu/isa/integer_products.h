@@ -7,7 +7,8 @@
 //   total(sums)             those sums as floats
 //
 // `mac` may keep two 16-bit sums in a word. They may wrap, for their true values stay under 16 x 12 x 127.
-// One operand is offset to make it unsigned, and the sums start from what undoes that.
+// One operand is offset to make it unsigned, and the sums start from what undoes that. With
+// `kHasSignedMac`, both operands are signed, and activations need no offset.
 #pragma once
 
 #include "cpu/isa/atoms.h"
@@ -26,6 +27,7 @@ class IntegerProducts {
   static constexpr int kLanes = Simd::kLanes, kVectors = Reader::kPanelVectors;
   static constexpr int kBlocks = kAtomCols / block_size(kFormat), kSteps = block_size(kFormat) / 4;
   static constexpr uint32_t kOnes = 0x01010101;
+  static constexpr uint32_t kInputOffset = requires { Simd::kHasSignedMac; } ? 0 : 128 * kOnes;
 
   static constexpr ByteTable kDoubled{0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
   static constexpr ByteTable kDoubledPlus12{12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
@@ -36,33 +38,40 @@ class IntegerProducts {
     return (words >> 8 * part & 0x000F000F) | ((part == 0 ? words << 4 : words >> 4) & 0x0F000F00);
   }
 
+  using RunBytes = int8_t __attribute__((vector_size(kInputRun)));
+
+  /// The channel of a run that byte b of its word [part][t] is for.
+  static constexpr int channel(int part, int t, int b) {
+    return element_k(kFormat, 0, t, 0,
+                     kFormat == Format::mxfp4 ? 2 * b + part : b / 2 * 4 + b % 2 + 2 * part);
+  }
+
+  template <int... kByte>
+  NYBBLE_HD static void order(const int8_t* bytes, RunBytes& out,
+                              std::integer_sequence<int, kByte...> /*all*/) {
+    memcpy(&out, bytes, sizeof out);
+    out = __builtin_shufflevector(out, out, channel(kByte / 16, kByte / 4 % 4, kByte % 4)...);
+  }
+
   /// The integers of a column, and half of each run's step, which undoes the doubling.
   struct Rounded {
-    int8_t bytes[kAtomCols];
+    RunBytes words[2];  // [run][part][t], each with the bytes that meet that part of the weight's word.
     float scales[2];
 
     NYBBLE_HD explicit Rounded(const Column& values) {
       for (int run = 0; run < 2; ++run) {
         const float* from = values + run * kInputRun;
         uint32_t top = 0;
+        NYBBLE_VECTOR_LOOP
         for (int i = 0; i < kInputRun; ++i) top = greater(top, magnitude_bits(from[i]));
         const float step = int8_step(float_of(top)), inverse = 1 / step;
-        for (int i = 0; i < kInputRun; ++i) {
-          bytes[run * kInputRun + i] = static_cast<int8_t>(bits_of(from[i] * inverse + 0x1.8p23F));
-        }
+        int8_t bytes[kInputRun];
+        NYBBLE_VECTOR_LOOP
+        for (int i = 0; i < kInputRun; ++i)
+          bytes[i] = static_cast<int8_t>(bits_of(from[i] * inverse + 0x1.8p23F));
+        order(bytes, words[run], std::make_integer_sequence<int, kInputRun>());
         scales[run] = top < kInfBits ? step / 2 : float_of(kNanBits);
       }
-    }
-
-    /// Those that meet a part of the weight's word (t, w).
-    NYBBLE_HD uint32_t word(int t, int w, int part) const {
-      uint32_t word = 0;
-      NYBBLE_UNROLL
-      for (int b = 0; b < 4; ++b) {
-        const int e = kFormat == Format::mxfp4 ? 2 * b + part : b / 2 * 4 + b % 2 + 2 * part;
-        word |= uint32_t{static_cast<uint8_t>(bytes[element_k(kFormat, 0, t, w, e)])} << 8 * b;
-      }
-      return word;
     }
   };
 
@@ -74,7 +83,7 @@ class IntegerProducts {
   static void lay_out_for_dot(const Column& values, float* out) {
     const Rounded x(values);
     NYBBLE_UNROLL
-    for (int i = 0; i < 32; ++i) store(out, i, x.word(i / 4 % 4, i % 4, i / 16));
+    for (int i = 0; i < 32; ++i) store(out, i, load<uint32_t>(x.words, i % 4 / 2 * 8 + i / 4));
     for (int w = 0; w < 4; ++w) out[32 + w] = x.scales[w / 2];
   }
 
@@ -114,11 +123,11 @@ class IntegerProducts {
     return total * x.scales;
   }
 
-  /// A word for each step, [run][part][t], with 128 added to its bytes. Then the runs' scales.
+  /// A word for each step, [run][part][t], with its bytes offset. Then the runs' scales.
   static void lay_out_for_block(const Column& values, float* out) {
     const Rounded x(values);
     NYBBLE_UNROLL
-    for (int i = 0; i < 16; ++i) store(out, i * kTokens, x.word(i % 4, i / 8 * 2, i / 4 % 2) ^ 128 * kOnes);
+    for (int i = 0; i < 16; ++i) store(out, i * kTokens, load<uint32_t>(x.words, i) ^ kInputOffset);
     for (int run = 0; run < 2; ++run) out[(16 + run) * kTokens] = x.scales[run];
   }
 
@@ -140,7 +149,7 @@ class IntegerProducts {
           const Words bytes =
               Simd::look_up(kDoubled, part_of(words.at(step % 4, step / 8 * 2, v), step / 4 % 2));
           out.steps[step][first_vector + v] = bytes;
-          start = Simd::mac(start, Words{} + 128 * kOnes, Simd::negate(bytes));
+          start = Simd::mac(start, Words{} + kInputOffset, Simd::negate(bytes));
         }
         out.starts[block][first_vector + v] = start;
         out.scales[block][first_vector + v] = scales.at(block * block_size(kFormat), v);

@@ -29,5 +29,6 @@ struct Loops {
 Loops portable_loops(Format format, bool in_integers);
 Loops avx2_loops(Format format, bool in_integers);
 Loops avx512_loops(Format format, bool in_integers);
+Loops neon_loops(Format format, bool in_integers);
 
 }  // namespace nybble::cpu

@@ -12,8 +12,8 @@ namespace {
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Linear,
                          testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
-                                         Kernel::decode_sm80, Kernel::decode_sm90, Kernel::expand_cublaslt,
-                                         Kernel::prefill_sm90, Kernel::prefill_sm80),
+                                         Kernel::cpu_neon, Kernel::decode_sm80, Kernel::decode_sm90,
+                                         Kernel::expand_cublaslt, Kernel::prefill_sm90, Kernel::prefill_sm80),
                          kernel_name);
 
 TEST_P(Linear, RandomShapes) {
@@ -48,7 +48,7 @@ TEST_P(Linear, AwkwardShapes) {
 
 TEST_P(Linear, ManyPiecesOfRowsAndOfTokens) {
   Rng rng(3);
-  const int64_t tokens = GetParam() >= Kernel::expand_cublaslt ? 4200 : device().is_cuda() ? 40 : 550;
+  const int64_t tokens = !device().is_cuda() ? 550 : GetParam() >= Kernel::expand_cublaslt ? 4200 : 40;
   ASSERT_TRUE(is_right(HostWeight({Format::mxfp4, 8300, 32}).randomize(rng),
                        Dense(DType::f16, tokens, 32).randomize(rng)));
   ASSERT_TRUE(is_right(HostWeight({Format::nvfp4, 50021, 80}).randomize(rng),
@@ -116,7 +116,8 @@ TEST_P(Linear, BlocksFarBelowTheRowsLargestStillCount) {
         for (int i = 0; i < 6 * 128; ++i) x.set(i / 128, i % 128, 0);
         const bool rescales = name(GetParam()).starts_with("prefill") && format == Format::fp8_block;
         if (rescales ? spread > 40
-                     : GetParam() >= Kernel::expand_cublaslt && dtype == DType::f16 && spread > 16) {
+                     : device().is_cuda() && GetParam() >= Kernel::expand_cublaslt && dtype == DType::f16 &&
+                           spread > 16) {
           EXPECT_TRUE(refuses(rescales ? "within 2^40" : "within 2^16", [&] { is_right(weight, x); }));
         } else {
           EXPECT_TRUE(is_right(weight, x)) << spread;

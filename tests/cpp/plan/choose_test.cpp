@@ -28,8 +28,12 @@ TEST(Choose, ByTokensAndArchitecture) {
   EXPECT_EQ(cuda::choose_kernel(call(17), rtx4090()), Kernel::prefill_sm80);
   EXPECT_EQ(cuda::choose_kernel(call(512), b200()), Kernel::prefill_sm80);
   EXPECT_EQ(cuda::choose_kernel(call(4096), rtx4090()), Kernel::expand_cublaslt);
+#ifdef __x86_64__
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, true}).id, Kernel::cpu_avx512);
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, false}).id, Kernel::cpu_avx2);
+#elif defined(__aarch64__)
+  EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {.neon = true}).id, Kernel::cpu_neon);
+#endif
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {}).id, Kernel::cpu_portable);
 }
 
@@ -99,8 +103,11 @@ TEST(Choose, RefusesWithTheReason) {
   LinearArgs args = call(1);
   args.kernel = Kernel::decode_sm90;
   EXPECT_TRUE(refuses("found RTX 4090 (sm_89)", [&] { cuda::choose_kernel(args, rtx4090()); }));
-  args.kernel = Kernel::cpu_avx512;
-  EXPECT_TRUE(refuses("this CPU lacks", [&] { cpu::choose_kernel(args.kernel, {true, false}); }));
+#ifdef __x86_64__
+  EXPECT_TRUE(refuses("this CPU lacks", [&] { cpu::choose_kernel(Kernel::cpu_avx512, {true, false}); }));
+#elif defined(__aarch64__)
+  EXPECT_TRUE(refuses("this CPU lacks", [&] { cpu::choose_kernel(Kernel::cpu_neon, {}); }));
+#endif
   EXPECT_TRUE(refuses("found f32", [&] { cuda::choose_kernel(call(1, DType::f32), h100()); }));
 }
 
