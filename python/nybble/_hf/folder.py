@@ -1,6 +1,7 @@
 """A model's folder as Transformers has to see it."""
 
 import codecs
+import json
 import os
 import signal
 import tempfile
@@ -54,6 +55,25 @@ def staged(folder: str) -> Iterator[Path]:
             else:
                 Path(name, entry.name).symlink_to(entry)
         yield name
+
+
+def link_shards(view: Path, files: dict[str, str]) -> None:
+    """Gives a staged folder the very shards that nybble has opened, in their order. `files` is by tensor."""
+    links = {file: f"shard-{number:06}.safetensors" for number, file in enumerate(sorted({*files.values()}))}
+    for file, link in links.items():
+        (view / link).symlink_to(file)
+    index = {"metadata": {}, "weight_map": {name: links[file] for name, file in files.items()}}
+    (view / "model.safetensors.index.json").write_text(json.dumps(index))
+
+
+def follow_links(model: Any) -> None:
+    """Weights that a device map leaves on disk are read on each call, long after the staged folder has gone."""
+    maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
+    loaders = {id(one.dataset): one.dataset for one in maps if hasattr(one, "dataset")}  # type: ignore[union-attr]
+    for loader in loaders.values():
+        for entry in getattr(loader, "index", {}).values():
+            if "safetensors_file" in entry:
+                entry["safetensors_file"] = os.path.realpath(entry["safetensors_file"])
 
 
 def _has_bom(path: Path) -> bool:

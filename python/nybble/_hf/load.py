@@ -1,7 +1,6 @@
 """Loading packed checkpoints as ordinary Transformers models."""
 
 import copy
-import json
 import os
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from nybble._files.source import Source
 from nybble._files.unused import Unused
 from nybble._hf import diffusion
 from nybble._hf.classes import forget_quantization, model_class, read_config
-from nybble._hf.folder import staged, trust_code_of
+from nybble._hf.folder import follow_links, link_shards, staged, trust_code_of
 from nybble._hf.loading import Loading
 from nybble._hf.names import Names
 from nybble._hf.placement import Placement
@@ -72,10 +71,9 @@ def load(loading: Loading, kwargs: dict[str, Any]) -> Any:
     trusted = bool(kwargs.pop("trust_remote_code", False))
 
     with staged(folder) as view:
-        # The index names the very shards that nybble has opened, whatever else lies in the folder.
-        index = {"metadata": {}, "weight_map": source.checkpoint.weight_map()}
-        (view / "model.safetensors.index.json").write_text(json.dumps(index))
+        link_shards(view, source.checkpoint.weight_map())
         model, info = _load(loading, view, trusted, kwargs)
+        follow_links(model)
     if trusted:
         trust_code_of(model)
     for part in model.modules():
@@ -101,8 +99,16 @@ def _load(loading: Loading, view: Path, trusted: bool, kwargs: dict[str, Any]) -
     if loading.is_needed:
         kwargs["quantization_config"] = config_for(loading)
     model, info = kind.from_pretrained(
-        str(view), config=config, dtype=dtype, use_safetensors=True, output_loading_info=True, **kwargs
+        str(view),
+        config=config,
+        dtype=dtype,
+        use_safetensors=True,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,  # They are refused here, with the tensor's name.
+        **kwargs,
     )
+    for name, found, expected in sorted(info["mismatched_keys"]):
+        raise Error(f"{name}: expected shape {list(expected)}, found {list(found)}")
     if missing := sorted(info["missing_keys"]):
         raise Error(
             f"{source.path}: expected every weight of {kind.__name__}, found nothing for "

@@ -66,7 +66,8 @@ class Loading:
         self._note(names, expanded)
 
         known = [*(layer.module for layer in ours), *self._layers, *self._experts]
-        known += [names.before_converting(f"{module}.").removesuffix(".") for module in expanded]
+        known += [names.before_converting(f"{layer.module}.").removesuffix(".") for layer in layers]
+        self._followed = names.followed
         _ignore(
             model, "_keys_to_ignore_on_load_unexpected", (_in_any_block(name) + "([._]|$)" for name in known)
         )
@@ -139,8 +140,11 @@ class Loading:
             if (expected := self._shapes.get(name, parameter.shape)) != parameter.shape:
                 raise Error(f"{name}: expected shape {list(expected)}, found {list(parameter.shape)}")
         # It would try to undo these on saving.
-        rules = getattr(model, "_weight_conversions", None) or []
+        rules = getattr(model, "_weight_conversions", [])
         rules[:] = [rule for rule in rules if rule not in self.substitutions]
+        # Saving undoes the rules that loading used, and it has not seen those that packed layers took.
+        seen = [rule.source_patterns for rule in rules]
+        rules += [rule for rule in self._followed if rule.source_patterns not in seen]
         for name, layer in self._layers.items():
             if (bias := _renamed_bias(layer)) is not None:
                 model.get_submodule(name).bias.data.copy_(self.source.read(bias))

@@ -80,6 +80,7 @@ class Names:
     def __init__(self, model: Any) -> None:
         self._renamings, self._converters = _kinds(get_model_conversion_mapping(model))
         self._prefix, self._keys = model.base_model_prefix, dict.fromkeys(model.state_dict(), True)
+        self.followed: list[Any] = []  # The converters that routes have gone through.
 
     def before_converting(self, key: str) -> str:
         """As a converter sees it."""
@@ -99,7 +100,12 @@ class Names:
 
     def route(self, module: str) -> Route | None:
         found = self._find(f"{module}.weight", self._converters)
-        return _route(*found, self._converters) if found and found[0].endswith(".weight") else None
+        if not found or not found[0].endswith(".weight"):
+            return None
+        self.followed += [
+            r for r in self._converters if found[1] in r.source_patterns and r not in self.followed
+        ]
+        return _route(*found, self._converters)
 
     def _find(self, key: str, converters: list[Any]) -> tuple[str, str | None] | None:
         for rules in ((self._renamings, converters), ([], [])):

@@ -52,7 +52,10 @@ class _Quantizer(HfQuantizer):
         self._current().swap_in(model)
         self._current().placement.settle(device_map)
 
-    def update_weight_conversions(self, weight_conversions: list[Any]) -> list[Any]:
+    def update_weight_conversions(
+        self, weight_conversions: list[Any], *args: Any, **kwargs: Any
+    ) -> list[Any]:
+        """Later releases of Transformers pass the model too."""
         return [*self._current().substitutions, *weight_conversions]
 
     def _process_model_after_weight_loading(self, model: Any, **kwargs: Any) -> None:

@@ -63,6 +63,8 @@ def _checked_gating(module: Any) -> Gating | str:
     names += [f"{name}_bias" for name in names] if getattr(module, "has_bias", False) else []
     if others := [name for name in module.state_dict() if name not in names]:
         return f"expected only the experts' weights and biases in a {kind}, found {others[0]} too"
+    if getattr(module, "has_post_expert_norm", False):  # It may have no weight.
+        return f"expected each expert's output as it is from a {kind}, found that it is normalised"
     return (
         _gating_of(module)
         or f"expected SwiGLU or GeGLU, plain or clamped, in a {kind}; found another function"

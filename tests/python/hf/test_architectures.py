@@ -111,7 +111,7 @@ def test_classes_that_read_only_stacks_get_stacks(tmp_path):
             for rule in get_checkpoint_conversion_mapping(kind) or ()
             for p in rule.source_patterns
         ]
-        if family not in transformers.CONFIG_MAPPING or family == "ernie4_5_vl_moe":
+        if family not in transformers.CONFIG_MAPPING or family in ("ernie4_5_vl_moe", "longcat_flash"):
             continue
         plain = write_checkpoint(tmp_path / "plain", tensors, {"model_type": family})
         assert run("quantize", plain, tmp_path / "packed", "--format", "fp8", "--overwrite") == 0

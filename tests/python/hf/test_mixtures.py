@@ -319,3 +319,10 @@ def test_a_gpu_and_the_cpu_together(tmp_path, placing):
     assert model.generate(
         torch.tensor([[5, 9]], device="cuda"), min_new_tokens=3, max_new_tokens=3
     ).shape == (1, 5)
+
+
+def test_experts_that_normalise_their_outputs_stay_plain():
+    """Transformers has this flag from 5.27 at the latest, and the norm need have no weight."""
+    model = FAMILIES["qwen3"]()
+    model.model.layers[0].mlp.experts.has_post_expert_norm = True
+    assert "is normalised" in nybble.quantize_(model).skipped["model.layers.0.mlp.experts"]
