@@ -48,7 +48,8 @@ def main() -> None:
     parser.add_argument("--depth", type=int, default=36, help="of the slow stack")
     parser.add_argument("--frames", type=int, default=256)
     options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
-    model, sampling = random_model(options.depth, device), {"temperature": 0.7, "top_p": 0.7}
+    model = random_model(options.depth, device)
+    sampling: dict[str, Any] = {"temperature": 0.7, "top_p": 0.7}
     theirs = partial(
         inference.generate,
         model=model,

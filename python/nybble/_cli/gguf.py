@@ -30,10 +30,9 @@ def _format_of(source: Source) -> str:
         found = " and ".join(sorted(formats)) or "no quantised layer"
         raise Error(f"{source.path}: expected NVFP4 alone or MXFP4 alone, found {found}")
     for layer in source.layers:
-        if layer.extras:
-            raise Error(
-                f"{layer.module}: expected a weight alone, found {min(layer.extras)}, which GGUF lacks"
-            )
+        if layer.extras or layer.input_block or layer.output_block:
+            extra = min(layer.extras, default="a Hadamard transform")
+            raise Error(f"{layer.module}: expected a weight alone, found {extra}, which GGUF lacks")
         if layer.shape.format == "nvfp4" and layer.shape.cols % _NVFP4_COLUMNS:
             raise Error(
                 f"{layer.module}: expected a multiple of {_NVFP4_COLUMNS} columns, found {layer.shape.cols}"

@@ -80,6 +80,14 @@ def _sampling(options: Namespace, greedy: bool) -> dict[str, Any]:
     return given
 
 
+def _context_of(config: Any) -> int:
+    """Zero if it states none. Those who turn YaRN on often leave max_position_embeddings as it was."""
+    text = config.get_text_config()
+    stated = 0 if config.is_encoder_decoder else getattr(text, "max_position_embeddings", None) or 0
+    rope = getattr(text, "rope_parameters", None) or {}
+    return max(stated, int((rope.get("factor") or 1) * rope.get("original_max_position_embeddings", stated)))
+
+
 class Speaker:
     def __init__(self, options: Namespace, greedy: bool) -> None:
         self.model = _load(options)
@@ -119,8 +127,7 @@ class Speaker:
         model, tokens, new_tokens = self.model, inputs["input_ids"].shape[1], self._max_new_tokens
         if tokens == 0:
             raise Error("expected a prompt of at least one token, found none")
-        longest = getattr(model.config.get_text_config(), "max_position_embeddings", None)
-        if longest and not model.config.is_encoder_decoder:
+        if longest := _context_of(model.config):
             if tokens >= longest:
                 raise Error(f"expected fewer than {longest} tokens, the model's context, found {tokens}")
             new_tokens = min(new_tokens, longest - tokens)
@@ -130,8 +137,9 @@ class Speaker:
             for name, one in inputs.items()
         }
         streamer = _Streamer(self._encoder.tokenizer)
-        settings = self._settings | {"max_new_tokens": new_tokens, "streamer": streamer, "cache": self._cache}
-        generate(model, **placed | settings)
+        generate(
+            model, **placed, **self._settings, max_new_tokens=new_tokens, streamer=streamer, cache=self._cache
+        )
         if len(streamer.times) > new_tokens < self._max_new_tokens:
             say(f"the model's context of {longest} tokens is full")
         return Cost(tokens, self._cache.reused if self._cache else 0, streamer.times), streamer.text

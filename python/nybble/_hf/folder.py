@@ -67,7 +67,7 @@ def link_shards(view: Path, files: dict[str, str]) -> None:
 
 
 def follow_links(model: Any) -> None:
-    """Weights that a device map leaves on disk are read on each call, long after the staged folder has gone."""
+    """Weights that a device map leaves on disk are read on each call, when the staged folder has gone."""
     maps = (getattr(getattr(module, "_hf_hook", None), "weights_map", None) for module in model.modules())
     loaders = {id(one.dataset): one.dataset for one in maps if hasattr(one, "dataset")}  # type: ignore[union-attr]
     for loader in loaders.values():

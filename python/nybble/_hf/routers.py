@@ -37,6 +37,6 @@ def _runs_with(router: nn.Module, wide: dict[str, Tensor]) -> bool:
         return False
     try:
         torch.func.functional_call(router, wide, matrix.new_zeros(1, 1, matrix.shape[1], dtype=dtype))
-    except (RuntimeError, TypeError, ValueError):
+    except Exception:  # The router is the model's own code.
         return False
     return True

@@ -46,6 +46,8 @@ def generate(
         for name, value in list(settings.items())
         if isinstance(value, Tensor) and not name.endswith("_token_id")
     }
+    if not isinstance(cache, Cache | None):  # Later releases of Transformers have an argument of this name.
+        settings["cache"], cache = cache, None
     if cache is not None:
         cache.claim(model, len(next(iter(inputs.values()), ()) if input_ids is None else input_ids))
     run = _fused_run(model, input_ids, attention_mask, inputs, settings)
@@ -70,7 +72,7 @@ def _stays_one_sequence(model: Any, settings: dict[str, Any]) -> bool:
     widens = any((own.get(name) or 1) > 1 for name in ("num_beams", "num_return_sequences"))
     has_other_cache = own.get("cache_implementation") or own.get("use_cache") is False
     is_padded = "attention_mask" in settings and not settings["attention_mask"].all()
-    return not (widens or has_other_cache or is_padded or "past_key_values" in settings)
+    return not (widens or has_other_cache or is_padded or settings.keys() & {"past_key_values", "cache"})
 
 
 def _refuse_nan(_: Tensor, scores: Tensor) -> Tensor:

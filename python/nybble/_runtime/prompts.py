@@ -25,7 +25,7 @@ def embedded(model: Any, input_ids: Tensor, mask: Tensor | None, inputs: dict[st
     if not inputs:
         embeddings: Tensor = body.embed_tokens(input_ids.to(body.device, torch.int64))
         return embeddings
-    if not families.sees(model):
+    if not families.sees(model) or "inputs_embeds" in inputs:
         return None
 
     given: dict[Any, Any] = {}
@@ -43,7 +43,7 @@ def embedded(model: Any, input_ids: Tensor, mask: Tensor | None, inputs: dict[st
 def _is_plain(name: Any, value: Any) -> bool:
     """Whether an argument leaves attention causal, and each token at its own position."""
     if not isinstance(value, Tensor):
-        return value is None or isinstance(value, bool)
+        return value is None or isinstance(value, bool) or name == "logits_to_keep"
     if name == "attention_mask":
         return value.dim() == 2
     is_position = name in ("position_ids", "cache_position")
