@@ -1,5 +1,6 @@
 """`nybble generate` and `nybble chat`: answers go to stdout, and what they cost to stderr."""
 
+import io
 import signal
 import sys
 from argparse import Namespace
@@ -66,11 +67,10 @@ def chat(options: Namespace) -> None:
 
 
 def _piped_lines() -> Iterator[str]:
-    for number, line in enumerate(sys.stdin.buffer, 1):
-        try:
-            yield line.decode("utf-8-sig").strip()
-        except UnicodeDecodeError as error:
-            raise Error(f"standard input, line {number}: expected UTF-8: {error.reason}") from None
+    try:
+        yield from map(str.strip, io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig"))
+    except UnicodeDecodeError as error:
+        raise Error(f"standard input: expected UTF-8: {error}") from None
 
 
 def _typed_lines() -> Iterator[str]:

@@ -4,6 +4,7 @@ model are Python's.
 PyTorch is imported only by those that need it.
 """
 
+import gc
 import io
 import signal
 import sys
@@ -35,6 +36,10 @@ def main() -> int:
     sys.stderr = io.TextIOWrapper(
         _Forgiving(2, "w", closefd=False), errors="backslashreplace", write_through=True
     )
+    if sys.argv[1:2] in (["generate"], ["chat"]):
+        # Importing PyTorch and Transformers makes a million objects that stay, and searching them for garbage
+        # again and again would delay the first word by a second.
+        gc.set_threshold(1_000_000)
     return run(sys.argv[1:])
 
 

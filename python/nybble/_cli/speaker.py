@@ -1,5 +1,6 @@
 """A model that answers on stdout, and remembers the conversation."""
 
+import gc
 import os
 import re
 import time
@@ -64,6 +65,8 @@ def _load(options: Namespace) -> Any:
         raise Error(f"{options.source}: expected a model that generates text, found {type(model).__name__}")
     if device == "cuda" and model.dtype == torch.float32:
         say("activations are bfloat16: the GPU kernels take no float32")
+        del model
+        gc.collect()
         model = from_pretrained(folder, dtype=torch.bfloat16, **settings)
     return model
 
@@ -140,6 +143,7 @@ class Speaker:
         generate(
             model, **placed, **self._settings, max_new_tokens=new_tokens, streamer=streamer, cache=self._cache
         )
+        gc.collect(0)  # The command collects rarely by itself, and a turn's garbage may hold tensors.
         if len(streamer.times) > new_tokens < self._max_new_tokens:
             say(f"the model's context of {longest} tokens is full")
         return Cost(tokens, self._cache.reused if self._cache else 0, streamer.times), streamer.text

@@ -60,7 +60,7 @@ def test_each_line_is_a_turn_that_follows_the_cache(folder, chat):
         *stock_answers(folder, system, ["Three"]),
     ]
     clean = b"One\nTwo <image>\n/clear\nThree\n/exit\nFour\n"
-    for lines in (clean, b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n\r\n")):
+    for lines in (clean, clean.replace(b"\n", b"\r"), b"\xef\xbb\xbf" + clean.replace(b"\n", b"\r\n\r\n")):
         code, answers, costs = chat(lines, folder, "--system", "Be brief", *GREEDY)
         assert (code, answers) == (0, expected)
         assert "(41 cached)" in costs
@@ -86,7 +86,7 @@ def test_sampling_follows_the_seed(folder, capfd):
 
 def test_what_cannot_be_answered_is_named(folder, tiny_llama, chat):
     for lines, message in (
-        (b"caf\xe9\n", "line 1: expected UTF-8"),
+        (b"caf\xe9\n", "standard input: expected UTF-8"),
         (b"/image a.png\n", "a model that takes images"),
         (b"long " * 30, "fewer than 128 tokens"),
     ):
