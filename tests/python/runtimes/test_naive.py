@@ -77,7 +77,7 @@ def test_both_loaders_keep_its_router_in_float32(source, packed, device):
         for leaf, tensor in model.get_submodule(ROUTER).state_dict().items():
             assert tensor.dtype == torch.float32
             assert torch.equal(tensor.cpu(), stored[f"{ROUTER}.{leaf}"])
-        assert typical_error(logits(model), logits(plain)) < 0.05
+        assert typical_error(logits(model).cpu(), logits(plain)) < 0.05
 
 
 def test_a_router_that_cannot_take_float32_is_rounded(tmp_path):
@@ -92,7 +92,10 @@ def test_a_router_that_cannot_take_float32_is_rounded(tmp_path):
 
 def test_a_device_map_is_planned_and_checked(packed):
     expected = logits(nybble.load_into(built(packed), packed))
-    assert typical_error(logits(nybble.load_into(built(packed), packed, device_map="auto")), expected) < 0.05
+    assert (
+        typical_error(logits(nybble.load_into(built(packed), packed, device_map="auto")).cpu(), expected)
+        < 0.05
+    )
     for device_map, message in (
         ({"model": "cpu"}, "lm_head.weight: expected a device for it"),
         ({"": "cpu", "model.layers.2": "disk"}, "model.layers.2.* puts it on disk"),
@@ -108,7 +111,7 @@ def test_blocks_run_on_the_devices_of_a_map(packed):
         built(packed), packed, device_map={"": "cuda", "model.layers.1": "cpu", "model.layers.2": "cuda"}
     )
     assert model.get_submodule(ROUTER).weight.is_cpu
-    assert typical_error(logits(model), logits(nybble.load_into(built(packed), packed))) < 0.05
+    assert typical_error(logits(model).cpu(), logits(nybble.load_into(built(packed), packed))) < 0.05
 
 
 @pytest.mark.filterwarnings("ignore:generating with Transformers")
