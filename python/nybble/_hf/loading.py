@@ -140,7 +140,8 @@ class Loading:
             if (expected := self._shapes.get(name, parameter.shape)) != parameter.shape:
                 raise Error(f"{name}: expected shape {list(expected)}, found {list(parameter.shape)}")
         # It would try to undo these on saving.
-        rules = getattr(model, "_weight_conversions", [])
+        if (rules := getattr(model, "_weight_conversions", None)) is None:
+            rules = []
         rules[:] = [rule for rule in rules if rule not in self.substitutions]
         # Saving undoes the rules that loading used, and it has not seen those that packed layers took.
         seen = [rule.source_patterns for rule in rules]

@@ -65,6 +65,8 @@ def _fields_of(record: Any) -> dict[str, Any]:
 
 def _drawn_loss(output: Any, generator: torch.Generator) -> Tensor:
     """Without logits, the cost is the squared error of the first output."""
+    if isinstance(own := getattr(output, "logits", None), Tensor):
+        output = {"logits": own}  # Beside them it may have others, such as its routers'.
     outputs = {name: y for name, y in _named_tensors(output) if y.requires_grad}
     if not outputs:
         raise Error(f"expected an output that depends on the layers, found none in a {type(output).__name__}")

@@ -3,11 +3,13 @@
 import copy
 import json
 import re
+from types import SimpleNamespace
 
 import nybble
 import pytest
 import torch
 import transformers
+from nybble._quantize.budget import _drawn_loss
 from torch import nn
 
 from support import logits, model_of, relative_error, run, s2_pro_like, tensors_of, write_checkpoint
@@ -248,3 +250,9 @@ def test_a_budget_from_the_command_keeps_fused_layers_alike(tiny_llama, tmp_path
     for block in nybble.from_pretrained(tmp_path / "out").model.layers:
         assert block.self_attn.q_proj.format == block.self_attn.k_proj.format == block.self_attn.v_proj.format
         assert block.mlp.gate_proj.format == block.mlp.up_proj.format
+
+
+def test_a_budget_goes_by_the_logits_of_any_kind_of_output():
+    logits = torch.randn(3, 8, requires_grad=True)
+    outputs = {"logits": logits}, SimpleNamespace(logits=logits, router_logits=2 * logits)
+    assert torch.equal(*(_drawn_loss(output, torch.Generator().manual_seed(0)) for output in outputs))
