@@ -33,8 +33,8 @@ function(nybble_kernels part options)
 endfunction()
 
 nybble_kernels(cuda_kernels "${quick}"
-  src/cuda/runtime/*.cu src/cuda/linear/generic/*.cu src/cuda/produce/*.cu src/cuda/attention/*.cu
-  src/cuda/experts/experts_route.cu)
+  src/cuda/runtime/*.cu src/cuda/linear/generic/*.cu src/cuda/produce/*.cu src/cuda/mixers/*.cu
+  src/cuda/linear/decode/decode_plain.cu src/cuda/experts/experts_route.cu src/cuda/experts/router.cu)
 
 # The largest kernels are compiled once for each format, so that they build in parallel. wgmma is Hopper's alone.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|native|all)")

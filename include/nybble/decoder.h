@@ -1,64 +1,75 @@
-// A stack of pre-norm decoder blocks with grouped-query attention, rotary positions and SwiGLU.
+// Runs a model of model.h on any number of new tokens for each sequence, over a cache that the caller owns.
 #pragma once
 
 #include <functional>
-#include <vector>
 
-#include "nybble/fused.h"
+#include "nybble/model.h"
 
 namespace nybble {
 
-/// h = x + out(attention(qkv(attention_norm(x)))), then h + down(SwiGLU(gate_up(mlp_norm(h)))).
-struct DecoderBlock {
-  Norm attention_norm;
-  std::vector<Projection> qkv;  ///< Together their rows are the queries, the keys and the values.
-  Norm query_norm{};            ///< These two are for each head, before it is turned.
-  Norm key_norm{};
-  Projection out;
-  Norm mlp_norm;
-  Projection gate_up[2];
-  Projection down;
-  void* keys = nullptr;  ///< Both are [sequences][kv_heads][capacity][head_dim], in the input's type.
+/// Keys and values in the model's type, in pages. Strides count elements, and are multiples of 8.
+///
+/// A sequence with fewer slots than the cache's capacity uses them as a ring. That needs a window, and
+/// window + n - 1 slots for a call that brings n tokens.
+struct KvCache {
+  void* keys = nullptr;
   void* values = nullptr;
-  int64_t window = 0;  ///< If not zero, a token sees only this many, itself included.
+  int64_t page_stride = 0, head_stride = 0, token_stride = 0;
+  int pages = 0;
+  int page_tokens = 0;                  ///< A multiple of 16.
+  const int32_t* page_table = nullptr;  ///< [sequences][table_width]. If null, sequence i has page i alone.
+  int table_width = 1;
 };
 
-struct AttentionShape {
-  int heads = 0;
-  int kv_heads = 0;
-  int head_dim = 0;  ///< A multiple of 16, up to 128.
+/// The states of a gated delta net after a sequence's latest `history` tokens. So it can be cut back by fewer
+/// tokens than that. A sequence of length zero reads neither array.
+struct DeltaCache {
+  float* states = nullptr;  ///< [sequences][history][value_heads][value_dim][key_dim]
+  void* inputs = nullptr;   ///< [sequences][history + 3][the convolution's channels], in the model's type.
+  int history = 1;
+};
+
+struct Cache {
+  std::span<const KvCache> attention{};
+  std::span<const DeltaCache> delta{};
   int sequences = 0;
-  int capacity = 0;                ///< Tokens of a sequence.
-  const float* cosines = nullptr;  ///< Both are [capacity][head_dim / 2], aligned to 16 bytes.
-  const float* sines = nullptr;
-  bool adjacent_pairs = false;  ///< Channel 2 i turns with 2 i + 1, not i with i + head_dim / 2.
-  float scale = 0;              ///< Of the scores. Zero is 1 / sqrt(head_dim).
+  int capacity = 0;  ///< Tokens of a sequence.
+  /// Of each sequence, on the device. A call only reads them: the caller adds the new tokens afterwards, and
+  /// lowers a length to cut its sequence back.
+  const int32_t* lengths = nullptr;
 };
 
-/// For prompts, whose tokens see each other. The caller brings the attention.
-struct Prompt {
-  const int32_t* sequences = nullptr;  ///< Of each token, on the device.
-  MutableMatrix queries{};             ///< [tokens, heads x head_dim]
-  /// Called once the block's queries and cache are enqueued. It returns a matrix shaped like `queries`.
-  std::function<Matrix(size_t block)> attend{};
+/// Whose tokens the rows of the input are. Left empty, it is a step: row i is the next token of sequence i.
+struct Batch {
+  int runs = 0;
+  const int32_t* starts = nullptr;     ///< [runs + 1] on the device, rising from 0 to the input's rows.
+  const int32_t* sequences = nullptr;  ///< [runs] on the device, all different.
+};
+
+/// Attention that is left to the caller, once its queries and the cache are enqueued.
+struct PendingAttention {
+  size_t sublayer;
+  Matrix queries;  ///< [tokens, heads x head_dim]
 };
 
 struct DecoderArgs {
-  std::span<const DecoderBlock> blocks;
-  AttentionShape attention;
-  Matrix x;  ///< Without `prompt`, row i is the next token of sequence i.
-  MutableMatrix y;
-  /// Of each token, on the device. One that is outside the cache stores nothing, and gets NaN.
-  const int32_t* positions = nullptr;
+  std::span<const Sublayer> sublayers;
   Norm final_norm{};
+  Cache cache{};
+  Batch batch{};
+  Matrix x;
+  Matrix side{};    ///< A row for each token, if an Mlp has a `side_column`.
+  MutableMatrix y;  ///< Like x. A token that does not fit the cache stores nothing, and gets NaN.
   Device device{};
-  Prompt prompt{};
   bool batch_invariant = false;
+  /// Ours is made for a few tokens of each sequence, so for long prompts the caller may bring the attention,
+  /// with its scale, window and sinks. It returns a matrix shaped like the queries.
+  std::function<Matrix(const PendingAttention&)> attend{};
 };
 
 size_t workspace_bytes(const DecoderArgs& args);
 
-/// Appends each token to the caches. On a GPU the call only enqueues work, and can be captured in a graph.
+/// On a GPU the call only enqueues work, and can be captured in a graph.
 void run_decoder(const DecoderArgs& args, std::span<std::byte> workspace);
 
 }  // namespace nybble

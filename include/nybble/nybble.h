@@ -6,6 +6,7 @@
 #include "nybble/experts.h"
 #include "nybble/fused.h"
 #include "nybble/linear.h"
+#include "nybble/model.h"
 #include "nybble/producer.h"
 #include "nybble/types.h"
 #include "nybble/weight.h"

@@ -54,6 +54,7 @@ enum class ProducerKind : uint8_t {
   silu_product,  ///< T(T(silu(x)) other)
   sigmoid_gate,  ///< T(x T(sigmoid(other)))
   gated_norm,    ///< T(x r w silu(other)), for each 128 channels with the same 128 weights.
+  gelu_product,  ///< T(T(gelu(x)) other), in the form with tanh.
 };
 
 struct Producer {

@@ -20,10 +20,10 @@ CapturedWeights& living_graphs() {
 
 Call::Call(nb::handle input)
     : tensor_(nb::borrow(input)),
-      view_(input, "the input", true),
+      view_(input, "the input", Strides::matrix),
       input_(view_.matrix()),
       device_(view_.device()),
-      capture_(device_.stream != nullptr ? backend_of(device_).capture(device_) : nullptr) {}
+      capture_(device_.stream != nullptr && watches_graphs ? backend_of(device_).capture(device_) : nullptr) {}
 
 void Call::reads(const PackedWeight& weight, const ActivationOptions& activations) const {
   if (!capture_ || weight.data == nullptr) return;

@@ -8,6 +8,8 @@ namespace nybble::python {
 
 inline bool batch_invariant = false;  // For the process, like PyTorch's own switches. The GIL guards it.
 
+inline thread_local bool watches_graphs = true;
+
 /// One call. All its operands must be where its input is.
 class Call {
  public:

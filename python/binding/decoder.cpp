@@ -1,154 +1,170 @@
-// The decoder. Its blocks are converted once, and a prompt stops at each block for PyTorch's attention.
+// The decoder. A model is converted once, and a call may stop at each attention for PyTorch's.
+
+#include <nanobind/stl/tuple.h>
 
 #include "call.h"
 #include "decoder/chain.h"
+#include "model.h"
 
 namespace nybble::python {
 namespace {
 
-using MaybeNorm = std::optional<NormValue>;
+using Callback = nb::typed<nb::callable, nb::any(nb::ellipsis)>;
+using PagesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;  // Keys, values and the page table.
+using StatesValue = std::tuple<TorchTensor, TorchTensor>;              // States and inputs.
+using BatchValue = std::optional<std::pair<TorchTensor, TorchTensor>>;  // Starts and sequences.
 
-struct BlockValue {
-  NormValue attention_norm;
-  std::vector<ProjectionValue> qkv;
-  MaybeNorm query_norm, key_norm;
-  ProjectionValue out;
-  NormValue mlp_norm;
-  ProjectionValue gate, up, down;
-  int64_t window;
+struct CacheValue {
+  std::vector<PagesValue> attention;
+  std::vector<StatesValue> delta;
+  TorchTensor lengths;
+  int capacity;
 };
 
-class DecoderValue {
- public:
-  /// `cache` is [blocks, 2, sequences, KV heads, capacity, head_dim].
-  DecoderValue(std::vector<BlockValue> blocks, const MaybeNorm& final_norm, const TorchTensor& cache,
-               int heads, const TorchTensor& cos, const TorchTensor& sin, bool adjacent_pairs)
-      : values_(std::move(blocks)), final_norm_(final_norm), held_{cache, cos, sin} {
-    const TensorView view(cache, "the cache");
-    const std::vector<int64_t> sizes = view.shape();
-    if (sizes.size() != 6 || sizes[0] != std::ssize(values_) || sizes[1] != 2 ||
-        std::ranges::max(sizes) > INT32_MAX)
-      fail("expected a cache of keys and values for {} blocks, found {}", values_.size(), sizes);
-    place_ = view.place(), dtype_ = view.matrix().dtype;
-    const auto table = [&](const TorchTensor& tensor, const char* role) {
-      return static_cast<const float*>(
-          bytes_beside(place_, tensor, role, sizes[4] * (sizes[5] / 2) * sizeof(float)));
-    };
-    const auto size = [&](int i) { return static_cast<int>(sizes[i]); };
-    attention_ = {
-        heads,         size(3), size(5), size(2), size(4), table(cos, "the cosines"), table(sin, "the sines"),
-        adjacent_pairs};
+int64_t first_size(const TorchTensor& tensor, const char* role) {
+  const std::vector<int64_t> sizes = TensorView(tensor, role).shape();
+  if (sizes.empty() || sizes[0] > INT32_MAX) fail("expected {} to have a first dimension, found {}", role, sizes);
+  return sizes[0];
+}
 
-    const auto part = [&](const ProjectionValue& value) {
-      return value.place.expect_beside(place_), value.projection;
+/// Its arguments must outlive it.
+class DecoderCall {
+ public:
+  DecoderCall(const ModelValue& model, const CacheValue& cache, const TorchTensor& x, const TorchTensor& y,
+              const MaybeTensor& side, const BatchValue& batch)
+      : output_(y), call_(x) {
+    const Matrix input = call_.input();
+    model.place.expect_beside(call_.place());
+    if (input.dtype != model.dtype)
+      fail("expected the input in the blocks' type, {}; found {}", name(model.dtype), name(input.dtype));
+    for (const auto& [weight, activations] : model.weights) call_.reads(weight, activations);
+    sequences_ = static_cast<int>(first_size(cache.lengths, "the lengths"));
+    if (cache.capacity > model.positions || sequences_ > model.sequences) {
+      fail("expected rotary tables for {} sequences of {} tokens, found them for {}", sequences_, cache.capacity,
+           std::min(model.positions, model.sequences));
+    }
+    read_layers(model, cache);
+    args_ = {.sublayers = model.sublayers,
+             .final_norm = model.final_norm,
+             .cache = {pages_, states_, sequences_, cache.capacity, integers(cache.lengths, "the lengths", sequences_)},
+             .x = input,
+             .side = call_.matrix(side, "the side input"),
+             .y = call_.matrix(y, "the output"),
+             .device = call_.device(),
+             .batch_invariant = batch_invariant};
+    if (!batch) return;
+    const int64_t runs = first_size(batch->second, "the sequences");
+    args_.batch = {static_cast<int>(runs), integers(batch->first, "the starts", runs + 1),
+                   integers(batch->second, "the sequences", runs)};
+  }
+
+  void run() { call_.run(run_decoder, args_); }
+
+  /// `attend` takes a sublayer's index, and where its queries lie in the bytes of a tensor.
+  void run_with(const nb::callable& attend) {
+    args_.attend = [](const PendingAttention& pending) { return pending.queries; };
+    const size_t bytes = workspace_bytes(args_);
+    const auto memory = nb::cast<TorchTensor>(output_.attr("new_empty")(bytes, "dtype"_a = torch_type("U8")));
+    const std::span workspace(call_.array(memory, "the workspace", bytes), bytes);
+    Chain chain(args_, Arena::in(workspace));
+    const auto advance = [&](const Matrix* attended) {
+      const nb::gil_scoped_release released;
+      if (attended != nullptr) chain.resume(*attended);
+      return chain.advance();
     };
-    const auto norm = [&](const MaybeNorm& value) { return norm_beside(place_, value); };
-    auto* memory = static_cast<std::byte*>(view.bytes(view.size_in_bytes()));
-    for (const BlockValue& b : values_) {
-      const size_t half = view.size_in_bytes() / values_.size() / 2;
-      std::vector<Projection> qkv;
-      for (const ProjectionValue& value : b.qkv) qkv.push_back(part(value));
-      blocks_.push_back({norm(b.attention_norm),
-                         qkv,
-                         norm(b.query_norm),
-                         norm(b.key_norm),
-                         part(b.out),
-                         norm(b.mlp_norm),
-                         {part(b.gate), part(b.up)},
-                         part(b.down),
-                         memory,
-                         memory + half,
-                         b.window});
-      memory += 2 * half;
+    for (std::optional<PendingAttention> pending = advance(nullptr); pending;) {
+      const Matrix& queries = pending->queries;
+      const int64_t first = static_cast<const std::byte*>(queries.data) - workspace.data();
+      const nb::object own = memory[nb::slice(first, first + queries.rows * queries.stride * size_of(queries.dtype))];
+      const auto result = nb::cast<TorchTensor>(attend(pending->sublayer, own));
+      const Matrix attended = call_.matrix(result, "the result of attention");
+      pending = advance(&attended);
     }
   }
 
-  DecoderArgs args_for(const Call& call, const TorchTensor& y, const TorchTensor& positions) const {
-    const Matrix x = call.input();
-    place_.expect_beside(call.place());
-    if (x.dtype != dtype_)
-      fail("expected the input in the blocks' type, {}; found {}", name(dtype_), name(x.dtype));
-    for (const DecoderBlock& block : blocks_) {
-      for (const Projection& part : block.qkv) call.reads(part.weight, part.activations);
-      for (const Projection* part : {&block.out, &block.gate_up[0], &block.gate_up[1], &block.down})
-        call.reads(part->weight, part->activations);
+ private:
+  const int32_t* integers(const TorchTensor& tensor, const char* role, int64_t count) const {
+    if (TensorView(tensor, role).stored_type() != "I32") fail("expected {} in torch.int32", role);
+    return call_.array<int32_t>(tensor, role, count);
+  }
+
+  /// The library cannot know the size of a cache's memory, so each is compared with the sublayers that use it.
+  void read_layers(const ModelValue& model, const CacheValue& cache) {
+    pages_.resize(cache.attention.size()), states_.resize(cache.delta.size());
+    for (const Sublayer& sublayer : model.sublayers) {
+      if (const auto* a = std::get_if<Attention>(&sublayer.operation); a && std::cmp_less(a->cache, pages_.size()))
+        pages_.at(a->cache) = read_pages(*a, cache.attention.at(a->cache));
+      if (const auto* d = std::get_if<GatedDelta>(&sublayer.operation); d && std::cmp_less(d->cache, states_.size()))
+        states_.at(d->cache) = read_states(*d, cache.delta.at(d->cache));
     }
-    return {.blocks = blocks_,
-            .attention = attention_,
-            .x = x,
-            .y = call.matrix(y, "the output"),
-            .positions = call.array<int32_t>(positions, "the positions", x.rows),
-            .final_norm = norm_beside(place_, final_norm_),
-            .device = call.device(),
-            .batch_invariant = batch_invariant};
   }
 
-  void step(const TorchTensor& x, const TorchTensor& y, const TorchTensor& positions) const {
-    Call call(x);
-    call.run(run_decoder, args_for(call, y, positions));
+  KvCache read_pages(const Attention& attention, const PagesValue& pages) const {
+    const auto& [key_tensor, value_tensor, table] = pages;
+    const TensorView keys(key_tensor, "the keys", Strides::any), values(value_tensor, "the values", Strides::any);
+    const std::vector<int64_t> sizes = keys.shape(), strides = keys.strides();
+    if (sizes.size() != 4 || sizes[1] != attention.kv_heads || sizes[3] != attention.head_dim || strides[3] != 1 ||
+        std::ranges::max(sizes) > INT32_MAX || sizes != values.shape() || strides != values.strides()) {
+      fail("expected keys and values of [pages, {}, tokens, {}] with equal strides, found {} and {}",
+           attention.kv_heads, attention.head_dim, sizes, values.shape());
+    }
+    const auto memory = [&](const TensorView& view) {
+      view.place().expect_beside(call_.place());
+      if (view.matrix().dtype != call_.input().dtype) fail("expected {} in the blocks' type", view.place().role);
+      return view.matrix().data;
+    };
+    const auto stride = [&](int i) { return sizes[i] > 1 ? strides[i] : 0; };
+    KvCache cache{memory(keys), memory(values), stride(0), stride(1), stride(2), static_cast<int>(sizes[0]),
+                  static_cast<int>(sizes[2])};
+    if (!table) return cache;
+    const size_t entries = TensorView(*table, "the page table").size_in_bytes() / sizeof(int32_t);
+    cache.table_width = static_cast<int>(entries / std::max(sequences_, 1));
+    cache.page_table = integers(*table, "the page table", int64_t{sequences_} * cache.table_width);
+    return cache;
   }
 
- private:
-  std::vector<BlockValue> values_;
-  MaybeNorm final_norm_;
-  std::array<nb::object, 3> held_;
-  Place place_;
-  DType dtype_;
-  AttentionShape attention_;
-  std::vector<DecoderBlock> blocks_;
-};
-
-/// Each block's queries are ready after begin_block(), and end_block() takes the result of attention.
-class PromptRun {
- public:
-  PromptRun(const DecoderValue& decoder, const TorchTensor& x, const TorchTensor& y,
-            const TorchTensor& positions, const TorchTensor& sequences, const TorchTensor& queries)
-      : held_{y, positions, sequences, queries}, call_(x), args_(decoder.args_for(call_, y, positions)) {
-    if (args_.x.rows == 0) fail("expected a prompt, found no token");
-    args_.prompt = {call_.array<int32_t>(sequences, "the sequences", args_.x.rows),
-                    call_.matrix(queries, "the queries"), [](size_t) { return Matrix{}; }};
-    chain_.emplace(args_, Arena::in(call_.workspace(workspace_bytes(args_))));
+  DeltaCache read_states(const GatedDelta& delta, const StatesValue& value) const {
+    const auto& [states, inputs] = value;
+    const std::vector<int64_t> sizes = TensorView(states, "the states").shape();
+    const int64_t history = sizes.size() > 1 ? sizes[1] : 1, sequences = sequences_;
+    const int64_t head = int64_t{delta.value_dim} * delta.key_dim;
+    const int64_t row_bytes = delta.convolution.rows * size_of(call_.input().dtype);
+    return {call_.array<float>(states, "the states", sequences * history * delta.value_heads * head),
+            call_.array(inputs, "the convolution's inputs", sequences * (history + kPastInputs) * row_bytes),
+            static_cast<int>(history)};
   }
 
-  void begin_block() {
-    if (next_ == args_.blocks.size()) fail("expected another block, found none");
-    const nb::gil_scoped_release released;
-    chain_->begin_block(next_);
-  }
-
-  void end_block(const TorchTensor& attended) {
-    if (next_ == args_.blocks.size()) fail("expected another block, found none");
-    const Matrix result = call_.matrix(attended, "the result of attention");
-    const nb::gil_scoped_release released;
-    chain_->end_block(next_++, result);
-    if (next_ == args_.blocks.size()) chain_->finish();
-  }
-
- private:
-  std::array<nb::object, 4> held_;
+  const TorchTensor& output_;
   Call call_;
+  int sequences_ = 0;
+  std::vector<KvCache> pages_;
+  std::vector<DeltaCache> states_;
   DecoderArgs args_;
-  std::optional<Chain> chain_;
-  size_t next_ = 0;
 };
+
+void run_model(const ModelValue& model, const CacheValue& cache, const TorchTensor& x, const TorchTensor& y,
+               const MaybeTensor& side, const BatchValue& batch, const std::optional<Callback>& attend) {
+  DecoderCall call(model, cache, x, y, side, batch);
+  attend ? call.run_with(*attend) : call.run();
+}
 
 }  // namespace
 
 void bind_decoder(nb::module_& m) {
-  nb::class_<BlockValue>(m, "DecoderBlock")
-      .def(nb::init<NormValue, std::vector<ProjectionValue>, MaybeNorm, MaybeNorm, ProjectionValue, NormValue,
-                    ProjectionValue, ProjectionValue, ProjectionValue, int64_t>(),
-           nb::kw_only(), "attention_norm"_a, "qkv"_a, "query_norm"_a.none(), "key_norm"_a.none(), "out"_a,
-           "mlp_norm"_a, "gate"_a, "up"_a, "down"_a, "window"_a);
-  nb::class_<DecoderValue>(m, "Decoder")
-      .def(nb::init<std::vector<BlockValue>, MaybeNorm, TorchTensor, int, TorchTensor, TorchTensor, bool>(),
-           "blocks"_a, "final_norm"_a.none(), "cache"_a, "heads"_a, "cos"_a, "sin"_a, "adjacent_pairs"_a)
-      .def("step", &DecoderValue::step, "x"_a, "y"_a, "positions"_a);
-  nb::class_<PromptRun>(m, "PromptRun")
-      .def(nb::init<const DecoderValue&, TorchTensor, TorchTensor, TorchTensor, TorchTensor, TorchTensor>(),
-           nb::keep_alive<1, 2>(), "decoder"_a, "x"_a, "y"_a, "positions"_a, "sequences"_a, "queries"_a)
-      .def("begin_block", &PromptRun::begin_block)
-      .def("end_block", &PromptRun::end_block, "attended"_a);
+  nb::class_<CacheValue>(m, "Cache")
+      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int>(), "attention"_a, "delta"_a,
+           "lengths"_a, "capacity"_a);
+  nb::class_<ModelValue>(m, "Model")
+      .def(
+          "__init__",
+          [](ModelValue* self, const nb::typed<nb::sequence, nb::any>& sublayers, nb::handle final_norm,
+             const nb::typed<nb::dict, nb::str, nb::any>& rotary, const TorchTensor& like, const Callback& convert) {
+            new (self) ModelValue(read_model(sublayers, final_norm, rotary, like, convert));
+          },
+          "sublayers"_a, "final_norm"_a.none(), "rotary"_a, "like"_a, "convert"_a)
+      .def_prop_ro("signature",
+                   [](const ModelValue& model) { return nb::bytes(model.signature.data(), model.signature.size()); })
+      .def("run", run_model, "cache"_a, "x"_a, "y"_a, "side"_a.none(), "batch"_a = nb::none(), "attend"_a = nb::none());
 }
 
 }  // namespace nybble::python

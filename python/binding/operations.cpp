@@ -41,10 +41,20 @@ void make_projection(ProjectionValue* self, const PackedWeightValue& weight, con
 }
 
 ProjectionValue dense_projection(const TorchTensor& weight, const MaybeTensor& bias) {
-  const TensorView view(weight, "the weight", true);
+  const TensorView view(weight, "the weight", Strides::matrix);
   return {{.dense = view.matrix(), .bias = matrix_beside(view.place(), bias, "the bias")},
           view.place(),
           {weight, bias ? nb::object(*bias) : nb::object()}};
+}
+
+ProjectionValue with_correction(ProjectionValue value, const TorchTensor& down, const TorchTensor& up) {
+  Projection& part = value.projection;
+  if (part.down.data != nullptr || part.output_transform.data != nullptr)
+    fail("expected an adapter on a layer without a correction or an output transform of its own");
+  part.down = matrix_beside(value.place, down, "the correction");
+  part.up = matrix_beside(value.place, up, "the correction");
+  value.tensors[2] = down, value.tensors[3] = up;
+  return value;
 }
 
 const Projection& part_of(const Call& call, const ProjectionValue& value) {
@@ -156,20 +166,14 @@ void run_fused(const TorchTensor& x, const TorchTensor& y, const std::vector<Pro
                                    swiglu, call.matrix(residual, "the residual"), batch_invariant});
 }
 
-struct StackValue {
-  PackedWeightValue weight;
-  MaybeTensor bias;
-};
-
 void run_mixture(const TorchTensor& x, const TorchTensor& y, const TorchTensor& ids,
-                 const TorchTensor& weights, int64_t first_expert, const std::optional<StackValue>& gate,
-                 const StackValue& up, const StackValue& down, const Gating& gating,
-                 const ActivationOptions& activations, const MaybeTensor& input_scales) {
+                 const TorchTensor& weights, int64_t first_expert, const ExpertsValue& layer) {
+  const auto& [gate, up, down, gating, activations, input_scales] = layer;
   Call call(x);
   const int64_t experts = TensorView(up.weight.data, "the experts").shape().at(0);
   const auto stack = [&](const StackValue& value) {
     const PackedWeight weight = value.weight.beside(call.place(), experts);
-    call.reads(weight, activations);
+    call.reads(weight, layer.activations);
     return ExpertStack{weight, call.matrix(value.bias, "the bias")};
   };
   const Matrix choices = call.matrix(weights, "the routing weights");
@@ -187,8 +191,7 @@ void run_mixture(const TorchTensor& x, const TorchTensor& y, const TorchTensor& 
                .y = call.matrix(y, "the output"),
                .device = call.device(),
                .activations = activations,
-               .input_scales =
-                   input_scales ? call.array<float>(*input_scales, "the input scales", 2 * experts) : nullptr,
+               .input_scales = layer.scales_beside(call.place(), experts),
                .batch_invariant = batch_invariant});
 }
 
@@ -234,6 +237,9 @@ void bind_operands(nb::module_& m) {
           "function"_a, "alpha"_a, "limit"_a, "shift"_a);
   nb::class_<StackValue>(m, "ExpertStack")
       .def(nb::init<PackedWeightValue, MaybeTensor>(), "weight"_a, "bias"_a.none());
+  nb::class_<ExpertsValue>(m, "ExpertsLayer")
+      .def(nb::init<std::optional<StackValue>, StackValue, StackValue, Gating, ActivationOptions, MaybeTensor>(),
+           "gate"_a.none(), "up"_a, "down"_a, "gating"_a, "activations"_a, "input_scales"_a.none());
   nb::class_<ProjectionValue>(m, "Projection",
                               "A layer as the kernels take it. Its tensors must keep their memory.")
       .def("__init__", make_projection, "weight"_a, "bias"_a = nb::none(), "activations"_a = nb::none(),
@@ -241,6 +247,12 @@ void bind_operands(nb::module_& m) {
            "output_transform"_a = nb::none())
       .def_static("dense", dense_projection, "weight"_a, "bias"_a.none())
       .def_prop_ro("outputs", [](const ProjectionValue& value) { return outputs_of(value.projection); })
+      .def_prop_ro("signature", [](const ProjectionValue& value) {
+        std::string signature;
+        sign(signature, value.projection);
+        return nb::bytes(signature.data(), signature.size());
+      })
+      .def("with_correction", with_correction, "down"_a, "up"_a)
       .def("without_bias", [](ProjectionValue value) { return value.projection.bias = {}, value; });
   nb::class_<LinearError>(m, "LinearError")
       .def_ro("kernel", &LinearError::kernel)
@@ -260,8 +272,10 @@ void bind_operations(nb::module_& m) {
         "transform"_a.none(), "activations"_a, "y"_a.none());
   m.def("fused_linear", run_fused, "x"_a, "y"_a, "parts"_a, "swiglu"_a = false, "residual"_a = nb::none(),
         "norm"_a = nb::none());
-  m.def("experts", run_mixture, "x"_a, "y"_a, "ids"_a, "weights"_a, "first_expert"_a, "gate"_a.none(), "up"_a,
-        "down"_a, "gating"_a, "activations"_a, "input_scales"_a.none());
+  m.def("experts", run_mixture, "x"_a, "y"_a, "ids"_a, "weights"_a, "first_expert"_a, "layer"_a);
+  m.def("watch_graphs", [](bool on) { return std::exchange(watches_graphs, on); }, "on"_a,
+        "Whether what this thread captures from now on counts for captured_spread(). Returns the previous setting.");
+  m.def("is_batch_invariant", [] { return batch_invariant; });
   m.def("captured_spread", captured_spread, "packed"_a);
   m.def(
       "mode_for",

@@ -104,7 +104,7 @@ void Place::expect_beside(const Place& other) const {
        device_name(cuda_index));
 }
 
-TensorView::TensorView(nb::handle tensor, const char* role, bool as_matrix) : place_{role} {
+TensorView::TensorView(nb::handle tensor, const char* role, Strides layout) : place_{role} {
   const Torch& library = torch();
   if (PyObject_TypeCheck(tensor.ptr(), reinterpret_cast<PyTypeObject*>(library.tensor_type.ptr())) == 0)
     fail("expected {} to be a torch.Tensor, found {}", role, nb::inst_name(tensor).c_str());
@@ -119,7 +119,8 @@ TensorView::TensorView(nb::handle tensor, const char* role, bool as_matrix) : pl
   } else if (type != nb::device::cpu::value && type != nb::device::cuda_host::value) {
     fail("expected {} on the CPU or a CUDA GPU, found DLPack device type {}", role, type);
   }
-  if (as_matrix && dl_.ndim == 2 && dl_.strides != nullptr && dl_.strides[1] == 1 && dl_.shape[0] > 1) {
+  if (layout == Strides::any) return;
+  if (layout == Strides::matrix && dl_.ndim == 2 && dl_.strides != nullptr && dl_.strides[1] == 1 && dl_.shape[0] > 1) {
     row_stride_ = std::max<int64_t>(dl_.strides[0], 1);
     return;
   }
@@ -190,7 +191,7 @@ void* host_bytes(nb::handle tensor, const char* role, size_t bytes) {
 
 MutableMatrix matrix_beside(const Place& other, const MaybeTensor& tensor, const char* role) {
   if (!tensor) return {};
-  const TensorView view(*tensor, role, true);
+  const TensorView view(*tensor, role, Strides::matrix);
   view.place().expect_beside(other);
   return view.matrix();
 }

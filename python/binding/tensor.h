@@ -44,11 +44,13 @@ struct Place {
   void expect_beside(const Place& other) const;
 };
 
-/// Valid while the tensor is. Throws unless that is contiguous, and on the CPU or a CUDA GPU.
+/// A matrix may also be two-dimensional with gaps between its rows.
+enum class Strides : uint8_t { contiguous, matrix, any };
+
+/// Valid while the tensor is. Throws unless that has the layout, and is on the CPU or a CUDA GPU.
 class TensorView {
  public:
-  /// If `as_matrix`, it may also be two-dimensional with gaps between its rows.
-  TensorView(nb::handle tensor, const char* role, bool as_matrix = false);
+  TensorView(nb::handle tensor, const char* role, Strides layout = Strides::contiguous);
 
   const Place& place() const { return place_; }
 
@@ -63,6 +65,7 @@ class TensorView {
   size_t size_in_bytes() const;
 
   std::vector<int64_t> shape() const { return {dl_.shape, dl_.shape + dl_.ndim}; }
+  std::vector<int64_t> strides() const { return {dl_.strides, dl_.strides + dl_.ndim}; }
   std::string stored_type() const;
 
  private:

@@ -12,6 +12,7 @@
 
 #include "nybble/experts.h"
 #include "nybble/fused.h"
+#include "signature.h"
 #include "support/fail.h"
 #include "tensor.h"
 
@@ -60,6 +61,24 @@ struct ProjectionValue {
   Projection projection;
   Place place;
   std::array<nb::object, 6> tensors;
+};
+
+struct StackValue {
+  PackedWeightValue weight;
+  MaybeTensor bias;
+};
+
+struct ExpertsValue {
+  std::optional<StackValue> gate;
+  StackValue up, down;
+  Gating gating;
+  ActivationOptions activations;
+  MaybeTensor input_scales;
+
+  const float* scales_beside(const Place& other, int64_t experts) const {
+    const size_t bytes = 2 * experts * sizeof(float);
+    return input_scales ? static_cast<const float*>(bytes_beside(other, *input_scales, "the input scales", bytes)) : nullptr;
+  }
 };
 
 void bind_weights(nb::module_& m);

@@ -21,18 +21,21 @@ if TYPE_CHECKING:
     from nybble._runtime.decoder import Decoder
     from nybble._runtime.fish import FishDecoder
     from nybble._runtime.generate import generate
+    from nybble._runtime.kv_cache import DecoderCache, Pages
     from nybble._runtime.spec import Block
 
 __all__ = [
     "Block",
     "Cache",
     "Decoder",
+    "DecoderCache",
     "Error",
     "Experts",
     "FishDecoder",
     "Gating",
     "Linear",
     "Norm",
+    "Pages",
     "QuantizedInput",
     "__version__",
     "check_layers",
@@ -71,7 +74,8 @@ _NAMES_BY_MODULE = {
     "_runtime.decoder": ["Decoder"],
     "_runtime.fish": ["FishDecoder"],
     "_runtime.generate": ["generate"],
-    "_runtime.spec": ["Block"],
+    "_runtime.kv_cache": ["DecoderCache", "Pages"],
+    "_runtime.spec": ["Attention", "Block", "GatedDelta", "Mlp", "Moe", "Rotary", "Router", "SharedExpert", "Sublayer"],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

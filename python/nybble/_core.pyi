@@ -1,4 +1,6 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+import types
+from typing import Any
 
 import torch
 
@@ -128,6 +130,17 @@ class Gating:
 class ExpertStack:
     def __init__(self, weight: PackedWeight, bias: torch.Tensor | None) -> None: ...
 
+class ExpertsLayer:
+    def __init__(
+        self,
+        gate: ExpertStack | None,
+        up: ExpertStack,
+        down: ExpertStack,
+        gating: Gating,
+        activations: ActivationOptions,
+        input_scales: torch.Tensor | None,
+    ) -> None: ...
+
 class Projection:
     """A layer as the kernels take it. Its tensors must keep their memory."""
 
@@ -145,6 +158,9 @@ class Projection:
     def dense(weight: torch.Tensor, bias: torch.Tensor | None) -> Projection: ...
     @property
     def outputs(self) -> int: ...
+    @property
+    def signature(self) -> bytes: ...
+    def with_correction(self, down: torch.Tensor, up: torch.Tensor) -> Projection: ...
     def without_bias(self) -> Projection: ...
 
 class LinearError:
@@ -185,13 +201,14 @@ def experts(
     ids: torch.Tensor,
     weights: torch.Tensor,
     first_expert: int,
-    gate: ExpertStack | None,
-    up: ExpertStack,
-    down: ExpertStack,
-    gating: Gating,
-    activations: ActivationOptions,
-    input_scales: torch.Tensor | None,
+    layer: ExpertsLayer,
 ) -> None: ...
+def watch_graphs(on: bool) -> bool:
+    """
+    Whether what this thread captures from now on counts for captured_spread(). Returns the previous setting.
+    """
+
+def is_batch_invariant() -> bool: ...
 def captured_spread(packed: torch.Tensor) -> int | None: ...
 def mode_for(mode: str, format: str) -> str: ...
 def scaled_range(mode: str) -> float: ...
@@ -201,47 +218,35 @@ def set_batch_invariant(on: bool) -> bool:
     Gives a token the same bits in any batch, from now on. Returns the previous setting.
     """
 
-class DecoderBlock:
+class Cache:
     def __init__(
         self,
-        *,
-        attention_norm: Norm,
-        qkv: Sequence[Projection],
-        query_norm: Norm | None,
-        key_norm: Norm | None,
-        out: Projection,
-        mlp_norm: Norm,
-        gate: Projection,
-        up: Projection,
-        down: Projection,
-        window: int,
+        attention: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
+        delta: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        lengths: torch.Tensor,
+        capacity: int,
     ) -> None: ...
 
-class Decoder:
+class Model:
     def __init__(
         self,
-        blocks: Sequence[DecoderBlock],
-        final_norm: Norm | None,
-        cache: torch.Tensor,
-        heads: int,
-        cos: torch.Tensor,
-        sin: torch.Tensor,
-        adjacent_pairs: bool,
+        sublayers: Sequence[Any],
+        final_norm: object | None,
+        rotary: dict[str, Any],
+        like: torch.Tensor,
+        convert: Callable[[types.EllipsisType], Any],
     ) -> None: ...
-    def step(self, x: torch.Tensor, y: torch.Tensor, positions: torch.Tensor) -> None: ...
-
-class PromptRun:
-    def __init__(
+    @property
+    def signature(self) -> bytes: ...
+    def run(
         self,
-        decoder: Decoder,
+        cache: Cache,
         x: torch.Tensor,
         y: torch.Tensor,
-        positions: torch.Tensor,
-        sequences: torch.Tensor,
-        queries: torch.Tensor,
+        side: torch.Tensor | None,
+        batch: tuple[torch.Tensor, torch.Tensor] | None = None,
+        attend: Callable[[types.EllipsisType], Any] | None = None,
     ) -> None: ...
-    def begin_block(self) -> None: ...
-    def end_block(self, attended: torch.Tensor) -> None: ...
 
 class StoredActivations:
     """What a checkpoint says of one matrix's input."""

@@ -4,6 +4,8 @@ Where a library has a hook, that is used instead: Transformers' registry of quan
 and vLLM's plugins.
 """
 
+import logging
+import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,6 +15,7 @@ from importlib.machinery import ModuleSpec, PathFinder
 from types import ModuleType
 from typing import Any
 
+from nybble._base.modules import is_marked_packed
 from nybble._layers.experts import holds_packed
 
 # What has been read and tested. Outside these, a patch still applies, with a warning.
@@ -54,6 +57,28 @@ def _patch_saving(package: str, kind: Any) -> None:
     kind.save_pretrained = save_pretrained
 
 
+@cache
+def _say_once(reason: str) -> None:
+    logging.getLogger("nybble").warning("nybble: generating with Transformers, not the fused decoder: %s", reason)
+
+
+def _patch_generate(module: Any) -> None:
+    """Transformers takes another loop only as an argument of each call, which pipelines do not pass."""
+    stock = module.GenerationMixin.generate
+
+    @wraps(stock)
+    def generate(model: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_marked_packed(model) and kwargs.pop("fused", os.environ.get("NYBBLE_FUSED") != "0"):
+            from nybble._runtime.generate import in_place_of_generate
+
+            if not isinstance(result := in_place_of_generate(model, args, kwargs), str):
+                return result
+            _say_once(result)
+        return stock(model, *args, **kwargs)
+
+    module.GenerationMixin.generate = generate
+
+
 def _patch_peft(module: Any) -> None:
     """Custom modules are registered on each config, and `load_adapter` makes its config itself."""
     stock = module.LoraModel._prepare_model
@@ -73,6 +98,7 @@ def _patch_peft(module: Any) -> None:
 _PATCHES: dict[str, Callable[[Any], None]] = {
     "transformers.modeling_utils": lambda module: _patch_saving("transformers", module.PreTrainedModel),
     "diffusers.models.modeling_utils": lambda module: _patch_saving("diffusers", module.ModelMixin),
+    "transformers.generation.utils": _patch_generate,
     "peft.tuners.lora.model": _patch_peft,
 }
 

@@ -15,14 +15,19 @@
 namespace nybble {
 
 struct AnyPass;
-struct Attention;
-struct AttentionShape;
+struct AttentionHeads;
+struct AttentionJob;
+struct ExpertChoice;
+struct Chosen;
+struct DeltaJob;
 struct ExpertsArgs;
 struct InputQuantizer;
+struct Join;
 struct PairIds;
 struct Prologue;
+struct Scoring;
 
-/// y = addend + x W^T, with a weight that is not quantised.
+/// y = addend + x W^T, with a weight that is not quantised. The weight and y are in the input's type, or F32.
 struct DenseProduct {
   Matrix x, weight;
   Matrix addend;  // y itself, one row for all tokens, or empty.
@@ -67,10 +72,15 @@ class Backend {
   virtual void quantize_input(const InputQuantizer& quantizer, const Device& device) const = 0;
   virtual void run_prologue(const Prologue& job, Arena arena, const Device& device) const = 0;
 
+  virtual void join(const Join& job, const Device& device) const = 0;
+
   // ---- Products ----
 
   /// Throws, with the reason, if `args` forces a kernel that cannot run the call. It only computes.
   virtual const KernelTraits& choose_kernel(const LinearArgs& args) const = 0;
+
+  /// For a weight that is kPlain. Null if it is left to multiply_dense().
+  virtual const KernelTraits* plain_kernel(const LinearArgs& /*args*/) const { return nullptr; }
 
   /// The widest PackedWeight::scale_spread for which every kernel that can run this call is still exact.
   virtual int widest_spread(const LinearArgs& /*args*/) const { return kMaxScaleSpread; }
@@ -80,26 +90,46 @@ class Backend {
                         const Fusion& fusion) const = 0;
   virtual void multiply_dense(const DenseProduct& product, Arena arena, const Device& device) const = 0;
 
+  // ---- Mixtures ----
+
+  /// False if no single launch can do it. It then takes a producer and dense products.
+  virtual bool score_at_once(const Scoring& /*job*/, Arena /*arena*/, const Device& /*device*/) const {
+    return false;
+  }
+
+  virtual void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device) const = 0;
+
   /// False if there are no kernels for experts. They then go through linear() in turn.
   virtual bool run_experts(const ExpertsArgs& /*args*/, const PairIds& /*ids*/, Arena /*arena*/) const {
     return false;
   }
 
-  // ---- Attention. Both calls store the tokens' keys and values. ----
+  /// Whether the experts' own launches can make the choice, and add a residual. Only then does
+  /// route_and_run_experts() exist. Of the call's routing, both use only the number of choices.
+  virtual bool fuses_routing(const ExpertsArgs& /*args*/) const { return false; }
+  virtual void route_and_run_experts(const ExpertsArgs& /*args*/, const ExpertChoice& /*choice*/,
+                                     const Fusion& /*fusion*/, Arena /*arena*/) const {}
 
-  /// For prompts. It leaves their queries in `out`.
-  virtual void append_to_cache(const Attention& attention, const Device& device) const = 0;
+  // ---- A decoder's mixers ----
 
   /// Calls `step`, which makes all the calls of one.
   virtual void run_step(const std::function<void()>& step) const { step(); }
 
-  /// Comes before all other work of a step, and returns the scratch memory that its calls of attend() share.
-  virtual std::byte* begin_step(const AttentionShape& /*shape*/, int64_t /*tokens*/, bool /*batch_invariant*/,
-                                Arena& /*arena*/, const Device& /*device*/) const {
-    return nullptr;
+  /// The scratch memory of attend(), which all its calls may share.
+  virtual size_t attention_bytes(const AttentionHeads& /*heads*/, int64_t /*tokens*/, bool /*batch_invariant*/,
+                                 const Device& /*device*/) const {
+    return 0;
   }
-  virtual void attend(const Attention& attention, bool batch_invariant, std::byte* scratch,
+
+  /// Comes before all other work of a decoder's call.
+  virtual void begin_call(std::span<std::byte> /*attention_scratch*/, const Device& /*device*/) const {}
+
+  /// Both store the tokens' keys and values. The first then only leaves their queries and gates.
+  virtual void append_to_cache(const AttentionJob& job, const Device& device) const = 0;
+  virtual void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch,
                       const Device& device) const = 0;
+
+  virtual void run_delta(const DeltaJob& job, const Device& device) const = 0;
 
   /// Zeros what a quantiser's kernels take to be zero.
   void clear_for(const InputQuantizer& quantizer, const Device& device) const;

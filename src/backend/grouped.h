@@ -54,9 +54,8 @@ NYBBLE_HD float gate_value(const Gating& gating, DType dtype, float gate, float 
   float share;
   if (gating.function == GateFunction::gelu) {
     share = fmaf(erff(g * 0.707106781F), 0.5F, 0.5F);
-  } else {  // (1 + tanh z) / 2 is sigmoid(2 z).
-    const bool cubic = gating.function == GateFunction::gelu_tanh;
-    share = sigmoid(g * (cubic ? fmaf(g * g, 0.0713548163F, 1.59576912F) : gating.alpha));
+  } else {
+    share = gating.function == GateFunction::gelu_tanh ? gelu_tanh_share(g) : sigmoid(g * gating.alpha);
   }
   return round_to(dtype, g * share) * (u + gating.shift);
 }

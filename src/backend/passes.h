@@ -20,7 +20,7 @@ struct InEveryFormat {
 struct AnyPass {
   InEveryFormat<PackAtomsPass, UnpackPass, FeedbackPass>::With<
       MeasurePass, QuantizePass, SearchPass<Format::nvfp4>, SearchPass<Format::mxfp4>, DequantizePass,
-      ComparePass, PackRowsPass, WidenInputPass, RepeatRowPass, GatingPass, FoldWeightPass,
+      ComparePass, PackRowsPass, WidenInputPass, CopyPass, GatingPass, FoldWeightPass,
       NativeWeightPass<Format::nvfp4>, NativeWeightPass<Format::mxfp8>>
       pass;
 };

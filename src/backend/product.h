@@ -1,7 +1,8 @@
 // A linear call as the kernels see it.
 #pragma once
 
-#include "nybble/linear.h"
+#include "formats/packed.h"
+#include "nybble/producer.h"
 
 namespace nybble {
 
@@ -42,8 +43,15 @@ struct Fusion {
   Matrix residual{};
   const void* norm_weight = nullptr;  // With a residual. Then `weighted`, shaped like it, is written too.
   void* weighted = nullptr;
+  float norm_offset = 0;  // It is added to that weight.
   Matrix unnormalised{};  // If given, the input is this times a norm's weight.
   float epsilon = 0;
+  bool gelu = false;  // Whether Epilogue::swiglu is the `gelu_product`.
+  bool weights_may_be_new = false;  // A plain weight is then not read before the previous kernel has ended.
+
+  void start_norm(const Norm& norm, const MutableMatrix& to) {
+    norm_weight = norm.weight.data, weighted = to.data, norm_offset = norm.style == NormStyle::gemma ? 1 : 0;
+  }
 };
 
 }  // namespace nybble

@@ -58,6 +58,11 @@ NYBBLE_HD float sigmoid(float value) {
 #endif
 }
 
+/// The share of a value that GELU lets through: (1 + tanh z) / 2 is sigmoid(2 z).
+NYBBLE_HD float gelu_tanh_share(float value) {
+  return sigmoid(value * fmaf(value * value, 0.0713548163F, 1.59576912F));
+}
+
 NYBBLE_HD float inverse_rms(float squares, int64_t count, float epsilon) {
 #ifdef __CUDA_ARCH__
   return rsqrtf(__fdividef(squares, static_cast<float>(count)) + epsilon);
@@ -72,15 +77,19 @@ NYBBLE_HD float norm_input(NormStyle style, DType dtype, float x, float other) {
 }
 
 /// One element, before its last rounding. `scale` is its inverse_rms().
+NYBBLE_HD float normalised(NormStyle style, DType dtype, float value, float weight, float scale) {
+  const float unit = value * scale;
+  return (style == NormStyle::llama ? round_to(dtype, unit) : unit) *
+         (style == NormStyle::gemma ? 1 + weight : weight);
+}
+
+/// The same for any producer.
 NYBBLE_HD float produced(ProducerKind kind, DType dtype, float x, float other, NormStyle style = {},
                          float weight = 1, float scale = 1) {
   switch (kind) {
     case ProducerKind::add: return x + other;
-    case ProducerKind::rms_norm: {
-      const float unit = norm_input(style, dtype, x, other) * scale;
-      return (style == NormStyle::llama ? round_to(dtype, unit) : unit) *
-             (style == NormStyle::gemma ? 1 + weight : weight);
-    }
+    case ProducerKind::rms_norm: return normalised(style, dtype, norm_input(style, dtype, x, other), weight, scale);
+    case ProducerKind::gelu_product: return round_to(dtype, x * gelu_tanh_share(x)) * other;
     case ProducerKind::silu_product: return round_to(dtype, x * sigmoid(x)) * other;
     case ProducerKind::sigmoid_gate: return x * round_to(dtype, sigmoid(other));
     case ProducerKind::gated_norm: return x * scale * weight * (other * sigmoid(other));

@@ -82,16 +82,22 @@ class CpuBackend final : public Backend {
     if (arena.is_live()) add_dense_product(product.x, product.weight, product.addend, product.y);
   }
 
-  void append_to_cache(const Attention& attention, const Device& /*device*/) const override {
-    cpu::append_to_cache(attention);
+  void join(const Join& job, const Device& /*device*/) const override { cpu::join(job); }
+
+  void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& /*device*/) const override {
+    cpu::choose_experts(choice, chosen);
   }
 
   void run_step(const std::function<void()>& step) const override { with_crew(step); }
 
-  void attend(const Attention& attention, bool /*batch_invariant*/, std::byte* /*scratch*/,
+  void append_to_cache(const AttentionJob& job, const Device& /*device*/) const override { cpu::append_to_cache(job); }
+
+  void attend(const AttentionJob& job, bool /*batch_invariant*/, std::byte* /*scratch*/,
               const Device& /*device*/) const override {
-    cpu::attend(attention);
+    cpu::attend(job);
   }
+
+  void run_delta(const DeltaJob& job, const Device& /*device*/) const override { cpu::run_delta(job); }
 };
 
 }  // namespace

@@ -19,7 +19,11 @@ void linear(Products parts, const CpuKernel& kernel, float* workspace);
 
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y);
 
-void append_to_cache(const Attention& attention);
-void attend(const Attention& attention);
+void join(const Join& job);
+void choose_experts(const ExpertChoice& choice, const Chosen& chosen);
+
+void append_to_cache(const AttentionJob& job);
+void attend(const AttentionJob& job);
+void run_delta(const DeltaJob& job);
 
 }  // namespace nybble::cpu

@@ -76,6 +76,7 @@ Values produce_token(const Prologue& job, int64_t token) {
     switch (producer.kind) {
       case rms_norm: return produce_values<rms_norm, kType>(producer.norm, cols, other, x);
       case silu_product: return produce_values<silu_product, kType>(producer.norm, cols, other, x);
+      case gelu_product: return produce_values<gelu_product, kType>(producer.norm, cols, other, x);
       case sigmoid_gate: return produce_values<sigmoid_gate, kType>(producer.norm, cols, other, x);
       case gated_norm: return produce_values<gated_norm, kType>(producer.norm, cols, other, x);
       default: return produce_values<add, kType>(producer.norm, cols, other, x);

@@ -5,6 +5,16 @@
 
 namespace nybble::cpu {
 
+/// Of a multiple of eight values, with the same bits on every instruction set.
+inline float dot(const float* a, const float* b, int64_t count) {
+  float lanes[8] = {};
+  for (int64_t k = 0; k < count; k += 8) {
+    NYBBLE_VECTOR_LOOP
+    for (int i = 0; i < 8; ++i) lanes[i] += a[k + i] * b[k + i];
+  }
+  return ((lanes[0] + lanes[4]) + (lanes[1] + lanes[5])) + ((lanes[2] + lanes[6]) + (lanes[3] + lanes[7]));
+}
+
 class Tile {
  public:
   static constexpr int kRows = 8, kMostCols = 512;

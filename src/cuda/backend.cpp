@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
-#include "cuda/attention/launch.h"
+#include "backend/passes.h"
+#include "cuda/mixers/launch.h"
 #include "cuda/experts/launch.h"
 #include "cuda/linear/launch.h"
 #include "cuda/plan/kernels.h"
@@ -61,8 +62,14 @@ class CudaBackend final : public Backend {
     cuda::run_prologue(*this, job, arena, device);
   }
 
+  void join(const Join& job, const Device& device) const override { cuda::join(job, device); }
+
   const KernelTraits& choose_kernel(const LinearArgs& args) const override {
     return row_of(cuda::choose_kernel(args, gpu_of(args.device)));
+  }
+
+  const KernelTraits* plain_kernel(const LinearArgs& args) const override {
+    return decodes_plain(args, gpu_of(args.device)) ? &row_of(Kernel::decode_sm90) : nullptr;
   }
 
   int widest_spread(const LinearArgs& args) const override {
@@ -83,8 +90,21 @@ class CudaBackend final : public Backend {
     if (product.batch_invariant)
       fail("a dense weight or a correction cannot be batch-invariant on a GPU: cuBLASLt orders its own sums");
     const std::span workspace(arena.take(kBlasBytes), kBlasBytes);
-    if (arena.is_live())
-      add_dense_product(product.x, product.weight, product.addend, product.y, workspace, device);
+    Matrix x = product.x;
+    if (x.dtype != product.weight.dtype) {
+      const MutableMatrix widened = arena.matrix(product.weight.dtype, x.rows, x.cols);
+      if (arena.is_live()) cuda::run_pass({CopyPass{x, widened}}, x.rows, x.cols, device);
+      x = widened;
+    }
+    if (arena.is_live()) add_dense_product(x, product.weight, product.addend, product.y, workspace, device);
+  }
+
+  bool score_at_once(const Scoring& job, Arena arena, const Device& device) const override {
+    return cuda::score_at_once(job, arena.is_live(), device);
+  }
+
+  void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device) const override {
+    cuda::choose_experts(choice, chosen, device);
   }
 
   bool run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena) const override {
@@ -92,24 +112,32 @@ class CudaBackend final : public Backend {
     return true;
   }
 
-  void append_to_cache(const Attention& attention, const Device& device) const override {
-    cuda::append_to_cache(attention, device);
+  bool fuses_routing(const ExpertsArgs& args) const override { return takes_token_kernels(args); }
+
+  void route_and_run_experts(const ExpertsArgs& args, const ExpertChoice& choice, const Fusion& fusion,
+                             Arena arena) const override {
+    run_token_experts(args, {.experts = choice.experts(), .pairs = choice.choices}, {{}, choice, fusion}, arena);
   }
 
-  std::byte* begin_step(const AttentionShape& shape, int64_t tokens, bool batch_invariant, Arena& arena,
-                        const Device& device) const override {
-    const size_t bytes = plan_attention(shape, tokens, batch_invariant, gpu_of(device)).mailbox_bytes;
-    std::byte* mailboxes = arena.take(bytes);
-    // No kernel starts before this, so attention may also read the positions and the cache early.
-    if (arena.is_live()) fill(mailboxes, 0xFF, bytes, device);
-    return mailboxes;
+  size_t attention_bytes(const AttentionHeads& heads, int64_t tokens, bool batch_invariant,
+                         const Device& device) const override {
+    return plan_attention(heads, tokens, batch_invariant, gpu_of(device)).mailbox_bytes;
   }
 
-  void attend(const Attention& attention, bool batch_invariant, std::byte* scratch,
-              const Device& device) const override {
-    cuda::attend(attention, plan_attention(attention, attention.qkv.rows, batch_invariant, gpu_of(device)),
-                 scratch, device);
+  /// No kernel starts before this ends, so they may read the lengths, the cache and any weight early.
+  void begin_call(std::span<std::byte> mailboxes, const Device& device) const override {
+    fill(mailboxes.data(), 0xFF, mailboxes.size(), device);
   }
+
+  void append_to_cache(const AttentionJob& job, const Device& device) const override {
+    cuda::append_to_cache(job, device);
+  }
+
+  void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch, const Device& device) const override {
+    cuda::attend(job, plan_attention(job, job.qkv.rows, batch_invariant, gpu_of(device)), scratch, device);
+  }
+
+  void run_delta(const DeltaJob& job, const Device& device) const override { cuda::run_delta(job, device); }
 };
 
 }  // namespace

@@ -173,6 +173,16 @@ NYBBLE_HD void read_floats(const Matrix& matrix, int64_t row, int64_t col, int64
   }
 }
 
+/// One element. A caller that knows the matrix's type may pass it, which spares the branch.
+NYBBLE_HD float float_at(const Matrix& matrix, int64_t row, int64_t col, DType dtype) {
+  const int64_t at = row * matrix.stride + col;
+  return dtype == DType::f32 ? load<float>(matrix.data, at) : decode_half(dtype, load<uint16_t>(matrix.data, at), 0);
+}
+
+NYBBLE_HD float float_at(const Matrix& matrix, int64_t row, int64_t col) {
+  return float_at(matrix, row, col, matrix.dtype);
+}
+
 NYBBLE_HD void write_floats(const MutableMatrix& matrix, int64_t row, int64_t col, int64_t count,
                             const float* values) {
   const int64_t at = row * matrix.stride + col;

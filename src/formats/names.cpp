@@ -47,7 +47,8 @@ constexpr Spelling<ProducerKind> kProducerKinds[] = {{ProducerKind::none, "none"
                                                      {ProducerKind::rms_norm, "rms_norm"},
                                                      {ProducerKind::silu_product, "silu_product"},
                                                      {ProducerKind::sigmoid_gate, "sigmoid_gate"},
-                                                     {ProducerKind::gated_norm, "gated_norm"}};
+                                                     {ProducerKind::gated_norm, "gated_norm"},
+{ProducerKind::gelu_product, "gelu_product"}};
 constexpr Spelling<GateFunction> kGateFunctions[] = {{GateFunction::silu, "silu"},
                                                      {GateFunction::gelu, "gelu"},
                                                      {GateFunction::gelu_tanh, "gelu_tanh"},

@@ -42,7 +42,13 @@ NYBBLE_HD constexpr int atom_scale_bytes(Format f) {
   return f == Format::fp8_block ? 16 : 0;  // One F32, padded to the granule of a copy.
 }
 
-NYBBLE_HD constexpr int atom_bytes(Format f) { return atom_code_bytes(f) + atom_scale_bytes(f); }
+/// No format, but a row-major weight in the input's 16-bit type. Hopper's decode kernel takes one as if it
+/// were packed, because its copy engine can cut atoms out of it.
+constexpr Format kPlain{0xFF};  // NOLINT(clang-analyzer-optin.core.EnumCastOutOfRange)
+
+NYBBLE_HD constexpr int atom_bytes(Format f) {
+  return f == kPlain ? 2 * kAtomRows * kAtomCols : atom_code_bytes(f) + atom_scale_bytes(f);
+}
 
 /// The byte in an atom at which word `w` of lane (g, t) starts.
 NYBBLE_HD constexpr int word_offset(int plane, int g, int t, int w) {

@@ -1,9 +1,8 @@
 // The experts operation: validate, choose, launch.
-#include "nybble/experts.h"
+#include "ops/experts.h"
 
 #include <cmath>
 
-#include "backend/arena.h"
 #include "backend/grouped.h"
 #include "ops/experts_in_turn.h"
 #include "ops/input.h"
@@ -49,6 +48,8 @@ void check_routing(const ExpertsArgs& args) {
   }
 }
 
+}  // namespace
+
 void check_experts(const ExpertsArgs& args) {
   const Matrix& x = args.x;
   if (args.experts < 1 || args.experts > kMostExperts)
@@ -88,7 +89,7 @@ void check_experts(const ExpertsArgs& args) {
   }
 }
 
-void check_and_run(const ExpertsArgs& args, Arena arena) {
+void run_experts_in(const ExpertsArgs& args, Arena arena) {
   check_experts(args);
   const Routing& routing = args.routing;
   const PairIds ids{routing.ids, routing.first_expert, static_cast<int>(args.experts),
@@ -96,14 +97,12 @@ void check_and_run(const ExpertsArgs& args, Arena arena) {
   if (!backend_of(args.device).run_experts(args, ids, arena)) run_experts_in_turn(args, ids, arena);
 }
 
-}  // namespace
-
 size_t workspace_bytes(const ExpertsArgs& args) {
-  return Arena::measure([&](Arena arena) { check_and_run(args, arena); });
+  return Arena::measure([&](Arena arena) { run_experts_in(args, arena); });
 }
 
 void run_experts(const ExpertsArgs& args, std::span<std::byte> workspace) {
-  Arena::run(workspace, [&](Arena arena) { check_and_run(args, arena); });
+  Arena::run(workspace, [&](Arena arena) { run_experts_in(args, arena); });
 }
 
 }  // namespace nybble

@@ -55,7 +55,8 @@ void check_outputs(const FusedArgs& args) {
 /// Whether two calls, which both chose `kernel`, differ only in their rows and pointers.
 bool can_join(const LinearArgs& a, const LinearArgs& b, const KernelTraits& kernel) {
   const auto traits = [&](const LinearArgs& args) {
-    return std::pair(with_format(kernel.weight_for(args).format, [](auto format) { return format(); }),
+    const Format format = kernel.weight_for(args).format;
+    return std::pair(format == Format::fp8_tensor ? Format::fp8 : format,
                      quantizes(args) ? args.activations.mode : Activations::automatic);
   };
   return a.x.rows <= kernel.joined_tokens && traits(a) == traits(b);
@@ -79,14 +80,18 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_o
   parts_.reserve(args.parts.size());
   for (const Projection& projection : args.parts) {
     check_part(projection, args);
-    const Product call{{.weight = projection.weight,
+    const Matrix& dense = projection.dense;
+    const Product call{{.weight = is_given(dense) ? PackedWeight{{kPlain, dense.rows, dense.cols}, dense.data}
+                                                  : projection.weight,
                         .x = args.x,
                         .y = {nullptr, args.x.dtype, args.x.rows, outputs_of(projection)},
                         .bias = projection.bias,
                         .device = args.device,
                         .activations = projection.activations,
                         .batch_invariant = args.batch_invariant}};
-    const KernelTraits* kernel = is_given(projection.dense) ? nullptr : &checked_kernel(call);
+    const KernelTraits* kernel = !is_given(dense) ? &checked_kernel(call)
+                                 : dense.stride == dense.cols ? backend_->plain_kernel(call)
+                                                              : nullptr;
     parts_.push_back({projection, call, kernel});
     joined_ &= kernel != nullptr && kernel == parts_[0].kernel && can_join(parts_[0].call, call, *kernel) &&
                projection.output_transform.data == nullptr;
@@ -103,13 +108,9 @@ bool FusedLayer::takes_split_norm() const {
   };
   const Producer& producer = args_.producer;
   return finishes_in_kernel_ && std::ranges::all_of(parts_, takes_input_as_it_is) &&
-         producer.kind == ProducerKind::rms_norm && producer.norm.style != NormStyle::gemma &&
+         producer.kind == ProducerKind::rms_norm &&
          !is_given(producer.other) && args_.x.dtype == DType::bf16 && has_aligned_rows(args_.x) &&
          args_.x.cols % 8 == 0 && args_.x.rows <= parts_[0].kernel->split_norm_tokens;
-}
-
-void FusedLayer::start_norm(const Norm& norm, const MutableMatrix& weighted) {
-  fusion_.norm_weight = norm.weight.data, fusion_.weighted = weighted.data;
 }
 
 void FusedLayer::finish_norm(const Matrix& weighted) {
@@ -173,7 +174,7 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
   for (Part part : parts) {
     if (epilogue != none || fusion_.unnormalised.data != nullptr)
       part.call.x.data = nullptr;  // y is not its product.
-    check_if_asked(part.call);
+    if (!is_given(part.projection.dense)) check_if_asked(part.call);
   }
 }
 
@@ -205,7 +206,7 @@ void FusedLayer::run(Arena arena) const {
     const MutableMatrix place = call.y;
     Arena own = arena;
     if (projection.output_transform.data != nullptr) part.call.y = own.matrix(dtype, tokens, place.cols);
-    if (is_given(projection.dense)) {
+    if (kernel == nullptr) {
       multiply_dense(call.x, projection.dense, call.bias, call.y, own);
     } else if (!joined_) {
       multiply_packed({&part, 1}, own);
@@ -232,7 +233,9 @@ size_t workspace_bytes(const FusedArgs& args) {
 }
 
 void fused_linear(const FusedArgs& args, std::span<std::byte> workspace) {
-  Arena::run(workspace, [layer = FusedLayer(args)](Arena arena) { layer.run(arena); });
+  FusedLayer layer(args);
+  layer.expect_new_weights();
+  Arena::run(workspace, [&](Arena arena) { layer.run(arena); });
 }
 
 }  // namespace nybble

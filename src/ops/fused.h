@@ -24,16 +24,22 @@ class FusedLayer {
   bool takes_split_norm() const;
 
   /// The first half, for a layer with a residual that finishes in its kernel. `weighted` is shaped like y.
-  void start_norm(const Norm& norm, const MutableMatrix& weighted);
+  void start_norm(const Norm& norm, const MutableMatrix& weighted) { fusion_.start_norm(norm, weighted); }
   void finish_norm(const Matrix& weighted);
+
+  /// In place of SwiGLU, for a layer that finishes in its kernel.
+  void use_gelu() { fusion_.gelu = true; }
+
+  /// For callers who may have just written a dense weight.
+  void expect_new_weights() { fusion_.weights_may_be_new = true; }
 
   void run(Arena arena) const;
 
  private:
   struct Part {
     const Projection& projection;
-    Product call;                // Of a packed part. Its operands are filled in as they come to exist.
-    const KernelTraits* kernel;  // Null for a dense one.
+    Product call;                // Its operands are filled in as they come to exist.
+    const KernelTraits* kernel;  // Null for a dense one that is left to multiply_dense().
   };
 
   Matrix prepare_inputs(std::vector<Part>& parts, Arena& arena) const;

@@ -53,7 +53,7 @@ void check_producer(const Producer& producer, const Matrix& x) {
   using enum ProducerKind;
   const auto& [kind, other, norm, sum] = producer;
   const bool has_norm = kind == rms_norm || kind == gated_norm;
-  if (kind > gated_norm) fail("expected a kind of producer, found {}", static_cast<int>(kind));
+  if (kind > gelu_product) fail("expected a kind of producer, found {}", static_cast<int>(kind));
   if ((kind == none && is_given(other)) || (!has_norm && is_given(norm.weight)) ||
       (kind != rms_norm && is_given(sum))) {
     fail("expected only the operands that this kind of producer uses, found more");

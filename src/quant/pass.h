@@ -17,14 +17,14 @@ NYBBLE_HD void raise_to(uint64_t* target, uint64_t value) {
 #endif
 }
 
-/// A piece is an element.
-struct RepeatRowPass {
-  Matrix row;
+/// Between any two types. A single row is repeated. A piece is an element.
+struct CopyPass {
+  Matrix in;
   MutableMatrix out;
 
   NYBBLE_HD void operator()(int64_t token, int64_t col) const {
     float value = 0;
-    read_floats(row, 0, col, 1, &value);
+    read_floats(in, in.rows > 1 ? token : 0, col, 1, &value);
     write_floats(out, token, col, 1, &value);
   }
 };

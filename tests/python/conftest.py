@@ -43,6 +43,12 @@ def _seed():
     torch.manual_seed(0)
 
 
+@pytest.fixture(autouse=True)
+def _stock_generate(monkeypatch):
+    """So that `model.generate` is the reference for `nybble.generate`, and not the same thing again."""
+    monkeypatch.setenv("NYBBLE_FUSED", "0")
+
+
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     return request.param

@@ -28,6 +28,11 @@ def is_diffusers_model(model: nn.Module) -> bool:
     return _derives_from(model, "ModelMixin")
 
 
+def is_marked_packed(model: Any) -> bool:
+    """Whether `from_pretrained`, `load_into` or `quantize_` gave a model of Transformers packed layers."""
+    return type(getattr(model, "hf_quantizer", None)).__module__ == "nybble"
+
+
 def config_of(model: Any) -> str | None:
     """As much of its config.json as tells its family. None unless it is Transformers' or diffusers'."""
     if is_diffusers_model(model):
@@ -49,6 +54,11 @@ def has_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] = lambda _: 
     return "forward" in vars(module) or any(
         not is_harmless(hook) for hooks in kinds for hook in hooks.values()
     )
+
+
+def is_idle_hook(hook: Any) -> bool:
+    """Transformers leaves such hooks behind once it has been asked for hidden states."""
+    return getattr(hook, "__module__", None) == "transformers.utils.output_capturing"
 
 
 def unsaved_buffers(name: str, module: nn.Module) -> set[str]:

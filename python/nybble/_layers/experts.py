@@ -6,6 +6,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from nybble import _core
 from nybble._base.errors import naming, refuse
 from nybble._base.modules import pickled, why_not_replaceable
 from nybble._core import Error, Weight, WeightShape
@@ -209,6 +210,22 @@ class Experts(nn.Module):
     @property
     def stacks(self) -> list[Stack]:
         return [stack for stack in (self.gate_proj, self.up_proj, self.down_proj) if stack is not None]
+
+    def layer(self) -> _core.ExpertsLayer:
+        """As a decoder takes it."""
+        *gate, up, down = (
+            _core.ExpertStack(_core.PackedWeight(stack.weight_shape, stack.data, stack.spread), stack.bias)
+            for stack in self.stacks
+        )
+        options = _core.ActivationOptions(self.activations, 0, self._exact_tokens)
+        return _core.ExpertsLayer(
+            gate[0] if gate else None, up, down, _core.Gating(*self.gating), options, self._input_scales
+        )
+
+    @property
+    def revision(self) -> tuple[object, ...]:
+        """It changes when a `layer()` is out of date."""
+        return self.activations, self._exact_tokens, id(self._input_scales), *(s.spread for s in self.stacks)
 
     @property
     def interleaved(self) -> bool:

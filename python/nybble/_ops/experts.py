@@ -44,12 +44,7 @@ def experts(
         _core.Gating(function, *constants),
         _core.ActivationOptions(activations, 0, exact_tokens),
     )
-    _core.experts(
-        as_rows(x),
-        y,
-        ids.contiguous(),
-        as_rows(weights),
-        first_expert,
+    layer = _core.ExpertsLayer(
         None if gate is None else stack(gate, first, spreads[0], gate_bias),
         stack(up, first, spreads[1], up_bias),
         stack(down, second, spreads[2], down_bias),
@@ -57,6 +52,7 @@ def experts(
         options,
         input_scales,
     )
+    _core.experts(as_rows(x), y, ids.contiguous(), as_rows(weights), first_expert, layer)
     return y
 
 

@@ -8,7 +8,11 @@ import torch
 from torch import Tensor
 
 from nybble._core import Error
-from nybble._runtime.decoder import Decoder
+from nybble._runtime.chunks import Prompt
+from nybble._runtime.network import Network
+from nybble._runtime.session import Session
+
+_ROLLBACK = 2  # A GPU runs a step past the stop token, and a template may spell that token another way.
 
 
 def _shared_start(old: Tensor, new: Tensor) -> int:
@@ -28,7 +32,7 @@ class Cache:
     def __init__(self) -> None:
         self.reused = 0
         self._model: Any = None
-        self._store: Any = None  # A Decoder, or a cache of Transformers.
+        self._store: Any = None  # A Session, or a cache of Transformers.
         self._held = torch.empty(0)  # Their inputs: embeddings, since images share their tokens; or tokens.
 
     def claim(self, model: Any, sequences: int) -> None:
@@ -38,17 +42,18 @@ class Cache:
             raise Error("expected a cache of this model, found one that another has filled")
         self._model, self.reused = model, 0
 
-    def decoder_for(self, prompt: Tensor, capacity: int) -> Decoder:
+    def session_for(self, network: Network, prompt: Prompt, capacity: int) -> Session:
         """It holds the prompt's first `reused` tokens. Doubling keeps the cost of growing linear."""
-        if isinstance(self._store, Decoder) and self._store.capacity >= capacity:
-            self.reused = _shared_start(self._held, prompt)
+        if isinstance(self._store, Session) and self._store.capacity >= capacity:
+            shared = prompt.cut_before(_shared_start(self._held, prompt.hidden))
+            self.reused = shared if self._store.can_keep(shared) else 0
         else:
             self._store = None  # Its memory goes first.
-            longest = self._model.config.get_text_config().max_position_embeddings
-            self._store = Decoder.from_model(self._model, capacity=max(min(2 * capacity, longest), capacity))
-        self._held = prompt[: self.reused]  # That much stays true if the run is interrupted.
-        decoder: Decoder = self._store
-        return decoder
+            longest = network.longest or network.body.config.max_position_embeddings
+            self._store = Session(max(min(2 * capacity, longest), capacity), rollback=_ROLLBACK)
+        self._held = prompt.hidden[: self.reused]  # That much stays true if the run is interrupted.
+        session: Session = self._store
+        return session
 
     def holds(self, inputs: Tensor) -> None:
         self._held = inputs

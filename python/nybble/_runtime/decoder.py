@@ -1,49 +1,38 @@
-"""A stack of decoder blocks with its KV cache, run by one call into the library."""
+"""A model's sublayers with their cache, run by one call into the library."""
 
 from collections.abc import Sequence
-from functools import partial
+from itertools import accumulate
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._base.errors import refuse
 from nybble._base.modules import pickled
 from nybble._core import Error
-from nybble._layers.fused import Norm, norm_value, projection
+from nybble._layers.experts import Experts
+from nybble._layers.fused import Norm
 from nybble._layers.linear import Linear
 from nybble._ops.dispatcher import as_rows, is_capturing, never_compiled, refuse_gradients
-from nybble._runtime import families
-from nybble._runtime.attention import PromptAttention
-from nybble._runtime.spec import Block
+from nybble._runtime.adapters import adapted_projection
+from nybble._runtime.attention import Chunk, attend, attention_settings
+from nybble._runtime.chunks import Prompt, calls_for, is_short
+from nybble._runtime.kv_cache import DecoderCache
+from nybble._runtime.network import Network
+from nybble._runtime.spec import FULL, Attention, Block, Rotary, Sublayer, sublayers_of
 
-_CALL_TOKENS = 8192  # Prompts share a call up to this many, which bounds the workspace.
-
-
-def _block_value(block: Block, dtype: torch.dtype) -> _core.DecoderBlock:
-    part = partial(projection, dtype=dtype)
-    return _core.DecoderBlock(
-        attention_norm=_core.Norm(*block.attention_norm),
-        qkv=[part(layer) for layer in block.qkv],
-        query_norm=norm_value(block.query_norm),
-        key_norm=norm_value(block.key_norm),
-        out=part(block.out),
-        mlp_norm=_core.Norm(*block.mlp_norm),
-        gate=part(block.gate),
-        up=part(block.up),
-        down=part(block.down),
-        window=block.window,
-    )
+CHUNK = 2048  # A window's ring has this many more slots. Fewer would slow prompts down, mixtures' most of all.
 
 
 @pickled
 class Decoder:
     """Runs `blocks` and then `norm` on hidden states, for `sequences` sequences at once.
 
-    `cos` and `sin` are [capacity, head_dim / 2], where the capacity is the most tokens in a sequence. The
-    layers are used where they are: make a new decoder after moving or replacing them.
+    `cos` and `sin` are [capacity, pairs], where the capacity is the most tokens in a sequence. The layers are
+    used where they are: make a new decoder after moving or replacing them.
     """
+
+    cache: DecoderCache
 
     def __init__(
         self,
@@ -63,115 +52,178 @@ class Decoder:
                 f"found {len(blocks)}, {sequences}, {kv_heads}, {list(cos.shape)} and {list(sin.shape)}"
             )
         like = blocks[0].attention_norm.weight.detach()
-        capacity, head_dim = len(cos), 2 * cos.shape[1]
-        cos, sin = (
-            table.detach().to(like.device, torch.float32, copy=True).contiguous() for table in (cos, sin)
-        )
-        self._blocks, self._norm, self._heads, self._rotary = (
-            list(blocks),
-            norm,
-            heads,
-            (cos, sin, adjacent_pairs),
-        )
-        self._cache = like.new_empty(len(blocks), 2, sequences, kv_heads, capacity, head_dim)
-        self._positions = like.new_zeros(sequences, dtype=torch.int32)
-        self._capacity, self._longest = capacity, 0
-        self._packed = [layer for block in blocks for layer in block.layers if isinstance(layer, Linear)]
-        self._captured: set[_core.Decoder] = set()  # Graphs read the tensors that these hold.
-        self._build()
+        cos, sin = (table.detach().to(like.device, torch.float32, copy=True).contiguous() for table in (cos, sin))
+        sublayers = sublayers_of(blocks, heads, kv_heads, 2 * cos.shape[1])
+        self._set_up(sublayers, norm, {FULL: Rotary(cos, sin, adjacent_pairs)}, like, len(cos))
+        self.cache = self.new_cache(sequences)
 
     @classmethod
     def from_model(cls, model: nn.Module, *, capacity: int, sequences: int = 1) -> Self:
-        """For the blocks and the final norm of a Llama, Qwen2, Qwen3 or Mistral of Transformers.
+        """For the blocks and the final norm of a Transformers model of a family that it knows.
 
         That may be the body without its head, or the language model within a vision-language model.
         """
-        refuse(families.why_unsupported(model))
-        return cls(**families.spec_of(model, capacity), sequences=sequences)
+        network = Network(model)
+        decoder = cls.of(network, network.rotary(capacity), capacity)
+        decoder.cache = decoder.new_cache(sequences)
+        return decoder
 
     @property
     def capacity(self) -> int:
         return self._capacity
 
+    def new_cache(self, sequences: int = 1, *, rollback: int = 0, chunk: int = CHUNK) -> DecoderCache:
+        """An empty one, to be assigned to `cache`. It can always be cut back by `rollback` tokens."""
+        return DecoderCache(self._sublayers, self._like, sequences, self._capacity, rollback, chunk)
+
     def reset(self) -> None:
         """Empties every sequence, so that a step is its first token. A CUDA graph can capture this."""
-        self._positions.zero_()
-        self._longest = 0
+        self.cache.reset()
 
-    @never_compiled
-    def prefill(self, prompts: Sequence[Tensor], keep: int = 0) -> list[Tensor]:
+    def prefill(
+        self, prompts: Sequence[Tensor], keep: int | Sequence[int] = 0, side: Sequence[Tensor] | None = None
+    ) -> list[Tensor]:
         """Runs each sequence's [tokens, width] hidden states, and returns their outputs.
 
         They follow the first `keep` tokens of each sequence, and take the place of all others.
         """
-        refuse_gradients(*prompts)
-        if keep and not 0 < keep <= (shortest := int(self._positions.min())):
-            raise Error(f"expected to keep 0 to {shortest} tokens, found {keep}")
-        lengths, capacity = (
-            [len(prompt) if prompt.dim() == 2 else 0 for prompt in prompts],
-            self._capacity - keep,
-        )
-        if len(lengths) != len(self._positions) or not all(1 <= length <= capacity for length in lengths):
-            raise Error(
-                f"expected {len(self._positions)} prompts of [1 to {capacity}, width], "
-                f"found {[list(prompt.shape) for prompt in prompts]}"
-            )
-        self._positions.copy_(torch.tensor(lengths, device="cpu") + keep)
-        self._longest = keep + max(lengths)
-        outputs: list[Tensor] = []
-        while (first := len(outputs)) < len(prompts):
-            end = first + 1
-            while end < len(prompts) and sum(lengths[first : end + 1]) <= _CALL_TOKENS:
-                end += 1
-            outputs += self._run_prompts(first, prompts[first:end], keep)
-        return outputs
+        sides = [None] * len(prompts) if side is None else side
+        if [None if own is None else len(own) for own in sides] != [side and len(own) for own in prompts]:
+            raise Error("expected a side input for each token of each prompt")
+        return self.run_prompts([Prompt(*both) for both in zip(prompts, sides, strict=True)], keep)
 
     @never_compiled
-    def step(self, x: Tensor) -> Tensor:
-        """Appends one token to each sequence; `x` is [sequences, width]. A CUDA graph can capture this."""
-        refuse_gradients(x)
-        if x.dim() != 2 or len(x) != len(self._positions):
-            raise Error(f"expected an input of [{len(self._positions)}, width], found {list(x.shape)}")
-        if self._longest >= self._capacity:
-            raise Error(f"expected room for another token, found a full cache of {self._longest}")
-        y, decoder = x.new_empty(x.shape), self._current()
-        decoder.step(as_rows(x), y, self._positions)
+    def step(self, x: Tensor, side: Tensor | None = None) -> Tensor:
+        """Appends `x` of [sequences, width] or [sequences, tokens, width]. A CUDA graph can capture this."""
+        refuse_gradients(x, side)
+        cache, sequences = self.cache, len(self.cache.lengths)
+        if x.dim() not in (2, 3) or len(x) != sequences:
+            raise Error(f"expected an input of [{sequences}, width] or [{sequences}, tokens, width], found {list(x.shape)}")
+        tokens, batch = x.shape[1] if x.dim() == 3 else 1, None
+        if cache.longest + tokens > cache.capacity:
+            raise Error(f"expected room for {tokens} more, found a full cache of {cache.longest} tokens")
+        if tokens != 1:
+            if not 0 < tokens <= cache.chunk:
+                raise Error(f"expected 1 to {cache.chunk} tokens of each sequence, found {tokens}")
+            indices = torch.arange(sequences + 1, dtype=torch.int32, device=x.device)
+            batch = indices * tokens, indices[:-1]
+        y, model = x.new_empty(x.shape), self._current()
+        model.run(cache.value(), as_rows(x), y, None if side is None else as_rows(side), batch)
         if is_capturing(x):
-            self._captured.add(decoder)
-        self._positions += 1
-        self._longest += 1
+            self._captured.add(model)
+        cache.lengths += tokens
+        cache.longest += tokens
         return y
 
-    def _revision(self) -> int:
-        return sum([layer.revision for layer in self._packed])
+    # For the rest of the package.
+
+    @classmethod
+    def of(cls, network: Network, rotary: dict[str, Rotary], capacity: int) -> Self:
+        """It has no cache yet."""
+        decoder = cls.__new__(cls)
+        decoder._set_up(network.sublayers, network.norm, rotary, network.like, capacity)
+        return decoder
+
+    @property
+    def signature(self) -> bytes:
+        return self._current().signature
+
+    @never_compiled
+    def run_prompts(self, prompts: Sequence[Prompt], keep: int | Sequence[int]) -> list[Tensor]:
+        refuse_gradients(*(prompt.hidden for prompt in prompts))
+        cache = self.cache
+        kept = [keep] * len(prompts) if isinstance(keep, int) else list(keep)
+        ends = [k + (len(p.hidden) if p.hidden.dim() == 2 else -k) for k, p in zip(kept, prompts, strict=False)]
+        if not len(prompts) == len(kept) == len(cache.lengths) or not all(0 < end <= cache.capacity for end in ends):
+            raise Error(
+                f"expected {len(cache.lengths)} prompts of [1 to {cache.capacity - max(kept, default=0)}, width], "
+                f"found {[list(prompt.hidden.shape) for prompt in prompts]}"
+            )
+        if not any(kept):
+            cache.reset()
+        elif cache.can_keep(kept):
+            cache.truncate(torch.tensor(kept, device="cpu"))
+        else:
+            held = cache.lengths.tolist()
+            if any(not 0 <= wanted <= length for wanted, length in zip(kept, held, strict=True)):
+                raise Error(f"expected to keep 0 to {min(held)} tokens, found {keep}")
+            raise Error(f"expected to keep {held} tokens or none, since the earlier state is gone; found {keep}")
+        cache.longest = max(ends)
+
+        parts: list[list[Tensor]] = [[] for _ in prompts]
+        for call in calls_for(prompts, kept, cache.chunk):
+            rows = [(prompts[c.sequence], slice(c.start - kept[c.sequence], c.end - kept[c.sequence])) for c in call]
+            x = _joined([prompt.hidden[own] for prompt, own in rows])
+            sides = [prompt.side[own] for prompt, own in rows if prompt.side is not None]
+            y = self._run(call, x, _joined(sides) if sides else None)
+            for chunk, part in zip(call, y.split([chunk.end - chunk.start for chunk in call]), strict=True):
+                parts[chunk.sequence].append(part)
+        return [_joined(own) if own else prompt.hidden for own, prompt in zip(parts, prompts, strict=True)]
+
+    def _run(self, call: Sequence[Chunk], x: Tensor, side: Tensor | None) -> Tensor:
+        cache, counts = self.cache, [chunk.end - chunk.start for chunk in call]
+        numbers = [*accumulate(counts, initial=0), *(chunk.sequence for chunk in call), *counts]
+        on_host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
+        starts, sequences, added = on_host.to(x.device, non_blocking=True).tensor_split([len(call) + 1, -len(call)])
+
+        def by_pytorch(index: int, queries: Tensor) -> Tensor:
+            spec = self._sublayers[index].operation
+            assert isinstance(spec, Attention)
+            return attend(spec, cache.attention[spec.cache], call, queries.view(x.dtype).view(len(x), -1))
+
+        y = x.new_empty(x.shape)
+        arguments = cache.value(), as_rows(x), y, None if side is None else as_rows(side), (starts, sequences)
+        if is_short(call, x.device):
+            self._current().run(*arguments)
+        else:
+            with attention_settings(x.device):
+                self._current().run(*arguments, by_pytorch)
+        cache.lengths.index_add_(0, sequences, added)
+        return y
+
+    def _set_up(
+        self, sublayers: list[Sublayer], norm: Norm | None, rotary: dict[str, Rotary], like: Tensor, capacity: int
+    ) -> None:
+        self._sublayers, self._norm, self._rotary, self._like, self._capacity = sublayers, norm, rotary, like, capacity
+        self._captured: set[_core.Model] = set()  # Graphs read the tensors that these hold.
+        self._build()
 
     def _build(self) -> None:
-        blocks = [_block_value(block, self._cache.dtype) for block in self._blocks]
-        self._decoder = _core.Decoder(blocks, norm_value(self._norm), self._cache, self._heads, *self._rotary)
-        self._built_at = self._revision()
+        packed: list[Linear | Experts] = []
+        dtype = self._like.dtype
 
-    def _current(self) -> _core.Decoder:
+        def convert(layer: Any) -> object:
+            if isinstance(base := layer._modules.get("base_layer", layer), Linear | Experts):
+                packed.append(base)
+            return layer.layer() if isinstance(layer, Experts) else adapted_projection(layer, dtype)
+
+        self._model: _core.Model | None = _core.Model(self._sublayers, self._norm, self._rotary, self._like, convert)
+        self._packed, self._built_at = packed, [layer.revision for layer in packed]
+
+    def _current(self) -> _core.Model:
         """A state dict may have changed what the layers' kernels have to be."""
-        if self._built_at != self._revision():
+        if self._model is None or self._built_at != [layer.revision for layer in self._packed]:
             self._build()
-        return self._decoder
+        assert self._model is not None
+        return self._model
 
     def __getstate__(self) -> dict[str, Any]:
-        return vars(self) | {"_decoder": None, "_built_at": -1, "_captured": set()}
+        return vars(self) | {"_model": None, "_captured": set()}
 
-    def _run_prompts(self, first: int, prompts: Sequence[Tensor], keep: int) -> Sequence[Tensor]:
-        lengths = [len(prompt) for prompt in prompts]
-        x = torch.cat(list(prompts)) if len(prompts) > 1 else prompts[0]
-        arange = partial(torch.arange, dtype=torch.int32, device=x.device)
-        positions = torch.cat([arange(keep, keep + length) for length in lengths])
-        owners = torch.cat([positions.new_full((length,), first + i) for i, length in enumerate(lengths)])
-        y, attention = (
-            x.new_empty(x.shape),
-            PromptAttention(self._cache[:, :, first:], lengths, self._heads, keep),
-        )
-        run = _core.PromptRun(self._current(), as_rows(x), y, positions, owners, attention.queries)
-        with attention.settings():
-            for index, block in enumerate(self._blocks):
-                run.begin_block()
-                run.end_block(attention.of_block(index, block.window))
-        return torch.split(y, lengths)
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_blocks" not in fields:
+            vars(self).update(fields)
+            return
+        # It was pickled as blocks, with one tensor of [blocks, 2, sequences, KV heads, capacity, head_dim].
+        (cos, sin, adjacent), stored = fields["_rotary"], fields["_cache"]
+        shape = {"heads": fields["_heads"], "kv_heads": stored.shape[3], "sequences": stored.shape[2]}
+        Decoder.__init__(self, fields["_blocks"], cos=cos, sin=sin, adjacent_pairs=adjacent, norm=fields["_norm"], **shape)
+        self.cache = self.new_cache(stored.shape[2], chunk=len(cos))
+        for pages, (keys, values) in zip(self.cache.attention, stored, strict=True):
+            pages.keys[:, :, : len(cos)], pages.values[:, :, : len(cos)] = keys, values
+        self.cache.lengths.copy_(fields["_positions"])
+        self.cache.longest = fields["_longest"]
+
+
+def _joined(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts)) if len(parts) > 1 else parts[0]

@@ -18,7 +18,7 @@ from nybble._base.modules import has_hooks
 from nybble._core import Error
 from nybble._layers.fused import Norm, rms_norm
 from nybble._runtime.decoder import Decoder
-from nybble._runtime.replay import generator_lock, repeated
+from nybble._runtime.replay import Loop, generator_lock
 from nybble._runtime.spec import Block
 
 _END = "<|im_end|>"
@@ -136,7 +136,7 @@ class FishDecoder:
             self._choose_frame(hidden[-1:], draw, recent, outbox)
         recent.fill_(-1)  # Fish does not count the first frame.
         frames = []
-        with closing(repeated(step, outbox, count)) as outboxes:
+        with closing(Loop().repeated(step, outbox, count)) as outboxes:
             for *frame, is_finite in map(Tensor.tolist, outboxes):
                 if not is_finite:
                     raise Error("expected finite logits, found NaN or Inf")

@@ -1,23 +1,22 @@
-"""Generating text through the fused decoder."""
+"""Generating text: on the fused decoder, from a graph of the model's own step, or in Transformers' loop."""
 
 import math
 import warnings
 from collections.abc import Generator
 from contextlib import closing
-from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from nybble._base.modules import is_marked_packed
 from nybble._core import Error
-from nybble._layers.fused import fused_linear
-from nybble._runtime import families
+from nybble._runtime import own_step
 from nybble._runtime.cache import Cache
-from nybble._runtime.decoder import Decoder
-from nybble._runtime.prompts import embedded, lengths_of
-from nybble._runtime.replay import generator_lock, repeated
-from nybble._runtime.sampling import Sampler, Settings
+from nybble._runtime.network import Network
+from nybble._runtime.prompts import Prompts, check_tokens, lengths_of, prompts_of
+from nybble._runtime.sampling import Settings, Step
+from nybble._runtime.session import kept_session
 
 _NOT_FINITE = (
     "expected finite logits, found NaN or Inf; a model that overflows float16 needs dtype=torch.bfloat16"
@@ -41,20 +40,21 @@ def generate(
     """
     if input_ids is not None and (input_ids.dim() != 2 or input_ids.numel() == 0):
         raise Error(f"expected input_ids of [sequences, tokens], found {list(input_ids.shape)}")
-    inputs = {
-        name: settings.pop(name)
-        for name, value in list(settings.items())
-        if isinstance(value, Tensor) and not name.endswith("_token_id")
-    }
+    inputs = _take_tensors(settings)
     if not isinstance(cache, Cache | None):  # Later releases of Transformers have an argument of this name.
         settings["cache"], cache = cache, None
     if cache is not None:
         cache.claim(model, len(next(iter(inputs.values()), ()) if input_ids is None else input_ids))
-    run = _fused_run(model, input_ids, attention_mask, inputs, settings)
-    if isinstance(run, _Run):
-        return _on_decoder(model, run, streamer, cache)
+    route = _route(model, input_ids, attention_mask, inputs, settings, replays=cache is None)
+    if isinstance(route, _Request):
+        if route.why_not_fused:
+            message = f"generating from a graph of Transformers' step, not the fused decoder: {route.why_not_fused}"
+            warnings.warn(message, stacklevel=3)
+        return _run(route, streamer, cache)
 
-    warnings.warn(f"generating with Transformers, not the fused decoder: {run}", stacklevel=3)
+    warnings.warn(f"generating with Transformers, not the fused decoder: {route}", stacklevel=3)
+    if is_marked_packed(model):
+        settings["fused"] = False
     given = {"input_ids": input_ids, "attention_mask": attention_mask, "streamer": streamer}
     settings |= inputs | {name: value for name, value in given.items() if value is not None}
     settings["logits_processor"] = [_refuse_nan, *(settings.get("logits_processor") or ())]
@@ -64,6 +64,24 @@ def generate(
         output = model.generate(**settings | kept)
         cache.holds(getattr(output, "sequences", output)[0, :-1].clone())
     return output
+
+
+@torch.no_grad()
+def in_place_of_generate(model: Any, args: tuple[Any, ...], arguments: dict[str, Any]) -> Tensor | str:
+    """The result of `model.generate`, or why that is left to Transformers."""
+    settings = dict(arguments)
+    given = [ids for ids in (*args[:1], settings.pop("inputs", None), settings.pop("input_ids", None)) if ids is not None]
+    if len(args) > 1 or len(given) > 1 or any(type(ids) is not Tensor or ids.dim() != 2 or not ids.numel() for ids in given):
+        return "it takes one tensor of [sequences, tokens], and all else by name"
+    mask, streamer = settings.pop("attention_mask", None), settings.pop("streamer", None)
+    route = _route(model, given[0] if given else None, mask, _take_tensors(settings), settings, replays=True)
+    return route if isinstance(route, str) else _run(route, streamer, None)
+
+
+def _take_tensors(settings: dict[str, Any]) -> dict[str, Tensor]:
+    """Those that are inputs of the model."""
+    names = [name for name, value in settings.items() if isinstance(value, Tensor) and not name.endswith("_token_id")]
+    return {name: settings.pop(name) for name in names}
 
 
 def _stays_one_sequence(model: Any, settings: dict[str, Any]) -> bool:
@@ -81,26 +99,37 @@ def _refuse_nan(_: Tensor, scores: Tensor) -> Tensor:
     return scores
 
 
-class _Run(NamedTuple):
+class _Request(NamedTuple):
+    model: Any
     input_ids: Tensor  # With no columns, for a prompt that was given as embeddings.
-    prompts: list[Tensor]  # [tokens, width] for each sequence, without its padding.
+    lengths: list[int]  # Without the padding.
     settings: Settings
+    fused: tuple[Network, Prompts] | None = None
+    why_not_fused: str = ""
 
 
-def _fused_run(
+def _route(
     model: Any,
     input_ids: Tensor | None,
     mask: Tensor | None,
     inputs: dict[str, Tensor],
     arguments: dict[str, Any],
-) -> _Run | str:
-    """Or why there is none."""
-    if reason := families.why_unsupported(model):
+    replays: bool,
+) -> _Request | str:
+    """Or why the call goes to Transformers' loop."""
+    network, reason = None, ""
+    try:
+        network = Network(model)
+    except Error as error:
+        reason = str(error)
+    replays = replays and not inputs and own_step.suits(model)
+    if network is None and not replays:
         return reason
-    if not hasattr(model, "lm_head"):
+    if network is not None and network.head is None:
         raise Error(f"expected a model with a head, found a {type(model).__name__}")
     if (given := inputs.get("inputs_embeds", input_ids)) is None:
         return "it starts from input_ids or inputs_embeds"
+
     shape, settings = given.shape[:2], Settings(model, arguments, given.shape[1])
     if input_ids is None:
         input_ids = given.new_empty(len(given), 0, dtype=torch.int64)
@@ -110,64 +139,50 @@ def _fused_run(
     lengths = [shape[1]] * shape[0] if real is None else lengths_of(shape, real)
     if settings.why_unsupported or not lengths:
         return settings.why_unsupported or "expected padding on the left only"
-    if (hidden := embedded(model, input_ids, mask, inputs)) is None:
+    request = _Request(model, input_ids, lengths, settings)
+    if network is None:
+        check_tokens(input_ids, model.get_input_embeddings())
+        return request._replace(why_not_fused=reason)
+    if reason := network.why_not_for(max(lengths) + settings.new_tokens):
+        return reason
+    if (prompts := prompts_of(network, input_ids, lengths, mask, inputs)) is None:
         return f"it cannot take {', '.join(inputs)} for this model"
-    return _Run(input_ids, [row[-length:] for row, length in zip(hidden, lengths, strict=True)], settings)
+    return request._replace(fused=(network, prompts))
 
 
-def _on_decoder(model: Any, run: _Run, streamer: Any, cache: Cache | None) -> Tensor:
-    input_ids, prompts, settings = run
-    capacity = max(map(len, prompts)) + settings.new_tokens
+def _run(request: _Request, streamer: Any, cache: Cache | None) -> Tensor:
+    model, input_ids, lengths, settings, fused, _ = request
+    if fused is None:
+        return _collected(own_step.steps(model, input_ids, lengths, settings), request, streamer)
+    (network, prompts), capacity = fused, max(lengths) + settings.new_tokens
     if cache is None:
-        decoder, kept = Decoder(**families.spec_of(model, capacity), sequences=len(prompts)), 0
-    else:
-        decoder, kept = cache.decoder_for(prompts[0], capacity), cache.reused
+        with kept_session(network, capacity) as session:
+            return _collected(session.steps(network, prompts, input_ids, settings), request, streamer)
+    (prompt,) = prompts.sequences
+    session = cache.session_for(network, prompt, capacity)
+    output = _collected(session.steps(network, prompts, input_ids, settings, cache.reused), request, streamer)
+    fed = output[0, input_ids.shape[1] : -1]  # The last token has not been through the blocks.
+    cache.holds(torch.cat([prompt.hidden, network.body.embed_tokens(fed.to(prompt.hidden.device))]))
+    return output
+
+
+def _collected(steps: Generator[Step, None, None], request: _Request, streamer: Any) -> Tensor:
+    """The prompts with their new tokens, up to where all have stopped."""
+    input_ids, settings = request.input_ids, request.settings
     if streamer is not None:
         streamer.put(input_ids.cpu())
     rows: list[list[int]] = []
-    running = [True] * len(prompts)
-    with closing(_new_tokens(model, decoder, run, kept)) as steps:
+    running = [True] * len(input_ids)
+    with closing(steps):
         for tokens, scores in steps:
             if any(runs and not math.isfinite(score) for score, runs in zip(scores, running, strict=True)):
                 raise Error(_NOT_FINITE)
-            rows.append(
-                [token if runs else settings.pad for token, runs in zip(tokens, running, strict=True)]
-            )
-            running = [
-                runs and token not in settings.stops for token, runs in zip(tokens, running, strict=True)
-            ]
+            rows.append([token if runs else settings.pad for token, runs in zip(tokens, running, strict=True)])
+            running = [runs and token not in settings.stops for token, runs in zip(tokens, running, strict=True)]
             if streamer is not None:
                 streamer.put(torch.tensor(rows[-1], device="cpu"))
             if not any(running):
                 break
     if streamer is not None:
         streamer.end()
-    new = torch.tensor(rows, device=input_ids.device).T
-    if cache is not None:  # The last token has not been through the blocks.
-        fed = families.body_of(model).embed_tokens(new[0, :-1].to(prompts[0].device))
-        cache.holds(torch.cat([prompts[0], fed]))
-    return torch.cat([input_ids, new], 1)
-
-
-def _new_tokens(
-    model: Any, decoder: Decoder, run: _Run, kept: int
-) -> Generator[tuple[list[int], list[float]], None, None]:
-    """Each step's tokens, and the scores with which they won."""
-    embed, head, settings = families.body_of(model).embed_tokens, model.lm_head, run.settings
-    if run.prompts[0].is_cpu and run.prompts[0].dtype != torch.float16 and len(run.prompts) <= 4:
-        # The library then reads the head faster than PyTorch does.
-        head = partial(fused_linear, layers=[head])
-    outputs = decoder.prefill([prompt[kept:] for prompt in run.prompts], kept)
-    logits = head(torch.stack([hidden[-1] for hidden in outputs]))
-    input_ids = run.input_ids.to(logits.device, torch.int64)
-    sampler = Sampler(settings, input_ids, logits)
-    with generator_lock:
-        sampler.choose(logits)
-    del outputs, logits
-
-    def step() -> None:
-        sampler.choose(head(decoder.step(embed(sampler.tokens))))
-
-    with closing(repeated(step, sampler.outbox, settings.new_tokens)) as outboxes:
-        for tokens, scores in map(sampler.opened, outboxes):
-            yield tokens.tolist(), scores.tolist()
+    return torch.cat([input_ids, torch.tensor(rows, device=input_ids.device).T], 1)

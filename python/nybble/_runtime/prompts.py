@@ -1,43 +1,102 @@
 """From the arguments of `generate` to the hidden states with which each sequence starts."""
 
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from nybble._core import Error
-from nybble._runtime import families
+from nybble._runtime.chunks import Prompt
+from nybble._runtime.network import Network
+
+
+class Prompts(NamedTuple):
+    """Without their padding. Images give `positions` on three axes, as [3, tokens] for each sequence."""
+
+    sequences: list[Prompt]
+    positions: list[Tensor] | None = None
+
+    def continued(self, capacity: int) -> Tensor | None:
+        """[3, sequences, capacity]. Text goes on from the highest position so far."""
+        if self.positions is None:
+            return None
+        steps = torch.arange(1, capacity + 1, device=self.positions[0].device).expand(3, -1)
+        return torch.stack([torch.cat([own, own.max() + steps], 1)[:, :capacity] for own in self.positions], 1)
 
 
 class _Arrived(BaseException):
     """Ends a forward pass at the language model."""
 
 
-def embedded(model: Any, input_ids: Tensor, mask: Tensor | None, inputs: dict[str, Tensor]) -> Tensor | None:
-    """[sequences, tokens, width]. None if the model gives its language model more than that."""
-    body = families.body_of(model)
+def prompts_of(
+    network: Network, input_ids: Tensor, lengths: list[int], mask: Tensor | None, inputs: dict[str, Tensor]
+) -> Prompts | None:
+    """None if the model gives its language model anything that the decoder cannot take."""
+    body, like = network.body, network.like
+    given: dict[Any, Any] = {}
+    ids = None
     if inputs.keys() == {"inputs_embeds"}:
-        return inputs["inputs_embeds"].to(body.norm.weight)
-    known = body.embed_tokens.num_embeddings
+        hidden = inputs["inputs_embeds"].to(like)
+    else:
+        check_tokens(input_ids, body.embed_tokens)
+        if not inputs and not (network.sees and _has_placeholder(network.model.config, input_ids)):
+            ids = input_ids.to(like.device, torch.int64)
+            hidden = body.embed_tokens(ids)
+        elif network.sees and "inputs_embeds" not in inputs:
+            given = _given_to_body(network, input_ids=input_ids, attention_mask=mask, **inputs)
+            if (hidden := given.pop("inputs_embeds", None)) is None:
+                return None
+        else:
+            return None
+
+    side = network.side(hidden, ids, given.pop("per_layer_inputs", None))
+    masks = given.pop("attention_mask") if isinstance(given.get("attention_mask"), dict) else {}
+    positions = given.pop("position_ids") if getattr(given.get("position_ids"), "ndim", 0) == 3 else None
+    if not all(_is_plain(*item) for item in given.items()) or not all(map(_is_readable, masks.values())):
+        return None
+    sequences = [
+        Prompt(hidden[i, -length:], None if side is None else side[i, -length:], _masks_of(masks, i, length))
+        for i, length in enumerate(lengths)
+    ]
+    axes = None if positions is None else [positions[-3:, i, -length:] for i, length in enumerate(lengths)]
+    return Prompts(sequences, axes)
+
+
+def check_tokens(input_ids: Tensor, embedding: Any) -> None:
+    """On a GPU, an index out of range would end the process's use of it."""
+    known = embedding.num_embeddings
     if (unknown := input_ids[(input_ids < 0) | (input_ids >= known)]).numel():
         raise Error(f"expected tokens from 0 to {known - 1}, found {unknown[0].item()}")
-    if not inputs:
-        embeddings: Tensor = body.embed_tokens(input_ids.to(body.device, torch.int64))
-        return embeddings
-    if not families.sees(model) or "inputs_embeds" in inputs:
-        return None
 
+
+def _has_placeholder(config: Any, input_ids: Tensor) -> bool:
+    """Gemma 4 embeds these as padding, even without an image."""
+    names = ("image_token_id", "video_token_id", "audio_token_id") if config.model_type == "gemma4" else ()
+    return any((input_ids == token).any() for name in names if (token := getattr(config, name)) is not None)
+
+
+def _given_to_body(network: Network, **arguments: Any) -> dict[Any, Any]:
     given: dict[Any, Any] = {}
 
     def arrive(_: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         given.update(dict(enumerate(args)) | kwargs)
         raise _Arrived
 
-    with body.register_forward_pre_hook(arrive, with_kwargs=True), suppress(_Arrived):
-        model(input_ids=input_ids, attention_mask=mask, use_cache=False, **inputs)
-    hidden = given.pop("inputs_embeds", None)
-    return hidden if hidden is not None and all(_is_plain(*item) for item in given.items()) else None
+    with network.body.register_forward_pre_hook(arrive, with_kwargs=True), suppress(_Arrived):
+        network.model(use_cache=False, **arguments)
+    return given
+
+
+def _is_readable(mask: Any) -> bool:
+    return mask is None or (isinstance(mask, Tensor) and mask.dim() == 4)
+
+
+def _masks_of(masks: dict[str, Tensor | None], sequence: int, length: int) -> dict[str, Tensor]:
+    """Those in which some token sees a later one. A mask of floats is added to the scores."""
+    own = {kind: mask[sequence, 0, -length:, -length:] for kind, mask in masks.items() if mask is not None}
+    seen = {kind: mask if mask.dtype == torch.bool else mask == 0 for kind, mask in own.items()}
+    return {kind: mask for kind, mask in seen.items() if mask.triu(1).any()}
 
 
 def _is_plain(name: Any, value: Any) -> bool:

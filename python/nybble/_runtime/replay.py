@@ -1,12 +1,14 @@
 """Running a step many times: on a GPU as one CUDA graph, from any number of threads."""
 
 import threading
-from collections import defaultdict
-from collections.abc import Callable, Generator, Iterator
-from contextlib import contextmanager
+import weakref
+from collections import defaultdict, deque
+from collections.abc import Callable, Generator
 
 import torch
 from torch import Tensor
+
+from nybble import _core
 
 # PyTorch's random generator keeps one record of graphs and of whether one is being captured, and has no lock
 # of its own.
@@ -48,60 +50,75 @@ class _Slot:
 
 _idle_slots: dict[torch.device, list[_Slot]] = defaultdict(list)
 
+# The collector may drop a Graph at any moment, even during a capture. What it held waits here for the lock.
+_dropped: deque[tuple[torch.cuda.CUDAGraph, _Slot, torch.device]] = deque()
 
-@contextmanager
-def _captured(step: Callable[[], None], like: Tensor) -> Iterator[Callable[[], None]]:
-    """Yields the function that replays it."""
-    idle, stream = _idle_slots[like.device], torch.cuda.current_stream(like.device)
-    graphs: list[torch.cuda.CUDAGraph] = []  # The only reference, so that the graph is freed under the lock.
 
-    def replay() -> None:
-        with generator_lock:
-            graphs[0].replay()
-
+def _free_dropped() -> None:
     with generator_lock:
-        slot = idle.pop() if idle else _Slot(like)
-        graphs.append(slot.capture(step))
-    try:
-        yield replay
-    finally:
-        stream.record_event().synchronize()  # A step may still be running, in the slot's memory.
+        while _dropped:
+            graph, slot, device = _dropped.popleft()
+            graph.reset()
+            _idle_slots[device].append(slot)
+
+
+class Graph:
+    """A captured step. It holds none of the tensors that it reads, so its owner must know that they are there.
+
+    For the same reason it does not stop a layer from loading a state dict.
+    """
+
+    def __init__(self, step: Callable[[], None], like: Tensor) -> None:
+        _free_dropped()
         with generator_lock:
-            graphs.clear()
-            idle.append(slot)
+            idle = _idle_slots[like.device]
+            slot = idle.pop() if idle else _Slot(like)
+            watched = _core.watch_graphs(False)
+            try:
+                self._graph = slot.capture(step)
+            finally:
+                _core.watch_graphs(watched)
+        weakref.finalize(self, _dropped.append, (self._graph, slot, like.device))
+
+    def replay(self) -> None:
+        with generator_lock:
+            self._graph.replay()
 
 
-def repeated(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
-    """Yields `outbox` on the host `count` times: as it is, and after each further step."""
-    return (_replayed if outbox.is_cuda else _stepped)(step, outbox, count)
+class Loop:
+    """Runs a step again and again. On a GPU it keeps the step's graph, for as long as the same step is given."""
 
+    def __init__(self) -> None:
+        self._graph: Graph | None = None
 
-def _stepped(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
-    yield outbox
-    for _ in range(count - 1):
-        step()
+    def repeated(self, step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+        """Yields `outbox` on the host `count` times: as it is, and after each further step."""
+        if outbox.is_cuda:
+            yield from self._replayed(step, outbox, count)
+            return
         yield outbox
+        for _ in range(count - 1):
+            step()
+            yield outbox
 
+    def _replayed(self, step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+        """The GPU stays one step ahead."""
+        stream, size = torch.cuda.current_stream(outbox.device), len(outbox)
+        inboxes = torch.empty(2, size + -size % 8, dtype=outbox.dtype, device="cpu", pin_memory=True)[:, :size]
 
-def _replayed(step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
-    """The GPU stays one step ahead."""
-    stream = torch.cuda.current_stream(outbox.device)
-    inboxes = torch.empty(
-        2, len(outbox) + -len(outbox) % 8, dtype=outbox.dtype, device="cpu", pin_memory=True
-    )[:, : len(outbox)]
+        def send(index: int) -> torch.cuda.Event:
+            inboxes[index % 2].copy_(outbox, non_blocking=True)
+            event: torch.cuda.Event = stream.record_event()
+            return event
 
-    def send(index: int) -> torch.cuda.Event:
-        inboxes[index % 2].copy_(outbox, non_blocking=True)
-        event: torch.cuda.Event = stream.record_event()
-        return event
-
-    sent = send(0)
-    if count > 1:
-        with _captured(step, outbox) as replay:
+        sent = send(0)
+        try:
             for index in range(count - 1):
-                replay()
+                self._graph = self._graph or Graph(step, outbox)
+                self._graph.replay()
                 arrival, sent = sent, send(index + 1)
                 arrival.synchronize()
                 yield inboxes[index % 2]
-    sent.synchronize()
-    yield inboxes[(count - 1) % 2]
+        finally:
+            stream.record_event().synchronize()  # A step may still be running, in the graph's memory.
+        yield inboxes[(count - 1) % 2]

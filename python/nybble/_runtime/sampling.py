@@ -6,6 +6,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble._runtime.replay import generator_lock
+
+Step = tuple[list[int], list[float]]  # Each sequence's token, and the score with which it won.
+
 _HONOURED = {
     *("max_new_tokens", "max_length", "eos_token_id", "pad_token_id"),
     *("do_sample", "temperature", "top_k", "top_p", "min_p", "repetition_penalty"),
@@ -24,8 +28,11 @@ class Settings:
     """The model's generation config with a call's arguments over it."""
 
     def __init__(self, model: Any, arguments: dict[str, Any], prompt_tokens: int) -> None:
-        config = copy.deepcopy(model.generation_config)
-        unknown, defaults = list(config.update(**arguments)), config._get_default_generation_params()
+        arguments = dict(arguments)
+        config = copy.deepcopy(arguments.pop("generation_config", None) or model.generation_config)
+        vars(config).update({k: v for k, v in vars(model.generation_config).items() if vars(config).get(k) is None})
+        unknown = [name for name, value in config.update(**arguments).items() if value is not None]
+        defaults = config._get_default_generation_params()
         given = {name: value for name, value in vars(config).items() if value is not None and name[0] != "_"}
         self._unknown = unknown + [
             name
@@ -34,8 +41,8 @@ class Settings:
         ]
         # An argument of None turns a default off.
         values = defaults | given | {name: None for name, value in arguments.items() if value is None}
-        longest = model.config.get_text_config().max_position_embeddings
-        by_default = min(prompt_tokens + defaults["max_length"], longest)
+        by_default = prompt_tokens + defaults["max_length"]
+        by_default = min(by_default, getattr(model.config.get_text_config(), "max_position_embeddings", by_default))
         self.new_tokens: int = given.get(
             "max_new_tokens", given.get("max_length", by_default) - prompt_tokens
         )
@@ -48,6 +55,11 @@ class Settings:
             for name in ("temperature", "top_p", "repetition_penalty")
         )
         self.min_p = values.get("min_p") or 0.0
+
+    @property
+    def choice(self) -> tuple[object, ...]:
+        """All that a Sampler's work depends on."""
+        return self.samples, self.top_k, self.temperature, self.top_p, self.min_p, self.penalty
 
     @property
     def why_unsupported(self) -> str:
@@ -67,19 +79,29 @@ class Sampler:
     Both are views of `outbox`, so that one copy takes them to the host.
     """
 
-    def __init__(self, settings: Settings, input_ids: Tensor, like: Tensor) -> None:
+    def __init__(self, settings: Settings, like: Tensor) -> None:
         """`like` has the shape, type and device of the logits."""
-        self._settings, self._seen = settings, None
-        if settings.penalty != 1:
-            self._seen = torch.zeros_like(like, dtype=torch.bool).scatter_(1, input_ids, True)
+        self._settings = settings
+        self._seen = torch.empty_like(like, dtype=torch.bool) if settings.penalty != 1 else None
         self._count, self._dtype = (
             len(like),
             torch.float32 if settings.samples or settings.penalty != 1 else like.dtype,
         )
         self.outbox = like.new_empty(self._count * (8 + self._dtype.itemsize), dtype=torch.uint8)
-        self.tokens, self.scores = self.opened(self.outbox)
+        self.tokens, self.scores = self._opened(self.outbox)
 
-    def opened(self, outbox: Tensor) -> tuple[Tensor, Tensor]:
+    def begin(self, input_ids: Tensor, logits: Tensor) -> None:
+        """Chooses the first tokens after a prompt."""
+        if self._seen is not None:
+            self._seen.zero_().scatter_(1, input_ids.to(logits.device, torch.int64), True)
+        with generator_lock:
+            self.choose(logits)
+
+    def read(self, outbox: Tensor) -> Step:
+        tokens, scores = self._opened(outbox)
+        return tokens.tolist(), scores.tolist()
+
+    def _opened(self, outbox: Tensor) -> tuple[Tensor, Tensor]:
         return outbox[: 8 * self._count].view(torch.int64), outbox[8 * self._count :].view(self._dtype)
 
     def choose(self, logits: Tensor) -> None:

@@ -115,6 +115,26 @@ class Atom : public AtomWords<kFormat> {
   }
 };
 
+/// 16 rows of 128 bytes with the copy engine's swizzle, on a multiple of 1024. It stays in shared memory until
+/// it is used, since it would take 16 registers.
+template <DType kType>
+class Atom<kPlain, kType> {
+ public:
+  static constexpr bool kLateScale = false;
+
+  NYBBLE_DEVICE static int codes_offset(int lane) { return lane % 16 * 128 + (lane / 16 ^ lane % 8) * 16; }
+  NYBBLE_DEVICE static int scales_offset(int /*lane*/) { return 0; }
+
+  NYBBLE_DEVICE void load(const char* codes, const char* /*scales*/) { row_ = ptx::shared_address(codes); }
+
+  NYBBLE_DEVICE void expand(int half, uint32_t (&a)[2][4]) const {
+    ptx::load_matrices(a[0], row_ ^ 64 * half), ptx::load_matrices(a[1], row_ ^ (64 * half + 32));
+  }
+
+ private:
+  uint32_t row_;
+};
+
 /// An F32 scale cannot go into the operand, and a wide tile has no room for a second set of sums. So they
 /// count in units of the current scale; this returns what to multiply them by. Under a scale of zero the
 /// codes are zero, and any unit will do.

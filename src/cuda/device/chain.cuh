@@ -12,6 +12,11 @@ constexpr bool kChains = true;
 constexpr bool kChains = false;
 #endif
 
+/// For a CTA of eight warps. A decode CTA has three warps of 96 registers on some schedulers. With more than
+/// this, our two do not fit beside them; then SMs take two CTAs of one launch and none of the next, which
+/// doubles the time of every product.
+constexpr int kMaxRegistersBetweenDecodes = 112;
+
 /// Called by one warp.
 NYBBLE_DEVICE void prefetch_range(const void* data, int64_t bytes) {
   if constexpr (kChains) {

@@ -62,6 +62,16 @@ struct Chunks {
     return decode_half(dtype, words[chunk][element / 2], element % 2);
   }
 
+  NYBBLE_DEVICE float squares(DType dtype) const {
+    float sums[2] = {};
+#pragma unroll
+    for (int i = 0; i < kCount * 2 * kWords; ++i) {
+      const float value = at(dtype, i / (2 * kWords), i % (2 * kWords));
+      sums[i % 2] = fmaf(value, value, sums[i % 2]);
+    }
+    return sums[0] + sums[1];
+  }
+
   /// Rounds value(chunk, element).
   template <class Value>
   NYBBLE_DEVICE static Chunks of(DType dtype, Value value) {

@@ -93,9 +93,13 @@ NYBBLE_DEVICE void sync_second_group() {
   asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
 }
 
-NYBBLE_DEVICE void sync_warpgroup(int group) {
-  asm volatile("bar.sync %0, 128;" ::"r"(group + 2) : "memory");
+/// For each kWarps neighbouring warps.
+template <int kWarps>
+NYBBLE_DEVICE void sync_warps(int group) {
+  asm volatile("bar.sync %0, %1;" ::"r"(group + 2), "n"(32 * kWarps) : "memory");
 }
+
+NYBBLE_DEVICE void sync_warpgroup(int group) { sync_warps<4>(group); }
 
 /// A flag between CTAs: whoever reads the value also sees what was written before it.
 NYBBLE_DEVICE void store_release_if(bool wanted, uint64_t* flag, uint64_t value) {
@@ -256,9 +260,10 @@ NYBBLE_DEVICE void barrier_wait_cluster(uint32_t barrier, int parity) {
       : "memory");
 }
 
+constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives, at fraction 1.
+
 /// For data that is read once: it is the first to leave L2.
 NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
-  constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives, at fraction 1.
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
@@ -292,6 +297,15 @@ NYBBLE_DEVICE void copy_box(uint32_t to, const void* map, int i, int j, int k, i
       "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes "
       "[%0], [%1, {%2, %3, %4, %5}], [%6];" ::"r"(to),
       "l"(map), "r"(i), "r"(j), "r"(k), "r"(l), "r"(barrier)
+      : "memory");
+}
+
+/// For data that is read once.
+NYBBLE_DEVICE void stream_box(uint32_t to, const void* map, int i, int j, int k, uint32_t barrier) {
+  asm volatile(
+      "cp.async.bulk.tensor.3d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
+      "[%0], [%1, {%2, %3, %4}], [%5], %6;" ::"r"(to),
+      "l"(map), "r"(i), "r"(j), "r"(k), "r"(barrier), "l"(kEvictFirst)
       : "memory");
 }
 

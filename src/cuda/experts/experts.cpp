@@ -41,13 +41,12 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
          &params, device);
 }
 
-void token_experts(const GroupedProduct& product, const Matrix& weights, const DecodePlan& plan,
+void token_experts(const GroupedProduct& product, const TokenRouting& routing, const DecodePlan& plan,
                    const Device& device) {
-  const TokenExpertsParams params{params_of(product), plan,
+  const TokenExpertsParams params{params_of(product), routing, plan,
                                   product.gated     ? 2
                                   : product.is_down ? product.ids.pairs
-                                                    : 1,
-                                  weights};
+                                                    : 1};
   const void* kernel = with_format(product.parts[0].weight.shape.format, [&](auto format) {
     return token_experts_kernel<format()>(product.y.dtype);
   });

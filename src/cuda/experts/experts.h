@@ -4,6 +4,7 @@
 #include <cuda.h>
 
 #include "backend/grouped.h"
+#include "backend/routing.h"
 #include "cuda/plan/experts.h"
 
 namespace nybble::cuda {
@@ -19,10 +20,16 @@ struct DecodeExpertsParams : ExpertsParams {
   bool follows_decode;
 };
 
-struct TokenExpertsParams : ExpertsParams {
+/// Where a single token's experts come from, and where their sum goes.
+struct TokenRouting {
+  Matrix weights;  // Beside the product's ids.
+  ExpertChoice choice;   // In place of both, if it has logits.
+  Fusion fusion;   // Down adds its residual, and starts its norm.
+};
+
+struct TokenExpertsParams : ExpertsParams, TokenRouting {
   DecodePlan plan;
   int ways;
-  Matrix weights;  // The routing's.
 };
 
 struct PrefillExpertsParams : ExpertsParams {

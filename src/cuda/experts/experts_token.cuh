@@ -9,8 +9,10 @@
 //    down         the token's pairs    all pairs                 each pair's; a way uses its own sums only
 //
 // A share does not depend on the ids, so only their load lies between the previous kernel and the weights.
+// In a decoder there are no ids yet, but a router's logits, from which each warp makes the choice itself.
 #pragma once
 
+#include "cuda/experts/choice.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/linear/decode/decode_loop.cuh"
 
@@ -31,7 +33,7 @@ class TokenExpertsCta {
     if (warp == 0) {
       ring_.init(2, kDecodeWarps * 32);
       ptx::fence_barrier_init();
-      ptx::prefetch(job_.ids.data), ptx::prefetch(p_.weights.data);
+      chooses() ? WarpChoice::prefetch(p_.choice) : (ptx::prefetch(job_.ids.data), ptx::prefetch(p_.weights.data));
     }
     // Spare CTAs repeat a strip. If they left early, their SMs could take two CTAs of the next launch.
     const int rank = job_.is_down ? cta : cta / pairs;
@@ -53,8 +55,13 @@ class TokenExpertsCta {
       ptx::wait_for_previous_kernel();  // Down starts after that, and so finds the ids ready.
     if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
     if (warp > kDecodeWarps) return load_activations();
-    const int expert = job_.ids.expert(pair_);
-    warp < kDecodeWarps ? multiply(warp, expert) : load_weights(expert);
+    const WarpChoice choice(p_.choice, 0);
+    const int of_lane = chooses() ? choice.expert() : 0;
+    const int expert = chooses() ? __shfl_sync(~0U, of_lane, pair_) : job_.ids.expert(pair_);
+    if (warp == kDecodeWarps) return load_weights(expert);
+    float weight = 0;
+    if (job_.is_down) weight = chooses() ? __shfl_sync(~0U, choice.weight(of_lane), pair_) : float_at(p_.weights, 0, pair_);
+    multiply(warp, expert, weight);
   }
 
  private:
@@ -62,6 +69,7 @@ class TokenExpertsCta {
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
 
+  NYBBLE_DEVICE bool chooses() const { return p_.choice.logits.data != nullptr; }
   NYBBLE_DEVICE const ExpertStack& stack() const { return job_.parts[job_.gated ? way_ : 0]; }
 
   /// Calls visit(first strip, strips of each way).
@@ -112,13 +120,17 @@ class TokenExpertsCta {
   }
 
   /// Thread i finishes row i of the tile.
-  NYBBLE_DEVICE void multiply(int warp, int expert) {
+  NYBBLE_DEVICE void multiply(int warp, int expert, float weight) {
     const Loop loop(plan_, warp, static_cast<int>(job_.x.rows));
-    const uint32_t weight = load_bias(p_.weights, pair_);
+    const Fusion& fusion = p_.fusion;
+    const bool adds = job_.is_down && fusion.residual.data != nullptr, weighs = adds && fusion.weighted != nullptr;
     for_each_tile([&](int first, int strips) {
       const int row = (first + strip_) * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows;
       const int slots = loop.slots_for(strips * p_.ways);
       const RowTerms terms = RowTerms::of(p_, stack(), max(expert, 0), row);
+      const bool stores = way_ == 0 && strip_ < strips && row < job_.y.cols && !is_spare_;
+      const uint32_t residual = ptx::load_global_if(stores && adds, static_cast<const uint16_t*>(fusion.residual.data) + row);
+      const uint32_t norm_weight = ptx::load_global_if(stores && weighs, static_cast<const uint16_t*>(fusion.norm_weight) + row);
       typename Loop::Sums sums = {};
       const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
       loop.share(stage, slots, sums, 0);
@@ -134,12 +146,13 @@ class TokenExpertsCta {
       } else if (job_.squares) {
         value = squared_pair<kType>(value);
       } else {
-        value =
-            mixed(expert < 0 ? float2{}
-                             : float2{decode_half(kType, value, 0), bias_value(weight, p_.weights.dtype)});
+        value = mixed(expert < 0 ? float2{} : float2{decode_half(kType, value, 0), weight});
+        if (adds) value = Pair<kType>::sum(value, residual);
+        const float factor = decode_half(kType, norm_weight, 0) + fusion.norm_offset;
+        ptx::store_global_if(stores && weighs, static_cast<uint16_t*>(fusion.weighted) + row,
+                             static_cast<uint16_t>(Pair<kType>::from({decode_half(kType, value, 0) * factor, 0})));
       }
-      ptx::store_global_if(way_ == 0 && strip_ < strips && row < job_.y.cols && !is_spare_,
-                           static_cast<uint16_t*>(job_.y.data) + pair_ * job_.y.stride + row,
+      ptx::store_global_if(stores, static_cast<uint16_t*>(job_.y.data) + pair_ * job_.y.stride + row,
                            static_cast<uint16_t>(value));
     });
   }

@@ -1,8 +1,7 @@
 // The launchers for experts.
 #pragma once
 
-#include "backend/grouped.h"
-#include "cuda/plan/experts.h"
+#include "cuda/experts/experts.h"
 
 namespace nybble {
 class Arena;
@@ -15,8 +14,8 @@ namespace nybble::cuda {
 void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool follows_decode,
                     const Device& device);
 
-/// The same for one token, on Hopper. Down takes the routing's weights, and its y is the weighted sum.
-void token_experts(const GroupedProduct& product, const Matrix& weights, const DecodePlan& plan,
+/// The same for one token, on Hopper. Down's y is the weighted sum.
+void token_experts(const GroupedProduct& product, const TokenRouting& routing, const DecodePlan& plan,
                    const Device& device);
 
 /// prefill_experts() and mma_experts() take their pairs from these tables.
@@ -26,7 +25,15 @@ void prefill_experts(const GroupedProduct& product, const GroupTables& tables, L
 
 void mix_experts(const Mixture& mixture, bool follows_decode, const Device& device);
 
+/// False if the job has too many tokens or rows.
+bool score_at_once(const Scoring& job, bool launches, const Device& device);
+void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device);
+
 /// All the launches of one call.
 void run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena);
+
+/// Whether those are two of token_experts(). Then they can also take another routing.
+bool takes_token_kernels(const ExpertsArgs& args);
+void run_token_experts(const ExpertsArgs& args, const PairIds& ids, const TokenRouting& routing, Arena arena);
 
 }  // namespace nybble::cuda

@@ -20,7 +20,37 @@ void trace_experts(const ExpertsProblem& problem, Kernel kernel) {
   trace(problem.call, formatted("{} experts of {}", problem.experts, problem.call.weight.shape.rows), kernel);
 }
 
-/// The launches of one call on a GPU.
+/// Gate and up, and then down.
+std::array<GroupedProduct, 2> products_of(const ExpertsArgs& args, const PairIds& ids, const MutableMatrix& inner) {
+  const bool gated = args.has_gate();
+  return {GroupedProduct{.parts = {gated ? args.gate : args.up, gated ? args.up : ExpertStack{}},
+                         .gated = gated,
+                         .gating = args.gating,
+                         .ids = ids,
+                         .repeats = static_cast<int>(args.routing.weights.cols),
+                         .x = args.x,
+                         .y = inner,
+                         .squares = args.gating.function == GateFunction::relu2},
+          GroupedProduct{.parts = {args.down}, .ids = ids, .repeats = 1, .x = inner, .y = args.y, .is_down = true}};
+}
+
+ExpertsProblem problem_of(const ExpertsArgs& args, const GroupedProduct& product) {
+  ExpertsProblem problem{{.weight = product.parts[0].weight,
+                          .x = args.x,
+                          .device = args.device,
+                          .kernel = args.kernel,
+                          .activations = args.activations,
+                          .batch_invariant = args.batch_invariant},
+                         args.experts,
+                         static_cast<int>(args.routing.weights.cols),
+                         product.gated,
+                         product.is_down};
+  int& spread = problem.call.weight.scale_spread;
+  spread = std::max(spread, product.parts[1].weight.scale_spread);
+  return problem;
+}
+
+/// The launches of a call that sorts its pairs.
 class GpuExperts {
  public:
   GpuExperts(const ExpertsArgs& args, const PairIds& ids, Arena& arena)
@@ -28,24 +58,10 @@ class GpuExperts {
 
   void run() {
     const MutableMatrix inner = arena_.matrix(args_.x.dtype, ids_.pairs, args_.up.weight.shape.rows);
-    const bool gated = args_.has_gate(), squares = args_.gating.function == GateFunction::relu2;
-    const GroupedProduct first{{gated ? args_.gate : args_.up, gated ? args_.up : ExpertStack{}},
-                               gated,
-                               args_.gating,
-                               ids_,
-                               top_k(),
-                               args_.x,
-                               nullptr,
-                               inner,
-                               false,
-                               squares};
-    GroupedProduct second{{args_.down}, false, {}, ids_, 1, inner, nullptr, args_.y, true};
-    if ((gated || squares) && has_aligned_rows(args_.x) && takes_token_kernel(problem_of(first), gpu_) &&
-        takes_token_kernel(problem_of(second), gpu_))
-      return project_token(first), project_token(second);
+    auto [first, second] = products_of(args_, ids_, inner);
     second.y = arena_.matrix(args_.x.dtype, ids_.pairs, args_.x.cols);
     project(first);
-    if (!gated && !squares) apply_gating(inner, {});
+    if (!first.gated && !first.squares) apply_gating(inner, {});
     project(second);
     if (arena_.is_live() && ids_.pairs > 0)
       mix_experts({ids_, args_.routing.weights, second.y, args_.y}, has_decoded_, args_.device);
@@ -54,31 +70,8 @@ class GpuExperts {
  private:
   int top_k() const { return static_cast<int>(args_.routing.weights.cols); }
 
-  ExpertsProblem problem_of(const GroupedProduct& product) const {
-    ExpertsProblem problem{{.weight = product.parts[0].weight,
-                            .x = args_.x,
-                            .device = args_.device,
-                            .kernel = args_.kernel,
-                            .activations = args_.activations,
-                            .batch_invariant = args_.batch_invariant},
-                           args_.experts,
-                           top_k(),
-                           product.gated,
-                           product.is_down};
-    int& spread = problem.call.weight.scale_spread;
-    spread = std::max(spread, product.parts[1].weight.scale_spread);
-    return problem;
-  }
-
-  void project_token(const GroupedProduct& product) const {
-    if (!arena_.is_live()) return;
-    trace_experts(problem_of(product), Kernel::decode_sm90);
-    token_experts(product, args_.routing.weights, plan_token_experts(problem_of(product), gpu_),
-                  args_.device);
-  }
-
   void project(GroupedProduct product) {
-    const ExpertsProblem problem = problem_of(product);
+    const ExpertsProblem problem = problem_of(args_, product);
     const Kernel kernel = choose_experts_kernel(problem, gpu_);
     if (ids_.pairs == 0) return;
     if (quantizes(problem.call)) {
@@ -171,7 +164,26 @@ class GpuExperts {
 
 }  // namespace
 
+bool takes_token_kernels(const ExpertsArgs& args) {
+  const auto products = products_of(args, {}, {});
+  return (products[0].gated || products[0].squares) && has_aligned_rows(args.x) &&
+         std::ranges::all_of(products, [&](const GroupedProduct& product) {
+           return takes_token_kernel(problem_of(args, product), gpu(args.device.cuda_index));
+         });
+}
+
+void run_token_experts(const ExpertsArgs& args, const PairIds& ids, const TokenRouting& routing, Arena arena) {
+  const MutableMatrix inner = arena.matrix(args.x.dtype, ids.pairs, args.up.weight.shape.rows);
+  if (!arena.is_live()) return;
+  for (const GroupedProduct& product : products_of(args, ids, inner)) {
+    const ExpertsProblem problem = problem_of(args, product);
+    trace_experts(problem, Kernel::decode_sm90);
+    token_experts(product, routing, plan_token_experts(problem, gpu(args.device.cuda_index)), args.device);
+  }
+}
+
 void run_experts(const ExpertsArgs& args, const PairIds& ids, Arena arena) {
+  if (takes_token_kernels(args)) return run_token_experts(args, ids, {args.routing.weights}, arena);
   GpuExperts(args, ids, arena).run();
 }
 

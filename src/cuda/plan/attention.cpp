@@ -2,14 +2,12 @@
 
 #include <algorithm>
 
-#include "formats/portable.h"
-
 namespace nybble::cuda {
 
-AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant,
+AttentionPlan plan_attention(const AttentionHeads& shape, int64_t tokens, bool batch_invariant,
                              const Gpu& gpu) {
   constexpr int kMaxSplits = 17;  // Their collector then takes two rounds.
-  AttentionPlan plan{.head_groups = ceil_div(shape.heads / shape.kv_heads, kAttentionHeads)};
+  AttentionPlan plan{.head_groups = ceil_div(shape.heads / shape.kv_heads, attention_heads(shape.head_dim))};
   const int64_t of_token = int64_t{shape.kv_heads} * plan.head_groups;
   plan.splits = static_cast<int>(
       std::clamp<int64_t>(gpu.sms / (of_token * (batch_invariant ? 1 : tokens)), 1, kMaxSplits));

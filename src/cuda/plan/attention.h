@@ -3,13 +3,22 @@
 
 #include <cstddef>
 #include "cuda/plan/gpu.h"
-#include "nybble/decoder.h"
+#include "formats/portable.h"
+#include "nybble/model.h"
 
 namespace nybble::cuda {
 
 constexpr int kAttentionThreads = 256;
-constexpr int kAttentionHeads = 8;  // Query heads in a CTA.
+constexpr int kAttentionWarps = kAttentionThreads / 32;
+constexpr int kSliceChannels = 128;  // What one warp has of a head.
 constexpr int kMailboxBytes = kAttentionThreads * 32;
+
+NYBBLE_HD constexpr int head_slices(int head_dim) {
+  return head_dim <= kSliceChannels ? 1 : head_dim <= 2 * kSliceChannels ? 2 : 4;
+}
+
+/// Query heads in a CTA. A warp finishes one slice of one.
+NYBBLE_HD constexpr int attention_heads(int head_dim) { return kAttentionWarps / head_slices(head_dim); }
 
 struct AttentionPlan {
   int head_groups;  // Of each KV head.
@@ -18,7 +27,7 @@ struct AttentionPlan {
   size_t mailbox_bytes;
 };
 
-AttentionPlan plan_attention(const AttentionShape& shape, int64_t tokens, bool batch_invariant,
+AttentionPlan plan_attention(const AttentionHeads& shape, int64_t tokens, bool batch_invariant,
                              const Gpu& gpu);
 
 }  // namespace nybble::cuda

@@ -66,7 +66,8 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
   const bool coarse_trigger = plan.trigger_lead != kTriggerAtOnce && plan.step_columns == 8;
-  return 30 * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
+  const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
+  return atom_clocks * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
          (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
          (plan.stages < 3 ? 5000 : 0);
 }
@@ -112,10 +113,11 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
   plan.stash_offset =
       kInboxOffset + (plan.split > 1 ? round_up(plan.tile_strips, plan.split) * octets * kSumsBytes : 0);
-  plan.ring_offset = round_up(plan.stash_offset + stash_rows * stash_bytes(octets) + 16, 128);
+  const int alignment = layout.format == kPlain ? 1024 : 128;  // The swizzle repeats after that.
+  plan.ring_offset = round_up(plan.stash_offset + stash_rows * stash_bytes(octets) + 16, alignment);
   plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
   plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;  // The 16 put each token's row in different banks.
-  plan.stage_bytes = round_up(plan.x_offset + problem.tokens * plan.x_pitch + 16, 128);
+  plan.stage_bytes = round_up(plan.x_offset + problem.tokens * plan.x_pitch + 16, alignment);
   plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
   if (plan.stages < 2) return {};
   plan.trigger_lead = trigger_lead(problem, plan);

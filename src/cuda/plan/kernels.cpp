@@ -125,6 +125,11 @@ Kernel choose_kernel(const LinearArgs& args, const Gpu& gpu) {
   return hopper ? decode_sm90 : decode_sm80;
 }
 
+bool decodes_plain(const LinearArgs& args, const Gpu& gpu) {
+  return gpu.is_hopper() && args.x.rows <= kDecodeTokens && !args.batch_invariant &&
+         args.weight.shape.cols % kAtomCols == 0 && reinterpret_cast<uintptr_t>(args.weight.data) % 16 == 0;
+}
+
 void check_type(DType dtype) {
   if (dtype == DType::f32) fail("expected bf16 or f16 activations on a GPU, found f32");
 }

@@ -30,6 +30,9 @@ const GpuKernel& row_of(Kernel kernel);
 /// Throws, with the reason, if `args` forces a kernel that cannot run the call.
 Kernel choose_kernel(const LinearArgs& args, const Gpu& gpu);
 
+/// Whether `decode_sm90` takes a weight that is kPlain.
+bool decodes_plain(const LinearArgs& args, const Gpu& gpu);
+
 // As in Backend.
 void check_type(DType dtype);
 InputForm shared_form(Activations mode, const Gpu& gpu);

@@ -1,6 +1,7 @@
 // The launchers of prologues and of the input's quantiser.
 #pragma once
 
+#include "backend/join.h"
 #include "backend/grouped.h"
 #include "cuda/plan/groups.h"
 
@@ -14,5 +15,7 @@ void quantize_input(const InputQuantizer& quantizer, const Device& device,
 void produce_by_token(const Prologue& job, const Device& device);
 void produce_by_group(const Prologue& job, const GroupPlan& plan, const Device& device);
 void produce_in_step(const Prologue& job, const GroupPlan& plan, const Device& device);
+
+void join(const Join& job, const Device& device);
 
 }  // namespace nybble::cuda

@@ -57,6 +57,8 @@ class Operands {
         return times(weights, sum(), [&](int i, float value) { return value * scales[i % kScales]; });
       case ProducerKind::silu_product:
         return times(other_, x_, [](int, float value) { return value * sigmoid(value); });
+      case ProducerKind::gelu_product:
+        return times(other_, x_, [](int, float value) { return value * gelu_tanh_share(value); });
       case ProducerKind::sigmoid_gate:
         return times(x_, other_, [](int, float value) { return sigmoid(value); });
       case ProducerKind::gated_norm: return in_floats(ProducerKind::gated_norm);

@@ -130,9 +130,11 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
                        std::span<std::byte> workspace, const Device& device) {
   if (addend.data != nullptr && addend.data != y.data)
-    run_pass({RepeatRowPass{addend, y}}, y.rows, y.cols, device);
-  const cudaDataType type = x.dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
-  gemm({type, type, x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data, x.stride, y.data,
+    run_pass({CopyPass{addend, y}}, y.rows, y.cols, device);
+  const auto type = [](DType dtype) {
+    return dtype == DType::f32 ? CUDA_R_32F : dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
+  };
+  gemm({type(x.dtype), type(y.dtype), x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data, x.stride, y.data,
         y.stride, 1, addend.data != nullptr ? 1.F : 0.F},
        workspace, device);
 }

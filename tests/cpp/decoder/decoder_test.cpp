@@ -17,16 +17,15 @@ double angle_of(int64_t position, int64_t pair) {
 
 /// One sequence's attention in one block.
 struct KnownAttention {
-  AttentionShape shape;
-  Row query_norm, key_norm;
-  int64_t window = 0;
+  AttentionHeads shape;
+  Row query_norm, key_norm, sinks;
   Rows keys, values;  // For each position, all the KV heads.
 
   Row turned(Row head, const Row& norm) const {
     if (!norm.empty()) head = normalised(head, norm, kEpsilon);
-    for (int64_t i = 0, half = shape.head_dim / 2; i < half; ++i) {
-      double &a = head[shape.adjacent_pairs ? 2 * i : i],
-             &b = head[shape.adjacent_pairs ? 2 * i + 1 : half + i];
+    const auto [cosines, sines, pairs, adjacent, stride] = shape.rotary;
+    for (int64_t i = 0; i < pairs; ++i) {
+      double &a = head[adjacent ? 2 * i : i], &b = head[adjacent ? 2 * i + 1 : pairs + i];
       const double angle = angle_of(std::ssize(keys), i);
       std::tie(a, b) =
           std::pair(a * std::cos(angle) - b * std::sin(angle), b * std::cos(angle) + a * std::sin(angle));
@@ -36,22 +35,30 @@ struct KnownAttention {
 
   /// Returns the token's queries.
   Row append(const Row& qkv) {
-    const int64_t dim = shape.head_dim, heads = shape.heads;
+    const int64_t dim = shape.head_dim, pitch = shape.gated ? 2 * dim : dim, first_key = shape.heads * pitch;
     Row queries, key;
-    for (int64_t h = 0; h < heads + shape.kv_heads; ++h) {
-      std::ranges::copy(turned(slice(qkv, h * dim, dim), h < heads ? query_norm : key_norm),
-                        std::back_inserter(h < heads ? queries : key));
-    }
-    values.push_back(slice(qkv, (heads + shape.kv_heads) * dim, shape.kv_heads * dim)), keys.push_back(key);
+    for (int64_t h = 0; h < shape.heads; ++h)
+      std::ranges::copy(turned(slice(qkv, h * pitch, dim), query_norm), std::back_inserter(queries));
+    for (int64_t h = 0; h < shape.kv_heads; ++h)
+      std::ranges::copy(turned(slice(qkv, first_key + h * dim, dim), key_norm), std::back_inserter(key));
+    values.push_back(slice(qkv, first_key + shape.kv_heads * dim, shape.kv_heads * dim)), keys.push_back(key);
     return queries;
   }
 
+  Row step(const Row& qkv) {
+    const Row queries = append(qkv);
+    Row out = attend(queries, std::ssize(keys) - 1);
+    for (int64_t i = 0, dim = shape.head_dim; i < std::ssize(out) && shape.gated; ++i)
+      out[i] /= 1 + std::exp(-qkv[i + (i / dim + 1) * dim]);
+    return out;
+  }
+
   Row attend(const Row& queries, int64_t position) const {
-    const int64_t dim = shape.head_dim;
+    const int64_t dim = shape.head_dim, window = shape.window;
     Row out(queries.size());
     for (int64_t h = 0; h < shape.heads; ++h) {
       const int64_t at = h / (shape.heads / shape.kv_heads) * dim;
-      double total = 0;
+      double total = sinks.empty() ? 0 : std::exp(sinks[h]);
       for (int64_t i = window > 0 ? std::max<int64_t>(position + 1 - window, 0) : 0; i <= position; ++i) {
         const double weight = std::exp(
             std::inner_product(&keys[i][at], &keys[i][at] + dim, &queries[h * dim], 0.0) / std::sqrt(dim));
@@ -73,9 +80,7 @@ struct KnownBlock {
     const Row first = normalised(x, attention_norm, kEpsilon);
     Row qkv;
     for (int i = 0; i < 3; ++i) std::ranges::copy(parts[i](first), std::back_inserter(qkv));
-    KnownAttention& attention = sequences[sequence];
-    const Row queries = attention.append(qkv);
-    x = plus(x, parts[3](attention.attend(queries, std::ssize(attention.keys) - 1)));
+    x = plus(x, parts[3](sequences[sequence].step(qkv)));
     const Row second = normalised(x, mlp_norm, kEpsilon), up = parts[5](second);
     Row gate = parts[4](second);
     for (size_t i = 0; i < up.size(); ++i) gate[i] = silu(gate[i]) * up[i];
@@ -85,14 +90,13 @@ struct KnownBlock {
 
 class Decoder : public Steps {
  protected:
-  AttentionShape with_angles(AttentionShape shape) {
+  Rotary rotary(int capacity, int pairs, bool adjacent) {
     std::vector<float> cosines, sines;
-    for (int64_t i = 0, half = shape.head_dim / 2; i < shape.capacity * half; ++i) {
-      cosines.push_back(static_cast<float>(std::cos(angle_of(i / half, i % half))));
-      sines.push_back(static_cast<float>(std::sin(angle_of(i / half, i % half))));
+    for (int64_t i = 0; i < int64_t{capacity} * pairs; ++i) {
+      cosines.push_back(static_cast<float>(std::cos(angle_of(i / pairs, i % pairs))));
+      sines.push_back(static_cast<float>(std::sin(angle_of(i / pairs, i % pairs))));
     }
-    shape.cosines = put(cosines), shape.sines = put(sines);
-    return shape;
+    return {put(cosines), put(sines), pairs, adjacent};
   }
 
   Norm norm(DType dtype, int64_t cols, Row& known) {
@@ -101,63 +105,88 @@ class Decoder : public Steps {
     return {put(weight), kEpsilon};
   }
 
-  static int64_t cache_rows(const AttentionShape& shape) {
-    return int64_t{shape.sequences} * shape.kv_heads * shape.capacity;
-  }
+  /// A page for each sequence, as a matrix of heads.
+  struct Pages {
+    int sequences, kv_heads, slots, dim;
 
-  /// A sequence's keys or values, as KnownAttention holds them.
-  static Rows cached(const Dense& cache, const AttentionShape& shape, int64_t sequence, int64_t count) {
-    Rows rows(count);
-    for (int64_t i = 0; i < count * shape.kv_heads; ++i) {
-      const int64_t row = (sequence * shape.kv_heads + i / count) * shape.capacity + i % count;
-      std::ranges::copy(row_of(cache, row), std::back_inserter(rows[i % count]));
+    int64_t rows() const { return int64_t{sequences} * kv_heads * slots; }
+
+    KvCache over(void* keys, void* values) const {
+      return {keys, values, int64_t{kv_heads} * slots * dim, int64_t{slots} * dim, dim, sequences, slots};
     }
-    return rows;
-  }
 
-  /// One step of attention, twice, on caches that are NaN from each position on.
-  void expect_attention(DType dtype, AttentionShape shape, const std::vector<int32_t>& positions, bool norms,
-                        int window) {
-    const int64_t tokens = std::ssize(positions), dim = shape.head_dim;
-    shape.sequences = static_cast<int>(tokens), shape.capacity = std::ranges::max(positions) + 2;
+    /// A sequence's keys or values, as KnownAttention holds them.
+    Rows of(const Dense& cache, int64_t sequence, int64_t count) const {
+      Rows rows(count);
+      for (int64_t i = 0; i < count * kv_heads; ++i) {
+        const int64_t row = (sequence * kv_heads + i / count) * slots + i % count;
+        std::ranges::copy(row_of(cache, row), std::back_inserter(rows[i % count]));
+      }
+      return rows;
+    }
+  };
+
+  /// Attention for `count` new tokens of each sequence, twice, on caches that are NaN outside what they see.
+  void expect_attention(DType dtype, AttentionHeads shape, const std::vector<int32_t>& lengths, int count = 1) {
+    const int sequences = static_cast<int>(lengths.size()), tokens = sequences * count, dim = shape.head_dim;
+    const Pages pages{sequences, shape.kv_heads, round_up(std::ranges::max(lengths) + count + 1, 16), dim};
     shape.scale = 1 / std::sqrt(static_cast<float>(dim));
-    Dense keys(dtype, cache_rows(shape), dim), values = keys;
+    if (shape.window == 0) shape.window = pages.slots;
+    shape.rotary = rotary(pages.slots, shape.rotary.pairs > 0 ? shape.rotary.pairs : dim / 2, rng_() % 2 == 0);
+    Dense keys(dtype, pages.rows(), dim), values = keys;
     std::normal_distribution<float> normal;
     for (int64_t i = 0; i < keys.rows * dim; ++i) {
-      if (i / dim % shape.capacity >= positions[i / dim / shape.capacity / shape.kv_heads]) continue;
+      const int64_t age = lengths[i / dim / pages.slots / shape.kv_heads] - i / dim % pages.slots;
+      if (age <= 0 || age >= shape.window) continue;
       keys.set(i / dim, i % dim, 2 * normal(rng_)), values.set(i / dim, i % dim, normal(rng_));
     }
-    const Dense qkv = random(dtype, tokens, (shape.heads + 2 * shape.kv_heads) * dim);
+    KnownAttention known{.shape = shape};
+    if (rng_() % 2 == 0)
+      shape.query_norm = norm(dtype, dim, known.query_norm), shape.key_norm = norm(dtype, dim, known.key_norm);
+    if (rng_() % 2 == 0) {
+      const Dense sinks = random(DType::f32, 1, shape.heads);
+      shape.sinks = put(sinks), known.sinks = row_of(sinks, 0);
+    }
     const MutableMatrix stored[] = {put(keys), put(values)};
-    KnownAttention known{.shape = shape, .window = window};
-    Attention a{with_angles(shape), put(qkv), put(Dense(dtype, tokens, shape.heads * dim, 8))};
-    if (norms)
-      a.query_norm = norm(dtype, dim, known.query_norm), a.key_norm = norm(dtype, dim, known.key_norm);
-    a.keys = stored[0].data, a.values = stored[1].data, a.positions = put(positions);
-    a.window = window > 0 ? window : shape.capacity;
+    AttentionJob a{shape, tokens_of(lengths, count, pages.slots), pages.over(stored[0].data, stored[1].data)};
+    const Dense qkv = random(dtype, tokens, a.inputs());
+    a.qkv = put(qkv), a.out = put(Dense(dtype, tokens, int64_t{shape.heads} * dim, 8));
     const Dense out = attend_twice(a), new_keys = get(stored[0]), new_values = get(stored[1]);
-    for (int64_t i = 0; i < tokens; ++i) {
-      known.keys = cached(keys, shape, i, positions[i]),
-      known.values = cached(values, shape, i, positions[i]);
-      const Row expected = known.attend(known.append(row_of(qkv, i)), positions[i]);
-      SCOPED_TRACE(testing::Message()
-                   << name(dtype) << ", " << shape.heads << " heads of " << dim << " at " << positions[i]);
-      EXPECT_TRUE(is_near({row_of(out, i)}, {expected}, 8 * step_of(dtype), 24 * step_of(dtype) + 1e-4));
-      EXPECT_TRUE(is_near(cached(new_keys, shape, i, positions[i] + 1), known.keys, 4 * step_of(dtype),
-                          4 * step_of(dtype)));
-      EXPECT_TRUE(cached(new_values, shape, i, positions[i] + 1) == known.values);
-      EXPECT_TRUE(std::isnan(cached(new_keys, shape, i, positions[i] + 2).back()[0]));
+    for (int i = 0; i < sequences; ++i) {
+      SCOPED_TRACE(testing::Message() << name(dtype) << ", " << shape.heads << " heads of " << dim << " at " << lengths[i]);
+      known.keys = pages.of(keys, i, lengths[i]), known.values = pages.of(values, i, lengths[i]);
+      for (int token = i * count; token < (i + 1) * count; ++token) {
+        EXPECT_TRUE(is_near({row_of(out, token)}, {known.step(row_of(qkv, token))}, 8 * step_of(dtype),
+                            24 * step_of(dtype) + 1e-4));
+      }
+      const int end = lengths[i] + count;
+      EXPECT_TRUE(is_near({pages.of(new_keys, i, end).back()}, {known.keys.back()}, 4 * step_of(dtype), 4 * step_of(dtype)));
+      EXPECT_TRUE(pages.of(new_values, i, end).back() == known.values.back());
+      EXPECT_TRUE(std::isnan(pages.of(new_keys, i, end + 1).back()[0]));
     }
   }
 
-  Dense attend_twice(const Attention& a) {
+  Tokens tokens_of(const std::vector<int32_t>& lengths, int count, int capacity) {
+    const auto sequences = static_cast<int>(lengths.size());
+    return {count > 1 ? batch_of(std::vector(sequences, count)) : Batch{sequences}, put(lengths), sequences * count,
+            sequences, capacity};
+  }
+
+  Batch batch_of(const std::vector<int32_t>& counts) {
+    std::vector<int32_t> starts(counts.size() + 1), sequences(counts.size());
+    std::inclusive_scan(counts.begin(), counts.end(), starts.begin() + 1);
+    std::iota(sequences.begin(), sequences.end(), 0);
+    return {static_cast<int>(counts.size()), put(starts), put(sequences)};
+  }
+
+  Dense attend_twice(const AttentionJob& a) {
     const Backend& backend = backend_of(device());
-    const auto begin = [&](Arena arena) { return backend.begin_step(a, a.qkv.rows, false, arena, device()); };
-    std::byte* scratch = begin(Arena::in(memory(Arena::measure(begin))));
-    const auto run = [&] { backend.attend(a, false, scratch, device()); };
-    run();
+    const std::span scratch = memory(backend.attention_bytes(a, a.qkv.rows, false, device()) + kWorkspaceAlignment);
+    std::byte* const aligned = Arena::in(scratch).take(0);
+    backend.begin_call({aligned, scratch.size() - kWorkspaceAlignment}, device());
+    backend.attend(a, false, aligned, device());
     const Dense first = get(a.out);
-    run();
+    backend.attend(a, false, aligned, device());
     EXPECT_EQ(get(a.out).bytes, first.bytes);
     return first;
   }
@@ -166,10 +195,10 @@ class Decoder : public Steps {
   void expect_blocks(DType dtype, int sequences,
                      const std::function<void(std::vector<KnownProjection>&)>& change) {
     constexpr int kWidth = 128, kPrompt = 5, kSteps = 3;
-    const AttentionShape shape =
-        with_angles({4, 2, 32, sequences, kPrompt + kSteps, nullptr, nullptr, sequences % 2 == 0});
+    const Pages pages{sequences, 2, 16, 32};
     std::vector<KnownBlock> known(2);
-    std::vector<DecoderBlock> blocks;
+    std::vector<Sublayer> sublayers;
+    std::vector<KvCache> caches;
     for (KnownBlock& block : known) {
       for (const auto& [rows, cols] : {std::array{128, kWidth},
                                        {64, kWidth},
@@ -182,70 +211,64 @@ class Decoder : public Steps {
       }
       change(block.parts);
       const auto part = [&](int i) { return block.parts[i].projection; };
-      KnownAttention attention{.shape = shape, .window = blocks.empty() ? 0 : 4};
-      blocks.push_back({norm(dtype, kWidth, block.attention_norm),
-                        {part(0), part(1), part(2)},
-                        norm(dtype, 32, attention.query_norm),
-                        norm(dtype, 32, attention.key_norm),
-                        part(3),
-                        norm(dtype, kWidth, block.mlp_norm),
-                        {part(4), part(5)},
-                        part(6),
-                        put(Dense(dtype, cache_rows(shape), 32)).data,
-                        put(Dense(dtype, cache_rows(shape), 32)).data,
-                        attention.window});
-      block.sequences.assign(sequences, attention);
+      KnownAttention own{{4, 2, 32, rotary(kPrompt + kSteps, 16, sequences % 2 == 0)}};
+      own.shape.window = caches.empty() ? 0 : 4;
+      Attention attention{own.shape, {part(0), part(1), part(2)}, part(3), static_cast<int>(caches.size())};
+      attention.query_norm = norm(dtype, 32, own.query_norm), attention.key_norm = norm(dtype, 32, own.key_norm);
+      sublayers.push_back({norm(dtype, kWidth, block.attention_norm), attention});
+      sublayers.push_back({norm(dtype, kWidth, block.mlp_norm), Mlp{{part(4), part(5)}, part(6)}});
+      caches.push_back(pages.over(put(Dense(dtype, pages.rows(), 32)).data, put(Dense(dtype, pages.rows(), 32)).data));
+      block.sequences.assign(sequences, own);
     }
     Row final_norm;
-    DecoderArgs args{.blocks = blocks, .attention = shape, .device = device()};
+    DecoderArgs args{.sublayers = sublayers, .cache = {caches, {}, sequences, kPrompt + kSteps}, .device = device()};
     if (sequences > 1) args.final_norm = norm(dtype, kWidth, final_norm);
 
-    // Sequence i starts with a prompt of 1 + i % 5 tokens.
-    std::vector<int32_t> owners, positions;
-    for (int i = 0; i < sequences * kPrompt; ++i) {
-      if (i % kPrompt <= i / kPrompt % kPrompt)
-        owners.push_back(i / kPrompt), positions.push_back(i % kPrompt);
+    // Sequence i starts with a prompt of 1 + i % 5 tokens. For an odd count, the test brings their attention.
+    std::vector<int32_t> counts(sequences), lengths(sequences), owners, positions;
+    for (int i = 0; i < sequences; ++i) {
+      counts[i] = 1 + i % kPrompt;
+      for (int position = 0; position < counts[i]; ++position) owners.push_back(i), positions.push_back(position);
     }
-    args.prompt = {put(owners), put(Dense(dtype, std::ssize(owners), 128)), [&](size_t block) -> Matrix {
-                     Dense out = get(args.prompt.queries);
-                     const Dense keys = get({blocks[block].keys, dtype, cache_rows(shape), 32});
-                     const Dense values = get({blocks[block].values, dtype, cache_rows(shape), 32});
-                     for (int64_t i = 0; i < out.rows; ++i) {
-                       const KnownAttention seen{shape,
-                                                 {},
-                                                 {},
-                                                 blocks[block].window,
-                                                 cached(keys, shape, owners[i], kPrompt),
-                                                 cached(values, shape, owners[i], kPrompt)};
-                       const Row row = seen.attend(row_of(out, i), positions[i]);
-                       for (int64_t k = 0; k < out.cols; ++k) out.set(i, k, static_cast<float>(row[k]));
-                     }
-                     return put(out);
-                   }};
+    args.batch = batch_of(counts);
+    const auto attend = [&](const PendingAttention& pending) -> Matrix {
+      const Matrix& queries = pending.queries;
+      Dense out = get({const_cast<void*>(queries.data), dtype, queries.rows, queries.cols, queries.stride});
+      const KvCache& cache = caches[pending.sublayer / 2];
+      const Dense keys = get({cache.keys, dtype, pages.rows(), 32}), values = get({cache.values, dtype, pages.rows(), 32});
+      for (int64_t i = 0; i < out.rows; ++i) {
+        const KnownAttention seen{.shape = known[pending.sublayer / 2].sequences[0].shape,
+                                  .keys = pages.of(keys, owners[i], kPrompt),
+                                  .values = pages.of(values, owners[i], kPrompt)};
+        const Row row = seen.attend(row_of(out, i), positions[i]);
+        for (int64_t k = 0; k < out.cols; ++k) out.set(i, k, static_cast<float>(row[k]));
+      }
+      return put(out);
+    };
+    if (sequences % 2 != 0) args.attend = attend;
     for (int step = 0; step <= kSteps; ++step) {
       const Dense x = random(dtype, std::ssize(owners), kWidth, 3);
-      args.x = put(x), args.y = put(Dense(dtype, x.rows, kWidth, 8)), args.positions = put(positions);
+      args.x = put(x), args.y = put(Dense(dtype, x.rows, kWidth, 8)), args.cache.lengths = put(lengths);
       run_decoder(args, workspace_for(args));
       Rows expected = rows_of(x);
       for (int64_t i = 0; i < x.rows; ++i) {
         for (KnownBlock& block : known) expected[i] = block(expected[i], owners[i]);
         expected[i] = normalised(expected[i], final_norm, kEpsilon);
+        ++lengths[owners[i]];
       }
       ASSERT_TRUE(is_near(rows_of(get(args.y)), expected, 6 * step_of(dtype), 12 * step_of(dtype)))
           << name(dtype) << ", " << sequences << " sequences, step " << step;
-      args.prompt = {};
-      owners.resize(sequences), positions.resize(sequences);
-      for (int i = 0; i < sequences; ++i)
-        owners[i] = i, positions[i] = static_cast<int32_t>(known[0].sequences[i].keys.size());
+      args.batch = {}, args.attend = nullptr;
+      owners.resize(sequences), std::iota(owners.begin(), owners.end(), 0);
     }
 
-    positions[0] = shape.capacity, std::fill(positions.begin() + 1, positions.end(), 0);
-    args.positions = put(positions);
+    lengths[0] = args.cache.capacity, std::fill(lengths.begin() + 1, lengths.end(), 0);
+    args.cache.lengths = put(lengths);
     run_decoder(args, workspace_for(args));
     const Rows beyond = rows_of(get(args.y));
     for (int i = 0; i < sequences; ++i) EXPECT_EQ(std::isnan(rms(beyond[i])), i == 0);
-    blocks[1].qkv.pop_back();
-    EXPECT_TRUE(refuses("block 1: ", [&] { workspace_bytes(args); }));
+    std::get<Attention>(sublayers[2].operation).qkv.pop_back();
+    EXPECT_TRUE(refuses("sublayer 2: ", [&] { workspace_bytes(args); }));
   }
 };
 
@@ -253,20 +276,25 @@ INSTANTIATE_TEST_SUITE_P(Device, Decoder, testing::Bool(), device_name);
 
 TEST_P(Decoder, AttentionWithEveryShapeOfHeads) {
   for (const DType dtype : dtypes()) {
-    for (const auto& [heads, kv_heads, dim] :
-         {std::array{8, 2, 128}, {3, 3, 64}, {7, 1, 16}, {20, 2, 96}, {2, 1, 48}}) {
-      const AttentionShape shape{
-          .heads = heads, .kv_heads = kv_heads, .head_dim = dim, .adjacent_pairs = rng_() % 2 == 0};
-      expect_attention(dtype, shape, {0, 15, 16, 127, 128, 300}, rng_() % 2 == 0, 0);
+    for (const auto& [heads, kv_heads, dim, pairs] :
+         {std::array{8, 2, 128, 64}, {3, 3, 64, 32}, {7, 1, 16, 8}, {20, 2, 96, 24}, {2, 1, 48, 24},
+          {6, 1, 256, 32}, {2, 2, 160, 80}, {3, 1, 512, 256}, {2, 1, 320, 136}}) {
+      const AttentionHeads shape{
+          .heads = heads, .kv_heads = kv_heads, .head_dim = dim, .rotary = {.pairs = pairs}, .gated = rng_() % 2 == 0};
+      expect_attention(dtype, shape, {0, 15, 16, 127, 128, 300});
+      expect_attention(dtype, shape, {0, 62}, 3);
     }
   }
 }
 
 TEST_P(Decoder, AttentionOverLongContextsAndWindows) {
-  const AttentionShape shape{.heads = 4, .kv_heads = 1, .head_dim = 128};
-  expect_attention(DType::bf16, shape, {8191}, true, 0);
-  expect_attention(DType::f16, shape, {1300, 2, 999}, false, 1000);
-  expect_attention(DType::f16, {.heads = 16, .kv_heads = 8, .head_dim = 16}, std::vector(17, 290), false, 0);
+  expect_attention(DType::bf16, {.heads = 4, .kv_heads = 1, .head_dim = 128}, {8191});
+  expect_attention(DType::bf16, {.heads = 2, .kv_heads = 1, .head_dim = 512}, {2500});
+  for (const int count : {1, 4}) {
+    expect_attention(DType::f16, {.heads = 4, .kv_heads = 1, .head_dim = 128, .window = 1000}, {1300, 2, 999}, count);
+    expect_attention(DType::f16, {.heads = 4, .kv_heads = 2, .head_dim = 256, .window = 3}, {47, 48, 1}, count);
+  }
+  expect_attention(DType::f16, {.heads = 16, .kv_heads = 8, .head_dim = 16}, std::vector(17, 290));
 }
 
 TEST_P(Decoder, PromptsAndStepsOfPlainBlocks) {
@@ -284,6 +312,12 @@ TEST_P(Decoder, BlocksWithRotationsCorrectionsAndDenseLayers) {
       parts[1] = projection(Format::mxfp8, DType::bf16, 64, 128, true),
       parts[3] = projection({}, DType::bf16, 128, 128, true);
       correct(parts[4], DType::bf16, 8);
+    });
+    expect_blocks(DType::bf16, sequences, [&](auto& parts) {
+      for (KnownProjection& part : parts) {
+        const WeightShape shape = part.projection.weight.shape;
+        part = projection({}, DType::bf16, shape.rows, shape.cols, rng_() % 2 == 0);
+      }
     });
   }
 }

@@ -59,6 +59,12 @@ def test_a_pickled_model_runs_and_saves_in_its_dialect(tmp_path):
     assert_computes_as_it_did(nybble.from_pretrained(tmp_path), "model")
 
 
+def test_a_pickled_decoder_goes_on_from_its_cache():
+    stored = torch.load(DATA.with_name("pickles-2") / "decoder.pt", weights_only=False)
+    with torch.no_grad():
+        torch.testing.assert_close(stored["decoder"].step(stored["x"]), stored["y"], rtol=1e-5, atol=1e-5)
+
+
 def test_pickled_adapters_reports_and_blocks_open():
     others = unpickled("others.pt")
     assert_computes_as_it_did(others["adapted"], "adapted")

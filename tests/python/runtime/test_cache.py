@@ -43,7 +43,7 @@ def test_a_prompt_in_parts_is_the_whole(device, window, monkeypatch):
         ("Llama", {}, 10, 4),
         ("Qwen3Moe", {"num_experts": 4, "num_experts_per_tok": 2, "moe_intermediate_size": 64}, 10, 4),
         ("Gemma2", {"sliding_window": 4, "head_dim": 32}, 10, 0),
-        ("Qwen3Next", {"layer_types": ["linear_attention", "full_attention"], "num_experts": 0}, 0, 0),
+        ("Qwen3Next", {"layer_types": ["linear_attention", "full_attention"], "num_experts": 0}, 10, 0),
     ],
 )
 def test_turns_give_the_same_tokens_and_run_only_what_is_new(device, family, options, appended, edited):

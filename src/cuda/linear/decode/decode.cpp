@@ -17,6 +17,16 @@ CUtensorMap activation_map(const Matrix& x, const DecodePlan& plan) {
   return tensor_map({x.data, 8, {x.cols / 4, x.rows}, {pitch}, {plan.x_pitch / 8, static_cast<int>(x.rows)}});
 }
 
+CUtensorMap plain_weight_map(const PackedWeight& weight, const DecodePlan& plan) {
+  return tensor_map({.data = weight.data,
+                     .element_bytes = 2,
+                     .sizes = {kAtomCols, weight.shape.rows, weight.shape.cols / kAtomCols},
+                     .pitches = {2 * weight.shape.cols, int64_t{2} * kAtomCols},
+                     .box = {kAtomCols, kAtomRows, plan.step_columns},
+                     .swizzled = true,
+                     .prefetches = true});
+}
+
 }  // namespace
 
 void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const Fusion& fusion) {
@@ -24,7 +34,8 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
   const WeightShape& shape = args.weight.shape;
   const bool aligned = std::ranges::all_of(parts, has_aligned_rows, &Product::x);
   const DeviceScope scope(args.device);
-  DecodeParams params{.plan = plan,
+  const bool is_plain = shape.format == kPlain;
+  PlainDecodeParams params{{.plan = plan,
                       .y_stride = args.y.stride,
                       .tokens = static_cast<int>(args.x.rows),
                       .cols = static_cast<int>(shape.cols),
@@ -32,12 +43,13 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
                       .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
                       .has_x_map = plan.hopper && aligned && shape.cols % 8 == 0,
                       .scales_tokens = args.token_scales != nullptr || fusion.unnormalised.data != nullptr,
-                      .fusion = fusion};
+                      .fusion = fusion}};
   for (size_t i = 0; i < parts.size(); ++i) {
     const Product& part = parts[i];
     if (params.has_x_map) params.x_maps[i] = activation_map(part.x, plan);
+    if (is_plain) params.weight_maps[i] = plain_weight_map(part.weight, plan);
     params.parts[i] = {.atoms = static_cast<const char*>(part.weight.data),
-                       .factors = row_factors(part.weight),
+                       .factors = is_plain ? nullptr : row_factors(part.weight),
                        .token_scales = part.token_scales,
                        .x = static_cast<const uint16_t*>(part.x.data),
                        .y = static_cast<uint16_t*>(part.y.data),
@@ -46,7 +58,7 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
                        .rows = static_cast<int>(part.weight.shape.rows),
                        .strips = static_cast<int>(PackedLayout(part.weight.shape).strips)};
   }
-  const void* kernel = with_format(shape.format, [&](auto format) {
+  const void* kernel = is_plain ? plain_decode_kernel(args.x.dtype, params.tokens) : with_format(shape.format, [&](auto format) {
     return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
   });
   launch(kernel,

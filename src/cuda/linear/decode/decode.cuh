@@ -15,7 +15,7 @@ namespace nybble::cuda {
 template <Format kFormat, DType kType, int kOctets, bool kHopper>
 class DecodeCta {
  public:
-  NYBBLE_DEVICE DecodeCta(const DecodeParams& params, uint32_t shared)
+  NYBBLE_DEVICE DecodeCta(const DecodeParamsOf<kFormat>& params, uint32_t shared)
       : p_(params),
         plan_(params.plan),
         shared_(shared),
@@ -37,10 +37,12 @@ class DecodeCta {
     }
     if (warp < kDecodeWarps) {
       multiply(warp);
-    } else if (warp == kDecodeWarps) {
-      load_weights();
-    } else {
+    } else if (warp > kDecodeWarps) {
       load_activations();
+    } else if constexpr (kFormat == kPlain) {
+      load_plain_weights();
+    } else {
+      load_weights();
     }
   }
 
@@ -124,6 +126,21 @@ class DecodeCta {
     lanes.finish();
   }
 
+  /// A box always counts in full, even where it reaches past the weight.
+  NYBBLE_DEVICE void load_plain_weights() {
+    const int box_bytes = plan_.step_columns * kAtomBytes;
+    if (p_.fusion.weights_may_be_new) ptx::wait_for_previous_kernel();
+    for_each_step([&](Tile tile, Range columns) {
+      if (!ptx::elect_one()) return;
+      ptx::barrier_expect(ring_.full(), tile.strips.size() * box_bytes);
+#pragma unroll 1
+      for (int i = 0; i < tile.strips.size(); ++i) {
+        ptx::stream_box(ring_.stage() + i * box_bytes, &p_.weight_maps[tile.part], 0,
+                        (tile.strips.begin + i) * kAtomRows, columns.begin, ring_.full());
+      }
+    });
+  }
+
   NYBBLE_DEVICE void load_activations() {
     int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
     LaneLoader lanes(ring_, plan_.stages);
@@ -178,7 +195,7 @@ class DecodeCta {
       const int slots = loop.slots_for(strips.size());
       // Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
       const int first_row = strips.begin * kAtomRows;
-      Row row(p_, part, shared_, first_row, is_understudy() ? 0 : strips.end * kAtomRows);
+      Row row(p_, part, shared_, first_row, is_understudy() ? 0 : strips.end * kAtomRows, kFormat != kPlain);
       if constexpr (kHopper)
         ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
       row.fetch(2 * warp < strips.size());
@@ -226,7 +243,7 @@ class DecodeCta {
     }
   }
 
-  const DecodeParams& p_;
+  const DecodeParamsOf<kFormat>& p_;
   const DecodePlan& plan_;
   uint32_t shared_;
   Ring ring_;

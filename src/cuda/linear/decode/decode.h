@@ -12,7 +12,7 @@ constexpr int kDecodeThreads = (kDecodeWarps + 2) * 32;
 
 struct DecodePart {
   const char* atoms;
-  const float* factors;
+  const float* factors;  // Null for a plain weight.
   const float* token_scales;
   const uint16_t* x;
   uint16_t* y;
@@ -32,7 +32,17 @@ struct DecodeParams {
   DecodePart parts[kMostParts];
 };
 
+/// A box of a weight's map is one strip's atoms for a step.
+struct PlainDecodeParams : DecodeParams {
+  CUtensorMap weight_maps[kMostParts];
+};
+
+template <Format kFormat>
+using DecodeParamsOf = std::conditional_t<kFormat == kPlain, PlainDecodeParams, DecodeParams>;
+
 template <Format kFormat>
 const void* decode_kernel(DType dtype, int tokens, bool hopper);
+
+const void* plain_decode_kernel(DType dtype, int tokens);
 
 }  // namespace nybble::cuda

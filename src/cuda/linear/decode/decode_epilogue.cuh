@@ -49,10 +49,10 @@ template <DType kType, int kOctets>
 class DecodeRow {
  public:
   /// Loads what does not depend on the previous kernel.
-  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, int first, int end)
+  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, int first, int end, bool has_factor)
       : p_(p), part_(part), shared_(shared), index_(first + static_cast<int>(threadIdx.x)) {
     live_ = index_ < min(end, p.parts[part].rows);
-    if (live_) factor_ = p.parts[part].factors[index_];
+    if (live_ && has_factor) factor_ = p.parts[part].factors[index_];
     if (live_ && p.fusion.norm_weight != nullptr) ptx::prefetch(norm_weight());
   }
 
@@ -89,11 +89,11 @@ class DecodeRow {
         stash<uint4>(octet) = reinterpret_cast<const uint4&>(y);
         return;
       }
-      y = combined(ProducerKind::silu_product, octet, y);
+      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, octet, y) : combined(ProducerKind::silu_product, octet, y);
     } else if (p_.plan.epilogue == Epilogue::residual) {
       y = combined(ProducerKind::add, octet, y);
       if (kType == DType::bf16 && p_.fusion.weighted != nullptr) {
-        const float weight = decode_half(kType, stash<uint32_t>(kOctets), 0);
+        const float weight = decode_half(kType, stash<uint32_t>(kOctets), 0) + p_.fusion.norm_offset;
         write(static_cast<uint16_t*>(p_.fusion.weighted), octet, tokens,
               Octet::of(kType, [&](int, int i) { return y.at(kType, 0, i) * weight; }));
       }
@@ -133,7 +133,7 @@ class DecodeRow {
   uint32_t shared_;
   int index_;
   bool live_;
-  float factor_ = 0;
+  float factor_ = 1;
   uint32_t bias_ = 0;
 };
 

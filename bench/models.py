@@ -1,0 +1,127 @@
+"""Whole models of published shapes with random weights, on one GPU, by the wall clock."""
+
+import argparse
+import copy
+import warnings
+from collections import defaultdict
+from functools import partial
+from itertools import pairwise
+from typing import Any
+
+import nybble
+import shapes
+import torch
+import transformers
+from generate import seconds
+from shapes import NEW_TOKENS, PROMPT
+from timing import print_table
+
+BANDWIDTH = 3.0e12  # What a copy reaches on an H100.
+PLAIN = ("lm_head", "in_proj_a", "in_proj_b")
+
+
+def random_model(name: str) -> Any:
+    """Layers of one shape have copies of the same packed weights. Each router has its own."""
+    config = shapes.config_of(name)
+    with torch.device("meta"):
+        model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+    format, made, packed = "mxfp4" if shapes.is_gpt_oss(name) else "nvfp4", {}, {}
+    for path, module in list(model.named_modules()):
+        is_linear = isinstance(module, torch.nn.Linear) and not path.endswith(PLAIN) and format == "nvfp4"
+        if not is_linear and not path.endswith(".experts"):
+            continue
+        if (shape := tuple(parameter.shape for parameter in module.parameters())) not in made:
+            for leaf, parameter in module.to_empty(device="cuda").named_parameters():
+                shapes.draw(leaf, parameter)
+            made[shape] = (nybble.Linear if is_linear else nybble.Experts).from_float(module, format)
+            module.to_empty(device="meta")
+        packed[path] = made[shape]
+        model.set_submodule(path, torch.nn.Identity())
+    for leaf, tensor in (*model.to_empty(device="cuda").named_parameters(), *model.named_buffers()):
+        shapes.draw(leaf, tensor)
+    model.tie_weights()
+    for path, layer in packed.items():
+        model.set_submodule(path, copy.deepcopy(layer))
+    body = model.model
+    body.rotary_emb = type(body.rotary_emb)(config).cuda()
+    if hasattr(body.embed_tokens, "embed_scale"):
+        body.embed_tokens.embed_scale.fill_(config.hidden_size**0.5)
+    return model
+
+
+def bytes_of_a_token(model: Any) -> float:
+    """Its weights, the keys and values at the mean length, and each delta state read and written."""
+    config, total = model.config, 0.0
+    for path, module in model.named_modules():
+        own = sum(tensor.nbytes for tensor in (*module.parameters(False), *module.buffers(False)))
+        if ".experts" in path:
+            own *= config.num_experts_per_tok / model.get_submodule(path.partition(".experts")[0]).experts.num_experts
+        total += 0 if path.endswith("embed_tokens") else own
+        if path.endswith("self_attn"):
+            tokens = min(PROMPT + NEW_TOKENS // 2, getattr(module, "sliding_window", None) or PROMPT + NEW_TOKENS)
+            total += 4 * config.num_key_value_heads * config.head_dim * tokens
+        if path.endswith("linear_attn"):
+            total += 8 * module.value_dim * module.head_k_dim
+    return total
+
+
+def measure(name: str, model: Any, generate: Any, batch: int, runs: int = 3) -> list[str]:
+    def run(tokens: int) -> Any:
+        return generate(shapes.prompts(batch).cuda(), max_new_tokens=tokens, eos_token_id=None)
+
+    distinct = len(run(NEW_TOKENS if runs > 1 else 4)[:, -1].unique())
+    whole, first = (seconds(partial(run, tokens), runs) for tokens in (NEW_TOKENS, 1))
+    share = f"{bytes_of_a_token(model) / BANDWIDTH * NEW_TOKENS / whole:.0%}" if batch == 1 else ""
+    step = (whole - first) / (NEW_TOKENS - 1)
+    figures = f"{batch * NEW_TOKENS / whole:.0f}", share, f"{first * 1e3:.1f}", f"{step * 1e6:.0f}"
+    return [name, str(batch), *figures, str(distinct)]
+
+
+def print_launches(model: Any, batch: int) -> None:
+    """Launches overlap, so each is charged the time from the end of the one before it to its own."""
+    run, steps = partial(nybble.generate, model, torch.randint(1000, 50000, (batch, 2 * PROMPT)).cuda()), 8
+    run(max_new_tokens=steps + 2, eos_token_id=None)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        run(max_new_tokens=steps + 2, eos_token_id=None)
+    on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    events = sorted(on_gpu, key=lambda event: event.time_range.end)
+    copies = [index for index, event in enumerate(events) if "DtoH" in event.name]
+    names = [event.name.replace("(anonymous namespace)::", "").split("<")[0].split("(")[0].split("::")[-1] for event in events]
+    times = defaultdict(list)
+    for before, index in pairwise(range(copies[-steps - 1], copies[-1] + 1)):
+        place = tuple(names[index - 2 : index + 1])
+        times[place].append(events[index].time_range.end - events[before].time_range.end)
+    rows = [
+        [" > ".join(name[-28:] for name in place), f"{len(own) / steps:g}", f"{sum(own) / len(own):.2f}", f"{sum(own) / steps:.0f}"]
+        for place, own in times.items()
+    ]
+    print_table(["A launch, after the two before it", "In a step", "Each, us", "All, us"], rows)
+
+
+@torch.no_grad()
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("models", nargs="*", default=list(shapes.SHAPES), help=", ".join(shapes.SHAPES))
+    parser.add_argument("--batches", nargs="+", type=int, default=shapes.BATCHES)
+    parser.add_argument("--launches", nargs="+", type=int, default=[], help="profile a step of these batches")
+    arguments, rows = parser.parse_args(), []
+    print(f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}")
+    warnings.filterwarnings("error", "generating with Transformers|the model's step")
+    for name in arguments.models:
+        model = random_model(name)
+        is_fused = not name.startswith("DeepSeek")
+        for batch in arguments.batches if is_fused else [1]:
+            rows.append(measure(name, model, partial(nybble.generate, model), batch))
+        if not is_fused:
+            rows.append(measure(f"{name}, Transformers' loop", model, model.generate, 1, runs=1))
+        for batch in arguments.launches if is_fused else []:
+            print(f"{name}, batch {batch}")
+            print_launches(model, batch)
+        del model
+        torch.cuda.empty_cache()
+    columns = ["Batch", "Tokens/s", "Of the bandwidth limit", "First token, ms", "Each further step, us"]
+    print_table(["", *columns, "Distinct last tokens"], rows)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,101 @@
+// One sublayer's gated delta rule as the kernels see it. The CPU and the GPU share its arithmetic.
+#pragma once
+
+#include "backend/prologue.h"
+#include "backend/tokens.h"
+
+namespace nybble {
+
+constexpr int kMaxDeltaDim = 128;
+constexpr int kPastInputs = kConvolutionTaps - 1;
+
+struct DeltaJob : DeltaHeads {
+  Tokens tokens;
+  DeltaCache cache;
+  Matrix in;
+  MutableMatrix out;
+
+  enum Part : uint8_t { query, key, value };
+
+  NYBBLE_HD int group() const { return value_heads / key_heads; }
+  NYBBLE_HD int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
+  NYBBLE_HD int inputs() const { return first_gate() + 2 * value_heads; }
+  NYBBLE_HD int dim_of(int part) const { return part == value ? value_dim : key_dim; }
+
+  // Each of these is the first of a value head's.
+
+  /// In the convolution.
+  NYBBLE_HD int channel_of(int part, int head) const {
+    return part * key_heads * key_dim + (part == value ? head * value_dim : head / group() * key_dim);
+  }
+
+  /// In `in`, as are the next three.
+  NYBBLE_HD int column_of(int part, int head) const {
+    if (!grouped) return channel_of(part, head);
+    return head / group() * (first_gate() / key_heads) + part * key_dim +
+           (part == value ? head % group() * value_dim : 0);
+  }
+
+  NYBBLE_HD int z_column(int head) const { return column_of(value, head) + together() * value_dim; }
+  NYBBLE_HD int b_column(int head) const { return first_gate() + head + head / together() * together(); }
+  NYBBLE_HD int a_column(int head) const { return b_column(head) + together(); }
+
+  /// After the token at `position`, as [value_dim][key_dim].
+  NYBBLE_HD float* state(int sequence, int head, int position) const {
+    const int64_t slot = int64_t{sequence} * cache.history + position % cache.history;
+    return cache.states + (slot * value_heads + head) * value_dim * key_dim;
+  }
+
+  /// The convolution's latest inputs are a ring of rows. A step writes none of those that it reads.
+  NYBBLE_HD int kept_inputs() const { return cache.history + kPastInputs; }
+  NYBBLE_HD int64_t input_row(int sequence, int position) const {
+    return int64_t{sequence} * kept_inputs() + position % kept_inputs();
+  }
+  template <class Void = void>
+  NYBBLE_HD BasicMatrix<Void> input_ring() const {
+    return {cache.inputs, in.dtype, int64_t{tokens.sequences} * kept_inputs(), channels(), channels()};
+  }
+
+ private:
+  NYBBLE_HD int first_gate() const { return channels() + value_heads * value_dim; }
+  NYBBLE_HD int together() const { return grouped ? group() : value_heads; }
+};
+
+/// From the convolution's sum.
+NYBBLE_HD float convolved(DType dtype, float sum) {
+  const float rounded = round_to(dtype, sum);
+  return round_to(dtype, rounded * sigmoid(rounded));
+}
+
+/// One token's scalars in one head. With the old state's row s, and q and k as the convolution gives them:
+/// the row becomes decay s + change() k, and its output is output().
+struct DeltaStep {
+  float decay, beta;
+  float query_scale, key_scale;
+  float query_key;  // q . k
+
+  /// `squares` are those of q and of k.
+  NYBBLE_HD static DeltaStep of(DType dtype, float a, float b, float log_rate, int key_dim,
+                                const float (&squares)[2], float query_key) {
+    constexpr float kEpsilon = 1e-6F;
+    const float softplus = a > 20 ? a : log1pf(expf(a));
+    return {expf(-expf(log_rate) * softplus), round_to(dtype, sigmoid(b)),
+            inverse_rms((squares[0] + kEpsilon) * static_cast<float>(key_dim), 1, 0),
+            inverse_rms(squares[1], 1, kEpsilon), query_key};
+  }
+
+  NYBBLE_HD float change(float value, float row_key) const {
+    return beta * (value - decay * row_key * key_scale) * key_scale;
+  }
+
+  NYBBLE_HD float output(float change, float row_query) const {
+    return (decay * row_query + change * query_key) * query_scale;
+  }
+};
+
+/// `scale` is the head's inverse_rms().
+NYBBLE_HD float gated_output(DType dtype, float output, float z, const Norm& norm, float weight, float scale) {
+  return round_to(dtype, normalised(norm.style, dtype, output, weight, scale)) * (z * sigmoid(z));
+}
+
+}  // namespace nybble

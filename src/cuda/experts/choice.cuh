@@ -1,0 +1,74 @@
+// A token's experts, chosen by one warp from its logits. Lane i ends with choice i.
+//
+// That takes less time than a launch, so for a single token every warp that needs the result repeats it.
+#pragma once
+
+#include "backend/routing.h"
+#include "cuda/device/chain.cuh"
+
+namespace nybble::cuda {
+
+class WarpChoice {
+ public:
+  NYBBLE_DEVICE WarpChoice(const ExpertChoice& choice, int64_t token)
+      : c_(choice), logits_(static_cast<const float*>(choice.logits.data) + token * choice.logits.stride) {}
+
+  /// What does not depend on the previous kernel.
+  NYBBLE_DEVICE static void prefetch(const ExpertChoice& choice) {
+    for (const Matrix* row : {&choice.bias, &choice.choice_bias, &choice.expert_scales}) {
+      const int at = 128 * ptx::lane_index();
+      if (at < row->cols * size_of(row->dtype)) ptx::prefetch(static_cast<const char*>(row->data) + at);
+    }
+  }
+
+  NYBBLE_DEVICE int expert() const { return c_.experts() <= 128 ? among<4>() : among<kMaxRoutedExperts / 32>(); }
+
+  /// Each lane passes its expert().
+  NYBBLE_DEVICE float weight(int expert) const {
+    const float own = score(expert), top = ptx::uniform(own), share = c_.share(own, top);
+    float total = ptx::lane_index() < c_.choices ? share : 0;
+    if (c_.sums_all()) {
+      total = 0;
+      for (int other = ptx::lane_index(); other < c_.experts(); other += 32) total += c_.share(score(other), top);
+    }
+    return c_.weight(expert, share, lane_sum<32>(total));
+  }
+
+ private:
+  NYBBLE_DEVICE float score(int expert) const { return c_.score(expert, __ldcg(logits_ + expert)); }
+
+  /// A lane has the experts 32 j + lane.
+  template <int kEach>
+  NYBBLE_DEVICE int among() const {
+    const int lane = ptx::lane_index(), last = c_.experts() - 1;
+    float logits[kEach];
+    uint32_t ranks[kEach];
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) logits[j] = __ldcg(logits_ + min(32 * j + lane, last));
+#pragma unroll
+    for (int j = 0; j < kEach; ++j) {
+      const int expert = min(32 * j + lane, last);
+      ranks[j] = 32 * j + lane > last ? 0 : c_.rank(expert, c_.score(expert, logits[j]));
+    }
+    int mine = 0;
+#pragma unroll 1
+    for (int choice = 0; choice < c_.choices; ++choice) {
+      uint32_t best = ranks[0];
+      int id = lane;
+#pragma unroll
+      for (int j = 1; j < kEach; ++j) {
+        if (ranks[j] > best) best = ranks[j], id = 32 * j + lane;
+      }
+      const int winner = __reduce_min_sync(~0U, best == __reduce_max_sync(~0U, best) ? id : kMaxRoutedExperts);
+#pragma unroll
+      for (int j = 0; j < kEach; ++j) ranks[j] = 32 * j + lane == winner ? 0 : ranks[j];
+      if (lane == choice) mine = winner;
+    }
+    return mine;
+  }
+
+  const ExpertChoice& c_;
+  const float* logits_;
+};
+
+}  // namespace nybble::cuda

@@ -1,0 +1,45 @@
+// Stores the keys and values of any number of tokens, and leaves their queries and gates.
+#include "cuda/mixers/launch.h"
+#include "cuda/mixers/new_head.cuh"
+#include "cuda/runtime/runtime.h"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kThreads = 256;
+
+template <DType kType, int kLanes>
+__global__ void __launch_bounds__(kThreads) append(const __grid_constant__ AttentionJob a) {
+  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
+  const int token = static_cast<int>(lesser(at / a.new_heads(), a.qkv.rows - 1));
+  const int index = static_cast<int>(at % a.new_heads());
+  release_next_kernel();
+  const NewHead<kType, kLanes> head(a, index, a.place(token));
+  wait_for_input();
+  const Eight made = head.make(token);
+  if (at / a.new_heads() > token || !head.is_live()) return;
+  if (index >= a.heads) return head.append(made);
+  const Walk to{token, index * a.head_dim + head.channel()};
+  made.store(a.out, to);
+  if (a.gates.data != nullptr)
+    Eight::load(a.qkv, {token, a.column_of(index) + a.head_dim + head.channel()}).store(a.gates, to);
+}
+
+template <int kLanes>
+void launch_append(const AttentionJob& job, const Device& device) {
+  void (*const kernels[])(AttentionJob) = {append<DType::bf16, kLanes>, append<DType::f16, kLanes>};
+  launch(reinterpret_cast<const void*>(kernels[job.qkv.dtype == DType::f16]),
+         {.blocks = static_cast<int>(ceil_div(job.qkv.rows * job.new_heads() * kLanes, kThreads)),
+          .threads = kThreads,
+          .overlap = gpu(device.cuda_index).is_hopper()},
+         &job, device);
+}
+
+}  // namespace
+
+void append_to_cache(const AttentionJob& job, const Device& device) {
+  const int slices = head_slices(job.head_dim);
+  (slices == 1 ? launch_append<16> : slices == 2 ? launch_append<32> : launch_append<64>)(job, device);
+}
+
+}  // namespace nybble::cuda

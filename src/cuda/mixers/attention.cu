@@ -1,0 +1,364 @@
+// A step's attention in one launch: q/k norm, rotary positions, the append, and softmax(q K^T) V.
+//
+// A CTA has up to 8 query heads of one KV head, and a range of its keys; a warp takes 16 keys at a time. Both
+// products run on mma.sync straight from global memory, since a sum over channels may take them in any order:
+//
+//   scores [head][key]    = q K^T     lane (g, t) loads 16 bytes of key g, at channel 32 c + 8 t
+//   out [channel][head]   = V^T p     it loads and interleaves keys 2 t and 2 t + 1, at channel 64 c + 8 g
+//
+// The scores come out as the second product wants its B operand. A short context is all latency, so the cache
+// is read while the previous kernel still runs. The CTA with the newest keys collects the others' results
+// from their mailboxes, by polling the data itself. It waits only for CTAs with a lower index.
+//
+// Heads of more than 128 channels are cut into slices. Neighbouring warps then take the same keys, and add up
+// their scores through shared memory.
+//
+// With several tokens of one sequence, a launch before this one appends them all, and this only reads.
+#include "cuda/mixers/launch.h"
+#include "cuda/mixers/new_head.cuh"
+#include "cuda/runtime/runtime.h"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kTileKeys = kPageTokens;
+constexpr float kLog2E = 1.442695041F;
+constexpr uint32_t kNoMail = 0xFFFFFFFF;  // A NaN that no arithmetic makes.
+
+struct AttendParams {
+  AttentionJob a;
+  AttentionPlan plan;
+  float4* mail;
+  bool appends;
+};
+
+/// A softmax over some keys: four channels of its weighted sum, in units of 2^top, and the sum of the
+/// weights.
+struct Partial {
+  float4 sum;
+  float top, total;
+
+  NYBBLE_DEVICE void add(const Partial& other) {
+    const float higher = fmaxf(top, other.top), a = exp2f(top - higher), b = exp2f(other.top - higher);
+    sum = {a * sum.x + b * other.sum.x, a * sum.y + b * other.sum.y, a * sum.z + b * other.sum.z,
+           a * sum.w + b * other.sum.w};
+    top = higher, total = a * total + b * other.total;
+  }
+};
+
+template <int kDim>
+struct AttendShared {
+  static constexpr int kKey = attention_heads(kDim), kValue = kKey + 1;
+  static constexpr int kHeadLanes = greater(kDim, kSliceChannels) / 8;
+
+  uint4 heads[kValue + 1][kHeadLanes + 4];  // The queries, then the new key and value.
+  float4 sums[kAttentionWarps][kKey][kSliceChannels / 4 + 1];
+  float4 products[2][kAttentionWarps][32];  // A slice's part of the scores, for tiles in turn.
+  float2 weights[kAttentionWarps][kAttentionWarps];
+  float sinks[kAttentionWarps];
+};
+
+template <DType kType, int kDim>
+class AttendCta {
+ public:
+  using Shared = AttendShared<kDim>;
+
+  NYBBLE_DEVICE AttendCta(const AttendParams& params, Shared& shared)
+      : p_(params), a_(params.a), shared_(shared), split_(static_cast<int>(blockIdx.x) % params.plan.splits) {
+    const int item = static_cast<int>(blockIdx.x) / p_.plan.splits, group = a_.heads / a_.kv_heads;
+    const int in_group = item % p_.plan.head_groups * kHeads;
+    kv_head_ = item / p_.plan.head_groups % a_.kv_heads, token_ = item / p_.plan.head_groups / a_.kv_heads;
+    first_head_ = kv_head_ * group + in_group, heads_ = min(group - in_group, kHeads);
+    if (token_ >= a_.qkv.rows) return;
+    place_ = a_.place(token_);
+    place_.position = ptx::uniform(place_.position), place_.sequence = ptx::uniform(place_.sequence);
+    // No more CTAs than have a tile for each warp: collecting costs as much as that.
+    const int first = a_.first_seen(place_.position) / kTileKeys * kTileKeys, count = place_.position + 1 - first;
+    const int each = round_up(ceil_div(count, min(p_.plan.splits, ceil_div(count, kRoundKeys))), kTileKeys);
+    begin_ = first + split_ * each, end_ = min(begin_ + each, place_.position + 1);
+  }
+
+  NYBBLE_DEVICE void run() {
+    const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
+    if (begin_ >= end_) return wait_for_input();
+    if (!p_.appends) wait_for_input();
+    slice_ = warp % kSlices;
+    Tile tile = tile_at(begin_ + warp / kSlices * kTileKeys);
+    load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
+    if constexpr (kValueChunks > 1) load_values(tile, 1);
+    if (warp >= kAttentionWarps - 2) prefetch_rest(warp % 2 == 0 ? a_.cache.keys : a_.cache.values);
+    if (a_.sinks.data != nullptr && warp == kAttentionWarps - 1 && ptx::lane_index() < heads_)
+      shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
+    const bool is_query = role < kHeads || !p_.appends;
+    const NewHead<kType, Shared::kHeadLanes> head(
+        a_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_);
+    wait_for_input();
+    if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
+      const Eight made = head.make(token_);
+      shared_.heads[role][threadIdx.x % Shared::kHeadLanes] = reinterpret_cast<const uint4&>(made);
+      if (!is_query && is_last() && first_head_ % (a_.heads / a_.kv_heads) == 0) head.append(made);
+    }
+    __syncthreads();
+
+    if (tile.first < end_) take_tile<true>(tile);
+#pragma unroll 1
+    while (tile.first < end_) take_tile<false>(tile);
+    finish(warp);
+  }
+
+ private:
+  static constexpr int kSlices = head_slices(kDim), kHeads = attention_heads(kDim);
+  static constexpr int kKeyChunks = kDim / kSlices / 32, kValueChunks = kDim / kSlices / 64;
+  static constexpr int kRoundKeys = kAttentionWarps / kSlices * kTileKeys;  // A tile for every warp.
+
+  struct Tile {
+    int first;
+    int64_t offset;  // Of this warp's slice of its first key.
+  };
+
+  NYBBLE_DEVICE static int g() { return ptx::lane_index() / 4; }
+  NYBBLE_DEVICE static int t() { return ptx::lane_index() % 4; }
+  NYBBLE_DEVICE bool is_last() const { return end_ > place_.position; }
+  NYBBLE_DEVICE bool is_seen(int key) const { return key < end_ && key > place_.position - a_.window; }
+  NYBBLE_DEVICE int first_channel() const { return kSlices > 1 ? slice_ * kSliceChannels : 0; }
+
+  /// The key that is not in the cache yet, if there is one.
+  NYBBLE_DEVICE int newest() const { return p_.appends ? place_.position : -1; }
+
+  /// Which key of a tile a lane holds as its value j, and as its score j.
+  NYBBLE_DEVICE static int key_in_tile(int j) { return j / 2 * 8 + 2 * t() + j % 2; }
+
+  NYBBLE_DEVICE Tile tile_at(int first) const {
+    return {first, a_.cache_offset(place_.sequence, kv_head_, first) + first_channel()};
+  }
+
+  /// Eight channels of a token. What is not seen could be NaN, and reads as zeros.
+  NYBBLE_DEVICE uint4 load(const void* cache, const Tile& tile, int key, int channel) const {
+    const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() && first_channel() + channel < a_.head_dim;
+    const uint16_t* from = static_cast<const uint16_t*>(cache) + tile.offset + key * a_.cache.token_stride + channel;
+    return wanted ? *reinterpret_cast<const uint4*>(from) : uint4{};
+  }
+
+  NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
+#pragma unroll
+    for (int c = 0; c < kKeyChunks; ++c) keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), 32 * c + 8 * t());
+  }
+
+  NYBBLE_DEVICE void load_values(const Tile& tile, int chunk) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), 64 * chunk + 8 * g());
+  }
+
+  /// Where the next keys follow each other in memory.
+  NYBBLE_DEVICE void prefetch_rest(const void* cache) const {
+    const int first = begin_ + kRoundKeys;
+    if (first >= end_ || a_.cache.token_stride != a_.head_dim) return;
+    const int keys = min(min(end_ - first, 2 * kRoundKeys), a_.cache.page_tokens - first % a_.cache.page_tokens);
+    prefetch_range(static_cast<const uint16_t*>(cache) + a_.cache_offset(place_.sequence, kv_head_, first),
+                   2 * keys * a_.head_dim);
+  }
+
+  /// Beside the sums there are registers for three quarters of a tile, so each quarter is loaded as another
+  /// is done.
+  template <bool kLoaded>
+  NYBBLE_DEVICE void take_tile(Tile& tile) {
+    const int first = tile.first;
+    float products[2][4] = {};
+    multiply_keys(newest() - first, products);
+    if constexpr (kValueChunks > 1 && !kLoaded) load_values(tile, 1);
+    tile = tile_at(first + kRoundKeys);
+    load_keys(tile, 0);
+    if constexpr (kSlices > 1) add_slices((first - begin_) / kRoundKeys % 2, products);
+    uint32_t weights[2];
+    weigh(first, products, weights);
+    add_values(newest() - first, 0, weights);
+    load_keys(tile, 1);
+    if constexpr (kValueChunks > 1) add_values(newest() - first, 1, weights);
+    load_values(tile, 0);
+  }
+
+  /// `newest` is the new token's place in the tile, if it has one there.
+  NYBBLE_DEVICE void multiply_keys(int newest, float (&products)[2][4]) {
+#pragma unroll
+    for (int c = 0; c < kKeyChunks; ++c) {
+      const int at = first_channel() / 8 + 4 * c + t();
+      const uint4 q = shared_.heads[g() % kHeads][at];
+#pragma unroll
+      for (int o = 0; o < 2; ++o) {
+        if (8 * o + g() == newest) keys_[o][c] = shared_.heads[Shared::kKey][at];
+        ptx::mma<kType>(products[o], {q.x, 0, q.y, 0}, keys_[o][c].x, keys_[o][c].y);
+        ptx::mma<kType>(products[o], {q.z, 0, q.w, 0}, keys_[o][c].z, keys_[o][c].w);
+      }
+    }
+  }
+
+  NYBBLE_DEVICE void add_slices(int turn, float (&products)[2][4]) const {
+    const int warp = static_cast<int>(threadIdx.x / 32);
+    shared_.products[turn][warp][ptx::lane_index()] = {products[0][0], products[0][1], products[1][0], products[1][1]};
+    ptx::sync_warps<kSlices>(warp / kSlices);
+    products[0][0] = products[0][1] = products[1][0] = products[1][1] = 0;
+#pragma unroll
+    for (int slice = 0; slice < kSlices; ++slice) {
+      const float4 part = shared_.products[turn][warp - slice_ + slice][ptx::lane_index()];
+      products[0][0] += part.x, products[0][1] += part.y, products[1][0] += part.z, products[1][1] += part.w;
+    }
+  }
+
+  /// The weights of head g for a tile, below its highest score so far. Earlier sums are brought down to that.
+  NYBBLE_DEVICE void weigh(int first, const float (&products)[2][4], uint32_t (&weights)[2]) {
+    float scores[4];
+    float top = top_;
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      scores[j] = is_seen(first + key_in_tile(j)) ? products[j / 2][j % 2] * (a_.scale * kLog2E) : -INFINITY;
+      top = fmaxf(top, scores[j]);
+    }
+    top = lane_max<4>(top);
+    const float fall = exp2f(top_ - top);
+    top_ = top, total_ *= fall;
+#pragma unroll
+    for (float& score : scores) score = exp2f(score - top), total_ += score;
+    weights[0] = encode_pair(kType, scores[0], scores[1]),
+    weights[1] = encode_pair(kType, scores[2], scores[3]);
+    const float falls[] = {__shfl_sync(~0U, fall, 8 * t()), __shfl_sync(~0U, fall, 8 * t() + 4)};
+#pragma unroll
+    for (int i = 0; i < 16 * kValueChunks; ++i) sums_[i / 16][i / 4 % 4][i % 4] *= falls[i % 2];
+  }
+
+  NYBBLE_DEVICE void add_values(int newest, int chunk, const uint32_t (&weights)[2]) {
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      if (key_in_tile(j) == newest) values_[j][chunk] = shared_.heads[Shared::kValue][first_channel() / 8 + 8 * chunk + g()];
+    }
+#pragma unroll
+    for (int w = 0; w < 4; ++w) {
+      const auto word = [&](int j) { return reinterpret_cast<const uint32_t*>(&values_[j][chunk])[w]; };
+      const uint32_t a[] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
+                            __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
+      ptx::mma<kType>(sums_[chunk][w], a, weights[0], weights[1]);
+    }
+  }
+
+  NYBBLE_DEVICE void publish(int warp) const {
+    const float total = lane_sum<4>(total_);
+    if (t() == 0) shared_.weights[warp][g()] = {top_, total};
+#pragma unroll
+    for (int i = 0; i < 4 * kValueChunks; ++i) {
+      const int c = i / 4, w = i & 2, h = i % 2;
+      const auto& s = sums_[c];
+      if (2 * t() + h >= heads_) continue;
+      shared_.sums[warp][2 * t() + h][16 * c + 2 * g() + w / 2] = {s[w][h], s[w][2 + h], s[w + 1][h],
+                                                                   s[w + 1][2 + h]};
+    }
+  }
+
+  /// A warp for each slice of a head, and a lane for four of its channels.
+  NYBBLE_DEVICE void finish(int warp) const {
+    using Four = Chunks<1, 2>;
+    const int head = warp / kSlices, channel = first_channel() + 4 * ptx::lane_index();
+    const bool is_live = head < heads_ && channel < a_.head_dim;
+    Four gates = {};
+    if (a_.gated && is_live) gates = Four::load(a_.qkv, {token_, a_.column_of(first_head_ + head) + a_.head_dim + channel});
+    publish(warp);
+    __syncthreads();
+    if (!is_live) return;
+
+    const auto of_warp = [&](int other) {
+      const float2 weights = shared_.weights[other][head];
+      return Partial{shared_.sums[other][head][ptx::lane_index()], weights.x, weights.y};
+    };
+    Partial all = of_warp(slice_);
+#pragma unroll
+    for (int other = kSlices; other < kAttentionWarps; other += kSlices) all.add(of_warp(other + slice_));
+    if (!is_last()) {
+      ptx::store_relaxed(mailbox(split_), all.sum);
+      ptx::store_relaxed(mailbox(split_) + kAttentionThreads, {all.top, all.total, 0, 0});
+      return;
+    }
+    if (a_.sinks.data != nullptr) all.add({{}, shared_.sinks[head], 1});
+    collect(all);
+    const float scale = __fdividef(1, all.total), sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
+    Four result = Four::of(kType, [&](int, int i) { return sums[i] * scale; });
+    if (a_.gated) {
+      result = Four::of(kType, [&](int, int i) {
+        return produced(ProducerKind::sigmoid_gate, kType, result.at(kType, 0, i), gates.at(kType, 0, i));
+      });
+    }
+    result.store(a_.out, {token_, (first_head_ + head) * a_.head_dim + channel});
+  }
+
+  NYBBLE_DEVICE float4* mailbox(int split) const {
+    return p_.mail + (int64_t{blockIdx.x} - split_ + split) * 2 * kAttentionThreads + threadIdx.x;
+  }
+
+  NYBBLE_DEVICE void collect(Partial& all) const {
+    constexpr int kAtOnce = 8;
+    const float nothing = float_of(kNoMail);
+#pragma unroll 1
+    for (int first = 0; first < split_; first += kAtOnce) {
+      Partial mail[kAtOnce] = {};
+      for (bool waiting = true; waiting;) {
+#pragma unroll
+        for (int i = 0; i < kAtOnce; ++i) {
+          if (first + i >= split_) continue;
+          const float4 weights = ptx::load_relaxed(mailbox(first + i) + kAttentionThreads);
+          mail[i] = {ptx::load_relaxed(mailbox(first + i)), weights.x, weights.y};
+        }
+        uint32_t highest = 0;
+#pragma unroll
+        for (const auto& [sum, top, total] : mail) {
+          highest = max(max(highest, max(bits_of(top), bits_of(total))),
+                        max(max(bits_of(sum.x), bits_of(sum.y)), max(bits_of(sum.z), bits_of(sum.w))));
+        }
+        waiting = highest == kNoMail;
+      }
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) {
+        if (first + i >= split_) break;
+        all.add(mail[i]);
+        mailbox(first + i)[0] = mailbox(first + i)[kAttentionThreads] = {nothing, nothing, nothing, nothing};
+      }
+    }
+  }
+
+  const AttendParams& p_;
+  const AttentionJob& a_;
+  Shared& shared_;
+  int split_, token_, kv_head_, first_head_, heads_;
+  AttentionJob::Place place_ = {};
+  int slice_ = 0;
+  int begin_ = 0, end_ = 0;  // Its tiles' keys.
+
+  uint4 keys_[2][kKeyChunks], values_[4][kValueChunks];
+  float sums_[kValueChunks][4][4] = {};  // [c][w][2 r + h]: channel 64 c + 8 g + 2 w + r of head 2 t + h.
+  float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
+};
+
+template <DType kType, int kDim>
+__global__ void __maxnreg__(kMaxRegistersBetweenDecodes) attend_step(const __grid_constant__ AttendParams params) {
+  extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
+  release_next_kernel();
+  AttendCta<kType, kDim>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
+}
+
+template <int kDim>
+void launch_attention(const AttendParams& params, const Device& device) {
+  void (*const kernels[])(AttendParams) = {attend_step<DType::bf16, kDim>, attend_step<DType::f16, kDim>};
+  const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim>)};
+  launch(reinterpret_cast<const void*>(kernels[params.a.qkv.dtype == DType::f16]),
+         in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
+}
+
+}  // namespace
+
+void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
+  const bool has_keys = job.source != KeysAndValues::cached;
+  if (has_keys && !job.tokens.is_step()) append_to_cache(job, device);
+  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step()};
+  if (job.head_dim <= 64) return launch_attention<64>(params, device);
+  if (job.head_dim <= 128) return launch_attention<128>(params, device);
+  if (job.head_dim <= 256) return launch_attention<256>(params, device);
+  launch_attention<kMaxHeadDim>(params, device);
+}
+
+}  // namespace nybble::cuda

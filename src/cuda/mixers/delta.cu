@@ -1,0 +1,282 @@
+// The gated delta rule, a token at a time, with a head's state in registers.
+//
+// The state's rows, one for each value channel, are independent. Eight lanes share a row, and lane t has the
+// key channels 32 j + 4 t. For a tile of tokens, a thread first convolves one channel of q or k and perhaps
+// one of v; then eight lanes find each token's scalars; and then the tokens go through the rows in turn.
+//
+// In a step a CTA has a whole head, loads its state while the previous kernel still runs, and also applies
+// the gated norm. Otherwise it has a quarter of the rows, and the norm is a second launch.
+#include "cuda/device/chunks.cuh"
+#include "cuda/mixers/launch.h"
+#include "cuda/runtime/runtime.h"
+
+namespace nybble::cuda {
+namespace {
+
+constexpr int kThreads = 256, kRowLanes = 8, kRowsAtOnce = kThreads / kRowLanes;
+constexpr int kQuads = kMaxDeltaDim / 4 / kRowLanes;  // Of a row, in a lane.
+
+using Four = Chunks<1, 2>;
+
+NYBBLE_DEVICE float add_dot(float sum, float4 a, float4 b) {
+  return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
+}
+
+/// One channel. It gives zeros if that is past the head's end.
+template <DType kType, int kTile>
+class Convolution {
+ public:
+  NYBBLE_DEVICE Convolution(const DeltaJob& job, const TokenRun& run, int part, int head, int index)
+      : column_(index < job.dim_of(part) ? job.column_of(part, head) + index : -1) {
+    if (column_ < 0) return;
+    const int channel = job.channel_of(part, head) + index;
+#pragma unroll
+    for (int i = 0; i < kConvolutionTaps; ++i) taps_[i] = float_at(job.convolution, channel, i, kType);
+#pragma unroll
+    for (int i = 0; i < kPastInputs; ++i) {
+      const int position = run.first_position - kPastInputs + i;
+      if (position >= 0) past_[i] = float_at(job.input_ring<const void>(), job.input_row(run.sequence, position), channel, kType);
+    }
+  }
+
+  NYBBLE_DEVICE void load(const Matrix& in, int first, int count) {
+    const uint16_t* from = static_cast<const uint16_t*>(in.data) + first * in.stride + column_;
+#pragma unroll
+    for (int i = 0; i < kTile; ++i) raw_[i] = ptx::load_global_if(column_ >= 0 && i < count, from + i * in.stride);
+  }
+
+  NYBBLE_DEVICE float next(int token) {
+    const float input = decode_half(kType, raw_[token], 0);
+    const float sum = fmaf(taps_[3], input, fmaf(taps_[2], past_[2], fmaf(taps_[1], past_[1], taps_[0] * past_[0])));
+    past_[0] = past_[1], past_[1] = past_[2], past_[2] = input;
+    return convolved(kType, sum);
+  }
+
+ private:
+  int column_;
+  float taps_[kConvolutionTaps] = {}, past_[kPastInputs] = {};
+  uint32_t raw_[kTile] = {};
+};
+
+/// What is left to do for a token and a head once all its rows are done. A warp does it.
+template <DType kType>
+class Finish {
+ public:
+  NYBBLE_DEVICE Finish(const DeltaJob& job, int head)
+      : job_(job), head_(head), weights_(Four::load(job.norm.weight, {0, channel()})) {}
+
+  NYBBLE_DEVICE static int channel() { return 4 * ptx::lane_index(); }
+  NYBBLE_DEVICE Walk output(int row) const { return {row, head_ * job_.value_dim + channel()}; }
+  NYBBLE_DEVICE bool is_live() const { return channel() < job_.value_dim; }
+
+  NYBBLE_DEVICE Four gates(int row) const {
+    return is_live() ? Four::load(job_.in, {row, job_.z_column(head_) + channel()}) : Four{};
+  }
+
+  NYBBLE_DEVICE void normalise(const TokenRun& run, int row, const Four& outputs, const Four& gates) const {
+    const float scale = inverse_rms(lane_sum<32>(outputs.squares(kType)), job_.value_dim, job_.norm.epsilon);
+    if (!is_live()) return;
+    Four::of(kType, [&](int, int i) {
+      return run.valid ? gated_output(kType, outputs.at(kType, 0, i), gates.at(kType, 0, i), job_.norm,
+                                      weights_.at(kType, 0, i), scale)
+                       : float_of(kNanBits);
+    }).store(job_.out, output(row));
+  }
+
+  NYBBLE_DEVICE void keep_input(const TokenRun& run, int row, int part) const {
+    const int position = run.first_position + row - run.first_row;
+    const bool is_ours = part == DeltaJob::value || head_ % job_.group() == 0;
+    if (!run.valid || !is_ours || channel() >= job_.dim_of(part)) return;
+    if (position < run.end_position() - job_.kept_inputs()) return;
+    Four::load(job_.in, {row, job_.column_of(part, head_) + channel()})
+        .store(job_.input_ring(), {job_.input_row(run.sequence, position), job_.channel_of(part, head_) + channel()});
+  }
+
+ private:
+  const DeltaJob& job_;
+  int head_;
+  Four weights_;
+};
+
+template <int kTile>
+struct DeltaShared {
+  float4 queries_keys[kTile][2][kMaxDeltaDim / 4];
+  float values[kTile][kMaxDeltaDim];
+  alignas(8) uint16_t outputs[kMaxDeltaDim];
+  DeltaStep steps[kTile];
+};
+
+template <DType kType, bool kIsStep>
+class DeltaCta {
+ public:
+  static constexpr int kTile = kIsStep ? 1 : kRowsAtOnce;
+  static constexpr int kSlices = kIsStep ? 1 : kMaxDeltaDim / kRowsAtOnce;
+  using Shared = DeltaShared<kTile>;
+
+  NYBBLE_DEVICE DeltaCta(const DeltaJob& job, Shared& shared)
+      : job_(job),
+        shared_(shared),
+        head_(static_cast<int>(blockIdx.x) / kSlices % job.value_heads),
+        first_row_(static_cast<int>(blockIdx.x) % kSlices * kRowsAtOnce),
+        run_(job.tokens.run(static_cast<int>(blockIdx.x) / kSlices / job.value_heads)) {}
+
+  NYBBLE_DEVICE void run() {
+    if (run_.first_position > 0) for_each_quad(run_.first_position - 1, [](float4& own, float4& kept) { own = kept; });
+    const bool has_value = thread() < kRows * kRowsAtOnce;
+    Convolution<kType, kTile> query_key(job_, run_, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
+    Convolution<kType, kTile> value(job_, run_, DeltaJob::value, head_, has_value ? first_row_ + thread() : kMaxDeltaDim);
+    const float log_rate = float_at(job_.log_rates, 0, head_), time_bias = float_at(job_.time_bias, 0, head_);
+    const Finish<kType> finish(job_, head_);
+    wait_for_input();
+    const Four gates = kIsStep ? finish.gates(run_.first_row) : Four{};
+
+#pragma unroll 1
+    for (int done = 0; done < (kIsStep ? 1 : run_.rows); done += kTile) {
+      const int first = run_.first_row + done, count = min(kTile, run_.rows - done);
+      const int token = min(thread() / kRowLanes, count - 1);
+      query_key.load(job_.in, first, count), value.load(job_.in, first, count);
+      const float a = float_at(job_.in, first + token, job_.a_column(head_), kType);
+      const float b = float_at(job_.in, first + token, job_.b_column(head_), kType);
+      if (done > 0) __syncthreads();
+#pragma unroll
+      for (int i = 0; i < kTile; ++i) reinterpret_cast<float*>(shared_.queries_keys[i])[thread()] = query_key.next(i);
+      if (has_value) {
+#pragma unroll
+        for (int i = 0; i < kTile; ++i) shared_.values[i][first_row_ + thread()] = value.next(i);
+      }
+      __syncthreads();
+      const DeltaStep step = measure(token, a + time_bias, b, log_rate);
+      if constexpr (kIsStep) {
+        advance(step, 0, 0);
+      } else {
+        if (thread() % kRowLanes == 0 && thread() / kRowLanes < count) shared_.steps[token] = step;
+        __syncthreads();
+#pragma unroll 2
+        for (int i = 0; i < count; ++i) advance(shared_.steps[i], i, done + i);
+      }
+    }
+    if constexpr (kIsStep) {
+      __syncthreads();
+      const int warp = ptx::warp_index();
+      if (warp <= DeltaJob::value) return finish.keep_input(run_, run_.first_row, warp);
+      if (warp > DeltaJob::value + 1) return;
+      finish.normalise(run_, run_.first_row, reinterpret_cast<const Four&>(shared_.outputs[finish.channel()]), gates);
+    }
+  }
+
+ private:
+  static constexpr int kRows = kMaxDeltaDim / kRowsAtOnce / kSlices;  // Of a thread.
+
+  NYBBLE_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
+  NYBBLE_DEVICE static int quad(int j) { return j * kRowLanes + thread() % kRowLanes; }
+  NYBBLE_DEVICE int row(int r) const { return first_row_ + r * kRowsAtOnce + thread() / kRowLanes; }
+
+  /// Calls visit(four values of the state, their place in the cache).
+  template <class Visit>
+  NYBBLE_DEVICE void for_each_quad(int position, Visit visit) {
+    auto* kept = reinterpret_cast<float4*>(job_.state(run_.sequence, head_, position));
+#pragma unroll
+    for (int i = 0; i < kRows * kQuads; ++i) {
+      const int r = i / kQuads, j = i % kQuads;
+      if (row(r) < job_.value_dim && 4 * quad(j) < job_.key_dim)
+        visit(state_[r][j], kept[row(r) * (job_.key_dim / 4) + quad(j)]);
+    }
+  }
+
+  NYBBLE_DEVICE DeltaStep measure(int token, float a, float b, float log_rate) const {
+    float squares[2] = {}, query_key = 0;
+#pragma unroll
+    for (int j = 0; j < kQuads; ++j) {
+      const float4 q = shared_.queries_keys[token][0][quad(j)], k = shared_.queries_keys[token][1][quad(j)];
+      squares[0] = add_dot(squares[0], q, q), squares[1] = add_dot(squares[1], k, k);
+      query_key = add_dot(query_key, q, k);
+    }
+    return DeltaStep::of(kType, a, b, log_rate, job_.key_dim,
+                         {lane_sum<kRowLanes>(squares[0]), lane_sum<kRowLanes>(squares[1])},
+                         lane_sum<kRowLanes>(query_key));
+  }
+
+  /// For a token of the tile, which has this index in the run.
+  NYBBLE_DEVICE void advance(const DeltaStep step, int token, int index) {
+    float by_query[kRows] = {}, by_key[kRows] = {};
+#pragma unroll
+    for (int j = 0; j < kQuads; ++j) {
+      const float4 q = shared_.queries_keys[token][0][quad(j)], k = shared_.queries_keys[token][1][quad(j)];
+#pragma unroll
+      for (int r = 0; r < kRows; ++r)
+        by_query[r] = add_dot(by_query[r], state_[r][j], q), by_key[r] = add_dot(by_key[r], state_[r][j], k);
+    }
+#pragma unroll
+    for (int r = 0; r < kRows; ++r) {
+      const float change = step.change(shared_.values[token][row(r)], lane_sum<kRowLanes>(by_key[r]));
+      const auto output = static_cast<uint16_t>(encode_pair(kType, step.output(change, lane_sum<kRowLanes>(by_query[r])), 0));
+#pragma unroll
+      for (int j = 0; j < kQuads; ++j) {
+        const float4 k = shared_.queries_keys[token][1][quad(j)], s = state_[r][j];
+        state_[r][j] = {fmaf(change, k.x, step.decay * s.x), fmaf(change, k.y, step.decay * s.y),
+                        fmaf(change, k.z, step.decay * s.z), fmaf(change, k.w, step.decay * s.w)};
+      }
+      if constexpr (kIsStep) {
+        if (thread() % kRowLanes == 0) shared_.outputs[row(r)] = output;
+      } else {
+        auto* to = static_cast<uint16_t*>(job_.out.data) + (run_.first_row + index) * job_.out.stride;
+        ptx::store_global_if(thread() % kRowLanes == 0 && row(r) < job_.value_dim,
+                             to + head_ * job_.value_dim + row(r), output);
+      }
+    }
+    if (run_.valid && index >= run_.rows - job_.cache.history)
+      for_each_quad(run_.first_position + index, [](float4& own, float4& kept) { kept = own; });
+  }
+
+  const DeltaJob& job_;
+  Shared& shared_;
+  int head_, first_row_;
+  TokenRun run_;
+  float4 state_[kRows][kQuads] = {};
+};
+
+template <DType kType, bool kIsStep>
+__global__ void __maxnreg__(kMaxRegistersBetweenDecodes) delta(const __grid_constant__ DeltaJob job) {
+  extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
+  using Cta = DeltaCta<kType, kIsStep>;
+  release_next_kernel();
+  if (blockIdx.x / Cta::kSlices / job.value_heads >= job.tokens.batch.runs) return wait_for_input();
+  Cta(job, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
+}
+
+/// A warp for each token and head.
+template <DType kType>
+__global__ void __launch_bounds__(kThreads) finish_delta(const __grid_constant__ DeltaJob job) {
+  const int64_t item = int64_t{blockIdx.x} * (kThreads / 32) + ptx::warp_index();
+  release_next_kernel();
+  wait_for_input();
+  if (item >= job.in.rows * job.value_heads) return;
+  const auto row = static_cast<int>(item / job.value_heads);
+  const Finish<kType> finish(job, static_cast<int>(item % job.value_heads));
+  const TokenRun run = job.tokens.run_of(row);
+  const Matrix outputs{job.out.data, kType, job.out.rows, job.out.cols, job.out.stride};
+  finish.normalise(run, row, finish.is_live() ? Four::load(outputs, finish.output(row)) : Four{}, finish.gates(row));
+  for (int part = 0; part <= DeltaJob::value; ++part) finish.keep_input(run, row, part);
+}
+
+template <DType kType, bool kIsStep>
+void launch_delta(const DeltaJob& job, const Device& device) {
+  using Cta = DeltaCta<kType, kIsStep>;
+  const Gpu& card = gpu(device.cuda_index);
+  const Launch shape{job.tokens.batch.runs * job.value_heads * Cta::kSlices, kThreads, sizeof(typename Cta::Shared)};
+  launch(reinterpret_cast<const void*>(delta<kType, kIsStep>), in_decode_slots(shape, job.in.rows, card), &job, device);
+  if (kIsStep) return;
+  const Launch warps{static_cast<int>(ceil_div(job.in.rows * job.value_heads, kThreads / 32)), kThreads};
+  launch(reinterpret_cast<const void*>(finish_delta<kType>), in_decode_slots(warps, job.in.rows, card), &job, device);
+}
+
+}  // namespace
+
+void run_delta(const DeltaJob& job, const Device& device) {
+  void (*const launchers[2][2])(const DeltaJob&, const Device&) = {
+      {launch_delta<DType::bf16, false>, launch_delta<DType::bf16, true>},
+      {launch_delta<DType::f16, false>, launch_delta<DType::f16, true>}};
+  launchers[job.in.dtype == DType::f16][job.tokens.is_step()](job, device);
+}
+
+}  // namespace nybble::cuda

@@ -1,0 +1,19 @@
+// The launchers of what a decoder runs between its products.
+#pragma once
+
+#include "backend/attention.h"
+#include "backend/delta.h"
+#include "cuda/plan/attention.h"
+
+namespace nybble::cuda {
+
+// In a step, attend() and run_delta() read the lengths and the cache while earlier kernels still run.
+
+void append_to_cache(const AttentionJob& job, const Device& device);
+
+/// The mailboxes must be full of 0xFF, and are left so.
+void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device);
+
+void run_delta(const DeltaJob& job, const Device& device);
+
+}  // namespace nybble::cuda
