@@ -9,6 +9,7 @@ namespace nybble {
 namespace {
 
 constexpr int kMaxHeads = 1 << 12;
+constexpr double kMaxCacheElements = 0x1p35;  // Kernels count them by eights, in 32 bits.
 
 Tokens tokens_of(const DecoderArgs& args) {
   const auto rows = static_cast<int>(args.x.rows);
@@ -58,12 +59,17 @@ void check_heads(const AttentionHeads& a, const DecoderArgs& args) {
   }
 }
 
-void check_pages(const KvCache& cache, int window, const Cache& all) {
+void check_pages(const AttentionJob& job, const Cache& all) {
+  const KvCache& cache = job.cache;
   check_pointer("the keys", cache.keys, 16);
   check_pointer("the values", cache.values, 16);
   for (const int64_t stride : {cache.page_stride, cache.head_stride, cache.token_stride}) {
     if (stride < 0 || stride % 8 != 0) fail("expected a cache with strides in steps of 8, found {}", stride);
   }
+  const auto reach = [](int count, int64_t stride) { return (count - 1.0) * static_cast<double>(stride); };
+  const double elements = reach(cache.pages, cache.page_stride) + reach(job.kv_heads, cache.head_stride) +
+                          reach(cache.page_tokens, cache.token_stride) + job.head_dim;
+  if (elements > kMaxCacheElements) fail("expected a layer's keys to span at most 2^35 elements, found {}", elements);
   if (cache.page_tokens < 1 || cache.page_tokens % kPageTokens != 0) {
     fail("expected pages of a multiple of {} tokens, found {}", kPageTokens, cache.page_tokens);
   }
@@ -72,8 +78,8 @@ void check_pages(const KvCache& cache, int window, const Cache& all) {
     fail("expected a page table or a page for each of {} sequences, found {} pages", all.sequences, cache.pages);
   }
   const int64_t slots = int64_t{cache.table_width} * cache.page_tokens;
-  if (slots < window || slots > kMaxDimension) {
-    fail("expected {} to {} slots for each sequence, found {}", window, kMaxDimension, slots);
+  if (slots < job.window || slots > kMaxDimension) {
+    fail("expected {} to {} slots for each sequence, found {}", job.window, kMaxDimension, slots);
   }
 }
 
@@ -100,7 +106,7 @@ AttentionJob attention_job(const Attention& attention, const DecoderArgs& args) 
   AttentionJob job{attention, tokens_of(args), layer_of(args.cache.attention, attention.cache)};
   job.window = job.window > 0 ? std::min(job.window, args.cache.capacity) : args.cache.capacity;
   if (job.scale == 0) job.scale = 1 / std::sqrt(static_cast<float>(job.head_dim));
-  check_pages(job.cache, job.window, args.cache);
+  check_pages(job, args.cache);
   check_inputs(attention.qkv, job.inputs());
   return job;
 }

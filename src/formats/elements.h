@@ -173,10 +173,11 @@ NYBBLE_HD void read_floats(const Matrix& matrix, int64_t row, int64_t col, int64
   }
 }
 
-/// One element. A caller that knows the matrix's type may pass it, which spares the branch.
+/// One element, which must be aligned. A caller that knows the matrix's type may pass it, which spares the branch.
 NYBBLE_HD float float_at(const Matrix& matrix, int64_t row, int64_t col, DType dtype) {
   const int64_t at = row * matrix.stride + col;
-  return dtype == DType::f32 ? load<float>(matrix.data, at) : decode_half(dtype, load<uint16_t>(matrix.data, at), 0);
+  if (dtype == DType::f32) return static_cast<const float*>(matrix.data)[at];
+  return decode_half(dtype, static_cast<const uint16_t*>(matrix.data)[at], 0);
 }
 
 NYBBLE_HD float float_at(const Matrix& matrix, int64_t row, int64_t col) {

@@ -15,10 +15,10 @@ class WarpChoice {
 
   /// What does not depend on the previous kernel.
   NYBBLE_DEVICE static void prefetch(const ExpertChoice& choice) {
-    for (const Matrix* row : {&choice.bias, &choice.choice_bias, &choice.expert_scales}) {
-      const int at = 128 * ptx::lane_index();
-      if (at < row->cols * size_of(row->dtype)) ptx::prefetch(static_cast<const char*>(row->data) + at);
-    }
+    const auto fetch = [at = 128 * ptx::lane_index()](const Matrix& row) {
+      if (at < row.cols * size_of(row.dtype)) ptx::prefetch(static_cast<const char*>(row.data) + at);
+    };
+    fetch(choice.bias), fetch(choice.choice_bias), fetch(choice.expert_scales);
   }
 
   NYBBLE_DEVICE int expert() const { return c_.experts() <= 128 ? among<4>() : among<kMaxRoutedExperts / 32>(); }

@@ -102,21 +102,20 @@ struct ChooseParams {
   Chosen chosen;
 };
 
-/// Warps take tokens in turn.
-__global__ void __launch_bounds__(kTokenThreads, 3) choose(const __grid_constant__ ChooseParams p) {
+/// A warp for each token.
+__global__ void __maxnreg__(kMaxRegistersBetweenDecodes) choose(const __grid_constant__ ChooseParams p) {
   const auto& [choice, chosen] = p;
   release_next_kernel();
   WarpChoice::prefetch(choice);
   wait_for_input();
-  for (int64_t token = blockIdx.x + ptx::warp_index() * gridDim.x; token < choice.logits.rows;
-       token += kWarps * gridDim.x) {
-    const WarpChoice own(choice, token);
-    const int expert = own.expert();
-    const float weight = own.weight(expert);
-    if (ptx::lane_index() >= choice.choices) continue;
-    chosen.ids[token * choice.choices + ptx::lane_index()] = expert;
-    chosen.weights[token * choice.choices + ptx::lane_index()] = weight;
-  }
+  const int64_t token = blockIdx.x + int64_t{ptx::warp_index()} * gridDim.x;
+  if (token >= choice.logits.rows) return;
+  const WarpChoice own(choice, token);
+  const int expert = own.expert();
+  const float weight = own.weight(expert);
+  if (ptx::lane_index() >= choice.choices) return;
+  chosen.ids[token * choice.choices + ptx::lane_index()] = expert;
+  chosen.weights[token * choice.choices + ptx::lane_index()] = weight;
 }
 
 }  // namespace
@@ -140,7 +139,7 @@ void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Devi
   const Gpu& card = gpu(device.cuda_index);
   const ChooseParams params{choice, chosen};
   const int64_t tokens = choice.logits.rows;
-  const Launch shape{static_cast<int>(std::clamp<int64_t>(tokens / kWarps, card.sms, int64_t{3} * card.sms)), kTokenThreads};
+  const Launch shape{static_cast<int>(std::max<int64_t>(ceil_div(tokens, kWarps), card.sms)), kTokenThreads};
   launch(reinterpret_cast<const void*>(choose), in_decode_slots(shape, tokens, card), &params, device);
 }
 

@@ -6,15 +6,14 @@
 namespace nybble::cuda {
 namespace {
 
-constexpr int kThreads = 256;
-
 template <DType kType, int kLanes>
-__global__ void __launch_bounds__(kThreads) append(const __grid_constant__ AttentionJob a) {
-  const int64_t at = (int64_t{blockIdx.x} * kThreads + threadIdx.x) / kLanes;
+__global__ void __launch_bounds__(kAttentionThreads) append(const __grid_constant__ AttentionJob a) {
+  __shared__ HeadConstants constants;  // NOLINT(bugprone-dynamic-static-initializers)
+  const int64_t at = (int64_t{blockIdx.x} * kAttentionThreads + threadIdx.x) / kLanes;
   const int token = static_cast<int>(lesser(at / a.new_heads(), a.qkv.rows - 1));
   const int index = static_cast<int>(at % a.new_heads());
   release_next_kernel();
-  const NewHead<kType, kLanes> head(a, index, a.place(token));
+  const NewHead<kType, kLanes> head(a, index, a.place(token), constants);
   wait_for_input();
   const Eight made = head.make(token);
   if (at / a.new_heads() > token || !head.is_live()) return;
@@ -29,8 +28,8 @@ template <int kLanes>
 void launch_append(const AttentionJob& job, const Device& device) {
   void (*const kernels[])(AttentionJob) = {append<DType::bf16, kLanes>, append<DType::f16, kLanes>};
   launch(reinterpret_cast<const void*>(kernels[job.qkv.dtype == DType::f16]),
-         {.blocks = static_cast<int>(ceil_div(job.qkv.rows * job.new_heads() * kLanes, kThreads)),
-          .threads = kThreads,
+         {.blocks = static_cast<int>(ceil_div(job.qkv.rows * job.new_heads() * kLanes, kAttentionThreads)),
+          .threads = kAttentionThreads,
           .overlap = gpu(device.cuda_index).is_hopper()},
          &job, device);
 }

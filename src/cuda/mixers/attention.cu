@@ -51,9 +51,10 @@ struct AttendShared {
   static constexpr int kKey = attention_heads(kDim), kValue = kKey + 1;
   static constexpr int kHeadLanes = greater(kDim, kSliceChannels) / 8;
 
+  HeadConstants constants;
   uint4 heads[kValue + 1][kHeadLanes + 4];  // The queries, then the new key and value.
   float4 sums[kAttentionWarps][kKey][kSliceChannels / 4 + 1];
-  float4 products[2][kAttentionWarps][32];  // A slice's part of the scores, for tiles in turn.
+  float4 products[2][kAttentionThreads];  // A slice's part of the scores, for tiles in turn.
   float2 weights[kAttentionWarps][kAttentionWarps];
   float sinks[kAttentionWarps];
 };
@@ -76,6 +77,7 @@ class AttendCta {
     const int first = a_.first_seen(place_.position) / kTileKeys * kTileKeys, count = place_.position + 1 - first;
     const int each = round_up(ceil_div(count, min(p_.plan.splits, ceil_div(count, kRoundKeys))), kTileKeys);
     begin_ = first + split_ * each, end_ = min(begin_ + each, place_.position + 1);
+    begin_ = ptx::uniform(begin_), end_ = ptx::uniform(end_);
   }
 
   NYBBLE_DEVICE void run() {
@@ -83,7 +85,7 @@ class AttendCta {
     if (begin_ >= end_) return wait_for_input();
     if (!p_.appends) wait_for_input();
     slice_ = warp % kSlices;
-    Tile tile = tile_at(begin_ + warp / kSlices * kTileKeys);
+    Tile tile = look_ahead(begin_ + warp / kSlices * kTileKeys);
     load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
     if constexpr (kValueChunks > 1) load_values(tile, 1);
     if (warp >= kAttentionWarps - 2) prefetch_rest(warp % 2 == 0 ? a_.cache.keys : a_.cache.values);
@@ -91,7 +93,7 @@ class AttendCta {
       shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
     const bool is_query = role < kHeads || !p_.appends;
     const NewHead<kType, Shared::kHeadLanes> head(
-        a_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_);
+        a_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_, shared_.constants);
     wait_for_input();
     if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
       const Eight made = head.make(token_);
@@ -100,9 +102,12 @@ class AttendCta {
     }
     __syncthreads();
 
-    if (tile.first < end_) take_tile<true>(tile);
+    if (tile.first < end_) take_tile<true>(tile, 1);
 #pragma unroll 1
-    while (tile.first < end_) take_tile<false>(tile);
+    for (int next = 2; tile.first < end_; ++next) {
+      if (next == 32) tile = look_ahead(tile.first), next = 1;
+      take_tile<false>(tile, next);
+    }
     finish(warp);
   }
 
@@ -113,7 +118,7 @@ class AttendCta {
 
   struct Tile {
     int first;
-    int64_t offset;  // Of this warp's slice of its first key.
+    uint32_t chunk;  // Where this warp's slice of its first key starts, in units of 16 bytes.
   };
 
   NYBBLE_DEVICE static int g() { return ptx::lane_index() / 4; }
@@ -128,25 +133,29 @@ class AttendCta {
   /// Which key of a tile a lane holds as its value j, and as its score j.
   NYBBLE_DEVICE static int key_in_tile(int j) { return j / 2 * 8 + 2 * t() + j % 2; }
 
-  NYBBLE_DEVICE Tile tile_at(int first) const {
-    return {first, a_.cache_offset(place_.sequence, kv_head_, first) + first_channel()};
+  /// Pages and rings take divisions and loads, so each lane works out one of the warp's next 32 tiles.
+  NYBBLE_DEVICE Tile look_ahead(int first) {
+    const int own = min(first + ptx::lane_index() * kRoundKeys, end_);
+    chunks_ = static_cast<uint32_t>((a_.cache_offset(place_.sequence, kv_head_, own) + first_channel()) / 8);
+    return {first, ptx::uniform(chunks_)};
   }
 
-  /// Eight channels of a token. What is not seen could be NaN, and reads as zeros.
-  NYBBLE_DEVICE uint4 load(const void* cache, const Tile& tile, int key, int channel) const {
-    const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() && first_channel() + channel < a_.head_dim;
-    const uint16_t* from = static_cast<const uint16_t*>(cache) + tile.offset + key * a_.cache.token_stride + channel;
-    return wanted ? *reinterpret_cast<const uint4*>(from) : uint4{};
+  /// Eight channels of a token: its chunk `own` + `common`. What is not seen could be NaN, and reads as zeros.
+  NYBBLE_DEVICE uint4 load(const void* cache, const Tile& tile, int key, int own, int common) const {
+    const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() &&
+                        first_channel() + 8 * (own + common) < a_.head_dim;
+    const uint32_t at = tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + own;
+    return wanted ? (static_cast<const uint4*>(cache) + at)[common] : uint4{};
   }
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
 #pragma unroll
-    for (int c = 0; c < kKeyChunks; ++c) keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), 32 * c + 8 * t());
+    for (int c = 0; c < kKeyChunks; ++c) keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
   }
 
   NYBBLE_DEVICE void load_values(const Tile& tile, int chunk) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), 64 * chunk + 8 * g());
+    for (int j = 0; j < 4; ++j) values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
   }
 
   /// Where the next keys follow each other in memory.
@@ -159,14 +168,14 @@ class AttendCta {
   }
 
   /// Beside the sums there are registers for three quarters of a tile, so each quarter is loaded as another
-  /// is done.
+  /// is done. The lane `next` knows where the next tile is.
   template <bool kLoaded>
-  NYBBLE_DEVICE void take_tile(Tile& tile) {
+  NYBBLE_DEVICE void take_tile(Tile& tile, int next) {
     const int first = tile.first;
     float products[2][4] = {};
     multiply_keys(newest() - first, products);
     if constexpr (kValueChunks > 1 && !kLoaded) load_values(tile, 1);
-    tile = tile_at(first + kRoundKeys);
+    tile = {first + kRoundKeys, __shfl_sync(~0U, chunks_, next)};
     load_keys(tile, 0);
     if constexpr (kSlices > 1) add_slices((first - begin_) / kRoundKeys % 2, products);
     uint32_t weights[2];
@@ -193,13 +202,12 @@ class AttendCta {
   }
 
   NYBBLE_DEVICE void add_slices(int turn, float (&products)[2][4]) const {
-    const int warp = static_cast<int>(threadIdx.x / 32);
-    shared_.products[turn][warp][ptx::lane_index()] = {products[0][0], products[0][1], products[1][0], products[1][1]};
-    ptx::sync_warps<kSlices>(warp / kSlices);
+    shared_.products[turn][threadIdx.x] = {products[0][0], products[0][1], products[1][0], products[1][1]};
+    ptx::sync_warps<kSlices>(static_cast<int>(threadIdx.x / (32 * kSlices)));
     products[0][0] = products[0][1] = products[1][0] = products[1][1] = 0;
 #pragma unroll
     for (int slice = 0; slice < kSlices; ++slice) {
-      const float4 part = shared_.products[turn][warp - slice_ + slice][ptx::lane_index()];
+      const float4 part = shared_.products[turn][(threadIdx.x & ~(32 * (kSlices - 1))) + 32 * slice];
       products[0][0] += part.x, products[0][1] += part.y, products[1][0] += part.z, products[1][1] += part.w;
     }
   }
@@ -327,6 +335,7 @@ class AttendCta {
   int split_, token_, kv_head_, first_head_, heads_;
   AttentionJob::Place place_ = {};
   int slice_ = 0;
+  uint32_t chunks_ = 0;
   int begin_ = 0, end_ = 0;  // Its tiles' keys.
 
   uint4 keys_[2][kKeyChunks], values_[4][kValueChunks];

@@ -236,7 +236,7 @@ class DeltaCta {
 };
 
 template <DType kType, bool kIsStep>
-__global__ void __maxnreg__(kMaxRegistersBetweenDecodes) delta(const __grid_constant__ DeltaJob job) {
+__global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128) delta(const __grid_constant__ DeltaJob job) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   using Cta = DeltaCta<kType, kIsStep>;
   release_next_kernel();

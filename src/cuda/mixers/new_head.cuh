@@ -3,34 +3,42 @@
 
 #include "backend/attention.h"
 #include "cuda/device/chunks.cuh"
+#include "cuda/plan/attention.h"
 
 namespace nybble::cuda {
 
 using Eight = Chunks<1, 4>;
 
-/// A thread has eight channels. The constructor loads what does not depend on the previous kernel.
+/// Where the threads of a CTA keep what they need beside their input. Attention has no registers for it.
+struct HeadConstants {
+  float4 cosines[2][kAttentionThreads], sines[2][kAttentionThreads];
+  Eight weights[2][kAttentionThreads];  // Of a thread's own channels, and of those that they turn with.
+  Eight* places[kAttentionThreads];  // In the cache.
+};
+
+/// A thread has eight channels. The constructor fetches what does not depend on the previous kernel.
 template <DType kType, int kLanes>
 class NewHead {
  public:
-  NYBBLE_DEVICE NewHead(const AttentionJob& a, int index, AttentionJob::Place place)
-      : a_(a), norm_(index < a.heads ? a.query_norm : a.key_norm), index_(index), place_(place) {
-    weights_ = Eight::load(norm_.weight, {0, channel()});
-    partner_weights_ = Eight::load(norm_.weight, {0, partner()});
-    if (!turns()) return;
+  NYBBLE_DEVICE NewHead(const AttentionJob& a, int index, AttentionJob::Place place, HeadConstants& constants)
+      : a_(a), norm_(index < a.heads ? a.query_norm : a.key_norm), constants_(constants), index_(index), place_(place) {
     const bool adjacent = a.rotary.adjacent_pairs;
-    const int64_t at = (a.first_angle(place) + (adjacent ? channel() / 2 : min(channel(), partner()))) / 4;
-    const auto read = [&](const float* table, float (&to)[8]) {
-      const float4 a = reinterpret_cast<const float4*>(table)[at];
-      const float4 b = reinterpret_cast<const float4*>(table)[at + !adjacent];
-      const float angles[] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+    const int64_t angle = a.first_angle(place) + (adjacent ? channel() / 2 : min(channel(), partner()));
+    const auto* weights = static_cast<const uint16_t*>(norm_.weight.data);
+    const auto fetch = [](auto* slots, const void* from) { ptx::copy_16_async(ptx::shared_address(slots + threadIdx.x), from); };
 #pragma unroll
-      for (int i = 0; i < 8; ++i) to[i] = adjacent ? angles[i / 2] : angles[i];
-    };
-    read(a.rotary.cosines, cosines_), read(a.rotary.sines, sines_);
-#pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (adjacent ? i % 2 == 0 : channel() < partner()) sines_[i] = -sines_[i];
+    for (int i = 0; i < 2; ++i) {
+      if (weights != nullptr && is_live()) fetch(constants.weights[i], weights + (i == 0 ? channel() : partner()));
+      if (!turns() || (adjacent && i > 0)) continue;
+      fetch(constants.cosines[i], a.rotary.cosines + angle + 4 * i);
+      fetch(constants.sines[i], a.rotary.sines + angle + 4 * i);
     }
+    ptx::commit_copies();
+    if (index < a.heads) return;
+    auto* cache = static_cast<uint16_t*>(a.is_value(index) ? a.cache.values : a.cache.keys);
+    const int kv_head = index - a.heads - (a.is_value(index) ? a.kv_heads : 0);
+    constants.places[threadIdx.x] =
+        reinterpret_cast<Eight*>(cache + a.cache_offset(place.sequence, kv_head, place.position) + channel());
   }
 
   NYBBLE_DEVICE static int channel() { return static_cast<int>(threadIdx.x) % kLanes * 8; }
@@ -46,22 +54,20 @@ class NewHead {
     if (a_.is_value(index_)) {
       return Eight::of(kType, [&](int, int i) { return given.at(kType, 0, i) * (a_.normalises_values ? scale : 1); });
     }
-    const Eight own = normed(given, weights_, scale), other = normed(across, partner_weights_, scale);
-    return Eight::of(kType, [&](int, int i) {
-      const float partner = a_.rotary.adjacent_pairs ? other.at(kType, 0, i ^ 1) : other.at(kType, 0, i);
-      const float turned = own.at(kType, 0, i) * cosines_[i] + partner * sines_[i];
-      return !place_.valid ? float_of(kNanBits) : turns() ? turned : own.at(kType, 0, i);
-    });
+    ptx::wait_for_copies<0>(0);
+    const Eight own = normed(given, 0, scale);
+    if (!place_.valid) return Eight::of(kType, [](int, int) { return float_of(kNanBits); });
+    if (!turns()) return own;
+    if (a_.rotary.adjacent_pairs) {
+      return Eight::of(kType, [&](int, int i) { return turned(own.at(kType, 0, i), own.at(kType, 0, i ^ 1), i / 2, i % 2 == 0); });
+    }
+    const Eight other = normed(across, 1, scale);
+    return Eight::of(kType, [&](int, int i) { return turned(own.at(kType, 0, i), other.at(kType, 0, i), i, channel() < partner()); });
   }
 
   /// For a key or a value.
   NYBBLE_DEVICE void append(const Eight& made) const {
-    if (!place_.valid || !is_live()) return;
-    const bool is_value = a_.is_value(index_);
-    const int kv_head = index_ - a_.heads - (is_value ? a_.kv_heads : 0);
-    auto* cache = static_cast<uint16_t*>(is_value ? a_.cache.values : a_.cache.keys);
-    *reinterpret_cast<uint4*>(cache + a_.cache_offset(place_.sequence, kv_head, place_.position) + channel()) =
-        reinterpret_cast<const uint4&>(made);
+    if (place_.valid && is_live()) *constants_.places[threadIdx.x] = made;
   }
 
  private:
@@ -77,18 +83,24 @@ class NewHead {
     return first < a_.head_dim ? Eight::load(a_.qkv, {token, a_.column_of(index_) + first}) : Eight{};
   }
 
-  NYBBLE_DEVICE Eight normed(const Eight& given, const Eight& weights, float scale) const {
+  NYBBLE_DEVICE Eight normed(const Eight& given, int whose, float scale) const {
+    const Eight weights = constants_.weights[whose][threadIdx.x];
     return norm_.weight.data == nullptr ? given : Eight::of(kType, [&](int, int i) {
       return normalised(norm_.style, kType, given.at(kType, 0, i), weights.at(kType, 0, i), scale);
     });
   }
 
+  NYBBLE_DEVICE float turned(float own, float partner, int angle, bool is_first) const {
+    const float4 c = constants_.cosines[angle / 4][threadIdx.x], s = constants_.sines[angle / 4][threadIdx.x];
+    const float cosines[] = {c.x, c.y, c.z, c.w}, sines[] = {s.x, s.y, s.z, s.w};
+    return own * cosines[angle % 4] + (is_first ? -partner : partner) * sines[angle % 4];
+  }
+
   const AttentionJob& a_;
   const Norm& norm_;
+  const HeadConstants& constants_;
   int index_;
   AttentionJob::Place place_;
-  Eight weights_, partner_weights_;
-  float cosines_[8] = {}, sines_[8] = {};
 };
 
 }  // namespace nybble::cuda
