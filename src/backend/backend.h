@@ -115,21 +115,24 @@ class Backend {
   /// Calls `step`, which makes all the calls of one.
   virtual void run_step(const std::function<void()>& step) const { step(); }
 
-  /// The scratch memory of attend(), which all its calls may share.
+  /// The scratch memory of attend() and of run_delta(), which all their calls may share.
+  virtual size_t delta_bytes(const Device& /*device*/) const { return 0; }
   virtual size_t attention_bytes(const AttentionHeads& /*heads*/, int64_t /*tokens*/, bool /*batch_invariant*/,
                                  const Device& /*device*/) const {
     return 0;
   }
 
   /// Comes before all other work of a decoder's call.
-  virtual void begin_call(std::span<std::byte> /*attention_scratch*/, const Device& /*device*/) const {}
+  virtual void begin_call(std::span<std::byte> /*scratch*/, const Device& /*device*/) const {}
 
   /// Both store the tokens' keys and values. The first then only leaves their queries and gates.
   virtual void append_to_cache(const AttentionJob& job, const Device& device) const = 0;
   virtual void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch,
                       const Device& device) const = 0;
 
-  virtual void run_delta(const DeltaJob& job, const Device& device) const = 0;
+  /// Whether run_delta() can do the products of the job's `gate_rows`, which are too few to be worth a launch.
+  virtual bool takes_delta_gates(const DeltaJob& /*job*/, const Device& /*device*/) const { return false; }
+  virtual void run_delta(const DeltaJob& job, std::byte* scratch, const Device& device) const = 0;
 
   /// Zeros what a quantiser's kernels take to be zero.
   void clear_for(const InputQuantizer& quantizer, const Device& device) const;

@@ -1,6 +1,7 @@
 // One sublayer's gated delta rule as the kernels see it. The CPU and the GPU share its arithmetic.
 #pragma once
 
+#include "backend/product.h"
 #include "backend/prologue.h"
 #include "backend/tokens.h"
 
@@ -14,6 +15,10 @@ struct DeltaJob : DeltaHeads {
   DeltaCache cache;
   Matrix in;
   MutableMatrix out;
+
+  /// If the back end takes them, the rows that give b and a, and their input. `in` then lacks those two.
+  Matrix gate_rows[2];
+  SplitNorm gate_input;
 
   enum Part : uint8_t { query, key, value };
 
@@ -56,8 +61,9 @@ struct DeltaJob : DeltaHeads {
     return {cache.inputs, in.dtype, int64_t{tokens.sequences} * kept_inputs(), channels(), channels()};
   }
 
- private:
   NYBBLE_HD int first_gate() const { return channels() + value_heads * value_dim; }
+
+ private:
   NYBBLE_HD int together() const { return grouped ? group() : value_heads; }
 };
 

@@ -12,8 +12,8 @@ struct KernelTraits {
   bool (*can_read)(const Matrix&) = nullptr;  // Null if any plain input will do. Others are copied first.
   bool rounds_weight = false;                 // For w8a8. The other kernels get a rounded copy.
 
-  // Up to so many tokens, one launch can take several parts; apply an Epilogue; and finish a split norm.
-  int64_t joined_tokens = 0, epilogue_tokens = 0, split_norm_tokens = 0;
+  // Up to so many tokens, one launch can take several parts; and apply an Epilogue or a Fusion.
+  int64_t joined_tokens = 0, epilogue_tokens = 0;
 
   /// The weight that the kernel reads.
   WeightShape weight_for(const LinearArgs& args) const {

@@ -37,21 +37,24 @@ inline bool has_aligned_rows(const Matrix& matrix) {
 enum class Epilogue : uint8_t { none, residual, swiglu };
 
 /// An RMSNorm costs no launch if it is split. The layer before it also writes its output times the norm's
-/// weight. The layer after it multiplies that, and scales its sums by 1 / rms. For BF16 and aligned rows
-/// only: F16 cannot hold what is not yet normalised.
+/// weight, and the sum of each strip's squares. The layer after it multiplies the first, and scales its sums
+/// by the 1 / rms of the second. For BF16 only: F16 cannot hold what is not yet normalised.
+struct SplitNorm {
+  Norm norm;
+  MutableMatrix weighted;    // Empty if there is no such norm.
+  float* squares = nullptr;  // [tokens][strips()]
+
+  NYBBLE_HD bool exists() const { return weighted.data != nullptr; }
+  NYBBLE_HD int strips() const { return ceil_div(static_cast<int>(weighted.cols), kAtomRows); }
+  NYBBLE_HD float factor(float weight) const { return norm.style == NormStyle::gemma ? 1 + weight : weight; }
+};
+
 struct Fusion {
   Matrix residual{};
-  const void* norm_weight = nullptr;  // With a residual. Then `weighted`, shaped like it, is written too.
-  void* weighted = nullptr;
-  float norm_offset = 0;  // It is added to that weight.
-  Matrix unnormalised{};  // If given, the input is this times a norm's weight.
-  float epsilon = 0;
-  bool gelu = false;  // Whether Epilogue::swiglu is the `gelu_product`.
+  SplitNorm started{};  // With a residual, and with the strides of y.
+  SplitNorm finished{};
+  bool gelu = false;                // Whether Epilogue::swiglu is the `gelu_product`.
   bool weights_may_be_new = false;  // A plain weight is then not read before the previous kernel has ended.
-
-  void start_norm(const Norm& norm, const MutableMatrix& to) {
-    norm_weight = norm.weight.data, weighted = to.data, norm_offset = norm.style == NormStyle::gemma ? 1 : 0;
-  }
 };
 
 }  // namespace nybble

@@ -13,6 +13,12 @@ struct Scoring {
   MutableMatrix normed;  // It is written too, if there is a norm.
   Matrix weight, shared_gate;
   MutableMatrix logits;
+
+  /// Until the experts are known, memory has nothing to do. So these, which come after them, may be prefetched.
+  struct Bytes {
+    const void* data;
+    int64_t count;
+  } next_weights[kMostParts];
 };
 
 /// The CPU and the GPU share its arithmetic.

@@ -97,7 +97,7 @@ class CpuBackend final : public Backend {
     cpu::attend(job);
   }
 
-  void run_delta(const DeltaJob& job, const Device& /*device*/) const override { cpu::run_delta(job); }
+  void run_delta(const DeltaJob& job, std::byte* /*scratch*/, const Device& /*device*/) const override { cpu::run_delta(job); }
 };
 
 }  // namespace

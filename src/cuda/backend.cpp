@@ -137,7 +137,15 @@ class CudaBackend final : public Backend {
     cuda::attend(job, plan_attention(job, job.qkv.rows, batch_invariant, gpu_of(device)), scratch, device);
   }
 
-  void run_delta(const DeltaJob& job, const Device& device) const override { cuda::run_delta(job, device); }
+  size_t delta_bytes(const Device& device) const override { return delta_mail_bytes(gpu_of(device)); }
+
+  bool takes_delta_gates(const DeltaJob& job, const Device& device) const override {
+    return cuda::takes_delta_gates(job, gpu_of(device));
+  }
+
+  void run_delta(const DeltaJob& job, std::byte* scratch, const Device& device) const override {
+    cuda::run_delta(job, scratch, device);
+  }
 };
 
 }  // namespace

@@ -24,6 +24,16 @@ Projections inputs_of(const Sublayer& sublayer) {
   return {};
 }
 
+/// The last one or two layers, if they are dense, have no bias, and give just b and a.
+Projections plain_gates(const GatedDelta& delta) {
+  const auto is_plain = [](const Projection& part) { return is_given(part.dense) && !is_given(part.bias); };
+  for (size_t count = 1; count <= 2 && count < delta.in.size(); ++count) {
+    const Projections last = Projections(delta.in).last(count);
+    if (std::ranges::all_of(last, is_plain) && outputs_of(last) == int64_t{2} * delta.value_heads) return last;
+  }
+  return {};
+}
+
 template <class Work>
 decltype(auto) in_sublayer(size_t index, const Work& work) {
   return naming(formatted("sublayer {}", index), work);
@@ -38,7 +48,7 @@ Chain::Chain(const DecoderArgs& args, Arena arena)
       scratch_(arena),
       stream_(args, arena_) {
   if (args.x.rows == 0) return;
-  size_t bytes = 0;
+  size_t bytes = backend_.delta_bytes(args.device);
   int64_t experts = 0;
   for (size_t index = 0; index < args.sublayers.size(); ++index) {
     const auto& operation = args.sublayers[index].operation;
@@ -49,8 +59,8 @@ Chain::Chain(const DecoderArgs& args, Arena arena)
     }
   }
   logits_ = arena_.matrix(DType::f32, args.x.rows, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
-  attention_scratch_ = arena_.take(bytes = std::max(bytes, kWorkspaceAlignment));
-  if (arena.is_live()) backend_.begin_call({attention_scratch_, bytes}, args.device);
+  mixer_scratch_ = arena_.take(bytes = std::max(bytes, kWorkspaceAlignment));
+  if (arena.is_live()) backend_.begin_call({mixer_scratch_, bytes}, args.device);
 }
 
 std::optional<PendingAttention> Chain::advance() {
@@ -73,10 +83,11 @@ void Chain::resume(const Matrix& attended) {
 
 Ending Chain::ending() const {
   Ending ending{sublayer().post_norm, sublayer().scale, nullptr};
-  if (!ending.is_plain() || next_ + 1 == args_.sublayers.size()) return ending;
+  if (next_ + 1 == args_.sublayers.size()) return ending;
   const Sublayer& following = args_.sublayers[next_ + 1];
-  if (naming("the next one", [&] { return stream_.takes_split_norm(inputs_of(following), following.norm); }))
-    ending.split_norm = &following.norm;
+  ending.next_layers = inputs_of(following);
+  const auto splits = [&] { return stream_.takes_split_norm(ending.next_layers, following.norm); };
+  if (ending.is_plain() && naming("the next one", splits)) ending.split_norm = &following.norm;
   return ending;
 }
 
@@ -100,7 +111,7 @@ bool Chain::run(const Attention& attention) {
     if (scratch_.is_live()) backend_.append_to_cache(job, args_.device);
     return false;
   }
-  if (scratch_.is_live()) backend_.attend(job, args_.batch_invariant, attention_scratch_, args_.device);
+  if (scratch_.is_live()) backend_.attend(job, args_.batch_invariant, mixer_scratch_, args_.device);
   add_attention(job.out);
   return true;
 }
@@ -115,8 +126,12 @@ void Chain::run(const GatedDelta& delta) {
   DeltaJob job = delta_job(delta, args_);
   const MutableMatrix in = matrix(job.inputs());
   job.in = in, job.out = matrix(int64_t{job.value_heads} * job.value_dim);
-  stream_.read(delta.in, sublayer().norm, in, scratch_);
-  if (scratch_.is_live()) backend_.run_delta(job, args_.device);
+  const Projections all = delta.in, gates = plain_gates(delta);
+  job.gate_input = stream_.split_norm();
+  const bool takes_gates = !gates.empty() && job.gate_input.exists() && backend_.takes_delta_gates(job, args_.device);
+  for (size_t i = 0; i < gates.size() && takes_gates; ++i) job.gate_rows[i] = gates[i].dense;
+  stream_.read(takes_gates ? all.first(all.size() - gates.size()) : all, sublayer().norm, in, scratch_);
+  if (scratch_.is_live()) backend_.run_delta(job, mixer_scratch_, args_.device);
   stream_.add_product(delta.out, job.out, {}, ending(), scratch_);
 }
 

@@ -35,7 +35,7 @@ class Chain {
   Arena arena_, scratch_;  // The second is the current sublayer's.
   ResidualStream stream_;
   MutableMatrix logits_;
-  std::byte* attention_scratch_ = nullptr;
+  std::byte* mixer_scratch_ = nullptr;
   AttentionJob attention_{};
   size_t next_ = 0;
 };

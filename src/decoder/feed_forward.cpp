@@ -74,6 +74,11 @@ Matrix FeedForward::score(const Moe& moe, const MutableMatrix& logits, Arena& ar
   Scoring job{stream_.settled(), norm,
               has_own_norm ? matrix(args_.x.cols, arena) : normed, router.weight,
               moe.shared ? moe.shared->gate : Matrix{}, logits};
+  for (size_t i = 0; i < std::min<size_t>(ending_.next_layers.size(), kMostParts); ++i) {
+    const auto& [weight, dense] = std::tie(ending_.next_layers[i].weight, ending_.next_layers[i].dense);
+    job.next_weights[i] = is_given(dense) ? Scoring::Bytes{dense.data, dense.rows * dense.cols * size_of(dense.dtype)}
+                                          : Scoring::Bytes{weight.data, PackedLayout(weight.shape).bytes()};
+  }
   if (is_given(job.x) && is_given(norm.weight)) {
     check_norm("the norm's weight", norm, job.x.cols, job.x.dtype);
     if (backend_.score_at_once(job, arena, args_.device)) return normed;

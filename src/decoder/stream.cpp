@@ -27,6 +27,8 @@ ResidualStream::ResidualStream(const DecoderArgs& args, Arena& arena)
     : args_(args), backend_(backend_of(args.device)), stream_(args.x) {
   for (MutableMatrix* buffer : {&streams_[0], &streams_[1], &rooms_[0], &rooms_[1]})
     *buffer = arena.matrix(args.x.dtype, args.x.rows, args.x.cols);
+  split_.weighted = rooms_[0];
+  split_.squares = reinterpret_cast<float*>(arena.take(args.x.rows * split_.strips() * sizeof(float)));
 }
 
 FusedArgs ResidualStream::call(Projections parts, const Matrix& x, const MutableMatrix& y,
@@ -108,7 +110,7 @@ bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Prod
       layer = FusedLayer(args);
       if (product == ProducerKind::gelu_product) layer.use_gelu();
     }
-    if (owed_ == Owed::second_half_of_norm) layer.finish_norm(rooms_[0]);
+    if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
     layer.run(arena);
   }
   return has_product;
@@ -118,7 +120,7 @@ MutableMatrix ResidualStream::add_in_kernel(const Ending& ending, Fusion& fusion
   const MutableMatrix y = spare();
   fusion.residual = std::exchange(stream_, y);
   if (ending.split_norm != nullptr) {
-    fusion.start_norm(*ending.split_norm, rooms_[0]);
+    split_.norm = *ending.split_norm, fusion.started = split_;
     owed_ = Owed::second_half_of_norm;
   }
   return y;
@@ -134,7 +136,7 @@ void ResidualStream::add_product(const Projection& part, const Matrix& x, const 
   Fusion fusion;
   args.y = add_in_kernel(ending, fusion), args.residual = fusion.residual;
   FusedLayer layer(args);
-  if (ending.split_norm != nullptr) layer.start_norm(*ending.split_norm, rooms_[0]);
+  layer.start_norm(fusion.started);
   layer.run(arena);
 }
 

@@ -1,7 +1,7 @@
 // The residual stream of one call, with what is still owed to it.
 //
 // Adding to the stream and normalising it take no launch of their own where a neighbour can do them. A decode
-// kernel adds the residual itself, and shares the next norm with the layer that reads it: see Fusion. Other
+// kernel adds the residual itself, and shares the next norm with the layer that reads it: see SplitNorm. Other
 // results wait here, until the producer of that layer, which reads them anyway, adds them.
 #pragma once
 
@@ -21,6 +21,7 @@ struct Ending {
   Norm post_norm;
   Matrix scale;
   const Norm* split_norm;  // The next sublayer's, if its layers can do the second half.
+  Projections next_layers;  // Those that read the stream next.
 
   bool is_plain() const { return post_norm.weight.data == nullptr && scale.data == nullptr; }
 };
@@ -46,6 +47,9 @@ class ResidualStream {
 
   /// Empty while anything is owed to it.
   Matrix settled() const { return owed_ == Owed::nothing ? stream_ : Matrix{}; }
+
+  /// Of the norm whose second half is owed, if there is one.
+  SplitNorm split_norm() const { return owed_ == Owed::second_half_of_norm ? split_ : SplitNorm{}; }
 
   /// Whether read() could take the second half of this norm.
   bool takes_split_norm(Projections parts, const Norm& norm) const;
@@ -81,6 +85,7 @@ class ResidualStream {
   MutableMatrix streams_[2], rooms_[2];
   Owed owed_ = Owed::nothing;
   Join join_{};
+  SplitNorm split_{};
 };
 
 }  // namespace nybble

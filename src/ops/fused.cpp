@@ -109,13 +109,7 @@ bool FusedLayer::takes_split_norm() const {
   const Producer& producer = args_.producer;
   return finishes_in_kernel_ && std::ranges::all_of(parts_, takes_input_as_it_is) &&
          producer.kind == ProducerKind::rms_norm &&
-         !is_given(producer.other) && args_.x.dtype == DType::bf16 && has_aligned_rows(args_.x) &&
-         args_.x.cols % 8 == 0 && args_.x.rows <= parts_[0].kernel->split_norm_tokens;
-}
-
-void FusedLayer::finish_norm(const Matrix& weighted) {
-  fusion_.unnormalised = std::exchange(args_.x, weighted);
-  fusion_.epsilon = std::exchange(args_.producer, {}).norm.epsilon;
+         !is_given(producer.other) && args_.x.dtype == DType::bf16;
 }
 
 /// Points each part at its input. Returns the producer's plain result, if a part needs it.
@@ -172,7 +166,7 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
                                                        : none;
   multiply(products, kernel, workspace, epilogue, fusion_);
   for (Part part : parts) {
-    if (epilogue != none || fusion_.unnormalised.data != nullptr)
+    if (epilogue != none || fusion_.finished.exists())
       part.call.x.data = nullptr;  // y is not its product.
     if (!is_given(part.projection.dense)) check_if_asked(part.call);
   }

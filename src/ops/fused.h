@@ -20,12 +20,12 @@ class FusedLayer {
   /// Whether one launch writes y, whatever the epilogue.
   bool finishes_in_kernel() const { return finishes_in_kernel_; }
 
-  /// Whether that launch can also be the second half of its producer: see Fusion.
+  /// Whether that launch can also be the second half of its producer: see SplitNorm.
   bool takes_split_norm() const;
 
-  /// The first half, for a layer with a residual that finishes in its kernel. `weighted` is shaped like y.
-  void start_norm(const Norm& norm, const MutableMatrix& weighted) { fusion_.start_norm(norm, weighted); }
-  void finish_norm(const Matrix& weighted);
+  /// The first half, for a layer with a residual that finishes in its kernel.
+  void start_norm(const SplitNorm& split) { fusion_.started = split; }
+  void finish_norm(const SplitNorm& split) { fusion_.finished = split, args_.x = split.weighted, args_.producer = {}; }
 
   /// In place of SwiGLU, for a layer that finishes in its kernel.
   void use_gelu() { fusion_.gelu = true; }

@@ -51,8 +51,8 @@ def has_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] = lambda _: 
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-    return "forward" in vars(module) or any(
-        not is_harmless(hook) for hooks in kinds for hook in hooks.values()
+    return "forward" in vars(module) or (
+        any(kinds) and any(not is_harmless(hook) for hooks in kinds for hook in hooks.values())
     )
 
 

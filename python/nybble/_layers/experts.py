@@ -209,7 +209,7 @@ class Experts(nn.Module):
 
     @property
     def stacks(self) -> list[Stack]:
-        return [stack for stack in (self.gate_proj, self.up_proj, self.down_proj) if stack is not None]
+        return [stack for role in ROLES if isinstance(stack := self._modules[role], Stack)]
 
     def layer(self) -> _core.ExpertsLayer:
         """As a decoder takes it."""

@@ -1,6 +1,6 @@
 """One projection of every expert, packed."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -43,7 +43,7 @@ class Stack(nn.Module):
 
     @property
     def data(self) -> Tensor:
-        return self._packed
+        return cast(Tensor, self._buffers["_packed"])  # The attribute takes ten times as long.
 
     def allocate(self, device: torch.device) -> None:
         """New memory, for put() to fill."""

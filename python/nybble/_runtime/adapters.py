@@ -14,7 +14,7 @@ _CLASSES = {("peft.tuners.lora.layer", "Linear"), ("nybble", "LoraLinear")}
 
 
 def is_adapted(layer: nn.Module) -> bool:
-    return (type(layer).__module__, type(layer).__name__) in _CLASSES
+    return "base_layer" in layer._modules and (type(layer).__module__, type(layer).__name__) in _CLASSES
 
 
 def without_wrapper(model: Any) -> Any:

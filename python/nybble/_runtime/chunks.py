@@ -66,6 +66,6 @@ def is_short(call: Sequence[Chunk], device: torch.device) -> bool:
     """Whether the library's own attention is the faster. It reads the keys again for each token."""
     if any(chunk.masks for chunk in call):
         return False
-    few_tokens, few_scores = (16, 1 << 18) if device.type == "cuda" else (8, 1 << 12)
-    counts = [(chunk.end - chunk.start, chunk.end) for chunk in call]
-    return max(counts)[0] <= few_tokens or sum(tokens * keys for tokens, keys in counts) <= few_scores
+    each, in_all, scores = (16, 256, 1 << 17) if device.type == "cuda" else (8, 64, 1 << 12)
+    counts = [chunk.end - chunk.start for chunk in call]
+    return max(counts) <= each or (sum(counts) <= in_all and sum(counts) * max(c.end for c in call) <= scores)

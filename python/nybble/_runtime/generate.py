@@ -122,8 +122,7 @@ def _route(
         network = Network(model)
     except Error as error:
         reason = str(error)
-    replays = replays and not inputs and own_step.suits(model)
-    if network is None and not replays:
+    if network is None and not (replays and not inputs and own_step.suits(model)):
         return reason
     if network is not None and network.head is None:
         raise Error(f"expected a model with a head, found a {type(model).__name__}")

@@ -1,12 +1,11 @@
 """A Transformers model as the decoder sees it. Whatever might compute anything else is refused."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from nybble._base.errors import naming, refuse
+from nybble._base.errors import refuse
 from nybble._base.modules import has_hooks, is_idle_hook
 from nybble._core import Error
 from nybble._layers.experts import Experts
@@ -18,18 +17,39 @@ from nybble._runtime.families import FAMILIES, SEEING, common
 from nybble._runtime.spec import FULL, Attention, Rotary
 
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn", "proportional")  # The others change with the length.
-_KNOWN = (Linear, Experts, Stack, nn.Linear, nn.Embedding, nn.ModuleList, nn.Conv1d, nn.Dropout, nn.SiLU)
+_KNOWN = {Linear, Experts, Stack, nn.Linear, nn.Embedding, nn.ModuleList, nn.Conv1d, nn.Dropout, nn.SiLU}
 _TYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.bfloat16, torch.float16, torch.float32)}
 _MAX_NORMED_WIDTH = 8192  # For post-norms and shared experts.
 
 
-def _walk(module: nn.Module, name: str) -> Iterator[tuple[str, nn.Module]]:
-    """As `named_modules`, but of an adapter only the layer that it wraps."""
-    yield name, module
-    children: dict[str, Any] = module._modules
-    for leaf in ("base_layer",) if is_adapted(module) else children:
-        if children[leaf] is not None:
-            yield from _walk(children[leaf], f"{name}.{leaf}")
+def _modules_in(*roots: Any) -> list[Any]:
+    """As `modules`, but of an adapter only the layer that it wraps. Each call of `generate` waits for this."""
+    found = [root for root in roots if root is not None]
+    for module in found:
+        if children := module._modules:
+            found += [children["base_layer"]] if is_adapted(module) else [c for c in children.values() if c is not None]
+    return found
+
+
+def _why_not(module: Any, home: str, device: torch.device, dtype: torch.dtype) -> str:
+    kind = type(module)
+    if kind not in _KNOWN and kind.__module__ != home:
+        is_activation = kind.__module__ == "transformers.activations" and kind.__name__ in common.FUNCTIONS
+        if not is_activation and not is_adapted(module):
+            return f"expected the family's own modules, found {kind.__name__}"
+        if not is_activation and (reason := why_not_adaptable(module)):
+            return reason
+    if has_hooks(module, is_idle_hook):
+        return "expected modules without hooks, found some"
+    if kind is nn.Linear and (reason := why_not_fusable(module)):
+        return reason
+    is_packed = kind is Linear or kind is Stack
+    if (weight := module._buffers["_packed"] if is_packed else module._parameters.get("weight")) is None:
+        return ""
+    suits = is_packed or weight.dtype == dtype or (weight.dtype == torch.float32 and "Router" in kind.__name__)
+    if weight.device != device or not suits:
+        return f"expected one device and one dtype, found {dtype} on {device}, and {weight.dtype} on {weight.device}"
+    return ""
 
 
 class Network:
@@ -55,9 +75,10 @@ class Network:
         if self.like.dtype not in _TYPES.get(self.like.device.type, ()):
             found = f"{self.like.dtype} on {self.like.device}"
             raise Error(f"expected 16 bits on a GPU, or up to 32 on the CPU; found {found}")
-        for root, name in ((body, "model"), (self.head, "lm_head")):
-            for path, module in _walk(root, name) if root is not None else ():
-                self._check(module, path, home)
+        device, dtype = self.like.device, self.like.dtype
+        for module in _modules_in(body, self.head):
+            if reason := _why_not(module, home, device, dtype):
+                raise Error(f"{reason} at {next(name for name, own in model.named_modules() if own is module)}")
         self.sublayers = list(family(list(body.layers)[: body.config.num_hidden_layers]))
         self.norm = common.norm(body.norm, next(s.norm.style for s in self.sublayers if s.norm))
         self.has_side = bool(getattr(body, "hidden_size_per_layer_input", 0))
@@ -65,27 +86,6 @@ class Network:
         is_joined = any(s.post_norm or getattr(s.operation, "shared", None) for s in self.sublayers)
         if is_joined and (len(self.like) % 8 or len(self.like) > _MAX_NORMED_WIDTH):
             raise Error(f"expected a multiple of 8 channels up to {_MAX_NORMED_WIDTH}, found {len(self.like)}")
-
-    def _check(self, module: Any, name: str, home: str) -> None:
-        kind = type(module)
-        if is_adapted(module):
-            with naming(name):
-                refuse(why_not_adaptable(module))
-        elif kind not in _KNOWN and kind.__module__ != home:
-            if kind.__module__ != "transformers.activations" or kind.__name__ not in common.FUNCTIONS:
-                raise Error(f"expected the family's own modules, found {kind.__name__} at {name}")
-        if has_hooks(module, is_idle_hook):
-            raise Error(f"expected modules without hooks, found some on {name}")
-        if kind is nn.Linear and (reason := why_not_fusable(module)):
-            raise Error(f"{name}: {reason}")
-        weight = module._buffers["_packed"] if kind in (Linear, Stack) else module._parameters.get("weight")
-        if weight is None:
-            return
-        # Only a router may be wider than the rest.
-        may_differ = kind in (Linear, Stack) or (weight.dtype == torch.float32 and "Router" in kind.__name__)
-        if weight.device != self.like.device or not (weight.dtype == self.like.dtype or may_differ):
-            found = f"{self.like.dtype} on {self.like.device}, and {weight.dtype} on {weight.device} at {name}"
-            raise Error(f"expected one device and one dtype, found {found}")
 
     def _longest_with_fixed_frequencies(self) -> int | None:
         rotary = self.body.rotary_emb

@@ -43,7 +43,7 @@ def suits(model: Any) -> bool:
         wanted <= inspect.signature(model.forward).parameters.keys()
         and model.config._attn_implementation in ("sdpa", "eager")
         and not any(has_hooks(module, is_idle_hook) for module in model.modules())
-        and all(tensor.device == model.device for tensor in tensors)
+        and len({tensor.device for tensor in tensors}) == 1
         and _static_cache(model, 1) is not None
     )
 

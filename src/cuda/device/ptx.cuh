@@ -65,6 +65,12 @@ NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t valu
                : "memory");
 }
 
+NYBBLE_DEVICE void store_global_if(bool wanted, float* address, float value) {
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.f32 [%0], %1;}" ::"l"(address), "f"(value),
+               "r"(uint32_t{wanted})
+               : "memory");
+}
+
 NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint4 v) {
   asm volatile(
       "{.reg .pred p; setp.ne.u32 p, %5, 0; @p st.global.v4.u32 [%0], {%1, %2, %3, %4};}" ::"l"(address),
@@ -91,6 +97,12 @@ NYBBLE_DEVICE void sync_group() {
 template <int kThreads>
 NYBBLE_DEVICE void sync_second_group() {
   asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
+}
+
+/// It counts for that barrier, but does not wait.
+template <int kThreads>
+NYBBLE_DEVICE void pass_second_group() {
+  asm volatile("bar.arrive 2, %0;" ::"n"(kThreads) : "memory");
 }
 
 /// For each kWarps neighbouring warps.
@@ -164,6 +176,11 @@ NYBBLE_DEVICE void barrier_wait(uint32_t barrier, int parity) {
 
 NYBBLE_DEVICE void copy_16_async(uint32_t to, const void* from) {
   asm volatile("cp.async.cg.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
+}
+
+/// Through L1, for what many threads of an SM want. In L2 they would all queue at one line.
+NYBBLE_DEVICE void copy_16_cached(uint32_t to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 16;" ::"r"(to), "l"(from) : "memory");
 }
 
 /// Only `bytes` are read, and zeros make up the rest.

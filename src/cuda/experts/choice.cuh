@@ -1,6 +1,6 @@
 // A token's experts, chosen by one warp from its logits. Lane i ends with choice i.
 //
-// That takes less time than a launch, so for a single token every warp that needs the result repeats it.
+// That takes less time than a launch, so for a single token every CTA that needs the result repeats it.
 #pragma once
 
 #include "backend/routing.h"
@@ -37,31 +37,33 @@ class WarpChoice {
  private:
   NYBBLE_DEVICE float score(int expert) const { return c_.score(expert, __ldcg(logits_ + expert)); }
 
-  /// A lane has the experts 32 j + lane.
+  /// A lane has kEach experts in a row, so that of equal ones the lowest lane wins.
   template <int kEach>
   NYBBLE_DEVICE int among() const {
-    const int lane = ptx::lane_index(), last = c_.experts() - 1;
+    const int lane = ptx::lane_index(), first = kEach * lane, last = c_.experts() - 1;
     float logits[kEach];
     uint32_t ranks[kEach];
 #pragma unroll
-    for (int j = 0; j < kEach; ++j) logits[j] = __ldcg(logits_ + min(32 * j + lane, last));
+    for (int j = 0; j < kEach; ++j) logits[j] = __ldcg(logits_ + min(first + j, last));
 #pragma unroll
     for (int j = 0; j < kEach; ++j) {
-      const int expert = min(32 * j + lane, last);
-      ranks[j] = 32 * j + lane > last ? 0 : c_.rank(expert, c_.score(expert, logits[j]));
+      const int expert = min(first + j, last);
+      ranks[j] = first + j > last ? 0 : c_.rank(expert, c_.score(expert, logits[j]));
     }
     int mine = 0;
 #pragma unroll 1
     for (int choice = 0; choice < c_.choices; ++choice) {
       uint32_t best = ranks[0];
-      int id = lane;
+      int own = 0;
 #pragma unroll
       for (int j = 1; j < kEach; ++j) {
-        if (ranks[j] > best) best = ranks[j], id = 32 * j + lane;
+        if (ranks[j] > best) best = ranks[j], own = j;
       }
-      const int winner = __reduce_min_sync(~0U, best == __reduce_max_sync(~0U, best) ? id : kMaxRoutedExperts);
+      const uint32_t leaders = __ballot_sync(~0U, best == __reduce_max_sync(~0U, best));
+      const bool wins = leaders << (31 - lane) == 1U << 31;
 #pragma unroll
-      for (int j = 0; j < kEach; ++j) ranks[j] = 32 * j + lane == winner ? 0 : ranks[j];
+      for (int j = 0; j < kEach; ++j) ranks[j] = wins && j == own ? 0 : ranks[j];
+      const int winner = __shfl_sync(~0U, first + own, __ffs(static_cast<int>(leaders)) - 1);
       if (lane == choice) mine = winner;
     }
     return mine;

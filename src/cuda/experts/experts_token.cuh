@@ -9,9 +9,10 @@
 //    down         the token's pairs    all pairs                 each pair's; a way uses its own sums only
 //
 // A share does not depend on the ids, so only their load lies between the previous kernel and the weights.
-// In a decoder there are no ids yet, but a router's logits, from which each warp makes the choice itself.
+// In a decoder there are no ids yet, but a router's logits, from which each CTA makes the choice itself.
 #pragma once
 
+#include "cuda/device/split_norm.cuh"
 #include "cuda/experts/choice.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/linear/decode/decode_loop.cuh"
@@ -51,16 +52,19 @@ class TokenExpertsCta {
     pair_ = ptx::pinned(pair_);
     __syncthreads();
 
-    if (!job_.is_down)
-      ptx::wait_for_previous_kernel();  // Down starts after that, and so finds the ids ready.
+    if (warp == kDecodeWarps) return load_weights(find_expert());
+    if (!job_.is_down) ptx::wait_for_previous_kernel();
     if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
     if (warp > kDecodeWarps) return load_activations();
-    const WarpChoice choice(p_.choice, 0);
-    const int of_lane = chooses() ? choice.expert() : 0;
-    const int expert = chooses() ? __shfl_sync(~0U, of_lane, pair_) : job_.ids.expert(pair_);
-    if (warp == kDecodeWarps) return load_weights(expert);
+    ptx::sync_second_group<(kDecodeWarps + 1) * 32>();
+    const int expert = chosen(pair_);
     float weight = 0;
-    if (job_.is_down) weight = chooses() ? __shfl_sync(~0U, choice.weight(of_lane), pair_) : float_at(p_.weights, 0, pair_);
+    if (job_.is_down && chooses()) {
+      const int of_lane = chosen(min(ptx::lane_index(), pairs - 1));
+      weight = __shfl_sync(~0U, WarpChoice(p_.choice, 0).weight(of_lane), pair_);
+    } else if (job_.is_down) {
+      weight = float_at(p_.weights, 0, pair_);
+    }
     multiply(warp, expert, weight);
   }
 
@@ -71,6 +75,25 @@ class TokenExpertsCta {
 
   NYBBLE_DEVICE bool chooses() const { return p_.choice.logits.data != nullptr; }
   NYBBLE_DEVICE const ExpertStack& stack() const { return job_.parts[job_.gated ? way_ : 0]; }
+
+  NYBBLE_DEVICE int& chosen(int pair) const { return ptx::shared<int>(shared_ + kChosenOffset + 4 * pair); }
+
+  /// By the warp that loads the weights, which tells the others. Down is started only after gate and up have
+  /// waited, and so finds the ids or the logits ready.
+  NYBBLE_DEVICE int find_expert() const {
+    const int lane = ptx::lane_index();
+    int of_lane = 0;
+    // A rehearsal on stale logits brings the code into the instruction cache.
+#pragma unroll 1
+    for (int rehearsals = chooses() && !job_.is_down && KNOB(0); rehearsals >= 0; --rehearsals) {
+      if (rehearsals == 0 && !job_.is_down) ptx::wait_for_previous_kernel();
+      of_lane = chooses() ? WarpChoice(p_.choice, 0).expert() : job_.ids.expert(min(lane, job_.ids.pairs - 1));
+      if (lane < kDecodeGroupPairs) chosen(lane) = of_lane;
+    }
+    ptx::pass_second_group<(kDecodeWarps + 1) * 32>();
+    if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+    return __shfl_sync(~0U, of_lane, pair_);
+  }
 
   /// Calls visit(first strip, strips of each way).
   template <class Visit>
@@ -123,14 +146,14 @@ class TokenExpertsCta {
   NYBBLE_DEVICE void multiply(int warp, int expert, float weight) {
     const Loop loop(plan_, warp, static_cast<int>(job_.x.rows));
     const Fusion& fusion = p_.fusion;
-    const bool adds = job_.is_down && fusion.residual.data != nullptr, weighs = adds && fusion.weighted != nullptr;
+    const bool adds = job_.is_down && fusion.residual.data != nullptr, weighs = adds && fusion.started.exists();
     for_each_tile([&](int first, int strips) {
       const int row = (first + strip_) * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows;
       const int slots = loop.slots_for(strips * p_.ways);
       const RowTerms terms = RowTerms::of(p_, stack(), max(expert, 0), row);
       const bool stores = way_ == 0 && strip_ < strips && row < job_.y.cols && !is_spare_;
       const uint32_t residual = ptx::load_global_if(stores && adds, static_cast<const uint16_t*>(fusion.residual.data) + row);
-      const uint32_t norm_weight = ptx::load_global_if(stores && weighs, static_cast<const uint16_t*>(fusion.norm_weight) + row);
+      const uint32_t norm_weight = ptx::load_global_if(stores && weighs, static_cast<const uint16_t*>(fusion.started.norm.weight.data) + row);
       typename Loop::Sums sums = {};
       const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
       loop.share(stage, slots, sums, 0);
@@ -148,12 +171,14 @@ class TokenExpertsCta {
       } else {
         value = mixed(expert < 0 ? float2{} : float2{decode_half(kType, value, 0), weight});
         if (adds) value = Pair<kType>::sum(value, residual);
-        const float factor = decode_half(kType, norm_weight, 0) + fusion.norm_offset;
-        ptx::store_global_if(stores && weighs, static_cast<uint16_t*>(fusion.weighted) + row,
-                             static_cast<uint16_t>(Pair<kType>::from({decode_half(kType, value, 0) * factor, 0})));
       }
       ptx::store_global_if(stores, static_cast<uint16_t*>(job_.y.data) + pair_ * job_.y.stride + row,
                            static_cast<uint16_t>(value));
+      if (!weighs) return;
+      const float sum = decode_half(kType, value, 0), factor = fusion.started.factor(decode_half(kType, norm_weight, 0));
+      ptx::store_global_if(stores, static_cast<uint16_t*>(fusion.started.weighted.data) + row,
+                           static_cast<uint16_t>(Pair<kType>::from({sum * factor, 0})));
+      add_square(fusion.started, stores, 0, row, sum);
     });
   }
 

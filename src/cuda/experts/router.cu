@@ -15,6 +15,7 @@ constexpr int kWarps = kTokenThreads / 32, kMaxRows = 64;
 struct ScoreParams {
   Scoring job;
   int groups, group_rows;  // A token's CTAs, and the rows of each.
+  int prefetched[kMostParts];  // Bytes of each of the next weights, by each CTA.
 };
 
 /// The rows follow it, as they lie in memory. A thread copies only what it reads.
@@ -24,6 +25,16 @@ struct alignas(16) ScoreShared {
 };
 
 NYBBLE_HD int rows_of(const Scoring& job) { return static_cast<int>(job.weight.rows + job.shared_gate.rows); }
+
+/// Each CTA takes the start of its share, so that all those of the next layer find some of theirs.
+NYBBLE_DEVICE void prefetch_next_weights(const ScoreParams& p) {
+#pragma unroll
+  for (int i = 0; i < kMostParts; ++i) {
+    const auto [data, count] = p.job.next_weights[i];
+    const int64_t share = static_cast<uint32_t>(count / 16) / (p.groups * static_cast<uint32_t>(p.job.x.rows)) * 16;
+    prefetch_range(static_cast<const char*>(data) + blockIdx.x * share, p.prefetched[i]);
+  }
+}
 
 template <DType kType, DType kWeights, int kTurns>
 __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) score(const __grid_constant__ ScoreParams p) {
@@ -54,8 +65,10 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) score(const __grid_cons
   const Token weights = Token::load(job.norm.weight, walk_along(0));
   ptx::wait_for_copies<0>(0);
 
+  if (KNOB(1) && ptx::warp_index() == 0) prefetch_next_weights(p);
   wait_for_input();
   Token x = Token::load(job.x, walk);
+  if (!KNOB(1) && ptx::warp_index() == kWarps - 1) prefetch_next_weights(p);
   if (job.norm.weight.data != nullptr) {
     x = normalise_token<kType>(x, job.norm, weights, shared.slots);
     if (group == 0) x.store(job.normed, walk);
@@ -129,7 +142,15 @@ bool score_at_once(const Scoring& job, bool launches, const Device& device) {
   const auto bytes = static_cast<int>(sizeof(ScoreShared) + group_rows * job.x.cols * size_of(job.weight.dtype));
   if (group_rows > kMaxRows || bytes > std::min(kDecodeSharedBytes, card.shared_limit)) return false;
   if (!launches) return true;
-  const ScoreParams params{job, ceil_div(rows_of(job), group_rows), group_rows};
+  ScoreParams params{job, ceil_div(rows_of(job), group_rows), group_rows};
+  int64_t all = 0;
+  for (const auto& [data, count] : job.next_weights) all += count;
+  const int64_t kPrefetchedBytes = HOST_KNOB("PRE", 10) * 1000000;
+  for (int i = 0; i < kMostParts; ++i) {
+    const auto [data, count] = job.next_weights[i];
+    if (count == 0 || reinterpret_cast<uintptr_t>(data) % 16 != 0) continue;
+    params.prefetched[i] = static_cast<int>(count * std::min(all, kPrefetchedBytes) / all / tokens / params.groups / 16 * 16);
+  }
   launch(job.x.dtype == DType::f16 ? score_kernel<DType::f16>(job) : score_kernel<DType::bf16>(job),
          in_decode_slots({tokens * params.groups, kTokenThreads, bytes}, tokens, card), &params, device);
   return true;

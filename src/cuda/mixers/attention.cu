@@ -8,12 +8,13 @@
 //
 // The scores come out as the second product wants its B operand. A short context is all latency, so the cache
 // is read while the previous kernel still runs. The CTA with the newest keys collects the others' results
-// from their mailboxes, by polling the data itself. It waits only for CTAs with a lower index.
+// from their mailboxes.
 //
 // Heads of more than 128 channels are cut into slices. Neighbouring warps then take the same keys, and add up
 // their scores through shared memory.
 //
 // With several tokens of one sequence, a launch before this one appends them all, and this only reads.
+#include "cuda/device/mail.cuh"
 #include "cuda/mixers/launch.h"
 #include "cuda/mixers/new_head.cuh"
 #include "cuda/runtime/runtime.h"
@@ -23,7 +24,6 @@ namespace {
 
 constexpr int kTileKeys = kPageTokens;
 constexpr float kLog2E = 1.442695041F;
-constexpr uint32_t kNoMail = 0xFFFFFFFF;  // A NaN that no arithmetic makes.
 
 struct AttendParams {
   AttentionJob a;
@@ -301,7 +301,6 @@ class AttendCta {
 
   NYBBLE_DEVICE void collect(Partial& all) const {
     constexpr int kAtOnce = 8;
-    const float nothing = float_of(kNoMail);
 #pragma unroll 1
     for (int first = 0; first < split_; first += kAtOnce) {
       Partial mail[kAtOnce] = {};
@@ -316,7 +315,7 @@ class AttendCta {
 #pragma unroll
         for (const auto& [sum, top, total] : mail) {
           highest = max(max(highest, max(bits_of(top), bits_of(total))),
-                        max(max(bits_of(sum.x), bits_of(sum.y)), max(bits_of(sum.z), bits_of(sum.w))));
+                        highest_bits(sum));
         }
         waiting = highest == kNoMail;
       }
@@ -324,7 +323,7 @@ class AttendCta {
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i >= split_) break;
         all.add(mail[i]);
-        mailbox(first + i)[0] = mailbox(first + i)[kAttentionThreads] = {nothing, nothing, nothing, nothing};
+        mailbox(first + i)[0] = mailbox(first + i)[kAttentionThreads] = no_mail();
       }
     }
   }

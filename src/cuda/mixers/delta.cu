@@ -4,17 +4,24 @@
 // key channels 32 j + 4 t. For a tile of tokens, a thread first convolves one channel of q or k and perhaps
 // one of v; then eight lanes find each token's scalars; and then the tokens go through the rows in turn.
 //
-// In a step a CTA has a whole head, loads its state while the previous kernel still runs, and also applies
-// the gated norm. Otherwise it has a quarter of the rows, and the norm is a second launch.
-#include "cuda/device/chunks.cuh"
+// In a step a CTA loads its state while the previous kernel still runs, and also applies the gated norm. One
+// SM would take too long over a head's 64 KB, so while there are SMs to spare, each has a slice of the rows,
+// and the last collects the others' outputs from their mailboxes. Prompts are always sliced, and their norm
+// is a second launch.
+#include "cuda/device/mail.cuh"
+#include "cuda/device/split_norm.cuh"
+#include "cuda/device/token.cuh"
 #include "cuda/mixers/launch.h"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {
 
-constexpr int kThreads = 256, kRowLanes = 8, kRowsAtOnce = kThreads / kRowLanes;
+constexpr int kThreads = kTokenThreads, kRowLanes = 8, kRowsAtOnce = kThreads / kRowLanes;
 constexpr int kQuads = kMaxDeltaDim / 4 / kRowLanes;  // Of a row, in a lane.
+
+constexpr int kHeadSlices = kMaxDeltaDim / kRowsAtOnce;
+constexpr int kGateTurns = 4;
 
 using Four = Chunks<1, 2>;
 
@@ -98,23 +105,92 @@ class Finish {
   Four weights_;
 };
 
+/// A head's b and a, from its two rows of their layers.
+template <DType kType>
+class Gates {
+ public:
+  struct Shared {
+    Chunks<1, 4> rows[2][kGateTurns][kThreads];
+    float2 sums[kThreads / 32];
+    float scale;
+  };
+
+  NYBBLE_DEVICE Gates(const DeltaJob& job, Shared& shared) : input_(job.gate_input), shared_(shared) {}
+
+  NYBBLE_DEVICE void fetch_rows(const DeltaJob& job, int head) const {
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      const int row = (i == 0 ? job.b_column(head) : job.a_column(head)) - job.first_gate();
+      const bool is_second = row >= job.gate_rows[0].rows;
+      const Matrix& rows = job.gate_rows[is_second];
+      const auto* from = static_cast<const uint16_t*>(rows.data) + (row - (is_second ? job.gate_rows[0].rows : 0)) * rows.stride;
+#pragma unroll
+      for (int turn = 0; turn < kGateTurns; ++turn) {
+        const int col = walk_along(0).col + turn * kTokenTurn;
+        ptx::copy_16_async(ptx::shared_address(&shared_.rows[i][turn][threadIdx.x]), from + (col < rows.cols ? col : 0),
+                           col < rows.cols ? 16 : 0);
+      }
+    }
+    ptx::commit_copies();
+  }
+
+  /// By the whole CTA, which then synchronises.
+  NYBBLE_DEVICE void multiply(int token) const {
+    const MutableMatrix& w = input_.weighted;
+    const auto x = Chunks<kGateTurns, 4>::load({w.data, kType, w.rows, w.cols, w.stride}, walk_along(token));
+    if (ptx::warp_index() == kThreads / 32 - 1)
+      ptx::store_shared_if(ptx::lane_index() == 0, ptx::shared_address(&shared_.scale), inverse_rms_of(input_, token));
+    ptx::wait_for_copies<0>(0);
+    float sums[2][2] = {};
+#pragma unroll
+    for (int i = 0; i < 2 * kGateTurns; ++i) {
+      if (i / 2 * kTokenTurn >= w.cols) break;
+      const Chunks<1, 4> row = shared_.rows[i % 2][i / 2][threadIdx.x];
+#pragma unroll
+      for (int e = 0; e < 8; ++e) sums[i % 2][e % 2] = fmaf(row.at(kType, 0, e), x.at(kType, i / 2, e), sums[i % 2][e % 2]);
+    }
+    const float2 both{lane_sum<32>(sums[0][0] + sums[0][1]), lane_sum<32>(sums[1][0] + sums[1][1])};
+    if (ptx::lane_index() == 0) shared_.sums[threadIdx.x / 32] = both;
+  }
+
+  NYBBLE_DEVICE void get(float& b, float& a) const {
+    b = a = 0;
+#pragma unroll
+    for (const float2 sum : shared_.sums) b += sum.x, a += sum.y;
+    b = round_to(kType, b * shared_.scale), a = round_to(kType, a * shared_.scale);
+  }
+
+ private:
+  const SplitNorm& input_;
+  Shared& shared_;
+};
+
+struct DeltaParams {
+  DeltaJob job;
+  float4* mail;
+};
+
 template <int kTile>
 struct DeltaShared {
   float4 queries_keys[kTile][2][kMaxDeltaDim / 4];
   float values[kTile][kMaxDeltaDim];
-  alignas(8) uint16_t outputs[kMaxDeltaDim];
+  alignas(16) float outputs[kMaxDeltaDim];
   DeltaStep steps[kTile];
 };
 
-template <DType kType, bool kIsStep>
+template <DType kType, bool kIsStep, int kSlices>
 class DeltaCta {
  public:
   static constexpr int kTile = kIsStep ? 1 : kRowsAtOnce;
-  static constexpr int kSlices = kIsStep ? 1 : kMaxDeltaDim / kRowsAtOnce;
-  using Shared = DeltaShared<kTile>;
+  static constexpr bool kTakesGates = kIsStep && kSlices > 1;
 
-  NYBBLE_DEVICE DeltaCta(const DeltaJob& job, Shared& shared)
+  struct Shared : DeltaShared<kTile> {
+    typename Gates<kType>::Shared gates;
+  };
+
+  NYBBLE_DEVICE DeltaCta(const DeltaJob& job, float4* mail, Shared& shared)
       : job_(job),
+        mail_(mail),
         shared_(shared),
         head_(static_cast<int>(blockIdx.x) / kSlices % job.value_heads),
         first_row_(static_cast<int>(blockIdx.x) % kSlices * kRowsAtOnce),
@@ -126,6 +202,9 @@ class DeltaCta {
     Convolution<kType, kTile> query_key(job_, run_, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
     Convolution<kType, kTile> value(job_, run_, DeltaJob::value, head_, has_value ? first_row_ + thread() : kMaxDeltaDim);
     const float log_rate = float_at(job_.log_rates, 0, head_), time_bias = float_at(job_.time_bias, 0, head_);
+    const bool has_gates = kTakesGates && job_.gate_rows[0].data != nullptr;
+    const Gates<kType> products(job_, shared_.gates);
+    if (has_gates) products.fetch_rows(job_, head_);
     const Finish<kType> finish(job_, head_);
     wait_for_input();
     const Four gates = kIsStep ? finish.gates(run_.first_row) : Four{};
@@ -135,8 +214,9 @@ class DeltaCta {
       const int first = run_.first_row + done, count = min(kTile, run_.rows - done);
       const int token = min(thread() / kRowLanes, count - 1);
       query_key.load(job_.in, first, count), value.load(job_.in, first, count);
-      const float a = float_at(job_.in, first + token, job_.a_column(head_), kType);
-      const float b = float_at(job_.in, first + token, job_.b_column(head_), kType);
+      float a = has_gates ? 0 : float_at(job_.in, first + token, job_.a_column(head_), kType);
+      float b = has_gates ? 0 : float_at(job_.in, first + token, job_.b_column(head_), kType);
+      if (has_gates) products.multiply(first);
       if (done > 0) __syncthreads();
 #pragma unroll
       for (int i = 0; i < kTile; ++i) reinterpret_cast<float*>(shared_.queries_keys[i])[thread()] = query_key.next(i);
@@ -145,6 +225,7 @@ class DeltaCta {
         for (int i = 0; i < kTile; ++i) shared_.values[i][first_row_ + thread()] = value.next(i);
       }
       __syncthreads();
+      if (has_gates) products.get(b, a);
       const DeltaStep step = measure(token, a + time_bias, b, log_rate);
       if constexpr (kIsStep) {
         advance(step, 0, 0);
@@ -158,9 +239,12 @@ class DeltaCta {
     if constexpr (kIsStep) {
       __syncthreads();
       const int warp = ptx::warp_index();
-      if (warp <= DeltaJob::value) return finish.keep_input(run_, run_.first_row, warp);
-      if (warp > DeltaJob::value + 1) return;
-      finish.normalise(run_, run_.first_row, reinterpret_cast<const Four&>(shared_.outputs[finish.channel()]), gates);
+      if (warp <= DeltaJob::value && first_row_ == 0) finish.keep_input(run_, run_.first_row, warp);
+      if (warp != DeltaJob::value + 1) return;
+      float4 outputs = reinterpret_cast<const float4*>(shared_.outputs)[ptx::lane_index()];
+      if (kSlices > 1 && !collect(outputs)) return;
+      const float values[] = {outputs.x, outputs.y, outputs.z, outputs.w};
+      finish.normalise(run_, run_.first_row, Four::of(kType, [&](int, int i) { return values[i]; }), gates);
     }
   }
 
@@ -170,6 +254,23 @@ class DeltaCta {
   NYBBLE_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
   NYBBLE_DEVICE static int quad(int j) { return j * kRowLanes + thread() % kRowLanes; }
   NYBBLE_DEVICE int row(int r) const { return first_row_ + r * kRowsAtOnce + thread() / kRowLanes; }
+
+  /// A lane has four outputs, which are its CTA's if they are in its slice. Returns whether it now has all.
+  NYBBLE_DEVICE bool collect(float4& outputs) const {
+    const int slice = ptx::lane_index() / (32 / kSlices), own = first_row_ / kRowsAtOnce;
+    float4* const mailbox = mail_ + blockIdx.x / kSlices * 32 + ptx::lane_index();
+    if (own < kSlices - 1) {
+      if (slice == own) ptx::store_relaxed(mailbox, outputs);
+      return false;
+    }
+    if (slice != own) {
+      do outputs = ptx::load_relaxed(mailbox);
+      while (highest_bits(outputs) == kNoMail);
+      *mailbox = no_mail();
+    }
+    __syncwarp();
+    return true;
+  }
 
   /// Calls visit(four values of the state, their place in the cache).
   template <class Visit>
@@ -217,7 +318,7 @@ class DeltaCta {
                         fmaf(change, k.z, step.decay * s.z), fmaf(change, k.w, step.decay * s.w)};
       }
       if constexpr (kIsStep) {
-        if (thread() % kRowLanes == 0) shared_.outputs[row(r)] = output;
+        if (thread() % kRowLanes == 0) shared_.outputs[row(r)] = decode_half(kType, output, 0);
       } else {
         auto* to = static_cast<uint16_t*>(job_.out.data) + (run_.first_row + index) * job_.out.stride;
         ptx::store_global_if(thread() % kRowLanes == 0 && row(r) < job_.value_dim,
@@ -229,19 +330,20 @@ class DeltaCta {
   }
 
   const DeltaJob& job_;
+  float4* mail_;
   Shared& shared_;
   int head_, first_row_;
   TokenRun run_;
   float4 state_[kRows][kQuads] = {};
 };
 
-template <DType kType, bool kIsStep>
-__global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128) delta(const __grid_constant__ DeltaJob job) {
+template <DType kType, bool kIsStep, int kSlices>
+__global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128) delta(const __grid_constant__ DeltaParams p) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
-  using Cta = DeltaCta<kType, kIsStep>;
+  using Cta = DeltaCta<kType, kIsStep, kSlices>;
   release_next_kernel();
-  if (blockIdx.x / Cta::kSlices / job.value_heads >= job.tokens.batch.runs) return wait_for_input();
-  Cta(job, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
+  if (blockIdx.x / kSlices / p.job.value_heads >= p.job.tokens.batch.runs) return wait_for_input();
+  Cta(p.job, p.mail, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
 }
 
 /// A warp for each token and head.
@@ -259,24 +361,40 @@ __global__ void __launch_bounds__(kThreads) finish_delta(const __grid_constant__
   for (int part = 0; part <= DeltaJob::value; ++part) finish.keep_input(run, row, part);
 }
 
-template <DType kType, bool kIsStep>
-void launch_delta(const DeltaJob& job, const Device& device) {
-  using Cta = DeltaCta<kType, kIsStep>;
+template <DType kType, bool kIsStep, int kSlices>
+void launch_delta(const DeltaParams& params, const Device& device) {
+  const DeltaJob& job = params.job;
   const Gpu& card = gpu(device.cuda_index);
-  const Launch shape{job.tokens.batch.runs * job.value_heads * Cta::kSlices, kThreads, sizeof(typename Cta::Shared)};
-  launch(reinterpret_cast<const void*>(delta<kType, kIsStep>), in_decode_slots(shape, job.in.rows, card), &job, device);
+  const Launch shape{job.tokens.batch.runs * job.value_heads * kSlices, kThreads,
+                     sizeof(typename DeltaCta<kType, kIsStep, kSlices>::Shared)};
+  launch(reinterpret_cast<const void*>(delta<kType, kIsStep, kSlices>), in_decode_slots(shape, job.in.rows, card), &params, device);
   if (kIsStep) return;
   const Launch warps{static_cast<int>(ceil_div(job.in.rows * job.value_heads, kThreads / 32)), kThreads};
   launch(reinterpret_cast<const void*>(finish_delta<kType>), in_decode_slots(warps, job.in.rows, card), &job, device);
 }
 
+bool is_sliced_step(const DeltaJob& job, const Gpu& gpu) {
+  return job.tokens.is_step() && job.in.rows * job.value_heads * kHeadSlices <= gpu.sms;
+}
+
+template <DType kType>
+void run_in(const DeltaParams& params, const Device& device) {
+  if (!params.job.tokens.is_step()) return launch_delta<kType, false, kHeadSlices>(params, device);
+  if (is_sliced_step(params.job, gpu(device.cuda_index))) return launch_delta<kType, true, kHeadSlices>(params, device);
+  launch_delta<kType, true, 1>(params, device);
+}
+
 }  // namespace
 
-void run_delta(const DeltaJob& job, const Device& device) {
-  void (*const launchers[2][2])(const DeltaJob&, const Device&) = {
-      {launch_delta<DType::bf16, false>, launch_delta<DType::bf16, true>},
-      {launch_delta<DType::f16, false>, launch_delta<DType::f16, true>}};
-  launchers[job.in.dtype == DType::f16][job.tokens.is_step()](job, device);
+size_t delta_mail_bytes(const Gpu& gpu) { return gpu.sms / kHeadSlices * sizeof(float) * kMaxDeltaDim; }
+
+bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu) {
+  return is_sliced_step(job, gpu) && job.gate_input.weighted.cols <= int64_t{kGateTurns} * kTokenTurn;
+}
+
+void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device) {
+  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes)};
+  job.in.dtype == DType::f16 ? run_in<DType::f16>(params, device) : run_in<DType::bf16>(params, device);
 }
 
 }  // namespace nybble::cuda

@@ -7,13 +7,15 @@
 
 namespace nybble::cuda {
 
-// In a step, attend() and run_delta() read the lengths and the cache while earlier kernels still run.
+// In a step, attend() and run_delta() read the lengths and the cache while earlier kernels still run. Their
+// mailboxes must be full of 0xFF, and are left so.
 
 void append_to_cache(const AttentionJob& job, const Device& device);
 
-/// The mailboxes must be full of 0xFF, and are left so.
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device);
 
-void run_delta(const DeltaJob& job, const Device& device);
+size_t delta_mail_bytes(const Gpu& gpu);
+bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu);
+void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device);
 
 }  // namespace nybble::cuda

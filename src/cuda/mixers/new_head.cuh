@@ -25,7 +25,7 @@ class NewHead {
     const bool adjacent = a.rotary.adjacent_pairs;
     const int64_t angle = a.first_angle(place) + (adjacent ? channel() / 2 : min(channel(), partner()));
     const auto* weights = static_cast<const uint16_t*>(norm_.weight.data);
-    const auto fetch = [](auto* slots, const void* from) { ptx::copy_16_async(ptx::shared_address(slots + threadIdx.x), from); };
+    const auto fetch = [](auto* slots, const void* from) { ptx::copy_16_cached(ptx::shared_address(slots + threadIdx.x), from); };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       if (weights != nullptr && is_live()) fetch(constants.weights[i], weights + (i == 0 ? channel() : partner()));

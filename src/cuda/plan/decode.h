@@ -18,9 +18,10 @@ constexpr int kTokenScalesOffset = 16;
 constexpr int kInboxOffset = kTokenScalesOffset + 2 * kDecodeTokens * 4;
 constexpr int kTriggerAtOnce = -1;
 
-// Two CTAs of this size, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch asks for
-// all of it, so that any layer can start beside any other.
-constexpr int kDecodeSharedBytes = 113 * 1024;
+// Two CTAs of kHalfSm, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch of a chain
+// asks for about that, so that any can start beside any other: see launch().
+constexpr int kHalfSm = 113 * 1024, kSharedGranule = 128;
+constexpr int kDecodeSharedBytes = kHalfSm - kSharedGranule;
 
 /// 16 bytes for each octet of tokens, and as many for the norm's weight.
 NYBBLE_HD constexpr int stash_bytes(int octets) { return 16 * (octets + 1); }

@@ -31,8 +31,9 @@ struct SortLayout {
         bytes(members + 4 * kDecodeGroupPairs * (pairs / ctas + 3)) {}
 };
 
-/// For a single token, the ring follows an output and its weight for each thread.
-constexpr int kMixingBytes = kDecodeWarps * 32 * 8;
+/// For a single token, the ring follows an output and its weight for each thread, and the experts.
+constexpr int kChosenOffset = kDecodeWarps * 32 * 8;
+constexpr int kMixingBytes = kChosenOffset + 4 * kDecodeGroupPairs;
 
 // ---- Prefill: a launch of its own writes these tables. ----
 

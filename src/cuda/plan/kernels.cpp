@@ -44,12 +44,8 @@ bool pairs_natively(const LinearArgs& args) {
 
 bool has_whole_chunks(const Matrix& x) { return has_aligned_rows(x) && x.cols % 8 == 0; }
 
-/// For a split norm every CTA measures all tokens, one to a warp. A second round does not pay.
 constexpr KernelTraits decoding(Kernel id) {
-  return {.id = id,
-          .joined_tokens = kDecodeTokens,
-          .epilogue_tokens = kDecodeTokens,
-          .split_norm_tokens = kDecodeWarps};
+  return {.id = id, .joined_tokens = kDecodeTokens, .epilogue_tokens = kDecodeTokens};
 }
 
 constexpr GpuKernel kGpuKernels[] = {

@@ -123,7 +123,7 @@ def hooked():
             {},
             "found dynamic",
         ),
-        (hooked, {}, "found some on model.layers.0.mlp"),
+        (hooked, {}, "found some at model.layers.0.mlp"),
         (llama, {"num_beams": 2}, "no setting num_beams"),
         (llama, {"logits_processor": []}, "no setting logits_processor"),
         (llama, {"attention_mask": torch.tensor([[1, 1, 0]])}, "padding on the left"),

@@ -1,5 +1,6 @@
 """Which way a call takes: `model.generate` and pipelines, adapters, kept graphs, and a model's own step."""
 
+import copy
 import gc
 import logging
 import weakref
@@ -85,8 +86,8 @@ def test_what_is_kept_between_calls_never_goes_stale(device, monkeypatch):
     graphs, block = counted(monkeypatch, replay.Graph, "__init__"), model.model.layers[0]
 
     def captures(prompt=ids, **settings):
-        before = len(graphs)
-        assert torch.equal(nybble.generate(model, prompt, **SHORT | settings), model.generate(prompt, **SHORT | settings))
+        expected, before = nybble.generate(copy.deepcopy(model), prompt, **SHORT | settings), len(graphs)
+        assert torch.equal(nybble.generate(model, prompt, **SHORT | settings), expected)
         return len(graphs) - before
 
     once = int(device == "cuda")

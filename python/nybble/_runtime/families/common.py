@@ -11,7 +11,8 @@ FUNCTIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 
 
 def norm(module: Any, style: str) -> Norm:
-    return Norm(module.weight, module.eps if hasattr(module, "eps") else module.variance_epsilon, style)
+    fields = vars(module)
+    return Norm(module.weight, fields["eps" if "eps" in fields else "variance_epsilon"], style)
 
 
 def attention(module: Any, style: str, **fields: Any) -> Attention:
@@ -33,7 +34,7 @@ def attention(module: Any, style: str, **fields: Any) -> Attention:
         "query_norm": norm(own["q_norm"], style) if "q_norm" in own else None,
         "key_norm": norm(own["k_norm"], style) if "k_norm" in own else None,
         "scale": module.scaling,
-        "window": getattr(module, "sliding_window", None) or 0,
+        "window": vars(module).get("sliding_window") or 0,
     }
     return Attention(**usual | fields)
 

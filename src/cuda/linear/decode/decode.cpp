@@ -42,7 +42,7 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
                       .columns = static_cast<int>(PackedLayout(shape).columns),
                       .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
                       .has_x_map = plan.hopper && aligned && shape.cols % 8 == 0,
-                      .scales_tokens = args.token_scales != nullptr || fusion.unnormalised.data != nullptr,
+                      .scales_tokens = args.token_scales != nullptr || fusion.finished.exists(),
                       .fusion = fusion}};
   for (size_t i = 0; i < parts.size(); ++i) {
     const Product& part = parts[i];

@@ -5,6 +5,7 @@
 #pragma once
 
 #include "cuda/device/chunks.cuh"
+#include "cuda/device/split_norm.cuh"
 #include "cuda/linear/decode/decode.h"
 #include "cuda/linear/decode/decode_loop.cuh"
 
@@ -18,27 +19,16 @@ NYBBLE_DEVICE uint32_t token_scales_of(int part, uint32_t shared) {
 /// Called by all multiplying warps, while their first activations are on the way.
 template <DType kType>
 NYBBLE_DEVICE void find_token_scales(const DecodeParams& p, int part, uint32_t shared, int warp) {
-  constexpr int kLoads = 10;
-  const Matrix& x = p.fusion.unnormalised;
+  const SplitNorm& split = p.fusion.finished;
 #pragma unroll 1
   for (int token = warp; token < p.tokens; token += kDecodeWarps) {
     float scale = 0;
-    if (kType != DType::bf16 || x.data == nullptr) {
+    if (kType != DType::bf16 || !split.exists()) {
       scale = __ldcg(p.parts[part].token_scales + token);
     } else if (part == 1 && p.plan.epilogue == Epilogue::swiglu) {
       scale = ptx::shared<float>(token_scales_of(0, shared) + 4 * token);
     } else {
-      float squares[2] = {};
-#pragma unroll 1
-      for (int col = 0; col < p.cols; col += kLoads * 256) {
-        const auto chunks = Chunks<kLoads, 4>::load(x, {token, col + 8 * ptx::lane_index(), 0, 256});
-#pragma unroll
-        for (int i = 0; i < 8 * kLoads; ++i) {
-          squares[i % 2] =
-              fmaf(chunks.at(kType, i / 8, i % 8), chunks.at(kType, i / 8, i % 8), squares[i % 2]);
-        }
-      }
-      scale = inverse_rms(lane_sum<32>(squares[0] + squares[1]), p.cols, p.fusion.epsilon);
+      scale = inverse_rms_of(split, token);
     }
     ptx::store_shared_if(ptx::lane_index() == 0, token_scales_of(part, shared) + 4 * token, scale);
   }
@@ -53,14 +43,14 @@ class DecodeRow {
       : p_(p), part_(part), shared_(shared), index_(first + static_cast<int>(threadIdx.x)) {
     live_ = index_ < min(end, p.parts[part].rows);
     if (live_ && has_factor) factor_ = p.parts[part].factors[index_];
-    if (live_ && p.fusion.norm_weight != nullptr) ptx::prefetch(norm_weight());
+    if (live_ && p.fusion.started.exists()) ptx::prefetch(norm_weight());
   }
 
   NYBBLE_DEVICE void fetch(bool warp_has_rows) {
     if (live_) bias_ = load_bias(p_.parts[part_].bias, index_);
     if (p_.plan.epilogue != Epilogue::residual || !warp_has_rows) return;
     const uint16_t* from = static_cast<const uint16_t*>(p_.fusion.residual.data) + index_;
-    const uint32_t weight = ptx::load_global_if(live_ && p_.fusion.norm_weight != nullptr, norm_weight());
+    const uint32_t weight = ptx::load_global_if(live_ && p_.fusion.started.exists(), norm_weight());
     Chunks<kOctets, 4> residual = {};
 #pragma unroll
     for (int i = 0; i < 8 * kOctets; ++i, from += p_.fusion.residual.stride) {
@@ -92,20 +82,16 @@ class DecodeRow {
       y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, octet, y) : combined(ProducerKind::silu_product, octet, y);
     } else if (p_.plan.epilogue == Epilogue::residual) {
       y = combined(ProducerKind::add, octet, y);
-      if (kType == DType::bf16 && p_.fusion.weighted != nullptr) {
-        const float weight = decode_half(kType, stash<uint32_t>(kOctets), 0) + p_.fusion.norm_offset;
-        write(static_cast<uint16_t*>(p_.fusion.weighted), octet, tokens,
-              Octet::of(kType, [&](int, int i) { return y.at(kType, 0, i) * weight; }));
-      }
     }
     write(p_.parts[part_].y, octet, tokens, y);
+    if (kType == DType::bf16 && p_.fusion.started.exists()) start_norm(octet, tokens, y);
   }
 
  private:
   using Octet = Chunks<1, 4>;
 
   NYBBLE_DEVICE const uint16_t* norm_weight() const {
-    return static_cast<const uint16_t*>(p_.fusion.norm_weight) + index_;
+    return static_cast<const uint16_t*>(p_.fusion.started.norm.weight.data) + index_;
   }
 
   template <class T>
@@ -118,6 +104,18 @@ class DecodeRow {
     const Octet first{{{words.x, words.y, words.z, words.w}}};
     return Octet::of(
         kType, [&](int, int i) { return produced(kind, kType, first.at(kType, 0, i), y.at(kType, 0, i)); });
+  }
+
+  NYBBLE_DEVICE void start_norm(int octet, int tokens, const Octet& y) const {
+    const SplitNorm& split = p_.fusion.started;
+    const float factor = split.factor(decode_half(kType, stash<uint32_t>(kOctets), 0));
+    write(static_cast<uint16_t*>(split.weighted.data), octet, tokens,
+          Octet::of(kType, [&](int, int i) { return y.at(kType, 0, i) * factor; }));
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      if (i == 1 && p_.tokens == 1) break;
+      add_square(split, i < tokens, 8 * octet + i, index_, y.at(kType, 0, i));
+    }
   }
 
   NYBBLE_DEVICE void write(uint16_t* to, int octet, int tokens, const Octet& values) const {
