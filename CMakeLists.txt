@@ -61,7 +61,7 @@ endfunction()
 # ---- The library ----
 
 nybble_objects(nybble_base src/support/*.cpp src/formats/*.cpp src/quant/*.cpp src/backend/*.cpp)
-nybble_objects(nybble_ops src/ops/*.cpp src/ops/weights/*.cpp src/decoder/*.cpp)
+nybble_objects(nybble_ops src/ops/*.cpp src/ops/*/*.cpp src/decoder/*.cpp)
 nybble_objects(nybble_cuda_plan src/cuda/plan/*.cpp)
 nybble_objects(nybble_cuda_absent src/cuda/absent.cpp)
 nybble_objects(nybble_cpu src/cpu/*.cpp)

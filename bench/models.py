@@ -55,10 +55,15 @@ def bytes_of_a_token(model: Any) -> float:
     for path, module in model.named_modules():
         own = sum(tensor.nbytes for tensor in (*module.parameters(False), *module.buffers(False)))
         if ".experts" in path:
-            own *= config.num_experts_per_tok / model.get_submodule(path.partition(".experts")[0]).experts.num_experts
+            own *= (
+                config.num_experts_per_tok
+                / model.get_submodule(path.partition(".experts")[0]).experts.num_experts
+            )
         total += 0 if path.endswith("embed_tokens") else own
         if path.endswith("self_attn"):
-            tokens = min(PROMPT + NEW_TOKENS // 2, getattr(module, "sliding_window", None) or PROMPT + NEW_TOKENS)
+            tokens = min(
+                PROMPT + NEW_TOKENS // 2, getattr(module, "sliding_window", None) or PROMPT + NEW_TOKENS
+            )
             total += 4 * config.num_key_value_heads * config.head_dim * tokens
         if path.endswith("linear_attn"):
             total += 8 * module.value_dim * module.head_k_dim
@@ -83,16 +88,24 @@ def print_launches(model: Any, batch: int) -> None:
     run(max_new_tokens=steps + 2, eos_token_id=None)
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
         run(max_new_tokens=steps + 2, eos_token_id=None)
-    on_gpu = [event for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
     events = sorted(on_gpu, key=lambda event: event.time_range.end)
     copies = [index for index, event in enumerate(events) if "DtoH" in event.name]
-    names = [event.name.replace("(anonymous namespace)::", "").split("<")[0].split("(")[0].split("::")[-1] for event in events]
+    names = [
+        event.name.replace("(anonymous namespace)::", "").split("<")[0].split("(")[0].split("::")[-1]
+        for event in events
+    ]
     times = defaultdict(list)
     for before, index in pairwise(range(copies[-steps - 1], copies[-1] + 1)):
         place = tuple(names[index - 2 : index + 1])
         times[place].append(events[index].time_range.end - events[before].time_range.end)
     rows = [
-        [" > ".join(name[-28:] for name in place), f"{len(own) / steps:g}", f"{sum(own) / len(own):.2f}", f"{sum(own) / steps:.0f}"]
+        [
+            " > ".join(name[-28:] for name in place),
+            f"{len(own) / steps:g}",
+            f"{sum(own) / len(own):.2f}",
+            f"{sum(own) / steps:.0f}",
+        ]
         for place, own in times.items()
     ]
     print_table(["A launch, after the two before it", "In a step", "Each, us", "All, us"], rows)
@@ -104,7 +117,11 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(shapes.SHAPES), help=", ".join(shapes.SHAPES))
     parser.add_argument("--batches", nargs="+", type=int, default=shapes.BATCHES)
     parser.add_argument("--launches", nargs="+", type=int, default=[], help="profile a step of these batches")
+    parser.add_argument(
+        "--weight-std", type=float, default=shapes.WEIGHT_STD, help="0.1 hides each token's embedding"
+    )
     arguments, rows = parser.parse_args(), []
+    shapes.WEIGHT_STD = arguments.weight_std
     print(f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}")
     warnings.filterwarnings("error", "generating with Transformers|the model's step")
     for name in arguments.models:

@@ -21,7 +21,12 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "Qwen3-30B-A3B": (
         "Qwen3MoeConfig",
         _QWEN3
-        | {"hidden_size": 2048, "moe_intermediate_size": 768, "num_hidden_layers": 48, "num_key_value_heads": 4}
+        | {
+            "hidden_size": 2048,
+            "moe_intermediate_size": 768,
+            "num_hidden_layers": 48,
+            "num_key_value_heads": 4,
+        }
         | {"num_experts": 128, "num_experts_per_tok": 8, "norm_topk_prob": True},
     ),
     "gpt-oss-20b": ("GptOssConfig", {"num_hidden_layers": 24, "num_local_experts": 32}),
@@ -35,7 +40,12 @@ SHAPES: dict[str, tuple[str, dict[str, Any]]] = {
     "DeepSeek-V3-16B": (
         "DeepseekV3Config",
         {"vocab_size": 163840, "hidden_size": 2048, "intermediate_size": 11264, "num_hidden_layers": 27}
-        | {"num_attention_heads": 16, "num_key_value_heads": 16, "q_lora_rank": None, "first_k_dense_replace": 1}
+        | {
+            "num_attention_heads": 16,
+            "num_key_value_heads": 16,
+            "q_lora_rank": None,
+            "first_k_dense_replace": 1,
+        }
         | {"moe_intermediate_size": 1408, "n_routed_experts": 64, "n_shared_experts": 2}
         | {"num_experts_per_tok": 6, "n_group": 1, "topk_group": 1},
     ),

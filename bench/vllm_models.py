@@ -94,7 +94,9 @@ def main() -> None:
     parser.add_argument("--backend", help="such as marlin, in place of vLLM's own choice")
     parser.add_argument("--batches", nargs="+", type=int, default=BATCHES, choices=BATCHES)
     arguments = parser.parse_args()
-    os.environ.update(VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_USE_FLASHINFER_SAMPLER="0")
+    os.environ.update(
+        VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_USE_FLASHINFER_SAMPLER="0"
+    )
     with (Path(tempfile.gettempdir()) / "nybble-bench.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         engine = start(arguments.model, arguments.backend)

@@ -37,11 +37,12 @@ ALLOWED = {
     "cuda": [*CUDA, *LINEAR, "cuda/produce", "cuda/mixers", "cuda/experts"],
     "ops": [*CORE, "backend", "cpu/backend.h", "cuda/backend.h"],
     "ops/weights": [*CORE, "backend", "ops"],
-    "decoder": [*CORE, "backend", "ops"],
+    "ops/experts": [*CORE, "backend", "ops"],
+    "decoder": [*CORE, "backend", "ops", "ops/experts"],
     **chain([*CORE, "ops", "ops/weights"], CHECKPOINT),
     "bench": [*CUDA, "ops", "ops/weights"],
     "cli": [*CORE, *CHECKPOINT, "bench"],
-    "python/binding": [*CORE, "ops", "ops/weights", "decoder", *CHECKPOINT, "cli"],
+    "python/binding": [*CORE, "backend/argmax.h", "ops", "ops/weights", "decoder", *CHECKPOINT, "cli"],
     "include/nybble": [],
 }
 MOST_FILES = 20

@@ -23,7 +23,8 @@ Call::Call(nb::handle input)
       view_(input, "the input", Strides::matrix),
       input_(view_.matrix()),
       device_(view_.device()),
-      capture_(device_.stream != nullptr && watches_graphs ? backend_of(device_).capture(device_) : nullptr) {}
+      capture_(device_.stream != nullptr && watches_graphs ? backend_of(device_).capture(device_) : nullptr) {
+}
 
 void Call::reads(const PackedWeight& weight, const ActivationOptions& activations) const {
   if (!capture_ || weight.data == nullptr) return;

@@ -2,6 +2,7 @@
 
 #include <nanobind/stl/tuple.h>
 
+#include "backend/argmax.h"
 #include "call.h"
 #include "decoder/chain.h"
 #include "model.h"
@@ -9,9 +10,10 @@
 namespace nybble::python {
 namespace {
 
-using Callback = nb::typed<nb::callable, nb::any(nb::ellipsis)>;
-using PagesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;  // Keys, values and the page table.
-using StatesValue = std::tuple<TorchTensor, TorchTensor>;              // States and inputs.
+using Attend = nb::typed<nb::callable, TorchTensor(int, TorchTensor)>;
+using Convert = nb::typed<nb::callable, nb::object(nb::any)>;
+using PagesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;   // Keys, values and the page table.
+using StatesValue = std::tuple<TorchTensor, TorchTensor>;               // States and inputs.
 using BatchValue = std::optional<std::pair<TorchTensor, TorchTensor>>;  // Starts and sequences.
 
 struct CacheValue {
@@ -23,7 +25,8 @@ struct CacheValue {
 
 int64_t first_size(const TorchTensor& tensor, const char* role) {
   const std::vector<int64_t> sizes = TensorView(tensor, role).shape();
-  if (sizes.empty() || sizes[0] > INT32_MAX) fail("expected {} to have a first dimension, found {}", role, sizes);
+  if (sizes.empty() || sizes[0] > INT32_MAX)
+    fail("expected {} to have a first dimension, found {}", role, sizes);
   return sizes[0];
 }
 
@@ -40,13 +43,14 @@ class DecoderCall {
     for (const auto& [weight, activations] : model.weights) call_.reads(weight, activations);
     sequences_ = static_cast<int>(first_size(cache.lengths, "the lengths"));
     if (cache.capacity > model.positions || sequences_ > model.sequences) {
-      fail("expected rotary tables for {} sequences of {} tokens, found them for {}", sequences_, cache.capacity,
-           std::min(model.positions, model.sequences));
+      fail("expected rotary tables for {} sequences of {} tokens, found them for {}", sequences_,
+           cache.capacity, std::min(model.positions, model.sequences));
     }
     read_layers(model, cache);
     args_ = {.sublayers = model.sublayers,
              .final_norm = model.final_norm,
-             .cache = {pages_, states_, sequences_, cache.capacity, integers(cache.lengths, "the lengths", sequences_)},
+             .cache = {pages_, states_, sequences_, cache.capacity,
+                       integers(cache.lengths, "the lengths", sequences_)},
              .x = input,
              .side = call_.matrix(side, "the side input"),
              .y = call_.matrix(y, "the output"),
@@ -75,7 +79,8 @@ class DecoderCall {
     for (std::optional<PendingAttention> pending = advance(nullptr); pending;) {
       const Matrix& queries = pending->queries;
       const int64_t first = static_cast<const std::byte*>(queries.data) - workspace.data();
-      const nb::object own = memory[nb::slice(first, first + queries.rows * queries.stride * size_of(queries.dtype))];
+      const nb::object own =
+          memory[nb::slice(first, first + queries.rows * queries.stride * size_of(queries.dtype))];
       const auto result = nb::cast<TorchTensor>(attend(pending->sublayer, own));
       const Matrix attended = call_.matrix(result, "the result of attention");
       pending = advance(&attended);
@@ -88,33 +93,44 @@ class DecoderCall {
     return call_.array<int32_t>(tensor, role, count);
   }
 
-  /// The library cannot know the size of a cache's memory, so each is compared with the sublayers that use it.
+  /// The library cannot know the size of a cache's memory, so each is compared with the sublayers that use
+  /// it.
   void read_layers(const ModelValue& model, const CacheValue& cache) {
     pages_.resize(cache.attention.size()), states_.resize(cache.delta.size());
     for (const Sublayer& sublayer : model.sublayers) {
-      if (const auto* a = std::get_if<Attention>(&sublayer.operation); a && std::cmp_less(a->cache, pages_.size()))
+      if (const auto* a = std::get_if<Attention>(&sublayer.operation);
+          a && std::cmp_less(a->cache, pages_.size()))
         pages_.at(a->cache) = read_pages(*a, cache.attention.at(a->cache));
-      if (const auto* d = std::get_if<GatedDelta>(&sublayer.operation); d && std::cmp_less(d->cache, states_.size()))
+      if (const auto* d = std::get_if<GatedDelta>(&sublayer.operation);
+          d && std::cmp_less(d->cache, states_.size()))
         states_.at(d->cache) = read_states(*d, cache.delta.at(d->cache));
     }
   }
 
   KvCache read_pages(const Attention& attention, const PagesValue& pages) const {
     const auto& [key_tensor, value_tensor, table] = pages;
-    const TensorView keys(key_tensor, "the keys", Strides::any), values(value_tensor, "the values", Strides::any);
+    const TensorView keys(key_tensor, "the keys", Strides::any),
+        values(value_tensor, "the values", Strides::any);
     const std::vector<int64_t> sizes = keys.shape(), strides = keys.strides();
-    if (sizes.size() != 4 || sizes[1] != attention.kv_heads || sizes[3] != attention.head_dim || strides[3] != 1 ||
-        std::ranges::max(sizes) > INT32_MAX || sizes != values.shape() || strides != values.strides()) {
+    if (sizes.size() != 4 || sizes[1] != attention.kv_heads || sizes[3] != attention.head_dim ||
+        strides[3] != 1 || std::ranges::max(sizes) > INT32_MAX || sizes != values.shape() ||
+        strides != values.strides()) {
       fail("expected keys and values of [pages, {}, tokens, {}] with equal strides, found {} and {}",
            attention.kv_heads, attention.head_dim, sizes, values.shape());
     }
     const auto memory = [&](const TensorView& view) {
       view.place().expect_beside(call_.place());
-      if (view.matrix().dtype != call_.input().dtype) fail("expected {} in the blocks' type", view.place().role);
+      if (view.matrix().dtype != call_.input().dtype)
+        fail("expected {} in the blocks' type", view.place().role);
       return view.matrix().data;
     };
     const auto stride = [&](int i) { return sizes[i] > 1 ? strides[i] : 0; };
-    KvCache cache{memory(keys), memory(values), stride(0), stride(1), stride(2), static_cast<int>(sizes[0]),
+    KvCache cache{memory(keys),
+                  memory(values),
+                  stride(0),
+                  stride(1),
+                  stride(2),
+                  static_cast<int>(sizes[0]),
                   static_cast<int>(sizes[2])};
     if (!table) return cache;
     const size_t entries = TensorView(*table, "the page table").size_in_bytes() / sizeof(int32_t);
@@ -143,28 +159,47 @@ class DecoderCall {
 };
 
 void run_model(const ModelValue& model, const CacheValue& cache, const TorchTensor& x, const TorchTensor& y,
-               const MaybeTensor& side, const BatchValue& batch, const std::optional<Callback>& attend) {
+               const MaybeTensor& side, const BatchValue& batch, const std::optional<Attend>& attend) {
   DecoderCall call(model, cache, x, y, side, batch);
   attend ? call.run_with(*attend) : call.run();
+}
+
+void run_argmax(const TorchTensor& x, const TorchTensor& indices, const TorchTensor& values,
+                const TorchTensor& scratch) {
+  const Call call(x);
+  const Matrix input = call.input();
+  if (input.rows < 1 || input.cols < 1 || input.rows * input.cols > INT32_MAX * int64_t{64} ||
+      input.cols > INT32_MAX / 2)
+    fail("expected logits with rows and columns, found [{}, {}]", input.rows, input.cols);
+  const Argmax job{input, call.array<int64_t>(indices, "the indices", input.rows),
+                   call.array<float>(values, "the values", input.rows),
+                   call.array<uint64_t>(scratch, "the scratch", 2 * input.rows)};
+  const nb::gil_scoped_release released;
+  backend_of(call.device()).argmax(job, call.device());
 }
 
 }  // namespace
 
 void bind_decoder(nb::module_& m) {
+  m.def("argmax", run_argmax, "x"_a, "indices"_a, "values"_a, "scratch"_a,
+        "The scratch has two int64 for each row, which are zero before and after.");
   nb::class_<CacheValue>(m, "Cache")
-      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int>(), "attention"_a, "delta"_a,
-           "lengths"_a, "capacity"_a);
+      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int>(), "attention"_a,
+           "delta"_a, "lengths"_a, "capacity"_a);
   nb::class_<ModelValue>(m, "Model")
       .def(
           "__init__",
           [](ModelValue* self, const nb::typed<nb::sequence, nb::any>& sublayers, nb::handle final_norm,
-             const nb::typed<nb::dict, nb::str, nb::any>& rotary, const TorchTensor& like, const Callback& convert) {
+             const nb::typed<nb::dict, nb::str, nb::any>& rotary, const TorchTensor& like,
+             const Convert& convert) {
             new (self) ModelValue(read_model(sublayers, final_norm, rotary, like, convert));
           },
           "sublayers"_a, "final_norm"_a.none(), "rotary"_a, "like"_a, "convert"_a)
-      .def_prop_ro("signature",
-                   [](const ModelValue& model) { return nb::bytes(model.signature.data(), model.signature.size()); })
-      .def("run", run_model, "cache"_a, "x"_a, "y"_a, "side"_a.none(), "batch"_a = nb::none(), "attend"_a = nb::none());
+      .def_prop_ro(
+          "signature",
+          [](const ModelValue& model) { return nb::bytes(model.signature.data(), model.signature.size()); })
+      .def("run", run_model, "cache"_a, "x"_a, "y"_a, "side"_a.none(), "batch"_a = nb::none(),
+           "attend"_a = nb::none());
 }
 
 }  // namespace nybble::python

@@ -157,7 +157,9 @@ class ModelReader {
     return noted(value);
   }
 
-  static std::string text(nb::handle spec, const char* name) { return nb::cast<std::string>(spec.attr(name)); }
+  static std::string text(nb::handle spec, const char* name) {
+    return nb::cast<std::string>(spec.attr(name));
+  }
 
   nb::handle hold(nb::object object) { return model_.held.emplace_back(std::move(object)); }
 

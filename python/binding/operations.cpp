@@ -179,20 +179,19 @@ void run_mixture(const TorchTensor& x, const TorchTensor& y, const TorchTensor& 
   const Matrix choices = call.matrix(weights, "the routing weights");
   const int64_t pairs = choices.rows * choices.cols;
   const int id_bytes = std::cmp_equal(TensorView(ids, "the ids").size_in_bytes(), 4 * pairs) ? 4 : 8;
-  call.run(run_experts,
-           ExpertsArgs{
-               .experts = experts,
-               .gate = gate ? stack(*gate) : ExpertStack{},
-               .up = stack(up),
-               .down = stack(down),
-               .gating = gating,
-               .x = call.input(),
-               .routing = {call.array(ids, "the ids", pairs * id_bytes), id_bytes, choices, first_expert},
-               .y = call.matrix(y, "the output"),
-               .device = call.device(),
-               .activations = activations,
-               .input_scales = layer.scales_beside(call.place(), experts),
-               .batch_invariant = batch_invariant});
+  call.run(run_experts, ExpertsArgs{.experts = experts,
+                                    .gate = gate ? stack(*gate) : ExpertStack{},
+                                    .up = stack(up),
+                                    .down = stack(down),
+                                    .gating = gating,
+                                    .x = call.input(),
+                                    .routing = {call.array(ids, "the ids", pairs * id_bytes), id_bytes,
+                                                choices, first_expert},
+                                    .y = call.matrix(y, "the output"),
+                                    .device = call.device(),
+                                    .activations = activations,
+                                    .input_scales = layer.scales_beside(call.place(), experts),
+                                    .batch_invariant = batch_invariant});
 }
 
 void bind_operands(nb::module_& m) {
@@ -238,7 +237,8 @@ void bind_operands(nb::module_& m) {
   nb::class_<StackValue>(m, "ExpertStack")
       .def(nb::init<PackedWeightValue, MaybeTensor>(), "weight"_a, "bias"_a.none());
   nb::class_<ExpertsValue>(m, "ExpertsLayer")
-      .def(nb::init<std::optional<StackValue>, StackValue, StackValue, Gating, ActivationOptions, MaybeTensor>(),
+      .def(nb::init<std::optional<StackValue>, StackValue, StackValue, Gating, ActivationOptions,
+                    MaybeTensor>(),
            "gate"_a.none(), "up"_a, "down"_a, "gating"_a, "activations"_a, "input_scales"_a.none());
   nb::class_<ProjectionValue>(m, "Projection",
                               "A layer as the kernels take it. Its tensors must keep their memory.")
@@ -247,11 +247,12 @@ void bind_operands(nb::module_& m) {
            "output_transform"_a = nb::none())
       .def_static("dense", dense_projection, "weight"_a, "bias"_a.none())
       .def_prop_ro("outputs", [](const ProjectionValue& value) { return outputs_of(value.projection); })
-      .def_prop_ro("signature", [](const ProjectionValue& value) {
-        std::string signature;
-        sign(signature, value.projection);
-        return nb::bytes(signature.data(), signature.size());
-      })
+      .def_prop_ro("signature",
+                   [](const ProjectionValue& value) {
+                     std::string signature;
+                     sign(signature, value.projection);
+                     return nb::bytes(signature.data(), signature.size());
+                   })
       .def("with_correction", with_correction, "down"_a, "up"_a)
       .def("without_bias", [](ProjectionValue value) { return value.projection.bias = {}, value; });
   nb::class_<LinearError>(m, "LinearError")
@@ -273,8 +274,10 @@ void bind_operations(nb::module_& m) {
   m.def("fused_linear", run_fused, "x"_a, "y"_a, "parts"_a, "swiglu"_a = false, "residual"_a = nb::none(),
         "norm"_a = nb::none());
   m.def("experts", run_mixture, "x"_a, "y"_a, "ids"_a, "weights"_a, "first_expert"_a, "layer"_a);
-  m.def("watch_graphs", [](bool on) { return std::exchange(watches_graphs, on); }, "on"_a,
-        "Whether what this thread captures from now on counts for captured_spread(). Returns the previous setting.");
+  m.def(
+      "watch_graphs", [](bool on) { return std::exchange(watches_graphs, on); }, "on"_a,
+      "Whether what this thread captures from now on counts for captured_spread(). Returns the previous "
+      "setting.");
   m.def("is_batch_invariant", [] { return batch_invariant; });
   m.def("captured_spread", captured_spread, "packed"_a);
   m.def(

@@ -120,7 +120,8 @@ TensorView::TensorView(nb::handle tensor, const char* role, Strides layout) : pl
     fail("expected {} on the CPU or a CUDA GPU, found DLPack device type {}", role, type);
   }
   if (layout == Strides::any) return;
-  if (layout == Strides::matrix && dl_.ndim == 2 && dl_.strides != nullptr && dl_.strides[1] == 1 && dl_.shape[0] > 1) {
+  if (layout == Strides::matrix && dl_.ndim == 2 && dl_.strides != nullptr && dl_.strides[1] == 1 &&
+      dl_.shape[0] > 1) {
     row_stride_ = std::max<int64_t>(dl_.strides[0], 1);
     return;
   }

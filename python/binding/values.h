@@ -77,7 +77,9 @@ struct ExpertsValue {
 
   const float* scales_beside(const Place& other, int64_t experts) const {
     const size_t bytes = 2 * experts * sizeof(float);
-    return input_scales ? static_cast<const float*>(bytes_beside(other, *input_scales, "the input scales", bytes)) : nullptr;
+    return input_scales
+               ? static_cast<const float*>(bytes_beside(other, *input_scales, "the input scales", bytes))
+               : nullptr;
   }
 };
 

@@ -75,7 +75,17 @@ _NAMES_BY_MODULE = {
     "_runtime.fish": ["FishDecoder"],
     "_runtime.generate": ["generate"],
     "_runtime.kv_cache": ["DecoderCache", "Pages"],
-    "_runtime.spec": ["Attention", "Block", "GatedDelta", "Mlp", "Moe", "Rotary", "Router", "SharedExpert", "Sublayer"],
+    "_runtime.spec": [
+        "Attention",
+        "Block",
+        "GatedDelta",
+        "Mlp",
+        "Moe",
+        "Rotary",
+        "Router",
+        "SharedExpert",
+        "Sublayer",
+    ],
 }
 _MODULES = {name: module for module, names in _NAMES_BY_MODULE.items() for name in names}
 

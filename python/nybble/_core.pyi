@@ -1,5 +1,4 @@
 from collections.abc import Callable, Mapping, Sequence
-import types
 from typing import Any
 
 import torch
@@ -218,6 +217,11 @@ def set_batch_invariant(on: bool) -> bool:
     Gives a token the same bits in any batch, from now on. Returns the previous setting.
     """
 
+def argmax(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
+    """
+    The scratch has two int64 for each row, which are zero before and after.
+    """
+
 class Cache:
     def __init__(
         self,
@@ -234,7 +238,7 @@ class Model:
         final_norm: object | None,
         rotary: dict[str, Any],
         like: torch.Tensor,
-        convert: Callable[[types.EllipsisType], Any],
+        convert: Callable[[Any], object],
     ) -> None: ...
     @property
     def signature(self) -> bytes: ...
@@ -245,7 +249,7 @@ class Model:
         y: torch.Tensor,
         side: torch.Tensor | None,
         batch: tuple[torch.Tensor, torch.Tensor] | None = None,
-        attend: Callable[[types.EllipsisType], Any] | None = None,
+        attend: Callable[[int, torch.Tensor], torch.Tensor] | None = None,
     ) -> None: ...
 
 class StoredActivations:

@@ -59,7 +59,9 @@ def _patch_saving(package: str, kind: Any) -> None:
 
 @cache
 def _say_once(reason: str) -> None:
-    logging.getLogger("nybble").warning("nybble: generating with Transformers, not the fused decoder: %s", reason)
+    logging.getLogger("nybble").warning(
+        "nybble: generating with Transformers, not the fused decoder: %s", reason
+    )
 
 
 def _patch_generate(module: Any) -> None:

@@ -15,6 +15,7 @@
 namespace nybble {
 
 struct AnyPass;
+struct Argmax;
 struct AttentionHeads;
 struct AttentionJob;
 struct ExpertChoice;
@@ -92,12 +93,15 @@ class Backend {
 
   // ---- Mixtures ----
 
-  /// False if no single launch can do it. It then takes a producer and dense products.
-  virtual bool score_at_once(const Scoring& /*job*/, Arena /*arena*/, const Device& /*device*/) const {
+  /// False if no single launch can do them. A job then takes a producer and dense products. A second one is a
+  /// forecast's, with the first's shapes and types.
+  virtual bool score_at_once(std::span<const Scoring> /*jobs*/, Arena /*arena*/,
+                             const Device& /*device*/) const {
     return false;
   }
 
-  virtual void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device) const = 0;
+  virtual void choose_experts(const ExpertChoice& choice, const Chosen& chosen,
+                              const Device& device) const = 0;
 
   /// False if there are no kernels for experts. They then go through linear() in turn.
   virtual bool run_experts(const ExpertsArgs& /*args*/, const PairIds& /*ids*/, Arena /*arena*/) const {
@@ -117,8 +121,8 @@ class Backend {
 
   /// The scratch memory of attend() and of run_delta(), which all their calls may share.
   virtual size_t delta_bytes(const Device& /*device*/) const { return 0; }
-  virtual size_t attention_bytes(const AttentionHeads& /*heads*/, int64_t /*tokens*/, bool /*batch_invariant*/,
-                                 const Device& /*device*/) const {
+  virtual size_t attention_bytes(const AttentionHeads& /*heads*/, int64_t /*tokens*/,
+                                 bool /*batch_invariant*/, const Device& /*device*/) const {
     return 0;
   }
 
@@ -130,9 +134,12 @@ class Backend {
   virtual void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch,
                       const Device& device) const = 0;
 
-  /// Whether run_delta() can do the products of the job's `gate_rows`, which are too few to be worth a launch.
+  /// Whether run_delta() can do the products of the job's `gate_rows`, which are too few to be worth a
+  /// launch.
   virtual bool takes_delta_gates(const DeltaJob& /*job*/, const Device& /*device*/) const { return false; }
   virtual void run_delta(const DeltaJob& job, std::byte* scratch, const Device& device) const = 0;
+
+  virtual void argmax(const Argmax& job, const Device& device) const = 0;
 
   /// Zeros what a quantiser's kernels take to be zero.
   void clear_for(const InputQuantizer& quantizer, const Device& device) const;

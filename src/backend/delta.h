@@ -56,8 +56,7 @@ struct DeltaJob : DeltaHeads {
   NYBBLE_HD int64_t input_row(int sequence, int position) const {
     return int64_t{sequence} * kept_inputs() + position % kept_inputs();
   }
-  template <class Void = void>
-  NYBBLE_HD BasicMatrix<Void> input_ring() const {
+  NYBBLE_HD MutableMatrix input_ring() const {
     return {cache.inputs, in.dtype, int64_t{tokens.sequences} * kept_inputs(), channels(), channels()};
   }
 
@@ -100,7 +99,8 @@ struct DeltaStep {
 };
 
 /// `scale` is the head's inverse_rms().
-NYBBLE_HD float gated_output(DType dtype, float output, float z, const Norm& norm, float weight, float scale) {
+NYBBLE_HD float gated_output(DType dtype, float output, float z, const Norm& norm, float weight,
+                             float scale) {
   return round_to(dtype, normalised(norm.style, dtype, output, weight, scale)) * (z * sigmoid(z));
 }
 

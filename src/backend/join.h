@@ -13,8 +13,8 @@ struct Term {
   Norm norm;
 };
 
-/// sum = T(T(x + post_norm(T(first + T(second share)))) scale), and normed = norm(sum). Rows are whole chunks of 16
-/// bytes.
+/// sum = T(T(x + post_norm(T(first + T(second share)))) scale), and normed = norm(sum). Rows are whole chunks
+/// of 16 bytes.
 struct Join {
   Matrix x;
   Term terms[2];

@@ -53,8 +53,8 @@ struct Fusion {
   Matrix residual{};
   SplitNorm started{};  // With a residual, and with the strides of y.
   SplitNorm finished{};
-  bool gelu = false;                // Whether Epilogue::swiglu is the `gelu_product`.
-  bool weights_may_be_new = false;  // A plain weight is then not read before the previous kernel has ended.
+  bool gelu = false;      // Whether Epilogue::swiglu is the `gelu_product`.
+  bool is_alone = false;  // Outside a decoder, where the previous kernel may have written a plain weight.
 };
 
 }  // namespace nybble

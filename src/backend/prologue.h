@@ -88,7 +88,8 @@ NYBBLE_HD float produced(ProducerKind kind, DType dtype, float x, float other, N
                          float weight = 1, float scale = 1) {
   switch (kind) {
     case ProducerKind::add: return x + other;
-    case ProducerKind::rms_norm: return normalised(style, dtype, norm_input(style, dtype, x, other), weight, scale);
+    case ProducerKind::rms_norm:
+      return normalised(style, dtype, norm_input(style, dtype, x, other), weight, scale);
     case ProducerKind::gelu_product: return round_to(dtype, x * gelu_tanh_share(x)) * other;
     case ProducerKind::silu_product: return round_to(dtype, x * sigmoid(x)) * other;
     case ProducerKind::sigmoid_gate: return x * round_to(dtype, sigmoid(other));

@@ -1,6 +1,7 @@
 // A router as the kernels see it: from the stream to logits, and from those to experts and their weights.
 #pragma once
 
+#include "backend/argmax.h"
 #include "backend/prologue.h"
 #include "nybble/model.h"
 
@@ -14,7 +15,8 @@ struct Scoring {
   Matrix weight, shared_gate;
   MutableMatrix logits;
 
-  /// Until the experts are known, memory has nothing to do. So these, which come after them, may be prefetched.
+  /// Until the experts are known, memory has nothing to do. So these, which come after them, may be
+  /// prefetched.
   struct Bytes {
     const void* data;
     int64_t count;
@@ -34,10 +36,9 @@ struct ExpertChoice : TopK {
     return sigmoid ? nybble::sigmoid(value) : value;
   }
 
-  /// The highest are chosen. None is zero.
+  /// The highest are chosen.
   NYBBLE_HD uint32_t rank(int expert, float score) const {
-    const uint32_t bits = bits_of(choice_bias.data != nullptr ? score + float_at(choice_bias, 0, expert) : score);
-    return greater((bits & kSignBit) != 0 ? ~bits : bits | kSignBit, 1U);
+    return rank_of(choice_bias.data != nullptr ? score + float_at(choice_bias, 0, expert) : score);
   }
 
   /// `top` is the first choice's score.
@@ -50,6 +51,14 @@ struct ExpertChoice : TopK {
     const float scale = expert_scales.data != nullptr ? float_at(expert_scales, 0, expert) : 1;
     return (sigmoid && !renormalises ? share : share / (total + 1e-20F)) * weight_scale * scale;
   }
+};
+
+/// A guess at a token's experts in the next mixture, from that one's router on the stream as it is now. Their
+/// gate and up are fetched into the cache while memory would be idle. No result depends on it.
+struct Forecast {
+  ExpertChoice choice;  // Without logits, there is none.
+  const void* stacks[2];
+  int expert_bytes;
 };
 
 /// Both are dense, and [tokens, choices].

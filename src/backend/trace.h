@@ -14,7 +14,7 @@ inline bool is_traced() {
 
 inline void trace(const LinearArgs& args, std::string_view rows, Kernel kernel) {
   say_once(formatted("{} {} x {}, {} tokens of {}, activations {}: {}",
-args.weight.shape.format == kPlain ? "plain" : name(args.weight.shape.format), rows,
+                     args.weight.shape.format == kPlain ? "plain" : name(args.weight.shape.format), rows,
                      args.weight.shape.cols, args.x.rows, name(args.x.dtype), name(args.activations.mode),
                      name(kernel)));
 }

@@ -22,7 +22,9 @@ void make_head(const AttentionJob& a, int token, const AttentionJob::Place& plac
   const DType dtype = a.qkv.dtype;
   const Norm& norm = index < a.heads ? a.query_norm : a.key_norm;
   read_floats(a.qkv, token, a.column_of(index), a.head_dim, head.data());
-  const auto scale = [&] { return inverse_rms(dot(head.data(), head.data(), a.head_dim), a.head_dim, norm.epsilon); };
+  const auto scale = [&] {
+    return inverse_rms(dot(head.data(), head.data(), a.head_dim), a.head_dim, norm.epsilon);
+  };
   if (a.is_value(index)) {
     const float factor = a.normalises_values ? scale() : 1;
     for (int d = 0; d < a.head_dim; ++d) head[d] *= factor;
@@ -32,7 +34,8 @@ void make_head(const AttentionJob& a, int token, const AttentionJob::Place& plac
     Head weights;
     read_floats(norm.weight, 0, 0, a.head_dim, weights.data());
     const float factor = scale();
-    for (int d = 0; d < a.head_dim; ++d) head[d] = round_to(dtype, normalised(norm.style, dtype, head[d], weights[d], factor));
+    for (int d = 0; d < a.head_dim; ++d)
+      head[d] = round_to(dtype, normalised(norm.style, dtype, head[d], weights[d], factor));
   }
   const auto& [cosines, sines, pairs, adjacent, stride] = a.rotary;
   for (int64_t i = 0, at = a.first_angle(place); i < pairs; ++i)
@@ -72,7 +75,8 @@ void attend_span(const AttentionJob& a, int token, int kv_head, int span, Partia
       for (int64_t h = 0; h < group; ++h) visit(tile, h, &scores[h * padded + key]);
     }
   };
-  for_each_tile(a.cache.keys, [&](const Tile& keys, int64_t h, float* own) { keys.add_dots(&queries[h * dim], own); });
+  for_each_tile(a.cache.keys,
+                [&](const Tile& keys, int64_t h, float* own) { keys.add_dots(&queries[h * dim], own); });
   for (int64_t h = 0; h < group; ++h) {
     float* own = &scores[h * padded];
     for (int key = 0; key < count; ++key) own[key] *= a.scale;
@@ -82,8 +86,9 @@ void attend_span(const AttentionJob& a, int token, int kv_head, int span, Partia
     partial.total = std::reduce(own, own + count);
     std::fill_n(partial.values.begin(), dim, 0);
   }
-  for_each_tile(a.cache.values,
-                [&](const Tile& values, int64_t h, float* own) { values.add_rows(own, partials[h].values.data()); });
+  for_each_tile(a.cache.values, [&](const Tile& values, int64_t h, float* own) {
+    values.add_rows(own, partials[h].values.data());
+  });
 }
 
 /// Replaces a query by what it attends to. Its spans' results are `a.heads` apart.
@@ -122,11 +127,13 @@ int attend_some(const AttentionJob& a, int first) {
     owners.resize(owners.size() + ceil_div(seen, kSpanKeys), end);
     starts.push_back(static_cast<int>(owners.size())), keys += seen;
   }
-  const int64_t spans = starts.back(), group = a.heads / a.kv_heads, heads = a.heads, width = heads * a.head_dim;
+  const int64_t spans = starts.back(), group = a.heads / a.kv_heads, heads = a.heads,
+                width = heads * a.head_dim;
   const auto partials = std::make_unique_for_overwrite<Partial[]>(spans * heads);
   for_each_wide(spans * a.kv_heads, 4 * keys * width, [&](int64_t i) {
     const int span = static_cast<int>(i / a.kv_heads), token = owners[span];
-    attend_span(a, token, static_cast<int>(i % a.kv_heads), span - starts[token - first], &partials[i * group]);
+    attend_span(a, token, static_cast<int>(i % a.kv_heads), span - starts[token - first],
+                &partials[i * group]);
   });
   for_each_wide((end - first) * heads, spans * width, [&](int64_t i) {
     const int index = static_cast<int>(i / heads), head = static_cast<int>(i % heads);

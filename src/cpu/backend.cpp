@@ -4,6 +4,7 @@
 
 #include <cstdlib>
 
+#include "backend/argmax.h"
 #include "backend/prologue.h"
 #include "cpu/crew.h"
 #include "cpu/operations.h"
@@ -84,20 +85,34 @@ class CpuBackend final : public Backend {
 
   void join(const Join& job, const Device& /*device*/) const override { cpu::join(job); }
 
-  void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& /*device*/) const override {
+  void choose_experts(const ExpertChoice& choice, const Chosen& chosen,
+                      const Device& /*device*/) const override {
     cpu::choose_experts(choice, chosen);
+  }
+
+  void argmax(const Argmax& job, const Device& /*device*/) const override {
+    for (int64_t row = 0; row < job.x.rows; ++row) {
+      uint64_t best = 0;
+      for (int col = 0; col < job.x.cols; ++col)
+        best = std::max(best, ranked_index(rank_of(float_at(job.x, row, col)), col));
+      job.indices[row] = index_of(best), job.values[row] = float_at(job.x, row, index_of(best));
+    }
   }
 
   void run_step(const std::function<void()>& step) const override { with_crew(step); }
 
-  void append_to_cache(const AttentionJob& job, const Device& /*device*/) const override { cpu::append_to_cache(job); }
+  void append_to_cache(const AttentionJob& job, const Device& /*device*/) const override {
+    cpu::append_to_cache(job);
+  }
 
   void attend(const AttentionJob& job, bool /*batch_invariant*/, std::byte* /*scratch*/,
               const Device& /*device*/) const override {
     cpu::attend(job);
   }
 
-  void run_delta(const DeltaJob& job, std::byte* /*scratch*/, const Device& /*device*/) const override { cpu::run_delta(job); }
+  void run_delta(const DeltaJob& job, std::byte* /*scratch*/, const Device& /*device*/) const override {
+    cpu::run_delta(job);
+  }
 };
 
 }  // namespace

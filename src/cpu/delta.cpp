@@ -21,11 +21,13 @@ class Convolution {
       : in_(job.in), column_(job.column_of(part, head)), dim_(job.dim_of(part)) {
     const int channel = job.channel_of(part, head);
     for (int d = 0; d < dim_; ++d) {
-      for (int tap = 0; tap < kConvolutionTaps; ++tap) taps_[tap][d] = float_at(job.convolution, channel + d, tap);
+      for (int tap = 0; tap < kConvolutionTaps; ++tap)
+        taps_[tap][d] = float_at(job.convolution, channel + d, tap);
     }
     for (int i = 0; i < kPastInputs; ++i) {
       if (const int position = run.first_position - kPastInputs + i; position >= 0)
-        read_floats(job.input_ring(), job.input_row(run.sequence, position), channel, dim_, inputs_[i + 1].data());
+        read_floats(job.input_ring(), job.input_row(run.sequence, position), channel, dim_,
+                    inputs_[i + 1].data());
     }
   }
 
@@ -51,7 +53,8 @@ class Convolution {
 void run_head(const DeltaJob& job, const TokenRun& run, int head) {
   const DType dtype = job.in.dtype;
   const int64_t keys = job.key_dim, values = job.value_dim;
-  Convolution parts[] = {{job, run, DeltaJob::query, head}, {job, run, DeltaJob::key, head}, {job, run, DeltaJob::value, head}};
+  Convolution parts[] = {
+      {job, run, DeltaJob::query, head}, {job, run, DeltaJob::key, head}, {job, run, DeltaJob::value, head}};
   std::vector<float> zeros(run.first_position == 0 ? values * keys : 0);
   const float* before = zeros.empty() ? job.state(run.sequence, head, run.first_position - 1) : zeros.data();
   DeltaHead weights, gates, outputs;
@@ -75,7 +78,8 @@ void run_head(const DeltaJob& job, const TokenRun& run, int head) {
     before = after;
     const float scale = inverse_rms(dot(outputs.data(), outputs.data(), values), values, job.norm.epsilon);
     read_floats(job.in, row, job.z_column(head), values, gates.data());
-    for (int64_t d = 0; d < values; ++d) outputs[d] = gated_output(dtype, outputs[d], gates[d], job.norm, weights[d], scale);
+    for (int64_t d = 0; d < values; ++d)
+      outputs[d] = gated_output(dtype, outputs[d], gates[d], job.norm, weights[d], scale);
     write_floats(job.out, row, head * values, values, outputs.data());
   }
 }

@@ -22,8 +22,8 @@ void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& adde
 void join(const Join& job);
 void choose_experts(const ExpertChoice& choice, const Chosen& chosen);
 
-void append_to_cache(const AttentionJob& job);
-void attend(const AttentionJob& job);
+void append_to_cache(const AttentionJob& a);
+void attend(const AttentionJob& a);
 void run_delta(const DeltaJob& job);
 
 }  // namespace nybble::cpu

@@ -1,9 +1,9 @@
 #include "cuda/backend.h"
 
 #include "backend/passes.h"
-#include "cuda/mixers/launch.h"
 #include "cuda/experts/launch.h"
 #include "cuda/linear/launch.h"
+#include "cuda/mixers/launch.h"
 #include "cuda/plan/kernels.h"
 #include "cuda/produce/launch.h"
 #include "cuda/produce/prologue.h"
@@ -99,8 +99,8 @@ class CudaBackend final : public Backend {
     if (arena.is_live()) add_dense_product(x, product.weight, product.addend, product.y, workspace, device);
   }
 
-  bool score_at_once(const Scoring& job, Arena arena, const Device& device) const override {
-    return cuda::score_at_once(job, arena.is_live(), device);
+  bool score_at_once(std::span<const Scoring> jobs, Arena arena, const Device& device) const override {
+    return cuda::score_at_once(jobs, arena.is_live(), device);
   }
 
   void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device) const override {
@@ -116,7 +116,8 @@ class CudaBackend final : public Backend {
 
   void route_and_run_experts(const ExpertsArgs& args, const ExpertChoice& choice, const Fusion& fusion,
                              Arena arena) const override {
-    run_token_experts(args, {.experts = choice.experts(), .pairs = choice.choices}, {{}, choice, fusion}, arena);
+    run_token_experts(args, {.experts = choice.experts(), .pairs = choice.choices}, {{}, choice, fusion},
+                      arena);
   }
 
   size_t attention_bytes(const AttentionHeads& heads, int64_t tokens, bool batch_invariant,
@@ -133,9 +134,12 @@ class CudaBackend final : public Backend {
     cuda::append_to_cache(job, device);
   }
 
-  void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch, const Device& device) const override {
+  void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch,
+              const Device& device) const override {
     cuda::attend(job, plan_attention(job, job.qkv.rows, batch_invariant, gpu_of(device)), scratch, device);
   }
+
+  void argmax(const Argmax& job, const Device& device) const override { cuda::argmax(job, device); }
 
   size_t delta_bytes(const Device& device) const override { return delta_mail_bytes(gpu_of(device)); }
 

@@ -6,14 +6,15 @@
 namespace nybble {
 namespace {
 
-const DecoderArgs& checked(const DecoderArgs& args) {
+/// Returns the back end.
+const Backend& check_call(const DecoderArgs& args) {
   const Matrix& x = args.x;
   check_input(x, args.device);
   check_matrix("the input", x, x.rows, x.cols, x.dtype);
   check_matrix("the output", args.y, x.rows, x.cols, x.dtype);
   check_apart("the output", args.y, x, {});
   if (x.rows > 0) check_cache(args);
-  return args;
+  return backend_of(args.device);
 }
 
 /// The layers that read the stream. A mixture has none: its router comes first.
@@ -29,7 +30,8 @@ Projections plain_gates(const GatedDelta& delta) {
   const auto is_plain = [](const Projection& part) { return is_given(part.dense) && !is_given(part.bias); };
   for (size_t count = 1; count <= 2 && count < delta.in.size(); ++count) {
     const Projections last = Projections(delta.in).last(count);
-    if (std::ranges::all_of(last, is_plain) && outputs_of(last) == int64_t{2} * delta.value_heads) return last;
+    if (std::ranges::all_of(last, is_plain) && outputs_of(last) == int64_t{2} * delta.value_heads)
+      return last;
   }
   return {};
 }
@@ -42,11 +44,7 @@ decltype(auto) in_sublayer(size_t index, const Work& work) {
 }  // namespace
 
 Chain::Chain(const DecoderArgs& args, Arena arena)
-    : args_(checked(args)),
-      backend_(backend_of(args.device)),
-      arena_(arena),
-      scratch_(arena),
-      stream_(args, arena_) {
+    : args_(args), backend_(check_call(args)), arena_(arena), scratch_(arena), stream_(args, arena_) {
   if (args.x.rows == 0) return;
   size_t bytes = backend_.delta_bytes(args.device);
   int64_t experts = 0;
@@ -58,7 +56,7 @@ Chain::Chain(const DecoderArgs& args, Arena arena)
       bytes = std::max(bytes, backend_.attention_bytes(job, args.x.rows, args.batch_invariant, args.device));
     }
   }
-  logits_ = arena_.matrix(DType::f32, args.x.rows, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
+  logits_ = arena_.matrix(DType::f32, args.x.rows + 1, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
   mixer_scratch_ = arena_.take(bytes = std::max(bytes, kWorkspaceAlignment));
   if (arena.is_live()) backend_.begin_call({mixer_scratch_, bytes}, args.device);
 }
@@ -86,6 +84,9 @@ Ending Chain::ending() const {
   if (next_ + 1 == args_.sublayers.size()) return ending;
   const Sublayer& following = args_.sublayers[next_ + 1];
   ending.next_layers = inputs_of(following);
+  if (next_ + 2 < args_.sublayers.size() && std::holds_alternative<Attention>(following.operation) &&
+      std::holds_alternative<Moe>(args_.sublayers[next_ + 2].operation))
+    ending.next_mixture = &args_.sublayers[next_ + 2];
   const auto splits = [&] { return stream_.takes_split_norm(ending.next_layers, following.norm); };
   if (ending.is_plain() && naming("the next one", splits)) ending.split_norm = &following.norm;
   return ending;
@@ -98,12 +99,15 @@ bool Chain::run_sublayer() {
   const Ending end = ending();
   FeedForward feed_forward(args_, stream_, sublayer().norm, end);
   if (const auto* mlp = std::get_if<Mlp>(&operation)) return feed_forward.run(*mlp, scratch_), true;
-  return feed_forward.run(std::get<Moe>(operation), logits_, scratch_), true;
+  feed_forward.run(std::get<Moe>(operation), logits_, scratch_);
+  forecast_ = feed_forward.forecast();
+  return true;
 }
 
 bool Chain::run(const Attention& attention) {
   AttentionJob& job = attention_ = attention_job(attention, args_);
   const MutableMatrix qkv = matrix(job.inputs());
+  job.forecast = std::exchange(forecast_, {});
   job.qkv = qkv, job.out = matrix(int64_t{job.heads} * job.head_dim);
   if (args_.attend && job.gated) job.gates = matrix(job.out.cols);
   stream_.read(attention.qkv, sublayer().norm, qkv, scratch_);
@@ -128,7 +132,8 @@ void Chain::run(const GatedDelta& delta) {
   job.in = in, job.out = matrix(int64_t{job.value_heads} * job.value_dim);
   const Projections all = delta.in, gates = plain_gates(delta);
   job.gate_input = stream_.split_norm();
-  const bool takes_gates = !gates.empty() && job.gate_input.exists() && backend_.takes_delta_gates(job, args_.device);
+  const bool takes_gates =
+      !gates.empty() && job.gate_input.exists() && backend_.takes_delta_gates(job, args_.device);
   for (size_t i = 0; i < gates.size() && takes_gates; ++i) job.gate_rows[i] = gates[i].dense;
   stream_.read(takes_gates ? all.first(all.size() - gates.size()) : all, sublayer().norm, in, scratch_);
   if (scratch_.is_live()) backend_.run_delta(job, mixer_scratch_, args_.device);

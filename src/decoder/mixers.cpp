@@ -19,7 +19,8 @@ Tokens tokens_of(const DecoderArgs& args) {
 
 template <class Layer>
 const Layer& layer_of(std::span<const Layer> layers, int index) {
-  if (index < 0 || index >= std::ssize(layers)) fail("expected cache {}, found {} of them", index, layers.size());
+  if (index < 0 || index >= std::ssize(layers))
+    fail("expected cache {}, found {} of them", index, layers.size());
   return layers[index];
 }
 
@@ -48,7 +49,8 @@ void check_heads(const AttentionHeads& a, const DecoderArgs& args) {
   if (rotary.sequence_stride < 0 || rotary.sequence_stride % 4 != 0) {
     fail("expected rotary tables a multiple of 4 apart, found {}", rotary.sequence_stride);
   }
-  if (rotary.pairs > 0) check_pointer("the cosines", rotary.cosines, 16), check_pointer("the sines", rotary.sines, 16);
+  if (rotary.pairs > 0)
+    check_pointer("the cosines", rotary.cosines, 16), check_pointer("the sines", rotary.sines, 16);
   if (!std::isfinite(a.scale)) fail("expected a finite scale for the scores, found {}", a.scale);
   if (a.window < 0) fail("expected a window of 0 or more, found {}", a.window);
   if (a.source > KeysAndValues::cached)
@@ -69,13 +71,15 @@ void check_pages(const AttentionJob& job, const Cache& all) {
   const auto reach = [](int count, int64_t stride) { return (count - 1.0) * static_cast<double>(stride); };
   const double elements = reach(cache.pages, cache.page_stride) + reach(job.kv_heads, cache.head_stride) +
                           reach(cache.page_tokens, cache.token_stride) + job.head_dim;
-  if (elements > kMaxCacheElements) fail("expected a layer's keys to span at most 2^35 elements, found {}", elements);
+  if (elements > kMaxCacheElements)
+    fail("expected a layer's keys to span at most 2^35 elements, found {}", elements);
   if (cache.page_tokens < 1 || cache.page_tokens % kPageTokens != 0) {
     fail("expected pages of a multiple of {} tokens, found {}", kPageTokens, cache.page_tokens);
   }
   if (cache.page_table != nullptr) check_pointer("the page table", cache.page_table, 4);
   if (cache.page_table == nullptr ? cache.table_width != 1 || cache.pages < all.sequences : cache.pages < 1) {
-    fail("expected a page table or a page for each of {} sequences, found {} pages", all.sequences, cache.pages);
+    fail("expected a page table or a page for each of {} sequences, found {} pages", all.sequences,
+         cache.pages);
   }
   const int64_t slots = int64_t{cache.table_width} * cache.page_tokens;
   if (slots < job.window || slots > kMaxDimension) {

@@ -140,7 +140,8 @@ void ResidualStream::add_product(const Projection& part, const Matrix& x, const 
   layer.run(arena);
 }
 
-void ResidualStream::add_terms(const Term& first, const Ending& ending, const Term& second, const Matrix& second_logits) {
+void ResidualStream::add_terms(const Term& first, const Ending& ending, const Term& second,
+                               const Matrix& second_logits) {
   if (ending.is_plain() && !is_given(first.norm.weight) && !is_given(second.values)) {
     owed_ = Owed::addend;
     return;
@@ -153,7 +154,10 @@ void ResidualStream::add_terms(const Term& first, const Ending& ending, const Te
     if (is_given(norm.weight)) check_norm("a post-norm's weight", norm, stream_.cols, stream_.dtype);
   }
   if (is_given(ending.scale)) check_matrix("the scale", ending.scale, 1, 1, ending.scale.dtype);
-  join_ = {.terms = {first, second}, .second_logits = second_logits, .post_norm = ending.post_norm, .scale = ending.scale};
+  join_ = {.terms = {first, second},
+           .second_logits = second_logits,
+           .post_norm = ending.post_norm,
+           .scale = ending.scale};
   owed_ = Owed::join;
 }
 

@@ -1,8 +1,8 @@
 // The residual stream of one call, with what is still owed to it.
 //
 // Adding to the stream and normalising it take no launch of their own where a neighbour can do them. A decode
-// kernel adds the residual itself, and shares the next norm with the layer that reads it: see SplitNorm. Other
-// results wait here, until the producer of that layer, which reads them anyway, adds them.
+// kernel adds the residual itself, and shares the next norm with the layer that reads it: see SplitNorm.
+// Other results wait here, until the producer of that layer, which reads them anyway, adds them.
 #pragma once
 
 #include "backend/join.h"
@@ -20,8 +20,9 @@ int64_t outputs_of(Projections parts);
 struct Ending {
   Norm post_norm;
   Matrix scale;
-  const Norm* split_norm;  // The next sublayer's, if its layers can do the second half.
-  Projections next_layers;  // Those that read the stream next.
+  const Norm* split_norm;        // The next sublayer's, if its layers can do the second half.
+  const Sublayer* next_mixture;  // That of the next block, if that has attention and one.
+  Projections next_layers;       // Those that read the stream next.
 
   bool is_plain() const { return post_norm.weight.data == nullptr && scale.data == nullptr; }
 };
@@ -64,7 +65,8 @@ class ResidualStream {
 
   /// Room for the values of a term. What is there is kept until the next reading.
   const MutableMatrix& room(int term) const { return rooms_[term]; }
-  void add_terms(const Term& first, const Ending& ending, const Term& second = {}, const Matrix& second_logits = {});
+  void add_terms(const Term& first, const Ending& ending, const Term& second = {},
+                 const Matrix& second_logits = {});
 
   FusedArgs call(Projections parts, const Matrix& x, const MutableMatrix& y, const Producer& producer) const;
 

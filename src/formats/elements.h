@@ -173,7 +173,8 @@ NYBBLE_HD void read_floats(const Matrix& matrix, int64_t row, int64_t col, int64
   }
 }
 
-/// One element, which must be aligned. A caller that knows the matrix's type may pass it, which spares the branch.
+/// One element, which must be aligned. A caller that knows the matrix's type may pass it, which spares the
+/// branch.
 NYBBLE_HD float float_at(const Matrix& matrix, int64_t row, int64_t col, DType dtype) {
   const int64_t at = row * matrix.stride + col;
   if (dtype == DType::f32) return static_cast<const float*>(matrix.data)[at];

@@ -48,7 +48,7 @@ constexpr Spelling<ProducerKind> kProducerKinds[] = {{ProducerKind::none, "none"
                                                      {ProducerKind::silu_product, "silu_product"},
                                                      {ProducerKind::sigmoid_gate, "sigmoid_gate"},
                                                      {ProducerKind::gated_norm, "gated_norm"},
-{ProducerKind::gelu_product, "gelu_product"}};
+                                                     {ProducerKind::gelu_product, "gelu_product"}};
 constexpr Spelling<GateFunction> kGateFunctions[] = {{GateFunction::silu, "silu"},
                                                      {GateFunction::gelu, "gelu"},
                                                      {GateFunction::gelu_tanh, "gelu_tanh"},

@@ -89,7 +89,7 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_o
                         .device = args.device,
                         .activations = projection.activations,
                         .batch_invariant = args.batch_invariant}};
-    const KernelTraits* kernel = !is_given(dense) ? &checked_kernel(call)
+    const KernelTraits* kernel = !is_given(dense)             ? &checked_kernel(call)
                                  : dense.stride == dense.cols ? backend_->plain_kernel(call)
                                                               : nullptr;
     parts_.push_back({projection, call, kernel});
@@ -108,8 +108,7 @@ bool FusedLayer::takes_split_norm() const {
   };
   const Producer& producer = args_.producer;
   return finishes_in_kernel_ && std::ranges::all_of(parts_, takes_input_as_it_is) &&
-         producer.kind == ProducerKind::rms_norm &&
-         !is_given(producer.other) && args_.x.dtype == DType::bf16;
+         producer.kind == ProducerKind::rms_norm && !is_given(producer.other) && args_.x.dtype == DType::bf16;
 }
 
 /// Points each part at its input. Returns the producer's plain result, if a part needs it.
@@ -166,8 +165,7 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
                                                        : none;
   multiply(products, kernel, workspace, epilogue, fusion_);
   for (Part part : parts) {
-    if (epilogue != none || fusion_.finished.exists())
-      part.call.x.data = nullptr;  // y is not its product.
+    if (epilogue != none || fusion_.finished.exists()) part.call.x.data = nullptr;  // y is not its product.
     if (!is_given(part.projection.dense)) check_if_asked(part.call);
   }
 }
@@ -228,7 +226,7 @@ size_t workspace_bytes(const FusedArgs& args) {
 
 void fused_linear(const FusedArgs& args, std::span<std::byte> workspace) {
   FusedLayer layer(args);
-  layer.expect_new_weights();
+  layer.stand_alone();
   Arena::run(workspace, [&](Arena arena) { layer.run(arena); });
 }
 

@@ -25,13 +25,15 @@ class FusedLayer {
 
   /// The first half, for a layer with a residual that finishes in its kernel.
   void start_norm(const SplitNorm& split) { fusion_.started = split; }
-  void finish_norm(const SplitNorm& split) { fusion_.finished = split, args_.x = split.weighted, args_.producer = {}; }
+  void finish_norm(const SplitNorm& split) {
+    fusion_.finished = split, args_.x = split.weighted, args_.producer = {};
+  }
 
   /// In place of SwiGLU, for a layer that finishes in its kernel.
   void use_gelu() { fusion_.gelu = true; }
 
-  /// For callers who may have just written a dense weight.
-  void expect_new_weights() { fusion_.weights_may_be_new = true; }
+  /// Says that no decoder has made the launches around it.
+  void stand_alone() { fusion_.is_alone = true; }
 
   void run(Arena arena) const;
 

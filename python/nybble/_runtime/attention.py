@@ -22,7 +22,7 @@ _backends_lock = threading.Lock()  # They are a setting of the process, which tw
 
 
 class Chunk(NamedTuple):
-    """Some tokens of one sequence. `masks` has [tokens, end] for the kinds of attention that are not causal."""
+    """Some tokens of one sequence. `masks` has [tokens, end] for attention that is not causal."""
 
     sequence: int
     start: int
@@ -50,7 +50,9 @@ def attend(spec: Attention, pages: Pages, chunks: Sequence[Chunk], queries: Tens
         own = queries[row : row + count * (end - start)].view(count, -1, spec.heads, spec.head_dim)
         keys, values = pages.between(slice(sequence, sequence + count), first, end)
         mask = masks[spec.kind][:, first:] if masks and spec.kind in masks else None
-        parts.append(_attend(spec, own.transpose(1, 2), keys, values, mask).transpose(1, 2).flatten(2).flatten(0, 1))
+        parts.append(
+            _attend(spec, own.transpose(1, 2), keys, values, mask).transpose(1, 2).flatten(2).flatten(0, 1)
+        )
         row += count * (end - start)
     return torch.cat(parts) if len(parts) > 1 else parts[0].contiguous()
 
@@ -63,7 +65,9 @@ def _attend(spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, mask
     is_causal = mask is None and not 0 < spec.window < seen
     has_flash = queries.is_cuda and queries.shape[3] <= _FLASH_CHANNELS
     if is_causal and queries.shape[2] == keys.shape[2] and (has_flash or queries.is_cpu):
-        out = scaled_dot_product_attention(queries, keys, values, is_causal=True, scale=scale, enable_gqa=True)
+        out = scaled_dot_product_attention(
+            queries, keys, values, is_causal=True, scale=scale, enable_gqa=True
+        )
     elif is_causal and has_flash:
         from torch.nn.attention.bias import causal_lower_right  # It imports the compiler.
 
@@ -74,8 +78,10 @@ def _attend(spec: Attention, queries: Tensor, keys: Tensor, values: Tensor, mask
     return out[..., : spec.head_dim]
 
 
-def _with_sinks(queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """A sink becomes a first key with no value. Its score is in two more channels, which keep 16 bits of it."""
+def _with_sinks(
+    queries: Tensor, keys: Tensor, values: Tensor, scores: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """A sink becomes a first key with no value. Two more channels carry 16 bits of its score."""
     dim, high = queries.shape[3], scores.to(queries.dtype)
     queries, keys, values = pad(queries, (0, 8)), pad(keys, (0, 8, 1, 0)), pad(values, (0, 8, 1, 0))
     queries[..., dim : dim + 2] = torch.stack([high, (scores - high).to(high)], 1)[:, None]

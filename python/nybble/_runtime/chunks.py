@@ -1,4 +1,4 @@
-"""Cutting prompts into calls of the decoder, which bounds its workspace and lets a window's cache be a ring."""
+"""Cutting prompts into calls, which bounds the workspace and lets a window's cache be a ring."""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple

@@ -21,7 +21,9 @@ from nybble._runtime.kv_cache import DecoderCache
 from nybble._runtime.network import Network
 from nybble._runtime.spec import FULL, Attention, Block, Rotary, Sublayer, sublayers_of
 
-CHUNK = 2048  # A window's ring has this many more slots. Fewer would slow prompts down, mixtures' most of all.
+CHUNK = (
+    2048  # A window's ring has this many more slots. Fewer would slow prompts down, mixtures' most of all.
+)
 
 
 @pickled
@@ -52,10 +54,12 @@ class Decoder:
                 f"found {len(blocks)}, {sequences}, {kv_heads}, {list(cos.shape)} and {list(sin.shape)}"
             )
         like = blocks[0].attention_norm.weight.detach()
-        cos, sin = (table.detach().to(like.device, torch.float32, copy=True).contiguous() for table in (cos, sin))
+        cos, sin = (
+            table.detach().to(like.device, torch.float32, copy=True).contiguous() for table in (cos, sin)
+        )
         sublayers = sublayers_of(blocks, heads, kv_heads, 2 * cos.shape[1])
         self._set_up(sublayers, norm, {FULL: Rotary(cos, sin, adjacent_pairs)}, like, len(cos))
-        self.cache = self.new_cache(sequences)
+        self.cache = self.new_cache(sequences, chunk=len(cos))
 
     @classmethod
     def from_model(cls, model: nn.Module, *, capacity: int, sequences: int = 1) -> Self:
@@ -65,7 +69,7 @@ class Decoder:
         """
         network = Network(model)
         decoder = cls.of(network, network.rotary(capacity), capacity)
-        decoder.cache = decoder.new_cache(sequences)
+        decoder.cache = decoder.new_cache(sequences, chunk=capacity)
         return decoder
 
     @property
@@ -73,7 +77,10 @@ class Decoder:
         return self._capacity
 
     def new_cache(self, sequences: int = 1, *, rollback: int = 0, chunk: int = CHUNK) -> DecoderCache:
-        """An empty one, to be assigned to `cache`. It can always be cut back by `rollback` tokens."""
+        """An empty one, to be assigned to `cache`. It can always be cut back by `rollback` tokens.
+
+        A window keeps its keys in a ring, with room for `chunk` new ones.
+        """
         return DecoderCache(self._sublayers, self._like, sequences, self._capacity, rollback, chunk)
 
     def reset(self) -> None:
@@ -98,7 +105,10 @@ class Decoder:
         refuse_gradients(x, side)
         cache, sequences = self.cache, len(self.cache.lengths)
         if x.dim() not in (2, 3) or len(x) != sequences:
-            raise Error(f"expected an input of [{sequences}, width] or [{sequences}, tokens, width], found {list(x.shape)}")
+            raise Error(
+                f"expected an input of [{sequences}, width] or [{sequences}, tokens, width], "
+                f"found {list(x.shape)}"
+            )
         tokens, batch = x.shape[1] if x.dim() == 3 else 1, None
         if cache.longest + tokens > cache.capacity:
             raise Error(f"expected room for {tokens} more, found a full cache of {cache.longest} tokens")
@@ -121,7 +131,7 @@ class Decoder:
     def of(cls, network: Network, rotary: dict[str, Rotary], capacity: int) -> Self:
         """It has no cache yet."""
         decoder = cls.__new__(cls)
-        decoder._set_up(network.sublayers, network.norm, rotary, network.like, capacity)
+        decoder._set_up(network.sublayers, network.norm, rotary, network.like, capacity)  # noqa: SLF001
         return decoder
 
     @property
@@ -133,10 +143,15 @@ class Decoder:
         refuse_gradients(*(prompt.hidden for prompt in prompts))
         cache = self.cache
         kept = [keep] * len(prompts) if isinstance(keep, int) else list(keep)
-        ends = [k + (len(p.hidden) if p.hidden.dim() == 2 else -k) for k, p in zip(kept, prompts, strict=False)]
-        if not len(prompts) == len(kept) == len(cache.lengths) or not all(0 < end <= cache.capacity for end in ends):
+        ends = [
+            k + (len(p.hidden) if p.hidden.dim() == 2 else -k) for k, p in zip(kept, prompts, strict=False)
+        ]
+        if not len(prompts) == len(kept) == len(cache.lengths) or not all(
+            0 < end <= cache.capacity for end in ends
+        ):
             raise Error(
-                f"expected {len(cache.lengths)} prompts of [1 to {cache.capacity - max(kept, default=0)}, width], "
+                f"expected {len(cache.lengths)} prompts of "
+                f"[1 to {cache.capacity - max(kept, default=0)}, width], "
                 f"found {[list(prompt.hidden.shape) for prompt in prompts]}"
             )
         if not any(kept):
@@ -147,12 +162,17 @@ class Decoder:
             held = cache.lengths.tolist()
             if any(not 0 <= wanted <= length for wanted, length in zip(kept, held, strict=True)):
                 raise Error(f"expected to keep 0 to {min(held)} tokens, found {keep}")
-            raise Error(f"expected to keep {held} tokens or none, since the earlier state is gone; found {keep}")
+            raise Error(
+                f"expected to keep {held} tokens or none, since the earlier state is gone; found {keep}"
+            )
         cache.longest = max(ends)
 
         parts: list[list[Tensor]] = [[] for _ in prompts]
         for call in calls_for(prompts, kept, cache.chunk):
-            rows = [(prompts[c.sequence], slice(c.start - kept[c.sequence], c.end - kept[c.sequence])) for c in call]
+            rows = [
+                (prompts[c.sequence], slice(c.start - kept[c.sequence], c.end - kept[c.sequence]))
+                for c in call
+            ]
             x = _joined([prompt.hidden[own] for prompt, own in rows])
             sides = [prompt.side[own] for prompt, own in rows if prompt.side is not None]
             y = self._run(call, x, _joined(sides) if sides else None)
@@ -164,7 +184,9 @@ class Decoder:
         cache, counts = self.cache, [chunk.end - chunk.start for chunk in call]
         numbers = [*accumulate(counts, initial=0), *(chunk.sequence for chunk in call), *counts]
         on_host = torch.tensor(numbers, dtype=torch.int32, device="cpu", pin_memory=x.is_cuda)
-        starts, sequences, added = on_host.to(x.device, non_blocking=True).tensor_split([len(call) + 1, -len(call)])
+        starts, sequences, added = on_host.to(x.device, non_blocking=True).tensor_split(
+            [len(call) + 1, -len(call)]
+        )
 
         def by_pytorch(index: int, queries: Tensor) -> Tensor:
             spec = self._sublayers[index].operation
@@ -182,9 +204,20 @@ class Decoder:
         return y
 
     def _set_up(
-        self, sublayers: list[Sublayer], norm: Norm | None, rotary: dict[str, Rotary], like: Tensor, capacity: int
+        self,
+        sublayers: list[Sublayer],
+        norm: Norm | None,
+        rotary: dict[str, Rotary],
+        like: Tensor,
+        capacity: int,
     ) -> None:
-        self._sublayers, self._norm, self._rotary, self._like, self._capacity = sublayers, norm, rotary, like, capacity
+        self._sublayers, self._norm, self._rotary, self._like, self._capacity = (
+            sublayers,
+            norm,
+            rotary,
+            like,
+            capacity,
+        )
         self._captured: set[_core.Model] = set()  # Graphs read the tensors that these hold.
         self._build()
 
@@ -197,7 +230,9 @@ class Decoder:
                 packed.append(base)
             return layer.layer() if isinstance(layer, Experts) else adapted_projection(layer, dtype)
 
-        self._model: _core.Model | None = _core.Model(self._sublayers, self._norm, self._rotary, self._like, convert)
+        self._model: _core.Model | None = _core.Model(
+            self._sublayers, self._norm, self._rotary, self._like, convert
+        )
         self._packed, self._built_at = packed, [layer.revision for layer in packed]
 
     def _current(self) -> _core.Model:
@@ -217,8 +252,9 @@ class Decoder:
         # It was pickled as blocks, with one tensor of [blocks, 2, sequences, KV heads, capacity, head_dim].
         (cos, sin, adjacent), stored = fields["_rotary"], fields["_cache"]
         shape = {"heads": fields["_heads"], "kv_heads": stored.shape[3], "sequences": stored.shape[2]}
-        Decoder.__init__(self, fields["_blocks"], cos=cos, sin=sin, adjacent_pairs=adjacent, norm=fields["_norm"], **shape)
-        self.cache = self.new_cache(stored.shape[2], chunk=len(cos))
+        Decoder.__init__(
+            self, fields["_blocks"], cos=cos, sin=sin, adjacent_pairs=adjacent, norm=fields["_norm"], **shape
+        )
         for pages, (keys, values) in zip(self.cache.attention, stored, strict=True):
             pages.keys[:, :, : len(cos)], pages.values[:, :, : len(cos)] = keys, values
         self.cache.lengths.copy_(fields["_positions"])

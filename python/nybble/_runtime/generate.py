@@ -48,7 +48,9 @@ def generate(
     route = _route(model, input_ids, attention_mask, inputs, settings, replays=cache is None)
     if isinstance(route, _Request):
         if route.why_not_fused:
-            message = f"generating from a graph of Transformers' step, not the fused decoder: {route.why_not_fused}"
+            message = (
+                f"generating from a graph of Transformers' step, not the fused decoder: {route.why_not_fused}"
+            )
             warnings.warn(message, stacklevel=3)
         return _run(route, streamer, cache)
 
@@ -70,8 +72,16 @@ def generate(
 def in_place_of_generate(model: Any, args: tuple[Any, ...], arguments: dict[str, Any]) -> Tensor | str:
     """The result of `model.generate`, or why that is left to Transformers."""
     settings = dict(arguments)
-    given = [ids for ids in (*args[:1], settings.pop("inputs", None), settings.pop("input_ids", None)) if ids is not None]
-    if len(args) > 1 or len(given) > 1 or any(type(ids) is not Tensor or ids.dim() != 2 or not ids.numel() for ids in given):
+    given = [
+        ids
+        for ids in (*args[:1], settings.pop("inputs", None), settings.pop("input_ids", None))
+        if ids is not None
+    ]
+    if (
+        len(args) > 1
+        or len(given) > 1
+        or any(type(ids) is not Tensor or ids.dim() != 2 or not ids.numel() for ids in given)
+    ):
         return "it takes one tensor of [sequences, tokens], and all else by name"
     mask, streamer = settings.pop("attention_mask", None), settings.pop("streamer", None)
     route = _route(model, given[0] if given else None, mask, _take_tensors(settings), settings, replays=True)
@@ -80,7 +90,11 @@ def in_place_of_generate(model: Any, args: tuple[Any, ...], arguments: dict[str,
 
 def _take_tensors(settings: dict[str, Any]) -> dict[str, Tensor]:
     """Those that are inputs of the model."""
-    names = [name for name, value in settings.items() if isinstance(value, Tensor) and not name.endswith("_token_id")]
+    names = [
+        name
+        for name, value in settings.items()
+        if isinstance(value, Tensor) and not name.endswith("_token_id")
+    ]
     return {name: settings.pop(name) for name in names}
 
 
@@ -176,8 +190,12 @@ def _collected(steps: Generator[Step, None, None], request: _Request, streamer: 
         for tokens, scores in steps:
             if any(runs and not math.isfinite(score) for score, runs in zip(scores, running, strict=True)):
                 raise Error(_NOT_FINITE)
-            rows.append([token if runs else settings.pad for token, runs in zip(tokens, running, strict=True)])
-            running = [runs and token not in settings.stops for token, runs in zip(tokens, running, strict=True)]
+            rows.append(
+                [token if runs else settings.pad for token, runs in zip(tokens, running, strict=True)]
+            )
+            running = [
+                runs and token not in settings.stops for token, runs in zip(tokens, running, strict=True)
+            ]
             if streamer is not None:
                 streamer.put(torch.tensor(rows[-1], device="cpu"))
             if not any(running):

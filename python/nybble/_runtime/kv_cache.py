@@ -51,7 +51,13 @@ class DecoderCache:
     """`Decoder.new_cache` makes one. `lengths` is on the device, and `attention` has each block's Pages."""
 
     def __init__(
-        self, sublayers: Sequence[Sublayer], like: Tensor, sequences: int, capacity: int, rollback: int, chunk: int
+        self,
+        sublayers: Sequence[Sublayer],
+        like: Tensor,
+        sequences: int,
+        capacity: int,
+        rollback: int,
+        chunk: int,
     ) -> None:
         if min(sequences, capacity, chunk) < 1 or rollback < 0:
             raise Error(
@@ -68,7 +74,9 @@ class DecoderCache:
                 if isinstance(own, Attention) and own.source != "cached":
                     window = min(own.window or capacity, capacity)
                     slots = _rounded(min(window - 1 + max(chunk, rollback), capacity))
-                    self.attention.append(Pages(*like.new_empty(2, sequences, own.kv_heads, slots, own.head_dim)))
+                    self.attention.append(
+                        Pages(*like.new_empty(2, sequences, own.kv_heads, slots, own.head_dim))
+                    )
                     self._windows.append(window)
                 elif isinstance(own, GatedDelta):
                     states = (sequences, rollback + 1, own.value_heads, own.value_dim, own.key_dim)
@@ -79,11 +87,11 @@ class DecoderCache:
 
     @property
     def nbytes(self) -> int:
-        return sum(part.nbytes for layer in (*self.attention, *self.delta) for part in layer[:2])
+        return sum(a.nbytes + b.nbytes for a, b in (*(pages[:2] for pages in self.attention), *self.delta))
 
     @property
     def chunk(self) -> int:
-        """The most tokens of one sequence in a call. More would overwrite what a ring's first one must see."""
+        """The most tokens of a sequence in one call. In a ring, more would overwrite what they see."""
         return min((slots - window + 1 for slots, window in self._rings()), default=self.capacity)
 
     def reset(self) -> None:

@@ -23,11 +23,15 @@ _MAX_NORMED_WIDTH = 8192  # For post-norms and shared experts.
 
 
 def _modules_in(*roots: Any) -> list[Any]:
-    """As `modules`, but of an adapter only the layer that it wraps. Each call of `generate` waits for this."""
+    """As `modules`, but of an adapter only the layer that it wraps."""
     found = [root for root in roots if root is not None]
     for module in found:
         if children := module._modules:
-            found += [children["base_layer"]] if is_adapted(module) else [c for c in children.values() if c is not None]
+            found += (
+                [children["base_layer"]]
+                if is_adapted(module)
+                else [c for c in children.values() if c is not None]
+            )
     return found
 
 
@@ -46,9 +50,12 @@ def _why_not(module: Any, home: str, device: torch.device, dtype: torch.dtype) -
     is_packed = kind is Linear or kind is Stack
     if (weight := module._buffers["_packed"] if is_packed else module._parameters.get("weight")) is None:
         return ""
-    suits = is_packed or weight.dtype == dtype or (weight.dtype == torch.float32 and "Router" in kind.__name__)
+    suits = (
+        is_packed or weight.dtype == dtype or (weight.dtype == torch.float32 and "Router" in kind.__name__)
+    )
     if weight.device != device or not suits:
-        return f"expected one device and one dtype, found {dtype} on {device}, and {weight.dtype} on {weight.device}"
+        found = f"{dtype} on {device}, and {weight.dtype} on {weight.device}"
+        return f"expected one device and one dtype, found {found}"
     return ""
 
 
@@ -78,14 +85,18 @@ class Network:
         device, dtype = self.like.device, self.like.dtype
         for module in _modules_in(body, self.head):
             if reason := _why_not(module, home, device, dtype):
-                raise Error(f"{reason} at {next(name for name, own in model.named_modules() if own is module)}")
+                raise Error(
+                    f"{reason} at {next(name for name, own in model.named_modules() if own is module)}"
+                )
         self.sublayers = list(family(list(body.layers)[: body.config.num_hidden_layers]))
         self.norm = common.norm(body.norm, next(s.norm.style for s in self.sublayers if s.norm))
         self.has_side = bool(getattr(body, "hidden_size_per_layer_input", 0))
         self.longest = self._longest_with_fixed_frequencies()
         is_joined = any(s.post_norm or getattr(s.operation, "shared", None) for s in self.sublayers)
         if is_joined and (len(self.like) % 8 or len(self.like) > _MAX_NORMED_WIDTH):
-            raise Error(f"expected a multiple of 8 channels up to {_MAX_NORMED_WIDTH}, found {len(self.like)}")
+            raise Error(
+                f"expected a multiple of 8 channels up to {_MAX_NORMED_WIDTH}, found {len(self.like)}"
+            )
 
     def _longest_with_fixed_frequencies(self) -> int | None:
         rotary = self.body.rotary_emb
@@ -96,7 +107,9 @@ class Network:
         if rotary.rope_type == "longrope":
             return int(rotary.config.rope_parameters["original_max_position_embeddings"])
         if changing := [name for name in types if name not in _FIXED_ROPE]:
-            raise Error(f"expected rotary frequencies that do not change with the length, found {changing[0]}")
+            raise Error(
+                f"expected rotary frequencies that do not change with the length, found {changing[0]}"
+            )
         return None
 
     def why_not_for(self, capacity: int) -> str:
@@ -145,7 +158,9 @@ class Network:
 
     def signature(self) -> list[object]:
         """Of what a step runs outside the sublayers. Their own is `_core.Model.signature`."""
-        outside = [child for name, child in self.body._modules.items() if name not in ("layers", "rotary_emb")]
+        outside = [
+            child for name, child in self.body._modules.items() if name not in ("layers", "rotary_emb")
+        ]
         parts: list[object] = [self._cap]
         for module in (own for root in (*outside, self.head) if root is not None for own in root.modules()):
             if isinstance(module, Linear):

@@ -68,25 +68,34 @@ class _Trace(TorchDispatchMode):
     """The operations of a step. `waits` names one that a graph could not hold."""
 
     def __init__(self, device: torch.device) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.operations: list[object] = []
         self.waits, self._device = "", device
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         result = func(*args, **kwargs or {})
         inputs = tree_leaves((args, kwargs))
-        tensors = [leaf for leaf in (*inputs, *tree_leaves(result)) if isinstance(leaf, Tensor)]
-        waits = not _WAITING.isdisjoint(func.tags)
-        if func in (torch.ops.aten.index.Tensor, torch.ops.aten.index_put_.default):  # Only a mask is counted.
+        tensors = [leaf for leaf in (*inputs, *tree_leaves(result)[:1]) if isinstance(leaf, Tensor)]
+        waits = (
+            not _WAITING.isdisjoint(func.tags) or func is torch.ops.aten.lift_fresh.default
+        )  # torch.tensor()
+        if func in (
+            torch.ops.aten.index.Tensor,
+            torch.ops.aten.index_put_.default,
+        ):  # Only a mask is counted.
             waits = any(index is not None and index.dtype == torch.bool for index in args[1])
         if waits or any(tensor.device != self._device for tensor in tensors):
             self.waits = self.waits or str(func)
-        described = [(x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x for x in inputs]
+        described = [
+            (x.shape, x.stride(), x.storage_offset()) if isinstance(x, Tensor) else x for x in inputs
+        ]
         self.operations.append((func, described))
         return result
 
 
-def steps(model: Any, input_ids: Tensor, lengths: list[int], settings: Settings) -> Generator[Step, None, None]:
+def steps(
+    model: Any, input_ids: Tensor, lengths: list[int], settings: Settings
+) -> Generator[Step, None, None]:
     ids, width = input_ids.to(model.device, torch.int64), input_ids.shape[1]
     padding = width - torch.tensor(lengths, device=ids.device)[:, None]
     columns = torch.arange(width + settings.new_tokens, device=ids.device)

@@ -22,7 +22,9 @@ class Prompts(NamedTuple):
         if self.positions is None:
             return None
         steps = torch.arange(1, capacity + 1, device=self.positions[0].device).expand(3, -1)
-        return torch.stack([torch.cat([own, own.max() + steps], 1)[:, :capacity] for own in self.positions], 1)
+        return torch.stack(
+            [torch.cat([own, own.max() + steps], 1)[:, :capacity] for own in self.positions], 1
+        )
 
 
 class _Arrived(BaseException):
@@ -39,8 +41,14 @@ def prompts_of(
     if inputs.keys() == {"inputs_embeds"}:
         hidden = inputs["inputs_embeds"].to(like)
     else:
-        check_tokens(input_ids, body.embed_tokens)
-        if not inputs and not (network.sees and _has_placeholder(network.model.config, input_ids)):
+        config = network.model.config
+        is_apart = (
+            config.model_type == "gemma3" and inputs
+        )  # Its images' token need not be in the vocabulary.
+        check_tokens(
+            input_ids[input_ids != config.image_token_id] if is_apart else input_ids, body.embed_tokens
+        )
+        if not inputs and not (network.sees and _has_placeholder(config, input_ids)):
             ids = input_ids.to(like.device, torch.int64)
             hidden = body.embed_tokens(ids)
         elif network.sees and "inputs_embeds" not in inputs:

@@ -63,7 +63,7 @@ def _free_dropped() -> None:
 
 
 class Graph:
-    """A captured step. It holds none of the tensors that it reads, so its owner must know that they are there.
+    """A captured step. It holds none of the tensors that it reads, so its owner must know that they exist.
 
     For the same reason it does not stop a layer from loading a state dict.
     """
@@ -86,7 +86,7 @@ class Graph:
 
 
 class Loop:
-    """Runs a step again and again. On a GPU it keeps the step's graph, for as long as the same step is given."""
+    """Runs a step again and again. On a GPU it keeps the graph, so it must always get the same step."""
 
     def __init__(self) -> None:
         self._graph: Graph | None = None
@@ -101,10 +101,14 @@ class Loop:
             step()
             yield outbox
 
-    def _replayed(self, step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
+    def _replayed(
+        self, step: Callable[[], None], outbox: Tensor, count: int
+    ) -> Generator[Tensor, None, None]:
         """The GPU stays one step ahead."""
         stream, size = torch.cuda.current_stream(outbox.device), len(outbox)
-        inboxes = torch.empty(2, size + -size % 8, dtype=outbox.dtype, device="cpu", pin_memory=True)[:, :size]
+        inboxes = torch.empty(2, size + -size % 8, dtype=outbox.dtype, device="cpu", pin_memory=True)[
+            :, :size
+        ]
 
         def send(index: int) -> torch.cuda.Event:
             inboxes[index % 2].copy_(outbox, non_blocking=True)

@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from nybble import _core
+from nybble._ops.dispatcher import as_rows
 from nybble._runtime.replay import generator_lock
 
 Step = tuple[list[int], list[float]]  # Each sequence's token, and the score with which it won.
@@ -30,7 +32,9 @@ class Settings:
     def __init__(self, model: Any, arguments: dict[str, Any], prompt_tokens: int) -> None:
         arguments = dict(arguments)
         config = copy.deepcopy(arguments.pop("generation_config", None) or model.generation_config)
-        vars(config).update({k: v for k, v in vars(model.generation_config).items() if vars(config).get(k) is None})
+        vars(config).update(
+            {k: v for k, v in vars(model.generation_config).items() if vars(config).get(k) is None}
+        )
         unknown = [name for name, value in config.update(**arguments).items() if value is not None]
         defaults = config._get_default_generation_params()
         given = {name: value for name, value in vars(config).items() if value is not None and name[0] != "_"}
@@ -42,7 +46,9 @@ class Settings:
         # An argument of None turns a default off.
         values = defaults | given | {name: None for name, value in arguments.items() if value is None}
         by_default = prompt_tokens + defaults["max_length"]
-        by_default = min(by_default, getattr(model.config.get_text_config(), "max_position_embeddings", by_default))
+        by_default = min(
+            by_default, getattr(model.config.get_text_config(), "max_position_embeddings", by_default)
+        )
         self.new_tokens: int = given.get(
             "max_new_tokens", given.get("max_length", by_default) - prompt_tokens
         )
@@ -83,11 +89,8 @@ class Sampler:
         """`like` has the shape, type and device of the logits."""
         self._settings = settings
         self._seen = torch.empty_like(like, dtype=torch.bool) if settings.penalty != 1 else None
-        self._count, self._dtype = (
-            len(like),
-            torch.float32 if settings.samples or settings.penalty != 1 else like.dtype,
-        )
-        self.outbox = like.new_empty(self._count * (8 + self._dtype.itemsize), dtype=torch.uint8)
+        self._count, self._scratch = len(like), like.new_zeros(len(like), 2, dtype=torch.int64)
+        self.outbox = like.new_empty(self._count * (8 + 4), dtype=torch.uint8)
         self.tokens, self.scores = self._opened(self.outbox)
 
     def begin(self, input_ids: Tensor, logits: Tensor) -> None:
@@ -102,16 +105,14 @@ class Sampler:
         return tokens.tolist(), scores.tolist()
 
     def _opened(self, outbox: Tensor) -> tuple[Tensor, Tensor]:
-        return outbox[: 8 * self._count].view(torch.int64), outbox[8 * self._count :].view(self._dtype)
+        return outbox[: 8 * self._count].view(torch.int64), outbox[8 * self._count :].view(torch.float32)
 
     def choose(self, logits: Tensor) -> None:
         if self._seen is not None:
             logits, penalty = logits.float(), self._settings.penalty
             logits = logits.where(~self._seen, torch.where(logits < 0, logits * penalty, logits / penalty))
         scores, order = self._sample(logits) if self._settings.samples else (logits, None)
-        # Not torch.max: on an H100, a graph that ends in its reduction takes 5% longer on the next replay.
-        torch.argmax(scores, -1, out=self.tokens)
-        torch.gather(scores, 1, self.tokens[:, None], out=self.scores[:, None])
+        _core.argmax(as_rows(scores), self.tokens, self.scores, self._scratch)
         if order is not None:
             self.tokens.copy_(order.gather(1, self.tokens[:, None])[:, 0])
         if self._seen is not None:

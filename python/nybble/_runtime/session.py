@@ -73,7 +73,9 @@ class Session:
             self._rotary[kind].cos.copy_(cos)
             self._rotary[kind].sin.copy_(sin)
         decoder = Decoder.of(network, self._rotary, self.capacity)
-        self._cache = decoder.cache = self._cache or decoder.new_cache(len(prompts.sequences), rollback=self._rollback)
+        self._cache = decoder.cache = self._cache or decoder.new_cache(
+            len(prompts.sequences), rollback=self._rollback
+        )
         return decoder
 
 
@@ -93,10 +95,14 @@ _idle: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
 
 @contextmanager
 def kept_session(network: Network, capacity: int) -> Iterator[Session]:
-    """The model's last one if that is of about the right size. Another thread that comes meanwhile makes its own."""
+    """The model's last one, if it has about the right size. A thread that comes meanwhile makes another."""
     session = _idle.pop(network.model, None)
     rounded = min(capacity + -capacity % _CAPACITY_STEP, network.longest or 2**31)
-    if session is None or not capacity <= session.capacity <= 2 * rounded or network.why_not_for(session.capacity):
+    if (
+        session is None
+        or not capacity <= session.capacity <= 2 * rounded
+        or network.why_not_for(session.capacity)
+    ):
         session = Session(rounded)
     yield session
     if session.nbytes <= _KEPT_BYTES:

@@ -115,8 +115,8 @@ class Atom : public AtomWords<kFormat> {
   }
 };
 
-/// 16 rows of 128 bytes with the copy engine's swizzle, on a multiple of 1024. It stays in shared memory until
-/// it is used, since it would take 16 registers.
+/// 16 rows of 128 bytes with the copy engine's swizzle, on a multiple of 1024. It stays in shared memory
+/// until it is used, since it would take 16 registers.
 template <DType kType>
 class Atom<kPlain, kType> {
  public:

@@ -39,6 +39,15 @@ NYBBLE_DEVICE void wait_for_input() {
   if constexpr (kChains) ptx::wait_for_previous_kernel();
 }
 
+/// All that a spare CTA does. If it left at once, its SM could take two CTAs of the next launch.
+NYBBLE_DEVICE void keep_place() {
+  constexpr int kClocks = 1500;  // Less than the others work.
+  wait_for_input();
+  if constexpr (kChains) {
+    for (const int64_t start = clock64(); clock64() - start < kClocks;) __nanosleep(100);
+  }
+}
+
 /// Over each kLanes neighbouring lanes, all of which get the result.
 template <int kLanes>
 NYBBLE_DEVICE float lane_sum(float value) {

@@ -8,7 +8,9 @@ namespace nybble::cuda {
 
 constexpr uint32_t kNoMail = 0xFFFFFFFF;  // A NaN that no arithmetic makes.
 
-NYBBLE_DEVICE float4 no_mail() { return {float_of(kNoMail), float_of(kNoMail), float_of(kNoMail), float_of(kNoMail)}; }
+NYBBLE_DEVICE float4 no_mail() {
+  return {float_of(kNoMail), float_of(kNoMail), float_of(kNoMail), float_of(kNoMail)};
+}
 
 /// It is kNoMail until all four have come.
 NYBBLE_DEVICE uint32_t highest_bits(float4 mail) {

@@ -279,12 +279,15 @@ NYBBLE_DEVICE void barrier_wait_cluster(uint32_t barrier, int parity) {
 
 constexpr uint64_t kEvictFirst = 0x12F0000000000000;  // What createpolicy gives, at fraction 1.
 
-/// For data that is read once: it is the first to leave L2.
+constexpr uint64_t kEvictNormal = 0x1000000000000000;
+
+/// Data that is read once is the first to leave L2.
+template <bool kReadOnce = true>
 NYBBLE_DEVICE void copy_bulk(uint32_t to, const void* from, uint32_t bytes, uint32_t barrier) {
   asm volatile(
       "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint "
       "[%0], [%1], %2, [%3], %4;" ::"r"(to),
-      "l"(from), "r"(bytes), "r"(barrier), "l"(kEvictFirst)
+      "l"(from), "r"(bytes), "r"(barrier), "l"(kReadOnce ? kEvictFirst : kEvictNormal)
       : "memory");
 }
 

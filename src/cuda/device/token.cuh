@@ -8,7 +8,9 @@ namespace nybble::cuda {
 constexpr int kTokenThreads = 256;
 constexpr int kTokenTurn = 8 * kTokenThreads;  // Channels. A thread has one chunk of each turn.
 
-NYBBLE_DEVICE Walk walk_along(int64_t token) { return {token, 8 * static_cast<int>(threadIdx.x), 0, kTokenTurn}; }
+NYBBLE_DEVICE Walk walk_along(int64_t token) {
+  return {token, 8 * static_cast<int>(threadIdx.x), 0, kTokenTurn};
+}
 
 /// Called by the whole CTA. `slots` has a float for each warp, for this use alone.
 template <DType kType, int kTurns>

@@ -25,6 +25,10 @@ CUtensorMap map_of(const PackedWeight& stack, int experts, int columns) {
                      .prefetches = true});
 }
 
+int shared_bytes_of(const GroupedProduct& product, const DecodePlan& plan) {
+  return HOST_KNOB("ALT", 1) && plan.hopper && !product.is_down ? kBalancingSharedBytes : plan.shared_bytes;
+}
+
 }  // namespace
 
 void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool follows_decode,
@@ -36,7 +40,7 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
   launch(kernel,
          {.blocks = plan.clusters,
           .threads = kDecodeExpertsThreads,
-          .shared_bytes = plan.shared_bytes,
+          .shared_bytes = shared_bytes_of(product, plan),
           .overlap = plan.hopper},
          &params, device);
 }
@@ -53,7 +57,7 @@ void token_experts(const GroupedProduct& product, const TokenRouting& routing, c
   launch(kernel,
          {.blocks = plan.clusters,
           .threads = kDecodeExpertsThreads,
-          .shared_bytes = plan.shared_bytes,
+          .shared_bytes = shared_bytes_of(product, plan),
           .overlap = true},
          &params, device);
 }

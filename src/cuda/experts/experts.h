@@ -22,12 +22,13 @@ struct DecodeExpertsParams : ExpertsParams {
 
 /// Where a single token's experts come from, and where their sum goes.
 struct TokenRouting {
-  Matrix weights;  // Beside the product's ids.
-  ExpertChoice choice;   // In place of both, if it has logits.
-  Fusion fusion;   // Down adds its residual, and starts its norm.
+  Matrix weights;       // Beside the product's ids.
+  ExpertChoice choice;  // In place of both, if it has logits.
+  Fusion fusion;        // Down adds its residual, and starts its norm.
 };
 
-struct TokenExpertsParams : ExpertsParams, TokenRouting {
+struct TokenExpertsParams : ExpertsParams {
+  TokenRouting routing;
   DecodePlan plan;
   int ways;
 };

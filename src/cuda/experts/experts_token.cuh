@@ -12,8 +12,8 @@
 // In a decoder there are no ids yet, but a router's logits, from which each CTA makes the choice itself.
 #pragma once
 
+#include "cuda/device/choice.cuh"
 #include "cuda/device/split_norm.cuh"
-#include "cuda/experts/choice.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/linear/decode/decode_loop.cuh"
 
@@ -34,7 +34,8 @@ class TokenExpertsCta {
     if (warp == 0) {
       ring_.init(2, kDecodeWarps * 32);
       ptx::fence_barrier_init();
-      chooses() ? WarpChoice::prefetch(p_.choice) : (ptx::prefetch(job_.ids.data), ptx::prefetch(p_.weights.data));
+      chooses() ? WarpChoice::prefetch(p_.routing.choice)
+                : (ptx::prefetch(job_.ids.data), ptx::prefetch(p_.routing.weights.data));
     }
     // Spare CTAs repeat a strip. If they left early, their SMs could take two CTAs of the next launch.
     const int rank = job_.is_down ? cta : cta / pairs;
@@ -52,18 +53,22 @@ class TokenExpertsCta {
     pair_ = ptx::pinned(pair_);
     __syncthreads();
 
-    if (warp == kDecodeWarps) return load_weights(find_expert());
+    // Down starts only after gate and up have waited, and so finds the ids or the logits ready.
     if (!job_.is_down) ptx::wait_for_previous_kernel();
     if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
     if (warp > kDecodeWarps) return load_activations();
-    ptx::sync_second_group<(kDecodeWarps + 1) * 32>();
-    const int expert = chosen(pair_);
+    if (chooses()) {
+      if (warp < kDecodeWarps) choose_together(p_.routing.choice, tables());
+      ptx::sync_second_group<(kDecodeWarps + 1) * 32>();
+    }
+    const int expert = chooses() ? tables().chosen[pair_] : job_.ids.expert(pair_);
+    if (warp == kDecodeWarps) return load_weights(expert);
     float weight = 0;
     if (job_.is_down && chooses()) {
-      const int of_lane = chosen(min(ptx::lane_index(), pairs - 1));
-      weight = __shfl_sync(~0U, WarpChoice(p_.choice, 0).weight(of_lane), pair_);
+      const int of_lane = tables().chosen[min(ptx::lane_index(), pairs - 1)];
+      weight = __shfl_sync(~0U, WarpChoice(p_.routing.choice, 0).weight(of_lane), pair_);
     } else if (job_.is_down) {
-      weight = float_at(p_.weights, 0, pair_);
+      weight = float_at(p_.routing.weights, 0, pair_);
     }
     multiply(warp, expert, weight);
   }
@@ -73,27 +78,10 @@ class TokenExpertsCta {
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
 
-  NYBBLE_DEVICE bool chooses() const { return p_.choice.logits.data != nullptr; }
+  NYBBLE_DEVICE bool chooses() const { return p_.routing.choice.logits.data != nullptr; }
   NYBBLE_DEVICE const ExpertStack& stack() const { return job_.parts[job_.gated ? way_ : 0]; }
 
-  NYBBLE_DEVICE int& chosen(int pair) const { return ptx::shared<int>(shared_ + kChosenOffset + 4 * pair); }
-
-  /// By the warp that loads the weights, which tells the others. Down is started only after gate and up have
-  /// waited, and so finds the ids or the logits ready.
-  NYBBLE_DEVICE int find_expert() const {
-    const int lane = ptx::lane_index();
-    int of_lane = 0;
-    // A rehearsal on stale logits brings the code into the instruction cache.
-#pragma unroll 1
-    for (int rehearsals = chooses() && !job_.is_down && KNOB(0); rehearsals >= 0; --rehearsals) {
-      if (rehearsals == 0 && !job_.is_down) ptx::wait_for_previous_kernel();
-      of_lane = chooses() ? WarpChoice(p_.choice, 0).expert() : job_.ids.expert(min(lane, job_.ids.pairs - 1));
-      if (lane < kDecodeGroupPairs) chosen(lane) = of_lane;
-    }
-    ptx::pass_second_group<(kDecodeWarps + 1) * 32>();
-    if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
-    return __shfl_sync(~0U, of_lane, pair_);
-  }
+  NYBBLE_DEVICE ChoiceTables& tables() const { return ptx::shared<ChoiceTables>(shared_ + kMixingBytes); }
 
   /// Calls visit(first strip, strips of each way).
   template <class Visit>
@@ -104,12 +92,13 @@ class TokenExpertsCta {
   }
 
   /// Each lane that has something to copy takes a row of the stage.
+  template <bool kReadOnce>
   NYBBLE_DEVICE void fill_stage(bool wanted, int offset, const char* from, int bytes) {
     const int rows = __popc(__ballot_sync(~0U, wanted));
     ring_.wait_until_empty();
     if (ptx::elect_one()) ptx::barrier_expect(ring_.full(), rows * bytes);
     __syncwarp();
-    if (wanted) ptx::copy_bulk(ring_.stage() + offset, from, bytes, ring_.full());
+    if (wanted) ptx::copy_bulk<kReadOnce>(ring_.stage() + offset, from, bytes, ring_.full());
     ring_.advance();
   }
 
@@ -121,8 +110,8 @@ class TokenExpertsCta {
       const char* from = matrix + int64_t{first + strip_} * strip_bytes;
 #pragma unroll 1
       for (int at = 0; at < strip_bytes; at += pitch) {
-        fill_stage(expert >= 0 && strip_ < strips, ptx::lane_index() * pitch, from + at,
-                   min(pitch, strip_bytes - at));
+        fill_stage<true>(expert >= 0 && strip_ < strips, ptx::lane_index() * pitch, from + at,
+                         min(pitch, strip_bytes - at));
         if (first + strips == share_.end && strip_bytes - at <= (plan_.trigger_lead + 1) * pitch)
           ptx::launch_dependents();
       }
@@ -137,30 +126,32 @@ class TokenExpertsCta {
     for_each_tile([&](int, int) {
 #pragma unroll 1
       for (int at = 0; at < row_bytes; at += pitch)
-        fill_stage(lane < job_.x.rows, plan_.x_offset + lane * plan_.x_pitch, from + at,
-                   min(pitch, row_bytes - at));
+        fill_stage<false>(lane < job_.x.rows, plan_.x_offset + lane * plan_.x_pitch, from + at,
+                          min(pitch, row_bytes - at));
     });
   }
 
   /// Thread i finishes row i of the tile.
   NYBBLE_DEVICE void multiply(int warp, int expert, float weight) {
     const Loop loop(plan_, warp, static_cast<int>(job_.x.rows));
-    const Fusion& fusion = p_.fusion;
-    const bool adds = job_.is_down && fusion.residual.data != nullptr, weighs = adds && fusion.started.exists();
+    const Fusion& fusion = p_.routing.fusion;
+    const bool adds = job_.is_down && fusion.residual.data != nullptr,
+               weighs = adds && fusion.started.exists();
     for_each_tile([&](int first, int strips) {
       const int row = (first + strip_) * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows;
       const int slots = loop.slots_for(strips * p_.ways);
       const RowTerms terms = RowTerms::of(p_, stack(), max(expert, 0), row);
       const bool stores = way_ == 0 && strip_ < strips && row < job_.y.cols && !is_spare_;
-      const uint32_t residual = ptx::load_global_if(stores && adds, static_cast<const uint16_t*>(fusion.residual.data) + row);
-      const uint32_t norm_weight = ptx::load_global_if(stores && weighs, static_cast<const uint16_t*>(fusion.started.norm.weight.data) + row);
+      const uint32_t residual =
+          ptx::load_global_if(stores && adds, static_cast<const uint16_t*>(fusion.residual.data) + row);
+      const uint32_t norm_weight = ptx::load_global_if(
+          stores && weighs, static_cast<const uint16_t*>(fusion.started.norm.weight.data) + row);
       typename Loop::Sums sums = {};
       const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
       loop.share(stage, slots, sums, 0);
       const float total =
           loop.total_of(stage, strip_ < strips ? threadIdx.x / kAtomRows : 0, job_.is_down ? way_ : 0);
-      ptx::fence_bulk_copies();
-      Ring::release(stage);
+      if (first + strips < share_.end) ptx::fence_bulk_copies(), Ring::release(stage);
 
       uint32_t value =
           Pair<kType>::from({fmaf(total, terms.factor, bias_value(terms.bias, stack().bias.dtype)), 0});
@@ -175,7 +166,8 @@ class TokenExpertsCta {
       ptx::store_global_if(stores, static_cast<uint16_t*>(job_.y.data) + pair_ * job_.y.stride + row,
                            static_cast<uint16_t>(value));
       if (!weighs) return;
-      const float sum = decode_half(kType, value, 0), factor = fusion.started.factor(decode_half(kType, norm_weight, 0));
+      const float sum = decode_half(kType, value, 0),
+                  factor = fusion.started.factor(decode_half(kType, norm_weight, 0));
       ptx::store_global_if(stores, static_cast<uint16_t*>(fusion.started.weighted.data) + row,
                            static_cast<uint16_t>(Pair<kType>::from({sum * factor, 0})));
       add_square(fusion.started, stores, 0, row, sum);

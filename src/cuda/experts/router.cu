@@ -2,8 +2,8 @@
 //
 // All that counts is the time from the stream's arrival to the last logit. So a CTA has one token and a few
 // rows of the router, which it copies while the previous kernel still runs, and repeats the token's norm.
+#include "cuda/device/choice.cuh"
 #include "cuda/device/token.cuh"
-#include "cuda/experts/choice.cuh"
 #include "cuda/experts/launch.h"
 #include "cuda/runtime/runtime.h"
 
@@ -13,8 +13,9 @@ namespace {
 constexpr int kWarps = kTokenThreads / 32, kMaxRows = 64;
 
 struct ScoreParams {
-  Scoring job;
-  int groups, group_rows;  // A token's CTAs, and the rows of each.
+  Scoring jobs[2];
+  int ctas;                    // Those that work.
+  int groups, group_rows;      // A token's CTAs, and the rows of each.
   int prefetched[kMostParts];  // Bytes of each of the next weights, by each CTA.
 };
 
@@ -30,8 +31,8 @@ NYBBLE_HD int rows_of(const Scoring& job) { return static_cast<int>(job.weight.r
 NYBBLE_DEVICE void prefetch_next_weights(const ScoreParams& p) {
 #pragma unroll
   for (int i = 0; i < kMostParts; ++i) {
-    const auto [data, count] = p.job.next_weights[i];
-    const int64_t share = static_cast<uint32_t>(count / 16) / (p.groups * static_cast<uint32_t>(p.job.x.rows)) * 16;
+    const auto [data, count] = p.jobs[0].next_weights[i];
+    const int64_t share = static_cast<uint32_t>(count / 16) / p.ctas * 16;
     prefetch_range(static_cast<const char*>(data) + blockIdx.x * share, p.prefetched[i]);
   }
 }
@@ -42,33 +43,34 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) score(const __grid_cons
   using Token = Chunks<kTurns, 4>;
   constexpr int kBytes = size_of(kWeights);
   auto& shared = *reinterpret_cast<ScoreShared*>(memory);
-  const Scoring& job = p.job;
+  const int item = static_cast<int>(blockIdx.x) / p.groups, tokens = static_cast<int>(p.jobs[0].x.rows);
+  const Scoring& job = p.jobs[item >= tokens];
   const int group = static_cast<int>(blockIdx.x) % p.groups, cols = static_cast<int>(job.x.cols);
   const int first = group * p.group_rows, rows = min(p.group_rows, rows_of(job) - first);
-  const Walk walk = walk_along(blockIdx.x / p.groups);
+  const Walk walk = walk_along(item % tokens);
   release_next_kernel();
-  if (walk.row >= job.x.rows) return wait_for_input();
+  if (blockIdx.x >= p.ctas) return keep_place();
 
   char* const staged = memory + sizeof(ScoreShared);
 #pragma unroll 1
   for (int row = 0; row < rows; ++row) {
-    const char* from = first + row < job.weight.rows
-                           ? static_cast<const char*>(job.weight.data) + (first + row) * job.weight.stride * kBytes
-                           : static_cast<const char*>(job.shared_gate.data);
+    const char* from = first + row < job.weight.rows ? static_cast<const char*>(job.weight.data) +
+                                                           (first + row) * job.weight.stride * kBytes
+                                                     : static_cast<const char*>(job.shared_gate.data);
     for (int col = walk.col; col < cols; col += kTokenTurn) {
 #pragma unroll
       for (int at = 0; at < 8 * kBytes; at += 16)
-        ptx::copy_16_async(ptx::shared_address(staged + (row * cols + col) * kBytes + at), from + col * kBytes + at);
+        ptx::copy_16_async(ptx::shared_address(staged + (row * cols + col) * kBytes + at),
+                           from + col * kBytes + at);
     }
   }
   ptx::commit_copies();
   const Token weights = Token::load(job.norm.weight, walk_along(0));
   ptx::wait_for_copies<0>(0);
 
-  if (KNOB(1) && ptx::warp_index() == 0) prefetch_next_weights(p);
+  if (ptx::warp_index() == 0) prefetch_next_weights(p);
   wait_for_input();
   Token x = Token::load(job.x, walk);
-  if (!KNOB(1) && ptx::warp_index() == kWarps - 1) prefetch_next_weights(p);
   if (job.norm.weight.data != nullptr) {
     x = normalise_token<kType>(x, job.norm, weights, shared.slots);
     if (group == 0) x.store(job.normed, walk);
@@ -80,7 +82,8 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) score(const __grid_cons
     for (int turn = 0; turn < kTurns; ++turn) {
       const int col = walk.col + turn * kTokenTurn;
       if (col >= cols) break;
-      const auto words = *reinterpret_cast<const Chunks<kBytes / 2, 4>*>(staged + (row * cols + col) * kBytes);
+      const auto words =
+          *reinterpret_cast<const Chunks<kBytes / 2, 4>*>(staged + (row * cols + col) * kBytes);
 #pragma unroll
       for (int i = 0; i < 8; ++i) {
         float weight = 0;
@@ -119,6 +122,7 @@ struct ChooseParams {
 __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) choose(const __grid_constant__ ChooseParams p) {
   const auto& [choice, chosen] = p;
   release_next_kernel();
+  if (blockIdx.x >= choice.logits.rows) return keep_place();
   WarpChoice::prefetch(choice);
   wait_for_input();
   const int64_t token = blockIdx.x + int64_t{ptx::warp_index()} * gridDim.x;
@@ -133,26 +137,36 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) choose(const __grid_con
 
 }  // namespace
 
-bool score_at_once(const Scoring& job, bool launches, const Device& device) {
+bool score_at_once(std::span<const Scoring> jobs, bool launches, const Device& device) {
+  // What memory can deliver between this launch's start and the experts' first loads.
+  constexpr int64_t kPrefetchedBytes = 10'000'000;
   const Gpu& card = gpu(device.cuda_index);
-  const bool is_aligned = has_aligned_rows(job.x) && has_aligned_rows(job.norm.weight) &&
-                          has_aligned_rows(job.weight) && has_aligned_rows(job.shared_gate) && job.x.cols % 8 == 0;
-  if (job.x.rows > std::min(kDecodeTokens, card.sms) || job.x.cols > 4 * kTokenTurn || !is_aligned) return false;
-  const int tokens = static_cast<int>(job.x.rows), group_rows = ceil_div(rows_of(job), card.sms / tokens);
-  const auto bytes = static_cast<int>(sizeof(ScoreShared) + group_rows * job.x.cols * size_of(job.weight.dtype));
+  const Scoring& job = jobs[0];
+  const auto is_aligned = [](const Scoring& own) {
+    return std::ranges::all_of(std::array{own.x, own.norm.weight, own.weight, own.shared_gate},
+                               has_aligned_rows);
+  };
+  const int64_t items = job.x.rows * std::ssize(jobs), cols = job.x.cols;
+  if (items > std::min(kDecodeTokens, card.sms) || cols > int64_t{4} * kTokenTurn || cols % 8 != 0)
+    return false;
+  const int group_rows = ceil_div(rows_of(job), card.sms / static_cast<int>(items));
+  const auto bytes = static_cast<int>(sizeof(ScoreShared) + group_rows * cols * size_of(job.weight.dtype));
   if (group_rows > kMaxRows || bytes > std::min(kDecodeSharedBytes, card.shared_limit)) return false;
+  if (!std::ranges::all_of(jobs, is_aligned)) return false;
   if (!launches) return true;
-  ScoreParams params{job, ceil_div(rows_of(job), group_rows), group_rows};
+
+  const int groups = ceil_div(rows_of(job), group_rows);
+  ScoreParams params{{job, jobs.back()}, static_cast<int>(items) * groups, groups, group_rows};
   int64_t all = 0;
   for (const auto& [data, count] : job.next_weights) all += count;
-  const int64_t kPrefetchedBytes = HOST_KNOB("PRE", 10) * 1000000;
   for (int i = 0; i < kMostParts; ++i) {
     const auto [data, count] = job.next_weights[i];
-    if (count == 0 || reinterpret_cast<uintptr_t>(data) % 16 != 0) continue;
-    params.prefetched[i] = static_cast<int>(count * std::min(all, kPrefetchedBytes) / all / tokens / params.groups / 16 * 16);
+    if (count == 0 || reinterpret_cast<uintptr_t>(data) % 16 != 0 || !HOST_KNOB("PRE", 1)) continue;
+    params.prefetched[i] =
+        static_cast<int>(count * std::min(all, kPrefetchedBytes) / all / params.ctas / 16 * 16);
   }
   launch(job.x.dtype == DType::f16 ? score_kernel<DType::f16>(job) : score_kernel<DType::bf16>(job),
-         in_decode_slots({tokens * params.groups, kTokenThreads, bytes}, tokens, card), &params, device);
+         in_decode_slots({params.ctas, kTokenThreads, bytes}, job.x.rows, card), &params, device);
   return true;
 }
 

@@ -21,7 +21,8 @@ void trace_experts(const ExpertsProblem& problem, Kernel kernel) {
 }
 
 /// Gate and up, and then down.
-std::array<GroupedProduct, 2> products_of(const ExpertsArgs& args, const PairIds& ids, const MutableMatrix& inner) {
+std::array<GroupedProduct, 2> products_of(const ExpertsArgs& args, const PairIds& ids,
+                                          const MutableMatrix& inner) {
   const bool gated = args.has_gate();
   return {GroupedProduct{.parts = {gated ? args.gate : args.up, gated ? args.up : ExpertStack{}},
                          .gated = gated,
@@ -31,7 +32,8 @@ std::array<GroupedProduct, 2> products_of(const ExpertsArgs& args, const PairIds
                          .x = args.x,
                          .y = inner,
                          .squares = args.gating.function == GateFunction::relu2},
-          GroupedProduct{.parts = {args.down}, .ids = ids, .repeats = 1, .x = inner, .y = args.y, .is_down = true}};
+          GroupedProduct{
+              .parts = {args.down}, .ids = ids, .repeats = 1, .x = inner, .y = args.y, .is_down = true}};
 }
 
 ExpertsProblem problem_of(const ExpertsArgs& args, const GroupedProduct& product) {
@@ -172,7 +174,8 @@ bool takes_token_kernels(const ExpertsArgs& args) {
          });
 }
 
-void run_token_experts(const ExpertsArgs& args, const PairIds& ids, const TokenRouting& routing, Arena arena) {
+void run_token_experts(const ExpertsArgs& args, const PairIds& ids, const TokenRouting& routing,
+                       Arena arena) {
   const MutableMatrix inner = arena.matrix(args.x.dtype, ids.pairs, args.up.weight.shape.rows);
   if (!arena.is_live()) return;
   for (const GroupedProduct& product : products_of(args, ids, inner)) {

@@ -14,6 +14,7 @@
 // their scores through shared memory.
 //
 // With several tokens of one sequence, a launch before this one appends them all, and this only reads.
+#include "cuda/device/choice.cuh"
 #include "cuda/device/mail.cuh"
 #include "cuda/mixers/launch.h"
 #include "cuda/mixers/new_head.cuh"
@@ -30,6 +31,7 @@ struct AttendParams {
   AttentionPlan plan;
   float4* mail;
   bool appends;
+  int pause;
 };
 
 /// A softmax over some keys: four channels of its weighted sum, in units of 2^top, and the sum of the
@@ -70,11 +72,11 @@ class AttendCta {
     const int in_group = item % p_.plan.head_groups * kHeads;
     kv_head_ = item / p_.plan.head_groups % a_.kv_heads, token_ = item / p_.plan.head_groups / a_.kv_heads;
     first_head_ = kv_head_ * group + in_group, heads_ = min(group - in_group, kHeads);
-    if (token_ >= a_.qkv.rows) return;
     place_ = a_.place(token_);
     place_.position = ptx::uniform(place_.position), place_.sequence = ptx::uniform(place_.sequence);
     // No more CTAs than have a tile for each warp: collecting costs as much as that.
-    const int first = a_.first_seen(place_.position) / kTileKeys * kTileKeys, count = place_.position + 1 - first;
+    const int first = a_.first_seen(place_.position) / kTileKeys * kTileKeys,
+              count = place_.position + 1 - first;
     const int each = round_up(ceil_div(count, min(p_.plan.splits, ceil_div(count, kRoundKeys))), kTileKeys);
     begin_ = first + split_ * each, end_ = min(begin_ + each, place_.position + 1);
     begin_ = ptx::uniform(begin_), end_ = ptx::uniform(end_);
@@ -82,7 +84,7 @@ class AttendCta {
 
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
-    if (begin_ >= end_) return wait_for_input();
+    if (begin_ >= end_) return keep_place();
     if (!p_.appends) wait_for_input();
     slice_ = warp % kSlices;
     Tile tile = look_ahead(begin_ + warp / kSlices * kTileKeys);
@@ -93,7 +95,8 @@ class AttendCta {
       shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
     const bool is_query = role < kHeads || !p_.appends;
     const NewHead<kType, Shared::kHeadLanes> head(
-        a_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_, shared_.constants);
+        a_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_,
+        place_, shared_.constants);
     wait_for_input();
     if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
       const Eight made = head.make(token_);
@@ -140,7 +143,8 @@ class AttendCta {
     return {first, ptx::uniform(chunks_)};
   }
 
-  /// Eight channels of a token: its chunk `own` + `common`. What is not seen could be NaN, and reads as zeros.
+  /// Eight channels of a token: its chunk `own` + `common`. What is not seen could be NaN, and reads as
+  /// zeros.
   NYBBLE_DEVICE uint4 load(const void* cache, const Tile& tile, int key, int own, int common) const {
     const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() &&
                         first_channel() + 8 * (own + common) < a_.head_dim;
@@ -150,19 +154,22 @@ class AttendCta {
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
 #pragma unroll
-    for (int c = 0; c < kKeyChunks; ++c) keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
+    for (int c = 0; c < kKeyChunks; ++c)
+      keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
   }
 
   NYBBLE_DEVICE void load_values(const Tile& tile, int chunk) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
+    for (int j = 0; j < 4; ++j)
+      values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
   }
 
   /// Where the next keys follow each other in memory.
   NYBBLE_DEVICE void prefetch_rest(const void* cache) const {
     const int first = begin_ + kRoundKeys;
     if (first >= end_ || a_.cache.token_stride != a_.head_dim) return;
-    const int keys = min(min(end_ - first, 2 * kRoundKeys), a_.cache.page_tokens - first % a_.cache.page_tokens);
+    const int keys =
+        min(min(end_ - first, 2 * kRoundKeys), a_.cache.page_tokens - first % a_.cache.page_tokens);
     prefetch_range(static_cast<const uint16_t*>(cache) + a_.cache_offset(place_.sequence, kv_head_, first),
                    2 * keys * a_.head_dim);
   }
@@ -236,7 +243,8 @@ class AttendCta {
   NYBBLE_DEVICE void add_values(int newest, int chunk, const uint32_t (&weights)[2]) {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      if (key_in_tile(j) == newest) values_[j][chunk] = shared_.heads[Shared::kValue][first_channel() / 8 + 8 * chunk + g()];
+      if (key_in_tile(j) == newest)
+        values_[j][chunk] = shared_.heads[Shared::kValue][first_channel() / 8 + 8 * chunk + g()];
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
@@ -266,7 +274,8 @@ class AttendCta {
     const int head = warp / kSlices, channel = first_channel() + 4 * ptx::lane_index();
     const bool is_live = head < heads_ && channel < a_.head_dim;
     Four gates = {};
-    if (a_.gated && is_live) gates = Four::load(a_.qkv, {token_, a_.column_of(first_head_ + head) + a_.head_dim + channel});
+    if (a_.gated && is_live)
+      gates = Four::load(a_.qkv, {token_, a_.column_of(first_head_ + head) + a_.head_dim + channel});
     publish(warp);
     __syncthreads();
     if (!is_live) return;
@@ -314,8 +323,7 @@ class AttendCta {
         uint32_t highest = 0;
 #pragma unroll
         for (const auto& [sum, top, total] : mail) {
-          highest = max(max(highest, max(bits_of(top), bits_of(total))),
-                        highest_bits(sum));
+          highest = max(max(highest, max(bits_of(top), bits_of(total))), highest_bits(sum));
         }
         waiting = highest == kNoMail;
       }
@@ -342,10 +350,34 @@ class AttendCta {
   float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
 };
 
+/// By one warp of each spare CTA. In one burst, the prefetches would hold up the loads that others wait for.
+NYBBLE_DEVICE void follow_forecast(const Forecast& forecast, int worker, int workers, int pause) {
+  constexpr int kBursts = 8;
+  const int expert = WarpChoice(forecast.choice, 0).expert();
+  const int piece = round_up(ceil_div(forecast.expert_bytes, kBursts * workers), 128);
+#pragma unroll 1
+  for (int at = worker * piece; at < forecast.expert_bytes; at += workers * piece) {
+    const int64_t start = clock64(), first = int64_t{expert} * forecast.expert_bytes + at;
+    if constexpr (kChains) {
+      for (const void* stack : forecast.stacks) {
+        if (ptx::lane_index() < forecast.choice.choices)
+          ptx::prefetch_bulk(static_cast<const char*>(stack) + first, min(piece, forecast.expert_bytes - at));
+      }
+    }
+    while (clock64() - start < pause) __nanosleep(100);
+  }
+}
+
 template <DType kType, int kDim>
-__global__ void __maxnreg__(kMaxRegistersBetweenDecodes) attend_step(const __grid_constant__ AttendParams params) {
+__global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
+    attend_step(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
+  if (const int spare = static_cast<int>(blockIdx.x) - params.plan.ctas; spare >= 0) {
+    if (params.a.forecast.expert_bytes > 0 && ptx::warp_index() == 0)
+      follow_forecast(params.a.forecast, spare, static_cast<int>(gridDim.x) - params.plan.ctas, params.pause);
+    return keep_place();
+  }
   AttendCta<kType, kDim>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
 }
 
@@ -362,7 +394,8 @@ void launch_attention(const AttendParams& params, const Device& device) {
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
   const bool has_keys = job.source != KeysAndValues::cached;
   if (has_keys && !job.tokens.is_step()) append_to_cache(job, device);
-  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step()};
+  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(),
+                            HOST_KNOB("PAUSE", 1400)};
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);
   if (job.head_dim <= 256) return launch_attention<256>(params, device);

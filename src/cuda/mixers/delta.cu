@@ -8,6 +8,7 @@
 // SM would take too long over a head's 64 KB, so while there are SMs to spare, each has a slice of the rows,
 // and the last collects the others' outputs from their mailboxes. Prompts are always sliced, and their norm
 // is a second launch.
+#include "cuda/device/atom.cuh"
 #include "cuda/device/mail.cuh"
 #include "cuda/device/split_norm.cuh"
 #include "cuda/device/token.cuh"
@@ -35,34 +36,40 @@ class Convolution {
  public:
   NYBBLE_DEVICE Convolution(const DeltaJob& job, const TokenRun& run, int part, int head, int index)
       : column_(index < job.dim_of(part) ? job.column_of(part, head) + index : -1) {
-    if (column_ < 0) return;
     const int channel = job.channel_of(part, head) + index;
+    const auto* taps = static_cast<const uint16_t*>(job.convolution.data) + channel * job.convolution.stride;
+    const auto* inputs = static_cast<const uint16_t*>(job.cache.inputs) + channel;
 #pragma unroll
-    for (int i = 0; i < kConvolutionTaps; ++i) taps_[i] = float_at(job.convolution, channel, i, kType);
+    for (int i = 0; i < kConvolutionTaps; ++i) taps_[i] = ptx::load_global_if(column_ >= 0, taps + i);
 #pragma unroll
     for (int i = 0; i < kPastInputs; ++i) {
       const int position = run.first_position - kPastInputs + i;
-      if (position >= 0) past_[i] = float_at(job.input_ring<const void>(), job.input_row(run.sequence, position), channel, kType);
+      past_[i] = ptx::load_global_if(column_ >= 0 && position >= 0,
+                                     inputs + job.input_row(run.sequence, max(position, 0)) * job.channels());
     }
   }
 
   NYBBLE_DEVICE void load(const Matrix& in, int first, int count) {
     const uint16_t* from = static_cast<const uint16_t*>(in.data) + first * in.stride + column_;
 #pragma unroll
-    for (int i = 0; i < kTile; ++i) raw_[i] = ptx::load_global_if(column_ >= 0 && i < count, from + i * in.stride);
+    for (int i = 0; i < kTile; ++i)
+      raw_[i] = ptx::load_global_if(column_ >= 0 && i < count, from + i * in.stride);
   }
 
   NYBBLE_DEVICE float next(int token) {
-    const float input = decode_half(kType, raw_[token], 0);
-    const float sum = fmaf(taps_[3], input, fmaf(taps_[2], past_[2], fmaf(taps_[1], past_[1], taps_[0] * past_[0])));
-    past_[0] = past_[1], past_[1] = past_[2], past_[2] = input;
+    float sum = 0;
+#pragma unroll
+    for (int i = 0; i < kConvolutionTaps; ++i)
+      sum = fmaf(decode_half(kType, taps_[i], 0),
+                 decode_half(kType, i < kPastInputs ? past_[i] : raw_[token], 0), sum);
+    past_[0] = past_[1], past_[1] = past_[2], past_[2] = raw_[token];
     return convolved(kType, sum);
   }
 
  private:
   int column_;
-  float taps_[kConvolutionTaps] = {}, past_[kPastInputs] = {};
-  uint32_t raw_[kTile] = {};
+  // As they were loaded. Converting one would wait for it, and so for each in turn.
+  uint32_t taps_[kConvolutionTaps] = {}, past_[kPastInputs] = {}, raw_[kTile] = {};
 };
 
 /// What is left to do for a token and a head once all its rows are done. A warp does it.
@@ -96,7 +103,8 @@ class Finish {
     if (!run.valid || !is_ours || channel() >= job_.dim_of(part)) return;
     if (position < run.end_position() - job_.kept_inputs()) return;
     Four::load(job_.in, {row, job_.column_of(part, head_) + channel()})
-        .store(job_.input_ring(), {job_.input_row(run.sequence, position), job_.channel_of(part, head_) + channel()});
+        .store(job_.input_ring(),
+               {job_.input_row(run.sequence, position), job_.channel_of(part, head_) + channel()});
   }
 
  private:
@@ -123,12 +131,13 @@ class Gates {
       const int row = (i == 0 ? job.b_column(head) : job.a_column(head)) - job.first_gate();
       const bool is_second = row >= job.gate_rows[0].rows;
       const Matrix& rows = job.gate_rows[is_second];
-      const auto* from = static_cast<const uint16_t*>(rows.data) + (row - (is_second ? job.gate_rows[0].rows : 0)) * rows.stride;
+      const auto* from = static_cast<const uint16_t*>(rows.data) +
+                         (row - (is_second ? job.gate_rows[0].rows : 0)) * rows.stride;
 #pragma unroll
       for (int turn = 0; turn < kGateTurns; ++turn) {
         const int col = walk_along(0).col + turn * kTokenTurn;
-        ptx::copy_16_async(ptx::shared_address(&shared_.rows[i][turn][threadIdx.x]), from + (col < rows.cols ? col : 0),
-                           col < rows.cols ? 16 : 0);
+        ptx::copy_16_async(ptx::shared_address(&shared_.rows[i][turn][threadIdx.x]),
+                           from + (col < rows.cols ? col : 0), col < rows.cols ? 16 : 0);
       }
     }
     ptx::commit_copies();
@@ -139,7 +148,8 @@ class Gates {
     const MutableMatrix& w = input_.weighted;
     const auto x = Chunks<kGateTurns, 4>::load({w.data, kType, w.rows, w.cols, w.stride}, walk_along(token));
     if (ptx::warp_index() == kThreads / 32 - 1)
-      ptx::store_shared_if(ptx::lane_index() == 0, ptx::shared_address(&shared_.scale), inverse_rms_of(input_, token));
+      ptx::store_shared_if(ptx::lane_index() == 0, ptx::shared_address(&shared_.scale),
+                           inverse_rms_of(input_, token));
     ptx::wait_for_copies<0>(0);
     float sums[2][2] = {};
 #pragma unroll
@@ -147,7 +157,8 @@ class Gates {
       if (i / 2 * kTokenTurn >= w.cols) break;
       const Chunks<1, 4> row = shared_.rows[i % 2][i / 2][threadIdx.x];
 #pragma unroll
-      for (int e = 0; e < 8; ++e) sums[i % 2][e % 2] = fmaf(row.at(kType, 0, e), x.at(kType, i / 2, e), sums[i % 2][e % 2]);
+      for (int e = 0; e < 8; ++e)
+        sums[i % 2][e % 2] = fmaf(row.at(kType, 0, e), x.at(kType, i / 2, e), sums[i % 2][e % 2]);
     }
     const float2 both{lane_sum<32>(sums[0][0] + sums[0][1]), lane_sum<32>(sums[1][0] + sums[1][1])};
     if (ptx::lane_index() == 0) shared_.sums[threadIdx.x / 32] = both;
@@ -197,11 +208,13 @@ class DeltaCta {
         run_(job.tokens.run(static_cast<int>(blockIdx.x) / kSlices / job.value_heads)) {}
 
   NYBBLE_DEVICE void run() {
-    if (run_.first_position > 0) for_each_quad(run_.first_position - 1, [](float4& own, float4& kept) { own = kept; });
+    if (run_.first_position > 0)
+      for_each_quad(run_.first_position - 1, [](float4& own, float4& kept) { own = kept; });
     const bool has_value = thread() < kRows * kRowsAtOnce;
     Convolution<kType, kTile> query_key(job_, run_, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
-    Convolution<kType, kTile> value(job_, run_, DeltaJob::value, head_, has_value ? first_row_ + thread() : kMaxDeltaDim);
-    const float log_rate = float_at(job_.log_rates, 0, head_), time_bias = float_at(job_.time_bias, 0, head_);
+    Convolution<kType, kTile> value(job_, run_, DeltaJob::value, head_,
+                                    has_value ? first_row_ + thread() : kMaxDeltaDim);
+    const uint32_t log_rate = load_bias(job_.log_rates, head_), time_bias = load_bias(job_.time_bias, head_);
     const bool has_gates = kTakesGates && job_.gate_rows[0].data != nullptr;
     const Gates<kType> products(job_, shared_.gates);
     if (has_gates) products.fetch_rows(job_, head_);
@@ -219,14 +232,16 @@ class DeltaCta {
       if (has_gates) products.multiply(first);
       if (done > 0) __syncthreads();
 #pragma unroll
-      for (int i = 0; i < kTile; ++i) reinterpret_cast<float*>(shared_.queries_keys[i])[thread()] = query_key.next(i);
+      for (int i = 0; i < kTile; ++i)
+        reinterpret_cast<float*>(shared_.queries_keys[i])[thread()] = query_key.next(i);
       if (has_value) {
 #pragma unroll
         for (int i = 0; i < kTile; ++i) shared_.values[i][first_row_ + thread()] = value.next(i);
       }
       __syncthreads();
       if (has_gates) products.get(b, a);
-      const DeltaStep step = measure(token, a + time_bias, b, log_rate);
+      const DeltaStep step = measure(token, a + bias_value(time_bias, job_.time_bias.dtype), b,
+                                     bias_value(log_rate, job_.log_rates.dtype));
       if constexpr (kIsStep) {
         advance(step, 0, 0);
       } else {
@@ -310,7 +325,8 @@ class DeltaCta {
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
       const float change = step.change(shared_.values[token][row(r)], lane_sum<kRowLanes>(by_key[r]));
-      const auto output = static_cast<uint16_t>(encode_pair(kType, step.output(change, lane_sum<kRowLanes>(by_query[r])), 0));
+      const auto output =
+          static_cast<uint16_t>(encode_pair(kType, step.output(change, lane_sum<kRowLanes>(by_query[r])), 0));
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
         const float4 k = shared_.queries_keys[token][1][quad(j)], s = state_[r][j];
@@ -338,11 +354,12 @@ class DeltaCta {
 };
 
 template <DType kType, bool kIsStep, int kSlices>
-__global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128) delta(const __grid_constant__ DeltaParams p) {
+__global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128)
+    delta(const __grid_constant__ DeltaParams p) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   using Cta = DeltaCta<kType, kIsStep, kSlices>;
   release_next_kernel();
-  if (blockIdx.x / kSlices / p.job.value_heads >= p.job.tokens.batch.runs) return wait_for_input();
+  if (blockIdx.x / kSlices / p.job.value_heads >= p.job.tokens.batch.runs) return keep_place();
   Cta(p.job, p.mail, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
 }
 
@@ -357,7 +374,8 @@ __global__ void __launch_bounds__(kThreads) finish_delta(const __grid_constant__
   const Finish<kType> finish(job, static_cast<int>(item % job.value_heads));
   const TokenRun run = job.tokens.run_of(row);
   const Matrix outputs{job.out.data, kType, job.out.rows, job.out.cols, job.out.stride};
-  finish.normalise(run, row, finish.is_live() ? Four::load(outputs, finish.output(row)) : Four{}, finish.gates(row));
+  finish.normalise(run, row, finish.is_live() ? Four::load(outputs, finish.output(row)) : Four{},
+                   finish.gates(row));
   for (int part = 0; part <= DeltaJob::value; ++part) finish.keep_input(run, row, part);
 }
 
@@ -367,10 +385,12 @@ void launch_delta(const DeltaParams& params, const Device& device) {
   const Gpu& card = gpu(device.cuda_index);
   const Launch shape{job.tokens.batch.runs * job.value_heads * kSlices, kThreads,
                      sizeof(typename DeltaCta<kType, kIsStep, kSlices>::Shared)};
-  launch(reinterpret_cast<const void*>(delta<kType, kIsStep, kSlices>), in_decode_slots(shape, job.in.rows, card), &params, device);
+  launch(reinterpret_cast<const void*>(delta<kType, kIsStep, kSlices>),
+         in_decode_slots(shape, job.in.rows, card), &params, device);
   if (kIsStep) return;
   const Launch warps{static_cast<int>(ceil_div(job.in.rows * job.value_heads, kThreads / 32)), kThreads};
-  launch(reinterpret_cast<const void*>(finish_delta<kType>), in_decode_slots(warps, job.in.rows, card), &job, device);
+  launch(reinterpret_cast<const void*>(finish_delta<kType>), in_decode_slots(warps, job.in.rows, card), &job,
+         device);
 }
 
 bool is_sliced_step(const DeltaJob& job, const Gpu& gpu) {
@@ -380,7 +400,8 @@ bool is_sliced_step(const DeltaJob& job, const Gpu& gpu) {
 template <DType kType>
 void run_in(const DeltaParams& params, const Device& device) {
   if (!params.job.tokens.is_step()) return launch_delta<kType, false, kHeadSlices>(params, device);
-  if (is_sliced_step(params.job, gpu(device.cuda_index))) return launch_delta<kType, true, kHeadSlices>(params, device);
+  if (is_sliced_step(params.job, gpu(device.cuda_index)))
+    return launch_delta<kType, true, kHeadSlices>(params, device);
   launch_delta<kType, true, 1>(params, device);
 }
 

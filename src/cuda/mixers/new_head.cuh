@@ -13,7 +13,7 @@ using Eight = Chunks<1, 4>;
 struct HeadConstants {
   float4 cosines[2][kAttentionThreads], sines[2][kAttentionThreads];
   Eight weights[2][kAttentionThreads];  // Of a thread's own channels, and of those that they turn with.
-  Eight* places[kAttentionThreads];  // In the cache.
+  Eight* places[kAttentionThreads];     // In the cache.
 };
 
 /// A thread has eight channels. The constructor fetches what does not depend on the previous kernel.
@@ -21,14 +21,21 @@ template <DType kType, int kLanes>
 class NewHead {
  public:
   NYBBLE_DEVICE NewHead(const AttentionJob& a, int index, AttentionJob::Place place, HeadConstants& constants)
-      : a_(a), norm_(index < a.heads ? a.query_norm : a.key_norm), constants_(constants), index_(index), place_(place) {
+      : a_(a),
+        norm_(index < a.heads ? a.query_norm : a.key_norm),
+        constants_(constants),
+        index_(index),
+        place_(place) {
     const bool adjacent = a.rotary.adjacent_pairs;
     const int64_t angle = a.first_angle(place) + (adjacent ? channel() / 2 : min(channel(), partner()));
     const auto* weights = static_cast<const uint16_t*>(norm_.weight.data);
-    const auto fetch = [](auto* slots, const void* from) { ptx::copy_16_cached(ptx::shared_address(slots + threadIdx.x), from); };
+    const auto fetch = [](auto* slots, const void* from) {
+      ptx::copy_16_cached(ptx::shared_address(slots + threadIdx.x), from);
+    };
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      if (weights != nullptr && is_live()) fetch(constants.weights[i], weights + (i == 0 ? channel() : partner()));
+      if (weights != nullptr && is_live())
+        fetch(constants.weights[i], weights + (i == 0 ? channel() : partner()));
       if (!turns() || (adjacent && i > 0)) continue;
       fetch(constants.cosines[i], a.rotary.cosines + angle + 4 * i);
       fetch(constants.sines[i], a.rotary.sines + angle + 4 * i);
@@ -44,7 +51,8 @@ class NewHead {
   NYBBLE_DEVICE static int channel() { return static_cast<int>(threadIdx.x) % kLanes * 8; }
   NYBBLE_DEVICE bool is_live() const { return channel() < a_.head_dim; }
 
-  /// All lanes of a warp call this. It gives zeros past the head's end, and NaN for a token that has no place.
+  /// All lanes of a warp call this. It gives zeros past the head's end, and NaN for a token that has no
+  /// place.
   NYBBLE_DEVICE Eight make(int token) const {
     const Eight given = load(token, channel()), across = load(token, partner());
     float squares = given.squares(kType);
@@ -52,17 +60,22 @@ class NewHead {
     const float scale = inverse_rms(lane_sum<lesser(kLanes, 32)>(squares), a_.head_dim, norm_.epsilon);
     if (!is_live()) return given;
     if (a_.is_value(index_)) {
-      return Eight::of(kType, [&](int, int i) { return given.at(kType, 0, i) * (a_.normalises_values ? scale : 1); });
+      return Eight::of(
+          kType, [&](int, int i) { return given.at(kType, 0, i) * (a_.normalises_values ? scale : 1); });
     }
     ptx::wait_for_copies<0>(0);
     const Eight own = normed(given, 0, scale);
     if (!place_.valid) return Eight::of(kType, [](int, int) { return float_of(kNanBits); });
     if (!turns()) return own;
     if (a_.rotary.adjacent_pairs) {
-      return Eight::of(kType, [&](int, int i) { return turned(own.at(kType, 0, i), own.at(kType, 0, i ^ 1), i / 2, i % 2 == 0); });
+      return Eight::of(kType, [&](int, int i) {
+        return turned(own.at(kType, 0, i), own.at(kType, 0, i ^ 1), i / 2, i % 2 == 0);
+      });
     }
     const Eight other = normed(across, 1, scale);
-    return Eight::of(kType, [&](int, int i) { return turned(own.at(kType, 0, i), other.at(kType, 0, i), i, channel() < partner()); });
+    return Eight::of(kType, [&](int, int i) {
+      return turned(own.at(kType, 0, i), other.at(kType, 0, i), i, channel() < partner());
+    });
   }
 
   /// For a key or a value.

@@ -18,13 +18,17 @@ constexpr int kTokenScalesOffset = 16;
 constexpr int kInboxOffset = kTokenScalesOffset + 2 * kDecodeTokens * 4;
 constexpr int kTriggerAtOnce = -1;
 
-// Two CTAs of kHalfSm, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch of a chain
-// asks for about that, so that any can start beside any other: see launch().
-constexpr int kHalfSm = 113 * 1024, kSharedGranule = 128;
-constexpr int kDecodeSharedBytes = kHalfSm - kSharedGranule;
+// Two CTAs of 113 KB, with the 1 KB that the system adds to each, fill a Hopper SM. Every launch asks for
+// nearly that, so that any layer can start beside any other.
+constexpr int kDecodeSharedBytes = 113 * 1024 - 128;
 
-/// 16 bytes for each octet of tokens, and as many for the norm's weight.
-NYBBLE_HD constexpr int stash_bytes(int octets) { return 16 * (octets + 1); }
+// An SM that both earlier launches have left takes two CTAs of the next, and from then on two of every other
+// launch, at half speed. A launch of this size still fits beside the others, but not beside itself, and so
+// restores the balance. It must be a long one, which is still there when the next is placed: gate and up.
+constexpr int kBalancingSharedBytes = 113 * 1024 + 128;
+
+/// 16 bytes for each octet of tokens.
+NYBBLE_HD constexpr int stash_bytes(int octets) { return 16 * octets; }
 
 struct DecodePlan {
   bool hopper;       // Bulk copies and dependent launch, or the sm_80 form.

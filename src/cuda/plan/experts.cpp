@@ -84,7 +84,7 @@ DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
   const int ctas = problem.is_down ? gpu.sms : std::max(gpu.sms / problem.top_k, 1);
   const int64_t share = ceil_div(layout.strips, ctas);
   DecodePlan plan =
-      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.is_down ? ways : 1, kMixingBytes);
+      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.is_down ? ways : 1, kTokenTableBytes);
   // If down filled its ring at once, gate and up would wait 3 us longer for their first weights. But no CTA
   // may end before the last has released it, or its SM takes two of down's; and long ones drift apart.
   constexpr int64_t kLeadSteps = 7, kLongBytes = 700'000;

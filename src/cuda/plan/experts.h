@@ -6,6 +6,7 @@
 
 #include "cuda/plan/decode.h"
 #include "cuda/plan/prefill.h"
+#include "nybble/model.h"
 
 namespace nybble::cuda {
 
@@ -31,9 +32,17 @@ struct SortLayout {
         bytes(members + 4 * kDecodeGroupPairs * (pairs / ctas + 3)) {}
 };
 
-/// For a single token, the ring follows an output and its weight for each thread, and the experts.
-constexpr int kChosenOffset = kDecodeWarps * 32 * 8;
-constexpr int kMixingBytes = kChosenOffset + 4 * kDecodeGroupPairs;
+/// Where a CTA chooses a single token's experts.
+struct alignas(16) ChoiceTables {
+  uint32_t bests[kDecodeWarps];
+  uint64_t candidates[kMaxRoutedExperts];  // Each is a ranked_index().
+  int chosen[kDecodeGroupPairs];
+  int count;
+};
+
+/// For a single token, the ring follows an output and its weight for each thread, and those tables.
+constexpr int kMixingBytes = kDecodeWarps * 32 * 8;
+constexpr int kTokenTableBytes = kMixingBytes + sizeof(ChoiceTables);
 
 // ---- Prefill: a launch of its own writes these tables. ----
 

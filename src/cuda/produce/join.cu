@@ -25,7 +25,7 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) join_token(const __grid
   const Norm* const norms[kNorms] = {&job.terms[0].norm, &job.terms[1].norm, &job.post_norm, &job.norm};
   const Walk walk = walk_along(blockIdx.x);
   release_next_kernel();
-  if (walk.row >= job.x.rows) return wait_for_input();
+  if (walk.row >= job.x.rows) return keep_place();
 #pragma unroll
   for (int i = 0; i < kNorms * kTurns; ++i) {
     const Matrix& weight = norms[i / kTurns]->weight;
@@ -77,8 +77,8 @@ void launch_join(const Join& job, const Device& device) {
 
 void join(const Join& job, const Device& device) {
   static_assert(4 * kTokenTurn == kMaxJoinCols);
-  for (const Matrix& matrix : {job.x, job.terms[0].norm.weight, job.terms[1].norm.weight, job.post_norm.weight,
-                               job.norm.weight, Matrix(job.normed)}) {
+  for (const Matrix& matrix : {job.x, job.terms[0].norm.weight, job.terms[1].norm.weight,
+                               job.post_norm.weight, job.norm.weight, Matrix(job.normed)}) {
     if (!has_aligned_rows(matrix))
       throw Error("post-norms, scales and shared experts expect rows that are aligned to 16 bytes");
   }

@@ -44,8 +44,8 @@ __global__ void __launch_bounds__(kMaxThreads) by_token(const __grid_constant__ 
   if (const Matrix& weight = job.producer.norm.weight; blockIdx.x == 0 && thread * kInputRun < weight.cols) {
     ptx::prefetch(static_cast<const uint16_t*>(weight.data) + thread * kInputRun);
   }
+  if (walk.row >= job.x.rows) return keep_place();
   wait_for_input();
-  if (walk.row >= job.x.rows) return;
 
   const Share result = produce<kType>(job, walk, slots);
   result.store(job.plain, walk);

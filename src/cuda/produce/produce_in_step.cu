@@ -71,13 +71,6 @@ NYBBLE_DEVICE float measure(const Prologue& job, int token, float* slots) {
   return inverse_rms(total, job.x.cols, job.producer.norm.epsilon);
 }
 
-/// A spare CTA keeps its place for about as long as the others work. On an H200 that saves 3 us of a
-/// block's 41.
-NYBBLE_DEVICE void linger() {
-  constexpr int kClocks = 1500;
-  for (const int64_t start = clock64(); clock64() - start < kClocks;) __nanosleep(100);
-}
-
 template <DType kType>
 __global__ void __launch_bounds__(kWarps * 32, 2) in_step(const __grid_constant__ GroupParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
@@ -86,7 +79,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2) in_step(const __grid_constant_
   const auto& [kind, other, norm, sum] = job.producer;
   const int cta = static_cast<int>(blockIdx.x), part = cta / plan.slices % job.count;
   const int worker = cta / plan.slices / job.count;
-  if (worker >= plan.workers) return wait_for_input(), linger();
+  if (worker >= plan.workers) return keep_place();
 
   // Warps past the last group still help to measure.
   const int wanted = cta % plan.slices * plan.warps + ptx::warp_index();

@@ -134,8 +134,8 @@ void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& adde
   const auto type = [](DType dtype) {
     return dtype == DType::f32 ? CUDA_R_32F : dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
   };
-  gemm({type(x.dtype), type(y.dtype), x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data, x.stride, y.data,
-        y.stride, 1, addend.data != nullptr ? 1.F : 0.F},
+  gemm({type(x.dtype), type(y.dtype), x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data,
+        x.stride, y.data, y.stride, 1, addend.data != nullptr ? 1.F : 0.F},
        workspace, device);
 }
 

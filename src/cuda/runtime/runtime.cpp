@@ -23,17 +23,6 @@ void allow_shared_memory(const void* kernel, int index) {
   allowed.insert({kernel, index});
 }
 
-/// A launch of a chain should have one CTA on each SM. But it is placed wherever there is room, so an SM that
-/// both earlier launches have left takes two, and from then on takes two of every other launch, at half speed.
-/// So launches ask in turn for a little more than half an SM and a little less. The larger cannot double up.
-int shared_bytes_in_turn(const Launch& shape, const Device& device) {
-  if (!shape.overlap || shape.shared_bytes != kDecodeSharedBytes) return shape.shared_bytes;
-  thread_local std::array<bool, 61> was_larger{};  // By stream. Two that collide only overlap less.
-  bool& larger = was_larger[(reinterpret_cast<uintptr_t>(device.stream) + device.cuda_index) % was_larger.size()];
-  larger = !larger && shape.blocks <= gpu(device.cuda_index).sms;
-  return larger ? kHalfSm + kSharedGranule : kDecodeSharedBytes;
-}
-
 Gpu query(int index) {
   if (index >= visible_devices()) {
     fail("expected a GPU with index {}, found {} usable GPUs", index, visible_devices());
@@ -140,7 +129,7 @@ void launch(const void* kernel, const Launch& shape, const void* params, const D
   const DeviceScope scope(device);
   if (shape.shared_bytes > 0) allow_shared_memory(kernel, device.cuda_index);
   cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shared_bytes_in_turn(shape, device)),
+  cudaLaunchConfig_t config{dim3(shape.blocks), dim3(shape.threads), static_cast<size_t>(shape.shared_bytes),
                             stream_of(device),  attributes,          0};
   if (shape.cluster > 1) {
     attributes[config.numAttrs].id = cudaLaunchAttributeClusterDimension;

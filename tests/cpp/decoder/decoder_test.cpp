@@ -127,12 +127,14 @@ class Decoder : public Steps {
   };
 
   /// Attention for `count` new tokens of each sequence, twice, on caches that are NaN outside what they see.
-  void expect_attention(DType dtype, AttentionHeads shape, const std::vector<int32_t>& lengths, int count = 1) {
+  void expect_attention(DType dtype, AttentionHeads shape, const std::vector<int32_t>& lengths,
+                        int count = 1) {
     const int sequences = static_cast<int>(lengths.size()), tokens = sequences * count, dim = shape.head_dim;
     const Pages pages{sequences, shape.kv_heads, round_up(std::ranges::max(lengths) + count + 1, 16), dim};
     shape.scale = 1 / std::sqrt(static_cast<float>(dim));
     if (shape.window == 0) shape.window = pages.slots;
-    shape.rotary = rotary(pages.slots, shape.rotary.pairs > 0 ? shape.rotary.pairs : dim / 2, rng_() % 2 == 0);
+    shape.rotary =
+        rotary(pages.slots, shape.rotary.pairs > 0 ? shape.rotary.pairs : dim / 2, rng_() % 2 == 0);
     Dense keys(dtype, pages.rows(), dim), values = keys;
     std::normal_distribution<float> normal;
     for (int64_t i = 0; i < keys.rows * dim; ++i) {
@@ -142,7 +144,8 @@ class Decoder : public Steps {
     }
     KnownAttention known{.shape = shape};
     if (rng_() % 2 == 0)
-      shape.query_norm = norm(dtype, dim, known.query_norm), shape.key_norm = norm(dtype, dim, known.key_norm);
+      shape.query_norm = norm(dtype, dim, known.query_norm),
+      shape.key_norm = norm(dtype, dim, known.key_norm);
     if (rng_() % 2 == 0) {
       const Dense sinks = random(DType::f32, 1, shape.heads);
       shape.sinks = put(sinks), known.sinks = row_of(sinks, 0);
@@ -153,14 +156,16 @@ class Decoder : public Steps {
     a.qkv = put(qkv), a.out = put(Dense(dtype, tokens, int64_t{shape.heads} * dim, 8));
     const Dense out = attend_twice(a), new_keys = get(stored[0]), new_values = get(stored[1]);
     for (int i = 0; i < sequences; ++i) {
-      SCOPED_TRACE(testing::Message() << name(dtype) << ", " << shape.heads << " heads of " << dim << " at " << lengths[i]);
+      SCOPED_TRACE(testing::Message()
+                   << name(dtype) << ", " << shape.heads << " heads of " << dim << " at " << lengths[i]);
       known.keys = pages.of(keys, i, lengths[i]), known.values = pages.of(values, i, lengths[i]);
       for (int token = i * count; token < (i + 1) * count; ++token) {
         EXPECT_TRUE(is_near({row_of(out, token)}, {known.step(row_of(qkv, token))}, 8 * step_of(dtype),
                             24 * step_of(dtype) + 1e-4));
       }
       const int end = lengths[i] + count;
-      EXPECT_TRUE(is_near({pages.of(new_keys, i, end).back()}, {known.keys.back()}, 4 * step_of(dtype), 4 * step_of(dtype)));
+      EXPECT_TRUE(is_near({pages.of(new_keys, i, end).back()}, {known.keys.back()}, 4 * step_of(dtype),
+                          4 * step_of(dtype)));
       EXPECT_TRUE(pages.of(new_values, i, end).back() == known.values.back());
       EXPECT_TRUE(std::isnan(pages.of(new_keys, i, end + 1).back()[0]));
     }
@@ -168,8 +173,8 @@ class Decoder : public Steps {
 
   Tokens tokens_of(const std::vector<int32_t>& lengths, int count, int capacity) {
     const auto sequences = static_cast<int>(lengths.size());
-    return {count > 1 ? batch_of(std::vector(sequences, count)) : Batch{sequences}, put(lengths), sequences * count,
-            sequences, capacity};
+    return {count > 1 ? batch_of(std::vector(sequences, count)) : Batch{sequences}, put(lengths),
+            sequences * count, sequences, capacity};
   }
 
   Batch batch_of(const std::vector<int32_t>& counts) {
@@ -181,7 +186,8 @@ class Decoder : public Steps {
 
   Dense attend_twice(const AttentionJob& a) {
     const Backend& backend = backend_of(device());
-    const std::span scratch = memory(backend.attention_bytes(a, a.qkv.rows, false, device()) + kWorkspaceAlignment);
+    const std::span scratch =
+        memory(backend.attention_bytes(a, a.qkv.rows, false, device()) + kWorkspaceAlignment);
     std::byte* const aligned = Arena::in(scratch).take(0);
     backend.begin_call({aligned, scratch.size() - kWorkspaceAlignment}, device());
     backend.attend(a, false, aligned, device());
@@ -214,28 +220,33 @@ class Decoder : public Steps {
       KnownAttention own{{4, 2, 32, rotary(kPrompt + kSteps, 16, sequences % 2 == 0)}};
       own.shape.window = caches.empty() ? 0 : 4;
       Attention attention{own.shape, {part(0), part(1), part(2)}, part(3), static_cast<int>(caches.size())};
-      attention.query_norm = norm(dtype, 32, own.query_norm), attention.key_norm = norm(dtype, 32, own.key_norm);
+      attention.query_norm = norm(dtype, 32, own.query_norm),
+      attention.key_norm = norm(dtype, 32, own.key_norm);
       sublayers.push_back({norm(dtype, kWidth, block.attention_norm), attention});
       sublayers.push_back({norm(dtype, kWidth, block.mlp_norm), Mlp{{part(4), part(5)}, part(6)}});
-      caches.push_back(pages.over(put(Dense(dtype, pages.rows(), 32)).data, put(Dense(dtype, pages.rows(), 32)).data));
+      caches.push_back(
+          pages.over(put(Dense(dtype, pages.rows(), 32)).data, put(Dense(dtype, pages.rows(), 32)).data));
       block.sequences.assign(sequences, own);
     }
     Row final_norm;
-    DecoderArgs args{.sublayers = sublayers, .cache = {caches, {}, sequences, kPrompt + kSteps}, .device = device()};
+    DecoderArgs args{
+        .sublayers = sublayers, .cache = {caches, {}, sequences, kPrompt + kSteps}, .device = device()};
     if (sequences > 1) args.final_norm = norm(dtype, kWidth, final_norm);
 
     // Sequence i starts with a prompt of 1 + i % 5 tokens. For an odd count, the test brings their attention.
     std::vector<int32_t> counts(sequences), lengths(sequences), owners, positions;
     for (int i = 0; i < sequences; ++i) {
       counts[i] = 1 + i % kPrompt;
-      for (int position = 0; position < counts[i]; ++position) owners.push_back(i), positions.push_back(position);
+      for (int position = 0; position < counts[i]; ++position)
+        owners.push_back(i), positions.push_back(position);
     }
     args.batch = batch_of(counts);
     const auto attend = [&](const PendingAttention& pending) -> Matrix {
       const Matrix& queries = pending.queries;
       Dense out = get({const_cast<void*>(queries.data), dtype, queries.rows, queries.cols, queries.stride});
       const KvCache& cache = caches[pending.sublayer / 2];
-      const Dense keys = get({cache.keys, dtype, pages.rows(), 32}), values = get({cache.values, dtype, pages.rows(), 32});
+      const Dense keys = get({cache.keys, dtype, pages.rows(), 32}),
+                  values = get({cache.values, dtype, pages.rows(), 32});
       for (int64_t i = 0; i < out.rows; ++i) {
         const KnownAttention seen{.shape = known[pending.sublayer / 2].sequences[0].shape,
                                   .keys = pages.of(keys, owners[i], kPrompt),
@@ -276,11 +287,20 @@ INSTANTIATE_TEST_SUITE_P(Device, Decoder, testing::Bool(), device_name);
 
 TEST_P(Decoder, AttentionWithEveryShapeOfHeads) {
   for (const DType dtype : dtypes()) {
-    for (const auto& [heads, kv_heads, dim, pairs] :
-         {std::array{8, 2, 128, 64}, {3, 3, 64, 32}, {7, 1, 16, 8}, {20, 2, 96, 24}, {2, 1, 48, 24},
-          {6, 1, 256, 32}, {2, 2, 160, 80}, {3, 1, 512, 256}, {2, 1, 320, 136}}) {
-      const AttentionHeads shape{
-          .heads = heads, .kv_heads = kv_heads, .head_dim = dim, .rotary = {.pairs = pairs}, .gated = rng_() % 2 == 0};
+    for (const auto& [heads, kv_heads, dim, pairs] : {std::array{8, 2, 128, 64},
+                                                      {3, 3, 64, 32},
+                                                      {7, 1, 16, 8},
+                                                      {20, 2, 96, 24},
+                                                      {2, 1, 48, 24},
+                                                      {6, 1, 256, 32},
+                                                      {2, 2, 160, 80},
+                                                      {3, 1, 512, 256},
+                                                      {2, 1, 320, 136}}) {
+      const AttentionHeads shape{.heads = heads,
+                                 .kv_heads = kv_heads,
+                                 .head_dim = dim,
+                                 .rotary = {.pairs = pairs},
+                                 .gated = rng_() % 2 == 0};
       expect_attention(dtype, shape, {0, 15, 16, 127, 128, 300});
       expect_attention(dtype, shape, {0, 62}, 3);
     }
@@ -291,8 +311,10 @@ TEST_P(Decoder, AttentionOverLongContextsAndWindows) {
   expect_attention(DType::bf16, {.heads = 4, .kv_heads = 1, .head_dim = 128}, {8191});
   expect_attention(DType::bf16, {.heads = 2, .kv_heads = 1, .head_dim = 512}, {2500});
   for (const int count : {1, 4}) {
-    expect_attention(DType::f16, {.heads = 4, .kv_heads = 1, .head_dim = 128, .window = 1000}, {1300, 2, 999}, count);
-    expect_attention(DType::f16, {.heads = 4, .kv_heads = 2, .head_dim = 256, .window = 3}, {47, 48, 1}, count);
+    expect_attention(DType::f16, {.heads = 4, .kv_heads = 1, .head_dim = 128, .window = 1000}, {1300, 2, 999},
+                     count);
+    expect_attention(DType::f16, {.heads = 4, .kv_heads = 2, .head_dim = 256, .window = 3}, {47, 48, 1},
+                     count);
   }
   expect_attention(DType::f16, {.heads = 16, .kv_heads = 8, .head_dim = 16}, std::vector(17, 290));
 }

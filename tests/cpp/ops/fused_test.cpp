@@ -86,8 +86,11 @@ TEST_P(Fused, TallAndWideLayers) {
 /// On Hopper the decode kernel takes them. Rows that end inside a strip, many tiles, and a split k.
 TEST_P(Fused, DenseLayersWithEveryEnding) {
   for (const DType dtype : dtypes()) {
-    const auto part = [&](int64_t rows, int64_t cols) { return projection({}, dtype, rows, cols, rng_() % 2 == 0); };
-    const std::vector three{part(300, 2880), part(8, 2880), part(33, 2880)}, tall{part(20001, 64), part(20001, 64)};
+    const auto part = [&](int64_t rows, int64_t cols) {
+      return projection({}, dtype, rows, cols, rng_() % 2 == 0);
+    };
+    const std::vector three{part(300, 2880), part(8, 2880), part(33, 2880)},
+        tall{part(20001, 64), part(20001, 64)};
     for (const int tokens : {1, 11}) {
       EXPECT_TRUE(is_right(three, dtype, tokens, Ending::plain, true));
       EXPECT_TRUE(is_right({three[0]}, dtype, tokens, Ending::residual));

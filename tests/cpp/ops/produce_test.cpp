@@ -21,7 +21,7 @@ constexpr Formula kFormulas[] = {{none, {}, false},
                                  {rms_norm, NormStyle::torch},
                                  {rms_norm, NormStyle::gemma},
                                  {silu_product},
-{gelu_product},
+                                 {gelu_product},
                                  {sigmoid_gate},
                                  {gated_norm}};
 
@@ -43,7 +43,9 @@ Row expected_row(const Formula& formula, DType dtype, Row x, const Row& other, c
           break;
         case silu_product: y[k] = t(silu(x[k])) * other[k]; break;
         case gelu_product:
-          y[k] = t(x[k] / (1 + std::exp(-std::sqrt(8 / std::numbers::pi) * (x[k] + 0.044715 * std::pow(x[k], 3))))) * other[k];
+          y[k] = t(x[k] /
+                   (1 + std::exp(-std::sqrt(8 / std::numbers::pi) * (x[k] + 0.044715 * std::pow(x[k], 3))))) *
+                 other[k];
           break;
         case sigmoid_gate: y[k] = x[k] * t(1 / (1 + std::exp(-other[k]))); break;
         case gated_norm: y[k] = unit[i] * weight[i] * silu(other[k]); break;

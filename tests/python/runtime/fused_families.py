@@ -25,7 +25,10 @@ CASES = {
     "qwen3_moe": ("qwen3_moe", {"num_experts": 8, "mlp_only_layers": [1], "num_hidden_layers": 3} | EIGHT),
     "qwen3_moe_renormalised": ("qwen3_moe", {"norm_topk_prob": True}),
     "mixtral": ("mixtral", {"sliding_window": WINDOW}),
-    "glm4_moe": ("glm4_moe", {"n_routed_experts": 8, "use_qk_norm": True, "routed_scaling_factor": 2.5} | EIGHT),
+    "glm4_moe": (
+        "glm4_moe",
+        {"n_routed_experts": 8, "use_qk_norm": True, "routed_scaling_factor": 2.5} | EIGHT,
+    ),
     "gpt_oss": ("gpt_oss", {"sliding_window": WINDOW}),
     "gemma3": ("gemma3_text", {"sliding_window": WINDOW, "head_dim": 256}),
     "gemma4_experts": ("gemma4_text", GEMMA4 | {"attention_k_eq_v": True, "num_global_key_value_heads": 1}),

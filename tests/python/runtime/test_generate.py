@@ -4,6 +4,7 @@ import nybble
 import pytest
 import torch
 import transformers
+from nybble import _core
 
 from support import llama, model_of
 
@@ -141,3 +142,21 @@ def test_bad_tokens_are_refused():
         nybble.generate(llama(), torch.tensor([[5, 96]]))
     with pytest.raises(nybble.Error, match=r"found \[1, 0\]"):
         nybble.generate(llama(), torch.zeros(1, 0, dtype=torch.int64))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize("choices", [1, 96, 50257])
+def test_the_first_highest_score_wins(device, dtype, choices):
+    scores = torch.randn(5, choices, device=device).to(dtype)
+    scores[1], scores[2], scores[3, -1], scores[4, choices // 2] = (
+        -torch.inf,
+        -scores[2].round().abs(),
+        9,
+        -torch.nan,
+    )
+    tokens, found = torch.empty(5, dtype=torch.int64, device=device), torch.empty(5, device=device)
+    scratch = torch.zeros(5, 2, dtype=torch.int64, device=device)
+    _core.argmax(scores, tokens, found, scratch)
+    assert torch.equal(tokens, scores.argmax(1))
+    torch.testing.assert_close(found, scores.amax(1).float(), rtol=0, atol=0, equal_nan=True)
+    assert not scratch.any()

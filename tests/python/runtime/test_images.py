@@ -62,13 +62,24 @@ def test_its_tokens_are_those_of_transformers(kind, device):
 
 def qwen(kind):
     """An image of 2 x 3 tokens, whose positions have three axes."""
-    text = architectures.MODELS[kind][1]["text_config"] | HYBRID | {"rope_parameters": None} | architectures.MROPE
+    text = (
+        architectures.MODELS[kind][1]["text_config"]
+        | HYBRID
+        | {"rope_parameters": None}
+        | architectures.MROPE
+    )
     model = architectures.build(kind, text_config=text | {"head_dim": 64}, image_token_id=IMAGE)
-    return model, 6, {"pixel_values": torch.randn(2 * 24, 96), "image_grid_thw": torch.tensor([[1, 4, 6]] * 2)}
+    return (
+        model,
+        6,
+        {"pixel_values": torch.randn(2 * 24, 96), "image_grid_thw": torch.tensor([[1, 4, 6]] * 2)},
+    )
 
 
 def gemma3(kind):
-    model = architectures.build(kind, text_config=architectures.GEMMA | {"sliding_window": 5}, image_token_index=IMAGE)
+    model = architectures.build(
+        kind, text_config=architectures.GEMMA | {"sliding_window": 5}, image_token_index=IMAGE
+    )
     return model, 4, {"pixel_values": torch.randn(2, 3, 16, 16)}
 
 
@@ -97,7 +108,9 @@ def test_images_with_masks_or_positions_of_their_own(kind, device, monkeypatch):
     ids = torch.tensor([[3, 4, 5, 6, *[IMAGE] * patches, 7, 8], [0, 0, 0, 9, *[IMAGE] * patches, 7, 8]])
     types = "token_type_ids" if kind == "gemma3" else "mm_token_type_ids"
     inputs |= {"input_ids": ids, "attention_mask": (ids != 0).long(), types: (ids == IMAGE).long()}
-    inputs = {name: value.to(device, dtype if value.is_floating_point() else None) for name, value in inputs.items()}
+    inputs = {
+        name: value.to(device, dtype if value.is_floating_point() else None) for name, value in inputs.items()
+    }
     settings = {"max_new_tokens": 3, "eos_token_id": None}
     expected = model.generate(**inputs, **settings, output_logits=True, return_dict_in_generate=True)
 
@@ -106,4 +119,6 @@ def test_images_with_masks_or_positions_of_their_own(kind, device, monkeypatch):
     monkeypatch.setattr("nybble._runtime.chunks.CALL_TOKENS", 6)  # It would end inside the first image.
     assert torch.equal(nybble.generate(model, **inputs, **settings), expected.sequences)
     steps = (0, 1, 2) if device == "cpu" else (0, -1)  # A graph leaves its last logits.
-    assert all(relative_error(found[i], expected.logits[i]) < (1e-4 if device == "cpu" else 0.02) for i in steps)
+    assert all(
+        relative_error(found[i], expected.logits[i]) < (1e-4 if device == "cpu" else 0.02) for i in steps
+    )

@@ -36,17 +36,23 @@ def counted(monkeypatch, owner, name):
     return calls
 
 
-def test_generate_and_pipelines_are_fused_unless_told_otherwise(tiny_llama, tmp_path, device, monkeypatch, caplog):
+def test_generate_and_pipelines_are_fused_unless_told_otherwise(
+    tiny_llama, tmp_path, device, monkeypatch, caplog
+):
     folder = add_tokenizer(quantized(tiny_llama, tmp_path, "nvfp4"))
     model = nybble.from_pretrained(folder, dtype=exact_type(device), device_map=device)
-    pipeline = transformers.pipeline("text-generation", model, tokenizer=transformers.AutoTokenizer.from_pretrained(folder))
+    pipeline = transformers.pipeline(
+        "text-generation", model, tokenizer=transformers.AutoTokenizer.from_pretrained(folder)
+    )
     ids, calls = torch.tensor([[5, 6, 7]], device=device), counted(monkeypatch, session.Session, "steps")
     expected, text = model.generate(ids, **SHORT), pipeline("Hello", max_new_tokens=6, do_sample=False)
     assert not calls
 
     monkeypatch.delenv("NYBBLE_FUSED")
     assert torch.equal(model.generate(ids, **SHORT), expected)
-    assert torch.equal(model.generate(inputs=ids, generation_config=transformers.GenerationConfig(**SHORT)), expected)
+    assert torch.equal(
+        model.generate(inputs=ids, generation_config=transformers.GenerationConfig(**SHORT)), expected
+    )
     assert pipeline("Hello", max_new_tokens=6, do_sample=False) == text
     assert len(calls) == 3
     assert torch.equal(model.generate(ids, fused=False, **SHORT), expected)
@@ -98,9 +104,13 @@ def test_what_is_kept_between_calls_never_goes_stale(device, monkeypatch):
     assert captures() == 0
     block.self_attn.scaling *= 8
     assert captures() == once
-    block.mlp.down_proj = nybble.Linear.from_float(torch.nn.Linear(384, 256).to(model.lm_head.weight), "mxfp8")
+    block.mlp.down_proj = nybble.Linear.from_float(
+        torch.nn.Linear(384, 256).to(model.lm_head.weight), "mxfp8"
+    )
     assert captures() == once
-    other = nybble.Linear.from_float(torch.nn.Linear(384, 256).to(model.lm_head.weight), "mxfp8", activations="fp8")
+    other = nybble.Linear.from_float(
+        torch.nn.Linear(384, 256).to(model.lm_head.weight), "mxfp8", activations="fp8"
+    )
     block.mlp.down_proj.load_state_dict(other.state_dict())
     assert captures() == once
     model.lm_head.weight.data = model.lm_head.weight.flip(0)

@@ -1,4 +1,4 @@
-"""Reading the parts that Transformers' families name alike. Each raises Error for what the decoder cannot do."""
+"""The parts that Transformers' families name alike. Each raises Error for what the decoder cannot do."""
 
 from typing import Any
 
@@ -49,16 +49,22 @@ def mlp(module: Any) -> Mlp:
     )
 
 
-def moe(experts: Any, router: Router, shared: SharedExpert | None = None, post_norm: Norm | None = None) -> Moe:
+def moe(
+    experts: Any, router: Router, shared: SharedExpert | None = None, post_norm: Norm | None = None
+) -> Moe:
     count = len(router.weight)
     if type(experts) is not Experts:
         raise Error(f"expected packed experts, found {type(experts).__name__}")
     if experts.first_expert or experts.num_experts != count:
-        raise Error(f"expected all {count} experts, found {experts.num_experts} from {experts.first_expert} on")
+        raise Error(
+            f"expected all {count} experts, found {experts.num_experts} from {experts.first_expert} on"
+        )
     if count > 512 or router.choices > 32:
         raise Error(f"expected at most 32 choices among 512 experts, found {router.choices} among {count}")
     return Moe(router=router, experts=experts, shared=shared, post_norm=post_norm)
 
 
 def softmax_router(module: Any) -> Router:
-    return Router(weight=module.weight, choices=module.top_k, renormalises=getattr(module, "norm_topk_prob", True))
+    return Router(
+        weight=module.weight, choices=module.top_k, renormalises=getattr(module, "norm_topk_prob", True)
+    )

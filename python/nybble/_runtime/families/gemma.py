@@ -46,7 +46,9 @@ def _with_experts(layer: Any, plain: Sublayer) -> Sublayer:
         expert_scales=gate.per_expert_scale,
     )
     shared = SharedExpert(
-        mlp=common.mlp(layer.mlp), norm=plain.norm, post_norm=common.norm(layer.post_feedforward_layernorm_1, "torch")
+        mlp=common.mlp(layer.mlp),
+        norm=plain.norm,
+        post_norm=common.norm(layer.post_feedforward_layernorm_1, "torch"),
     )
     moe = common.moe(layer.experts, router, shared, common.norm(layer.post_feedforward_layernorm_2, "torch"))
     return Sublayer(common.norm(layer.pre_feedforward_layernorm_2, "torch"), moe, plain.post_norm)

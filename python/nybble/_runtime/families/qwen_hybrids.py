@@ -19,7 +19,10 @@ def _delta(net: Any, cache: int) -> GatedDelta:
         raise Error(f"expected a convolution of 4 taps with silu, found {taps} with {net.activation}")
     grouped = hasattr(net, "in_proj_qkvz")
     return GatedDelta(
-        inputs=[getattr(net, f"in_proj_{part}") for part in (("qkvz", "ba") if grouped else ("qkv", "z", "b", "a"))],
+        inputs=[
+            getattr(net, f"in_proj_{part}")
+            for part in (("qkvz", "ba") if grouped else ("qkv", "z", "b", "a"))
+        ],
         out=net.out_proj,
         key_heads=net.num_k_heads,
         value_heads=net.num_v_heads,

@@ -36,14 +36,14 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
   const DeviceScope scope(args.device);
   const bool is_plain = shape.format == kPlain;
   PlainDecodeParams params{{.plan = plan,
-                      .y_stride = args.y.stride,
-                      .tokens = static_cast<int>(args.x.rows),
-                      .cols = static_cast<int>(shape.cols),
-                      .columns = static_cast<int>(PackedLayout(shape).columns),
-                      .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
-                      .has_x_map = plan.hopper && aligned && shape.cols % 8 == 0,
-                      .scales_tokens = args.token_scales != nullptr || fusion.finished.exists(),
-                      .fusion = fusion}};
+                            .y_stride = args.y.stride,
+                            .tokens = static_cast<int>(args.x.rows),
+                            .cols = static_cast<int>(shape.cols),
+                            .columns = static_cast<int>(PackedLayout(shape).columns),
+                            .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
+                            .has_x_map = plan.hopper && aligned && shape.cols % 8 == 0,
+                            .scales_tokens = args.token_scales != nullptr || fusion.finished.exists(),
+                            .fusion = fusion}};
   for (size_t i = 0; i < parts.size(); ++i) {
     const Product& part = parts[i];
     if (params.has_x_map) params.x_maps[i] = activation_map(part.x, plan);
@@ -58,13 +58,17 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
                        .rows = static_cast<int>(part.weight.shape.rows),
                        .strips = static_cast<int>(PackedLayout(part.weight.shape).strips)};
   }
-  const void* kernel = is_plain ? plain_decode_kernel(args.x.dtype, params.tokens) : with_format(shape.format, [&](auto format) {
-    return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
-  });
+  const void* kernel = is_plain ? plain_decode_kernel(args.x.dtype, params.tokens)
+                                : with_format(shape.format, [&](auto format) {
+                                    return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
+                                  });
+  // Only in a decoder is it known that the launches on both sides are of another kind.
+  const bool balances =
+      HOST_KNOB("ALT", 1) && plan.hopper && plan.epilogue == Epilogue::swiglu && !fusion.is_alone;
   launch(kernel,
          {.blocks = plan.clusters * plan.split,
           .threads = kDecodeThreads,
-          .shared_bytes = plan.shared_bytes,
+          .shared_bytes = balances ? kBalancingSharedBytes : plan.shared_bytes,
           .cluster = plan.split,
           .overlap = plan.hopper},
          &params, args.device);

@@ -39,7 +39,8 @@ template <DType kType, int kOctets>
 class DecodeRow {
  public:
   /// Loads what does not depend on the previous kernel.
-  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, int first, int end, bool has_factor)
+  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, int first, int end,
+                          bool has_factor)
       : p_(p), part_(part), shared_(shared), index_(first + static_cast<int>(threadIdx.x)) {
     live_ = index_ < min(end, p.parts[part].rows);
     if (live_ && has_factor) factor_ = p.parts[part].factors[index_];
@@ -50,7 +51,7 @@ class DecodeRow {
     if (live_) bias_ = load_bias(p_.parts[part_].bias, index_);
     if (p_.plan.epilogue != Epilogue::residual || !warp_has_rows) return;
     const uint16_t* from = static_cast<const uint16_t*>(p_.fusion.residual.data) + index_;
-    const uint32_t weight = ptx::load_global_if(live_ && p_.fusion.started.exists(), norm_weight());
+    weight_ = ptx::load_global_if(live_ && p_.fusion.started.exists(), norm_weight());
     Chunks<kOctets, 4> residual = {};
 #pragma unroll
     for (int i = 0; i < 8 * kOctets; ++i, from += p_.fusion.residual.stride) {
@@ -58,7 +59,6 @@ class DecodeRow {
     }
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) stash<uint4>(o) = reinterpret_cast<const uint4&>(residual.words[o]);
-    stash<uint32_t>(kOctets) = weight;
   }
 
   /// Called by whole warps.
@@ -79,7 +79,8 @@ class DecodeRow {
         stash<uint4>(octet) = reinterpret_cast<const uint4&>(y);
         return;
       }
-      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, octet, y) : combined(ProducerKind::silu_product, octet, y);
+      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, octet, y)
+                         : combined(ProducerKind::silu_product, octet, y);
     } else if (p_.plan.epilogue == Epilogue::residual) {
       y = combined(ProducerKind::add, octet, y);
     }
@@ -108,7 +109,7 @@ class DecodeRow {
 
   NYBBLE_DEVICE void start_norm(int octet, int tokens, const Octet& y) const {
     const SplitNorm& split = p_.fusion.started;
-    const float factor = split.factor(decode_half(kType, stash<uint32_t>(kOctets), 0));
+    const float factor = split.factor(decode_half(kType, weight_, 0));
     write(static_cast<uint16_t*>(split.weighted.data), octet, tokens,
           Octet::of(kType, [&](int, int i) { return y.at(kType, 0, i) * factor; }));
 #pragma unroll
@@ -132,7 +133,7 @@ class DecodeRow {
   int index_;
   bool live_;
   float factor_ = 1;
-  uint32_t bias_ = 0;
+  uint32_t bias_ = 0, weight_ = 0;
 };
 
 }  // namespace nybble::cuda

@@ -5,7 +5,8 @@ namespace nybble::cuda {
 namespace {
 
 template <DType kType, int kOctets>
-__global__ void __launch_bounds__(kDecodeThreads, 2) decode_plain(const __grid_constant__ PlainDecodeParams params) {
+__global__ void __launch_bounds__(kDecodeThreads, 2)
+    decode_plain(const __grid_constant__ PlainDecodeParams params) {
   extern __shared__ __align__(1024) char swizzled[];  // NOLINT(bugprone-dynamic-static-initializers)
 #ifdef __CUDA_ARCH__
   if constexpr (__CUDA_ARCH__ < 900) {

@@ -1,4 +1,4 @@
-#include "ops/experts_in_turn.h"
+#include "ops/experts/in_turn.h"
 
 #include <cmath>
 #include <vector>

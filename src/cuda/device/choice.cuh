@@ -1,13 +1,13 @@
-// A token's experts, chosen by one warp from its logits. Lane i ends with choice i.
-//
-// That takes less time than a launch, so for a single token every CTA that needs the result repeats it.
+// A token's experts from its logits: by one warp where there are many tokens, or sooner by a whole CTA.
 #pragma once
 
 #include "backend/routing.h"
 #include "cuda/device/chain.cuh"
+#include "cuda/plan/experts.h"
 
 namespace nybble::cuda {
 
+/// Lane i ends with choice i.
 class WarpChoice {
  public:
   NYBBLE_DEVICE WarpChoice(const ExpertChoice& choice, int64_t token)
@@ -21,7 +21,9 @@ class WarpChoice {
     fetch(choice.bias), fetch(choice.choice_bias), fetch(choice.expert_scales);
   }
 
-  NYBBLE_DEVICE int expert() const { return c_.experts() <= 128 ? among<4>() : among<kMaxRoutedExperts / 32>(); }
+  NYBBLE_DEVICE int expert() const {
+    return c_.experts() <= 128 ? among<4>() : among<kMaxRoutedExperts / 32>();
+  }
 
   /// Each lane passes its expert().
   NYBBLE_DEVICE float weight(int expert) const {
@@ -29,7 +31,8 @@ class WarpChoice {
     float total = ptx::lane_index() < c_.choices ? share : 0;
     if (c_.sums_all()) {
       total = 0;
-      for (int other = ptx::lane_index(); other < c_.experts(); other += 32) total += c_.share(score(other), top);
+      for (int other = ptx::lane_index(); other < c_.experts(); other += 32)
+        total += c_.share(score(other), top);
     }
     return c_.weight(expert, share, lane_sum<32>(total));
   }
@@ -72,5 +75,51 @@ class WarpChoice {
   const ExpertChoice& c_;
   const float* logits_;
 };
+
+/// For one token, and at most a choice for each of the CTA's first kDecodeWarps warps, which all call it.
+///
+/// So many experts rank as high as the lowest of the warps' best ones. Some twenty do on average, and each of
+/// those counts how many beat it.
+NYBBLE_DEVICE void choose_together(const ExpertChoice& choice, ChoiceTables& tables) {
+  constexpr int kThreads = 32 * kDecodeWarps, kEach = kMaxRoutedExperts / kThreads;
+  const int thread = static_cast<int>(threadIdx.x), first = thread % 32 * kDecodeWarps + thread / 32;
+  const int last = choice.experts() - 1;
+  float logits[kEach];
+  uint32_t ranks[kEach];
+#pragma unroll
+  for (int j = 0; j < kEach; ++j)
+    logits[j] = __ldcg(static_cast<const float*>(choice.logits.data) + min(first + j * kThreads, last));
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) {
+    const int expert = first + j * kThreads;
+    ranks[j] = expert > last ? 0 : choice.rank(expert, choice.score(expert, logits[j]));
+  }
+  static_assert(kEach == 2);
+  const uint32_t own_best = __reduce_max_sync(~0U, max(ranks[0], ranks[1]));
+  if (thread % 32 == 0) tables.bests[thread / 32] = own_best;
+  if (thread == 0) tables.count = 0;
+  ptx::sync_group<kThreads>();
+
+  uint32_t least = tables.bests[0];
+#pragma unroll
+  for (const uint32_t best : tables.bests) least = min(least, best);
+#pragma unroll
+  for (int j = 0; j < kEach; ++j) {
+    if (ranks[j] >= max(least, 1U))
+      tables.candidates[atomicAdd(&tables.count, 1)] = ranked_index(ranks[j], first + j * kThreads);
+  }
+  ptx::sync_group<kThreads>();
+
+  const int count = tables.count;
+#pragma unroll 1
+  for (int index = thread / 8; index < round_up(count, 4); index += kThreads / 8) {  // Eight lanes for each.
+    const uint64_t own = index < count ? tables.candidates[index] : 0;
+    float beaten = 0;
+#pragma unroll 4
+    for (int other = thread % 8; other < count; other += 8) beaten += tables.candidates[other] > own ? 1 : 0;
+    const auto place = static_cast<int>(lane_sum<8>(beaten));
+    if (place < choice.choices && thread % 8 == 0) tables.chosen[place] = index_of(own);
+  }
+}
 
 }  // namespace nybble::cuda

@@ -1,10 +1,10 @@
 // The experts operation: validate, choose, launch.
-#include "ops/experts.h"
+#include "ops/experts/experts.h"
 
 #include <cmath>
 
 #include "backend/grouped.h"
-#include "ops/experts_in_turn.h"
+#include "ops/experts/in_turn.h"
 #include "ops/input.h"
 #include "ops/validate.h"
 
