@@ -117,11 +117,7 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(shapes.SHAPES), help=", ".join(shapes.SHAPES))
     parser.add_argument("--batches", nargs="+", type=int, default=shapes.BATCHES)
     parser.add_argument("--launches", nargs="+", type=int, default=[], help="profile a step of these batches")
-    parser.add_argument(
-        "--weight-std", type=float, default=shapes.WEIGHT_STD, help="0.1 hides each token's embedding"
-    )
     arguments, rows = parser.parse_args(), []
-    shapes.WEIGHT_STD = arguments.weight_std
     print(f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}")
     warnings.filterwarnings("error", "generating with Transformers|the model's step")
     for name in arguments.models:

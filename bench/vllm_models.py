@@ -44,7 +44,7 @@ def draw_weights(_loader: Any, model: torch.nn.Module, _config: Any) -> None:
             shapes.draw(name, parameter.data)
 
 
-def start(name: str, backend: str | None) -> Any:
+def start(name: str, backend: str | None, batches: list[int]) -> Any:
     import vllm
     from vllm.model_executor.model_loader.dummy_loader import DummyModelLoader
 
@@ -63,13 +63,13 @@ def start(name: str, backend: str | None) -> Any:
             skip_tokenizer_init=True,
             dtype="bfloat16",
             max_model_len=512,
-            max_num_seqs=max(BATCHES),
-            max_num_batched_tokens=max(BATCHES) * PROMPT,
-            kv_cache_memory_bytes=6 << 30,
+            max_num_seqs=max(batches),
+            max_num_batched_tokens=max(batches) * PROMPT,
+            kv_cache_memory_bytes=(1 << 30) + (max(batches) << 26),
             gpu_memory_utilization=0.05,  # With the cache's size given, this is only what must be free.
             enable_prefix_caching=False,
             compilation_config={
-                "decode_cudagraph_capture_request_sizes": list(BATCHES),
+                "decode_cudagraph_capture_request_sizes": batches,
                 "prefill_cudagraph_capture_token_sizes": [PROMPT],
             },
             kernel_config={"enable_jit_warmup": False},
@@ -99,7 +99,7 @@ def main() -> None:
     )
     with (Path(tempfile.gettempdir()) / "nybble-bench.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
-        engine = start(arguments.model, arguments.backend)
+        engine = start(arguments.model, arguments.backend, list(arguments.batches))
         for batch in arguments.batches:
             seconds(engine, batch, 4)
         fcntl.flock(lock, fcntl.LOCK_EX)

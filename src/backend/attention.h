@@ -1,7 +1,7 @@
 // One sublayer's attention as the kernels see it.
 #pragma once
 
-#include "backend/routing.h"
+#include "backend/prologue.h"
 #include "backend/tokens.h"
 
 namespace nybble {
@@ -16,7 +16,6 @@ struct AttentionJob : AttentionHeads {
   Matrix qkv;
   MutableMatrix out;    // The result; or the queries, for a call that only appends.
   MutableMatrix gates;  // Where such a call leaves the gates, if there are any.
-  Forecast forecast;    // For the CTAs that have nothing to do.
 
   /// Where a token goes.
   struct Place {

@@ -93,10 +93,8 @@ class Backend {
 
   // ---- Mixtures ----
 
-  /// False if no single launch can do them. A job then takes a producer and dense products. A second one is a
-  /// forecast's, with the first's shapes and types.
-  virtual bool score_at_once(std::span<const Scoring> /*jobs*/, Arena /*arena*/,
-                             const Device& /*device*/) const {
+  /// False if no single launch can do it. It then takes a producer and dense products.
+  virtual bool score_at_once(const Scoring& /*job*/, Arena /*arena*/, const Device& /*device*/) const {
     return false;
   }
 

@@ -53,14 +53,6 @@ struct ExpertChoice : TopK {
   }
 };
 
-/// A guess at a token's experts in the next mixture, from that one's router on the stream as it is now. Their
-/// gate and up are fetched into the cache while memory would be idle. No result depends on it.
-struct Forecast {
-  ExpertChoice choice;  // Without logits, there is none.
-  const void* stacks[2];
-  int expert_bytes;
-};
-
 /// Both are dense, and [tokens, choices].
 struct Chosen {
   int32_t* ids;

@@ -99,8 +99,8 @@ class CudaBackend final : public Backend {
     if (arena.is_live()) add_dense_product(x, product.weight, product.addend, product.y, workspace, device);
   }
 
-  bool score_at_once(std::span<const Scoring> jobs, Arena arena, const Device& device) const override {
-    return cuda::score_at_once(jobs, arena.is_live(), device);
+  bool score_at_once(const Scoring& job, Arena arena, const Device& device) const override {
+    return cuda::score_at_once(job, arena.is_live(), device);
   }
 
   void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device) const override {

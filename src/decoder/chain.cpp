@@ -56,7 +56,7 @@ Chain::Chain(const DecoderArgs& args, Arena arena)
       bytes = std::max(bytes, backend_.attention_bytes(job, args.x.rows, args.batch_invariant, args.device));
     }
   }
-  logits_ = arena_.matrix(DType::f32, args.x.rows + 1, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
+  logits_ = arena_.matrix(DType::f32, args.x.rows, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
   mixer_scratch_ = arena_.take(bytes = std::max(bytes, kWorkspaceAlignment));
   if (arena.is_live()) backend_.begin_call({mixer_scratch_, bytes}, args.device);
 }
@@ -84,9 +84,6 @@ Ending Chain::ending() const {
   if (next_ + 1 == args_.sublayers.size()) return ending;
   const Sublayer& following = args_.sublayers[next_ + 1];
   ending.next_layers = inputs_of(following);
-  if (next_ + 2 < args_.sublayers.size() && std::holds_alternative<Attention>(following.operation) &&
-      std::holds_alternative<Moe>(args_.sublayers[next_ + 2].operation))
-    ending.next_mixture = &args_.sublayers[next_ + 2];
   const auto splits = [&] { return stream_.takes_split_norm(ending.next_layers, following.norm); };
   if (ending.is_plain() && naming("the next one", splits)) ending.split_norm = &following.norm;
   return ending;
@@ -99,15 +96,12 @@ bool Chain::run_sublayer() {
   const Ending end = ending();
   FeedForward feed_forward(args_, stream_, sublayer().norm, end);
   if (const auto* mlp = std::get_if<Mlp>(&operation)) return feed_forward.run(*mlp, scratch_), true;
-  feed_forward.run(std::get<Moe>(operation), logits_, scratch_);
-  forecast_ = feed_forward.forecast();
-  return true;
+  return feed_forward.run(std::get<Moe>(operation), logits_, scratch_), true;
 }
 
 bool Chain::run(const Attention& attention) {
   AttentionJob& job = attention_ = attention_job(attention, args_);
   const MutableMatrix qkv = matrix(job.inputs());
-  job.forecast = std::exchange(forecast_, {});
   job.qkv = qkv, job.out = matrix(int64_t{job.heads} * job.head_dim);
   if (args_.attend && job.gated) job.gates = matrix(job.out.cols);
   stream_.read(attention.qkv, sublayer().norm, qkv, scratch_);

@@ -37,7 +37,6 @@ class Chain {
   MutableMatrix logits_;
   std::byte* mixer_scratch_ = nullptr;
   AttentionJob attention_{};
-  Forecast forecast_{};
   size_t next_ = 0;
 };
 

@@ -2,8 +2,9 @@
 
 #include <cmath>
 
+#include "backend/routing.h"
 #include "formats/slices.h"
-#include "ops/experts/experts.h"
+#include "ops/experts.h"
 #include "ops/validate.h"
 
 namespace nybble {
@@ -63,28 +64,7 @@ void FeedForward::run(const Mlp& mlp, Arena arena) {
   stream_.add_product(mlp.down, x, producer, ending_, arena);
 }
 
-bool FeedForward::score_with_forecast(const Scoring& job, const MutableMatrix& logits, Arena& arena) {
-  // More would leave an H100's L2 before they are used.
-  constexpr int64_t kForecastBytes = 20'000'000;
-  if (job.x.rows != 1 || ending_.next_mixture == nullptr || !HOST_KNOB("FC", 1)) return false;
-  const Moe& next = std::get<Moe>(ending_.next_mixture->operation);
-  const Norm& norm = is_given(next.router.norm.weight) ? next.router.norm : ending_.next_mixture->norm;
-  const auto shape_of = [](const Matrix& m) { return std::tuple(m.dtype, m.rows, m.cols); };
-  const int64_t bytes = PackedLayout(next.up.weight.shape).bytes();
-  if (shape_of(next.router.weight) != shape_of(job.weight) ||
-      shape_of(norm.weight) != shape_of(job.norm.weight) || next.gate.weight.data == nullptr ||
-      2 * bytes * next.router.choices > kForecastBytes)
-    return false;
-  const Scoring jobs[] = {job, {job.x, norm, {}, next.router.weight, job.shared_gate, logits}};
-  if (!backend_.score_at_once(jobs, arena, args_.device)) return false;
-  forecast_ = {{next.router, column_slice(logits, 0, job.weight.rows), next.router.bias},
-               {next.up.weight.data, next.gate.weight.data},
-               static_cast<int>(bytes)};
-  return true;
-}
-
-Matrix FeedForward::score(const Moe& moe, const MutableMatrix& all_logits, Arena& arena) {
-  const MutableMatrix logits = row_slice(all_logits, 0, args_.x.rows);
+Matrix FeedForward::score(const Moe& moe, const MutableMatrix& logits, Arena& arena) {
   const Router& router = moe.router;
   const bool has_own_norm = is_given(router.norm.weight);
   const MutableMatrix normed = matrix(args_.x.cols, arena);
@@ -105,13 +85,11 @@ Matrix FeedForward::score(const Moe& moe, const MutableMatrix& all_logits, Arena
   }
   if (is_given(job.x) && is_given(norm.weight)) {
     check_norm("the norm's weight", norm, job.x.cols, job.x.dtype);
-    if (score_with_forecast(job, row_slice(all_logits, args_.x.rows, 1), arena) ||
-        backend_.score_at_once({&job, 1}, arena, args_.device))
-      return normed;
+    if (backend_.score_at_once(job, arena, args_.device)) return normed;
   }
   stream_.normalise(norm, job.normed, arena);
   job.x = job.normed, job.norm = {};
-  if (backend_.score_at_once({&job, 1}, arena, args_.device)) return normed;
+  if (backend_.score_at_once(job, arena, args_.device)) return normed;
   int64_t first = 0;
   for (const Matrix& weight : {job.weight, job.shared_gate}) {
     if (!is_given(weight)) continue;
@@ -125,8 +103,7 @@ void FeedForward::run(const Moe& moe, const MutableMatrix& logits, Arena arena) 
   check_router(moe, args_.x);
   const int64_t tokens = args_.x.rows, experts = moe.router.weight.rows, choices = moe.router.choices;
   const Matrix normed = score(moe, logits, arena);
-  const ExpertChoice choice{moe.router, column_slice(row_slice(logits, 0, tokens), 0, experts),
-                            moe.router.bias};
+  const ExpertChoice choice{moe.router, column_slice(logits, 0, experts), moe.router.bias};
   const Chosen chosen{reinterpret_cast<int32_t*>(arena.take(tokens * choices * sizeof(int32_t))),
                       reinterpret_cast<float*>(arena.take(tokens * choices * sizeof(float)))};
   ExpertsArgs call{.experts = experts,

@@ -1,7 +1,6 @@
 // MLPs and mixtures of experts, from the stream and back into it.
 #pragma once
 
-#include "backend/routing.h"
 #include "decoder/stream.h"
 
 namespace nybble {
@@ -13,11 +12,9 @@ class FeedForward {
 
   void run(const Mlp& mlp, Arena arena);
 
-  /// `logits` is in F32, and is kept until the next mixture. It has a row for each token and a column for
-  /// each expert, and one more of both.
+  /// `logits` is in F32, has a column for each expert and one more, and is kept until the stream is next
+  /// read.
   void run(const Moe& moe, const MutableMatrix& logits, Arena arena);
-
-  const Forecast& forecast() const { return forecast_; }
 
  private:
   /// The input of down, and what is still to be done to it.
@@ -30,10 +27,7 @@ class FeedForward {
   Inner gate_and_up(const Mlp& mlp, const Norm& norm, const Matrix& normed, Arena& arena);
 
   /// Returns the stream through the sublayer's norm.
-  Matrix score(const Moe& moe, const MutableMatrix& all_logits, Arena& arena);
-
-  /// Whether one launch has done the job and a forecast, which it then leaves in `forecast_`.
-  bool score_with_forecast(const Scoring& job, const MutableMatrix& logits, Arena& arena);
+  Matrix score(const Moe& moe, const MutableMatrix& logits, Arena& arena);
 
   MutableMatrix matrix(int64_t cols, Arena& arena) const {
     return arena.matrix(args_.x.dtype, args_.x.rows, cols);
@@ -44,7 +38,6 @@ class FeedForward {
   ResidualStream& stream_;
   const Norm& norm_;
   const Ending& ending_;
-  Forecast forecast_{};
 };
 
 }  // namespace nybble

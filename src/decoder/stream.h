@@ -20,9 +20,8 @@ int64_t outputs_of(Projections parts);
 struct Ending {
   Norm post_norm;
   Matrix scale;
-  const Norm* split_norm;        // The next sublayer's, if its layers can do the second half.
-  const Sublayer* next_mixture;  // That of the next block, if that has attention and one.
-  Projections next_layers;       // Those that read the stream next.
+  const Norm* split_norm;   // The next sublayer's, if its layers can do the second half.
+  Projections next_layers;  // Those that read the stream next.
 
   bool is_plain() const { return post_norm.weight.data == nullptr && scale.data == nullptr; }
 };

@@ -1,9 +1,5 @@
 // Small helpers for code that is compiled for both the host and the device.
 #pragma once
-#ifndef KNOB
-#define KNOB(i) 1
-#define HOST_KNOB(n, d) d
-#endif
 
 #include <cstdint>
 #include <cstring>

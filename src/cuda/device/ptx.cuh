@@ -87,6 +87,12 @@ NYBBLE_DEVICE float add_flushing(float a, float b) {
   return sum;
 }
 
+NYBBLE_DEVICE float exp2_flushing(float power) {
+  float result;
+  asm("ex2.approx.ftz.f32 %0, %1;" : "=f"(result) : "f"(power));
+  return result;
+}
+
 /// Barrier 0 is that of __syncthreads(), 1 this one's, and the next ones are for warpgroups.
 template <int kThreads>
 NYBBLE_DEVICE void sync_group() {
@@ -97,12 +103,6 @@ NYBBLE_DEVICE void sync_group() {
 template <int kThreads>
 NYBBLE_DEVICE void sync_second_group() {
   asm volatile("bar.sync 2, %0;" ::"n"(kThreads) : "memory");
-}
-
-/// It counts for that barrier, but does not wait.
-template <int kThreads>
-NYBBLE_DEVICE void pass_second_group() {
-  asm volatile("bar.arrive 2, %0;" ::"n"(kThreads) : "memory");
 }
 
 /// For each kWarps neighbouring warps.

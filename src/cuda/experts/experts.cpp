@@ -26,7 +26,7 @@ CUtensorMap map_of(const PackedWeight& stack, int experts, int columns) {
 }
 
 int shared_bytes_of(const GroupedProduct& product, const DecodePlan& plan) {
-  return HOST_KNOB("ALT", 1) && plan.hopper && !product.is_down ? kBalancingSharedBytes : plan.shared_bytes;
+  return plan.hopper && !product.is_down ? kBalancingSharedBytes : plan.shared_bytes;
 }
 
 }  // namespace

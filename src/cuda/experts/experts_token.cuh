@@ -12,8 +12,8 @@
 // In a decoder there are no ids yet, but a router's logits, from which each CTA makes the choice itself.
 #pragma once
 
-#include "cuda/device/choice.cuh"
 #include "cuda/device/split_norm.cuh"
+#include "cuda/experts/choice.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/linear/decode/decode_loop.cuh"
 

@@ -26,7 +26,7 @@ void prefill_experts(const GroupedProduct& product, const GroupTables& tables, L
 void mix_experts(const Mixture& mixture, bool follows_decode, const Device& device);
 
 /// False if the job has too many tokens or rows.
-bool score_at_once(std::span<const Scoring> jobs, bool launches, const Device& device);
+bool score_at_once(const Scoring& job, bool launches, const Device& device);
 void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Device& device);
 
 /// All the launches of one call.

@@ -2,8 +2,8 @@
 //
 // All that counts is the time from the stream's arrival to the last logit. So a CTA has one token and a few
 // rows of the router, which it copies while the previous kernel still runs, and repeats the token's norm.
-#include "cuda/device/choice.cuh"
 #include "cuda/device/token.cuh"
+#include "cuda/experts/choice.cuh"
 #include "cuda/experts/launch.h"
 #include "cuda/runtime/runtime.h"
 
@@ -13,7 +13,7 @@ namespace {
 constexpr int kWarps = kTokenThreads / 32, kMaxRows = 64;
 
 struct ScoreParams {
-  Scoring jobs[2];
+  Scoring job;
   int ctas;                    // Those that work.
   int groups, group_rows;      // A token's CTAs, and the rows of each.
   int prefetched[kMostParts];  // Bytes of each of the next weights, by each CTA.
@@ -31,7 +31,7 @@ NYBBLE_HD int rows_of(const Scoring& job) { return static_cast<int>(job.weight.r
 NYBBLE_DEVICE void prefetch_next_weights(const ScoreParams& p) {
 #pragma unroll
   for (int i = 0; i < kMostParts; ++i) {
-    const auto [data, count] = p.jobs[0].next_weights[i];
+    const auto [data, count] = p.job.next_weights[i];
     const int64_t share = static_cast<uint32_t>(count / 16) / p.ctas * 16;
     prefetch_range(static_cast<const char*>(data) + blockIdx.x * share, p.prefetched[i]);
   }
@@ -43,11 +43,10 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) score(const __grid_cons
   using Token = Chunks<kTurns, 4>;
   constexpr int kBytes = size_of(kWeights);
   auto& shared = *reinterpret_cast<ScoreShared*>(memory);
-  const int item = static_cast<int>(blockIdx.x) / p.groups, tokens = static_cast<int>(p.jobs[0].x.rows);
-  const Scoring& job = p.jobs[item >= tokens];
+  const Scoring& job = p.job;
   const int group = static_cast<int>(blockIdx.x) % p.groups, cols = static_cast<int>(job.x.cols);
   const int first = group * p.group_rows, rows = min(p.group_rows, rows_of(job) - first);
-  const Walk walk = walk_along(item % tokens);
+  const Walk walk = walk_along(blockIdx.x / p.groups);
   release_next_kernel();
   if (blockIdx.x >= p.ctas) return keep_place();
 
@@ -137,31 +136,27 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes) choose(const __grid_con
 
 }  // namespace
 
-bool score_at_once(std::span<const Scoring> jobs, bool launches, const Device& device) {
+bool score_at_once(const Scoring& job, bool launches, const Device& device) {
   // What memory can deliver between this launch's start and the experts' first loads.
   constexpr int64_t kPrefetchedBytes = 10'000'000;
   const Gpu& card = gpu(device.cuda_index);
-  const Scoring& job = jobs[0];
-  const auto is_aligned = [](const Scoring& own) {
-    return std::ranges::all_of(std::array{own.x, own.norm.weight, own.weight, own.shared_gate},
-                               has_aligned_rows);
-  };
-  const int64_t items = job.x.rows * std::ssize(jobs), cols = job.x.cols;
-  if (items > std::min(kDecodeTokens, card.sms) || cols > int64_t{4} * kTokenTurn || cols % 8 != 0)
+  const int64_t tokens = job.x.rows, cols = job.x.cols;
+  if (tokens > std::min(kDecodeTokens, card.sms) || cols > int64_t{4} * kTokenTurn || cols % 8 != 0)
     return false;
-  const int group_rows = ceil_div(rows_of(job), card.sms / static_cast<int>(items));
+  const int group_rows = ceil_div(rows_of(job), card.sms / static_cast<int>(tokens));
   const auto bytes = static_cast<int>(sizeof(ScoreShared) + group_rows * cols * size_of(job.weight.dtype));
   if (group_rows > kMaxRows || bytes > std::min(kDecodeSharedBytes, card.shared_limit)) return false;
-  if (!std::ranges::all_of(jobs, is_aligned)) return false;
+  if (!std::ranges::all_of(std::array{job.x, job.norm.weight, job.weight, job.shared_gate}, has_aligned_rows))
+    return false;
   if (!launches) return true;
 
   const int groups = ceil_div(rows_of(job), group_rows);
-  ScoreParams params{{job, jobs.back()}, static_cast<int>(items) * groups, groups, group_rows};
+  ScoreParams params{job, static_cast<int>(tokens) * groups, groups, group_rows};
   int64_t all = 0;
   for (const auto& [data, count] : job.next_weights) all += count;
   for (int i = 0; i < kMostParts; ++i) {
     const auto [data, count] = job.next_weights[i];
-    if (count == 0 || reinterpret_cast<uintptr_t>(data) % 16 != 0 || !HOST_KNOB("PRE", 1)) continue;
+    if (count == 0 || reinterpret_cast<uintptr_t>(data) % 16 != 0) continue;
     params.prefetched[i] =
         static_cast<int>(count * std::min(all, kPrefetchedBytes) / all / params.ctas / 16 * 16);
   }

@@ -14,7 +14,6 @@
 // their scores through shared memory.
 //
 // With several tokens of one sequence, a launch before this one appends them all, and this only reads.
-#include "cuda/device/choice.cuh"
 #include "cuda/device/mail.cuh"
 #include "cuda/mixers/launch.h"
 #include "cuda/mixers/new_head.cuh"
@@ -31,7 +30,6 @@ struct AttendParams {
   AttentionPlan plan;
   float4* mail;
   bool appends;
-  int pause;
 };
 
 /// A softmax over some keys: four channels of its weighted sum, in units of 2^top, and the sum of the
@@ -40,11 +38,21 @@ struct Partial {
   float4 sum;
   float top, total;
 
-  NYBBLE_DEVICE void add(const Partial& other) {
-    const float higher = fmaxf(top, other.top), a = exp2f(top - higher), b = exp2f(other.top - higher);
-    sum = {a * sum.x + b * other.sum.x, a * sum.y + b * other.sum.y, a * sum.z + b * other.sum.z,
-           a * sum.w + b * other.sum.w};
-    top = higher, total = a * total + b * other.total;
+  /// All at once, since adding one at a time would be a chain of exponentials.
+  template <int kCount>
+  NYBBLE_DEVICE static Partial of(const Partial (&parts)[kCount]) {
+    Partial all{{}, parts[0].top, 0};
+#pragma unroll
+    for (int i = 1; i < kCount; ++i) all.top = fmaxf(all.top, parts[i].top);
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) {
+      const auto [sum, top, total] = parts[i];
+      const float share = ptx::exp2_flushing(top - all.top);
+      all.sum = {fmaf(share, sum.x, all.sum.x), fmaf(share, sum.y, all.sum.y), fmaf(share, sum.z, all.sum.z),
+                 fmaf(share, sum.w, all.sum.w)};
+      all.total = fmaf(share, total, all.total);
+    }
+    return all;
   }
 };
 
@@ -72,6 +80,7 @@ class AttendCta {
     const int in_group = item % p_.plan.head_groups * kHeads;
     kv_head_ = item / p_.plan.head_groups % a_.kv_heads, token_ = item / p_.plan.head_groups / a_.kv_heads;
     first_head_ = kv_head_ * group + in_group, heads_ = min(group - in_group, kHeads);
+    if (token_ >= a_.qkv.rows) return;
     place_ = a_.place(token_);
     place_.position = ptx::uniform(place_.position), place_.sequence = ptx::uniform(place_.sequence);
     // No more CTAs than have a tile for each warp: collecting costs as much as that.
@@ -105,11 +114,15 @@ class AttendCta {
     }
     __syncthreads();
 
-    if (tile.first < end_) take_tile<true>(tile, 1);
+    if (kSlices == 1 && end_ - begin_ <= kRoundKeys) {
+      if (tile.first < end_) take_tile<Turn::only>(tile, 0);
+      return finish(warp);
+    }
+    if (tile.first < end_) take_tile<Turn::first>(tile, 1);
 #pragma unroll 1
     for (int next = 2; tile.first < end_; ++next) {
       if (next == 32) tile = look_ahead(tile.first), next = 1;
-      take_tile<false>(tile, next);
+      take_tile<Turn::later>(tile, next);
     }
     finish(warp);
   }
@@ -118,6 +131,9 @@ class AttendCta {
   static constexpr int kSlices = head_slices(kDim), kHeads = attention_heads(kDim);
   static constexpr int kKeyChunks = kDim / kSlices / 32, kValueChunks = kDim / kSlices / 64;
   static constexpr int kRoundKeys = kAttentionWarps / kSlices * kTileKeys;  // A tile for every warp.
+
+  /// A short context has code of its own, which loads nothing ahead. For sliced heads that would spill more.
+  enum class Turn : uint8_t { only, first, later };
 
   struct Tile {
     int first;
@@ -176,21 +192,21 @@ class AttendCta {
 
   /// Beside the sums there are registers for three quarters of a tile, so each quarter is loaded as another
   /// is done. The lane `next` knows where the next tile is.
-  template <bool kLoaded>
+  template <Turn kTurn>
   NYBBLE_DEVICE void take_tile(Tile& tile, int next) {
     const int first = tile.first;
     float products[2][4] = {};
     multiply_keys(newest() - first, products);
-    if constexpr (kValueChunks > 1 && !kLoaded) load_values(tile, 1);
+    if constexpr (kValueChunks > 1 && kTurn == Turn::later) load_values(tile, 1);
     tile = {first + kRoundKeys, __shfl_sync(~0U, chunks_, next)};
-    load_keys(tile, 0);
+    if constexpr (kTurn != Turn::only) load_keys(tile, 0);
     if constexpr (kSlices > 1) add_slices((first - begin_) / kRoundKeys % 2, products);
     uint32_t weights[2];
     weigh(first, products, weights);
     add_values(newest() - first, 0, weights);
-    load_keys(tile, 1);
+    if constexpr (kTurn != Turn::only) load_keys(tile, 1);
     if constexpr (kValueChunks > 1) add_values(newest() - first, 1, weights);
-    load_values(tile, 0);
+    if constexpr (kTurn != Turn::only) load_values(tile, 0);
   }
 
   /// `newest` is the new token's place in the tile, if it has one there.
@@ -229,10 +245,10 @@ class AttendCta {
       top = fmaxf(top, scores[j]);
     }
     top = lane_max<4>(top);
-    const float fall = exp2f(top_ - top);
+    const float fall = ptx::exp2_flushing(top_ - top);
     top_ = top, total_ *= fall;
 #pragma unroll
-    for (float& score : scores) score = exp2f(score - top), total_ += score;
+    for (float& score : scores) score = ptx::exp2_flushing(score - top), total_ += score;
     weights[0] = encode_pair(kType, scores[0], scores[1]),
     weights[1] = encode_pair(kType, scores[2], scores[3]);
     const float falls[] = {__shfl_sync(~0U, fall, 8 * t()), __shfl_sync(~0U, fall, 8 * t() + 4)};
@@ -280,19 +296,19 @@ class AttendCta {
     __syncthreads();
     if (!is_live) return;
 
-    const auto of_warp = [&](int other) {
-      const float2 weights = shared_.weights[other][head];
-      return Partial{shared_.sums[other][head][ptx::lane_index()], weights.x, weights.y};
-    };
-    Partial all = of_warp(slice_);
+    Partial of_warps[kHeads];
 #pragma unroll
-    for (int other = kSlices; other < kAttentionWarps; other += kSlices) all.add(of_warp(other + slice_));
+    for (int i = 0; i < kHeads; ++i) {
+      const float2 weights = shared_.weights[i * kSlices + slice_][head];
+      of_warps[i] = {shared_.sums[i * kSlices + slice_][head][ptx::lane_index()], weights.x, weights.y};
+    }
+    Partial all = Partial::of(of_warps);
     if (!is_last()) {
       ptx::store_relaxed(mailbox(split_), all.sum);
       ptx::store_relaxed(mailbox(split_) + kAttentionThreads, {all.top, all.total, 0, 0});
       return;
     }
-    if (a_.sinks.data != nullptr) all.add({{}, shared_.sinks[head], 1});
+    if (a_.sinks.data != nullptr) all = Partial::of({all, {{}, shared_.sinks[head], 1}});
     collect(all);
     const float scale = __fdividef(1, all.total), sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
     Four result = Four::of(kType, [&](int, int i) { return sums[i] * scale; });
@@ -312,7 +328,9 @@ class AttendCta {
     constexpr int kAtOnce = 8;
 #pragma unroll 1
     for (int first = 0; first < split_; first += kAtOnce) {
-      Partial mail[kAtOnce] = {};
+      Partial mail[kAtOnce + 1];
+#pragma unroll
+      for (int i = 0; i < kAtOnce; ++i) mail[i] = {{}, -INFINITY, 0};
       for (bool waiting = true; waiting;) {
 #pragma unroll
         for (int i = 0; i < kAtOnce; ++i) {
@@ -322,15 +340,16 @@ class AttendCta {
         }
         uint32_t highest = 0;
 #pragma unroll
-        for (const auto& [sum, top, total] : mail) {
+        for (int i = 0; i < kAtOnce; ++i) {
+          const auto [sum, top, total] = mail[i];
           highest = max(max(highest, max(bits_of(top), bits_of(total))), highest_bits(sum));
         }
         waiting = highest == kNoMail;
       }
+      mail[kAtOnce] = all, all = Partial::of(mail);
 #pragma unroll
       for (int i = 0; i < kAtOnce; ++i) {
         if (first + i >= split_) break;
-        all.add(mail[i]);
         mailbox(first + i)[0] = mailbox(first + i)[kAttentionThreads] = no_mail();
       }
     }
@@ -350,34 +369,11 @@ class AttendCta {
   float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
 };
 
-/// By one warp of each spare CTA. In one burst, the prefetches would hold up the loads that others wait for.
-NYBBLE_DEVICE void follow_forecast(const Forecast& forecast, int worker, int workers, int pause) {
-  constexpr int kBursts = 8;
-  const int expert = WarpChoice(forecast.choice, 0).expert();
-  const int piece = round_up(ceil_div(forecast.expert_bytes, kBursts * workers), 128);
-#pragma unroll 1
-  for (int at = worker * piece; at < forecast.expert_bytes; at += workers * piece) {
-    const int64_t start = clock64(), first = int64_t{expert} * forecast.expert_bytes + at;
-    if constexpr (kChains) {
-      for (const void* stack : forecast.stacks) {
-        if (ptx::lane_index() < forecast.choice.choices)
-          ptx::prefetch_bulk(static_cast<const char*>(stack) + first, min(piece, forecast.expert_bytes - at));
-      }
-    }
-    while (clock64() - start < pause) __nanosleep(100);
-  }
-}
-
 template <DType kType, int kDim>
 __global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
     attend_step(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
-  if (const int spare = static_cast<int>(blockIdx.x) - params.plan.ctas; spare >= 0) {
-    if (params.a.forecast.expert_bytes > 0 && ptx::warp_index() == 0)
-      follow_forecast(params.a.forecast, spare, static_cast<int>(gridDim.x) - params.plan.ctas, params.pause);
-    return keep_place();
-  }
   AttendCta<kType, kDim>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
 }
 
@@ -394,8 +390,8 @@ void launch_attention(const AttendParams& params, const Device& device) {
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
   const bool has_keys = job.source != KeysAndValues::cached;
   if (has_keys && !job.tokens.is_step()) append_to_cache(job, device);
-  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(),
-                            HOST_KNOB("PAUSE", 1400)};
+  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes),
+                            has_keys && job.tokens.is_step()};
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);
   if (job.head_dim <= 256) return launch_attention<256>(params, device);

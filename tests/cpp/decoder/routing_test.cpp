@@ -66,7 +66,7 @@ TEST_P(Routers, LogitsAfterTheNorm) {
       Scoring job{put(x),      {put(norm)}, put(Dense(DType::bf16, tokens, cols)),
                   put(weight), put(gate),   put(Dense(DType::f32, tokens, experts + 1, 3))};
       const auto score = [&](Arena arena) {
-        if (backend.score_at_once({&job, 1}, arena, device())) return;
+        if (backend.score_at_once(job, arena, device())) return;
         backend.run_prologue({job.x, {ProducerKind::rms_norm, {}, job.norm}, job.normed}, arena, device());
         backend.multiply_dense({job.normed, job.weight, {}, column_slice(job.logits, 0, job.weight.rows)},
                                arena, device());

@@ -1,5 +1,7 @@
 """PEFT's LoRA on packed models."""
 
+import warnings
+
 import nybble
 import peft
 import pytest
@@ -68,10 +70,10 @@ def test_a_saved_adapter_serves_by_every_route(tiny_llama, tmp_path):
     assert relative_error(logits(plain), expected) < 0.1
     ids = torch.tensor([[5, 6, 7]])
     for one in again, plain:
-        with pytest.warns(UserWarning, match="not the fused decoder"):
-            assert torch.equal(
-                nybble.generate(one, ids, max_new_tokens=4), one.generate(ids, max_new_tokens=4)
-            )
+        with warnings.catch_warnings():
+            warnings.filterwarnings("error", "generating")
+            found = nybble.generate(one.float(), ids, max_new_tokens=4)
+        assert torch.equal(found, one.generate(ids, max_new_tokens=4))
 
 
 @pytest.mark.network

@@ -63,8 +63,7 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
                                     return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper);
                                   });
   // Only in a decoder is it known that the launches on both sides are of another kind.
-  const bool balances =
-      HOST_KNOB("ALT", 1) && plan.hopper && plan.epilogue == Epilogue::swiglu && !fusion.is_alone;
+  const bool balances = plan.hopper && plan.epilogue == Epilogue::swiglu && !fusion.is_alone;
   launch(kernel,
          {.blocks = plan.clusters * plan.split,
           .threads = kDecodeThreads,

@@ -143,7 +143,6 @@ class DecodeCta {
 
   NYBBLE_DEVICE void load_activations() {
     int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
-    const int after_first_round = max(steps_left - plan_.stages, 0);
     LaneLoader lanes(ring_, plan_.stages);
     if constexpr (kHopper) {
       if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + gated()]);
@@ -159,25 +158,11 @@ class DecodeCta {
                         columns.begin * kColumnBytes / 8, 0, ring_.full());
         }
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
-        if (loader_finishes_norm() && steps_left == after_first_round) finish_norm();
       } else {
         copy_activations(p_.parts[tile.part], columns, lanes);
       }
     });
     lanes.finish();
-  }
-
-  /// For a single token. That warp has nothing to do once it has filled the ring, and the others need not
-  /// wait.
-  NYBBLE_DEVICE bool loader_finishes_norm() const {
-    return KNOB(0) && kHopper && kOctets == 1 && kType == DType::bf16 && p_.tokens == 1 &&
-           p_.fusion.finished.exists() && p_.has_x_map;
-  }
-
-  NYBBLE_DEVICE void finish_norm() const {
-    ptx::store_shared_if(ptx::lane_index() < 2, token_scales_of(ptx::lane_index(), shared_),
-                         inverse_rms_of(p_.fusion.finished, 0));
-    ptx::pass_second_group<(kDecodeWarps + 1) * 32>();
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
@@ -214,11 +199,9 @@ class DecodeCta {
       if constexpr (kHopper)
         ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
       row.fetch(2 * warp < strips.size());
-      if (p_.scales_tokens && !loader_finishes_norm() && index <= gated())
-        find_token_scales<kType>(p_, part, shared_, warp);
+      if (p_.scales_tokens && index <= gated()) find_token_scales<kType>(p_, part, shared_, warp);
       typename Loop::Sums sums = {};
       const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
-      if (loader_finishes_norm() && index == 0) ptx::sync_second_group<(kDecodeWarps + 1) * 32>();
       finish_tile(loop, last_stage, warp, strips, slots, sums, row);
       if (index + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
