@@ -4,7 +4,7 @@
 
 #include "backend/routing.h"
 #include "formats/slices.h"
-#include "ops/experts.h"
+#include "ops/experts/experts.h"
 #include "ops/validate.h"
 
 namespace nybble {
