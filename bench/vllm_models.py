@@ -64,7 +64,7 @@ def start(name: str, backend: str | None, batches: list[int]) -> Any:
             dtype="bfloat16",
             max_model_len=512,
             max_num_seqs=max(batches),
-            max_num_batched_tokens=max(batches) * PROMPT,
+            max_num_batched_tokens=max(BATCHES) * PROMPT,
             kv_cache_memory_bytes=(1 << 30) + (max(batches) << 26),
             gpu_memory_utilization=0.05,  # With the cache's size given, this is only what must be free.
             enable_prefix_caching=False,

@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from nybble import _core
 from nybble._base.errors import refuse
 from nybble._base.modules import has_hooks, is_idle_hook
 from nybble._core import Error
@@ -112,7 +113,19 @@ class Network:
             )
         return None
 
+    @property
+    def _must_be_invariant(self) -> bool:
+        """Our products with plain weights cannot be, on a GPU."""
+        return self.like.is_cuda and _core.is_batch_invariant()
+
     def why_not_for(self, capacity: int) -> str:
+        if self._must_be_invariant and any(
+            type(module) in (nn.Linear, Experts) or is_adapted(module)
+            for module in _modules_in(self.body.layers)
+        ):
+            return (
+                "expected only packed layers for batch invariance, found a plain one, a router or an adapter"
+            )
         if self.longest is None or capacity <= self.longest:
             return ""
         return f"expected at most {self.longest} tokens, after which longrope changes; found {capacity}"
@@ -146,7 +159,7 @@ class Network:
         head: Any = self.head
         # For so few rows the library reads a plain head faster than PyTorch does.
         few = 16 if hidden.is_cuda else 0 if hidden.dtype == torch.float16 else 4
-        is_ours = type(head) is nn.Linear and len(hidden) <= few
+        is_ours = type(head) is nn.Linear and len(hidden) <= few and not self._must_be_invariant
         logits: Tensor = fused_linear(hidden, [head]) if is_ours else head(hidden)
         return logits if (cap := self._cap) is None else (logits / cap).tanh_().mul_(cap)
 

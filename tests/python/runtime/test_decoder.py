@@ -9,6 +9,7 @@ import transformers
 from torch import nn
 from torch.nn import functional
 
+import architectures
 from support import fused_logits, logits, model_of, relative_error, with_extras
 
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
@@ -48,8 +49,9 @@ def test_each_family(device, family, options):
     assert_agrees(fused_logits(model), logits(model))
 
 
-def test_rotated_layers(device):
-    model = on(device, model_of("Qwen3", **SIZES), "mxfp4")
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_5_text"])
+def test_rotated_layers(device, family):
+    model = on(device, architectures.build(family), "mxfp4")
     for layer in model.modules():
         if isinstance(layer, nybble.Linear):
             with_extras(layer, 8)

@@ -181,3 +181,16 @@ def test_a_step_that_a_graph_would_get_wrong_is_not_replayed(reason, device, mon
     expected = model.generate(**inputs, **SHORT)
     with pytest.warns(UserWarning, match=f"cannot be replayed from a graph: .*{reason}"):
         assert torch.equal(nybble.generate(model, **inputs, **SHORT), expected)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("name", "is_fused"), [("llama", True), ("gpt_oss", False)])
+def test_batch_invariance_leaves_plain_layers_to_transformers(name, is_fused, monkeypatch):
+    (model, inputs), calls = unfused(name, "cuda"), counted(monkeypatch, session.Session, "steps")
+    previous = nybble.set_batch_invariant(True)
+    try:
+        expected = model.generate(**inputs, **SHORT)
+        assert torch.equal(model.generate(**inputs, **SHORT, fused=True), expected)
+    finally:
+        nybble.set_batch_invariant(previous)
+    assert bool(calls) == is_fused
