@@ -72,7 +72,7 @@ def test_a_saved_adapter_serves_by_every_route(tiny_llama, tmp_path):
     for one in again, plain:
         with warnings.catch_warnings():
             warnings.filterwarnings("error", "generating")
-            found = nybble.generate(one.float(), ids, max_new_tokens=4)
+            found = nybble.generate(one, ids, max_new_tokens=4)
         assert torch.equal(found, one.generate(ids, max_new_tokens=4))
 
 
