@@ -18,6 +18,14 @@ from timing import print_table
 
 BANDWIDTH = 3.0e12  # What a copy reaches on an H100.
 PLAIN = ("lm_head", "in_proj_a", "in_proj_b")
+COLUMNS = (
+    "Batch",
+    "Tokens/s",
+    "Of the bandwidth limit",
+    "First token, ms",
+    "Each further step, us",
+    "Distinct last tokens",
+)
 
 
 def random_model(name: str) -> Any:
@@ -82,6 +90,11 @@ def measure(name: str, model: Any, generate: Any, batch: int, runs: int = 3) -> 
     return [name, str(batch), *figures, str(distinct)]
 
 
+def print_row(cells: list[str]) -> None:
+    """At once, since the whole run takes minutes."""
+    print("|", " | ".join(cells), "|", flush=True)
+
+
 def print_launches(model: Any, batch: int) -> None:
     """Launches overlap, so each is charged the time from the end of the one before it to its own."""
     run, steps = partial(nybble.generate, model, torch.randint(1000, 50000, (batch, 2 * PROMPT)).cuda()), 8
@@ -117,23 +130,20 @@ def main() -> None:
     parser.add_argument("models", nargs="*", default=list(shapes.SHAPES), help=", ".join(shapes.SHAPES))
     parser.add_argument("--batches", nargs="+", type=int, default=shapes.BATCHES)
     parser.add_argument("--launches", nargs="+", type=int, default=[], help="profile a step of these batches")
-    arguments, rows = parser.parse_args(), []
+    arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}")
     warnings.filterwarnings("error", "generating with Transformers|the model's step")
+    print_table(["", *COLUMNS], [])
     for name in arguments.models:
-        model = random_model(name)
-        is_fused = not name.startswith("DeepSeek")
+        model, is_fused = random_model(name), not name.startswith("DeepSeek")
         for batch in arguments.batches if is_fused else [1]:
-            rows.append(measure(name, model, partial(nybble.generate, model), batch))
+            print_row(measure(name, model, partial(nybble.generate, model), batch))
         if not is_fused:
-            rows.append(measure(f"{name}, Transformers' loop", model, model.generate, 1, runs=1))
+            print_row(measure(f"{name}, Transformers' loop", model, model.generate, 1, runs=1))
         for batch in arguments.launches if is_fused else []:
-            print(f"{name}, batch {batch}")
             print_launches(model, batch)
         del model
         torch.cuda.empty_cache()
-    columns = ["Batch", "Tokens/s", "Of the bandwidth limit", "First token, ms", "Each further step, us"]
-    print_table(["", *columns, "Distinct last tokens"], rows)
 
 
 if __name__ == "__main__":
