@@ -37,7 +37,7 @@ def suits(model: Any) -> bool:
 
     if any(getattr(type(model), name, None) is not getattr(GenerationMixin, name, None) for name in _LOOP):
         return False
-    wanted = {"attention_mask", "position_ids", "past_key_values", "logits_to_keep"}
+    wanted = {"attention_mask", "position_ids", _cache_argument(model), "logits_to_keep"}
     tensors = (*model.parameters(), *model.buffers())
     return (
         wanted <= inspect.signature(model.forward).parameters.keys()
@@ -46,6 +46,11 @@ def suits(model: Any) -> bool:
         and len({tensor.device for tensor in tensors}) == 1
         and _static_cache(model, 1) is not None
     )
+
+
+def _cache_argument(model: Any) -> str:
+    """Later releases of Transformers have renamed it."""
+    return "cache" if "cache" in inspect.signature(model.forward).parameters else "past_key_values"
 
 
 def _static_cache(model: Any, tokens: int) -> Any:
@@ -101,9 +106,10 @@ def steps(
     columns = torch.arange(width + settings.new_tokens, device=ids.device)
     cache, mask = _static_cache(model, len(columns)), (columns >= padding).long()
     positions = (columns[:width] - padding).clamp(min=0)
+    argument = _cache_argument(model)
 
     def logits_after(tokens: Tensor, mask: Tensor, positions: Tensor) -> Tensor:
-        given = {"attention_mask": mask, "position_ids": positions, "past_key_values": cache}
+        given = {"attention_mask": mask, "position_ids": positions, argument: cache}
         logits: Tensor = model(input_ids=tokens, use_cache=True, logits_to_keep=1, **given).logits[:, -1]
         return logits
 
