@@ -14,7 +14,7 @@ import torch
 import transformers
 from generate import seconds
 from shapes import NEW_TOKENS, PROMPT
-from timing import print_table
+from timing import print_header, print_row, print_table
 
 BANDWIDTH = 3.0e12  # What a copy reaches on an H100.
 PLAIN = ("lm_head", "in_proj_a", "in_proj_b")
@@ -90,11 +90,6 @@ def measure(name: str, model: Any, generate: Any, batch: int, runs: int = 3) -> 
     return [name, str(batch), *figures, str(distinct)]
 
 
-def print_row(cells: list[str]) -> None:
-    """At once, since the whole run takes minutes."""
-    print("|", " | ".join(cells), "|", flush=True)
-
-
 def print_launches(model: Any, batch: int) -> None:
     """Launches overlap, so each is charged the time from the end of the one before it to its own."""
     run, steps = partial(nybble.generate, model, torch.randint(1000, 50000, (batch, 2 * PROMPT)).cuda()), 8
@@ -133,7 +128,7 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, Transformers {transformers.__version__}")
     warnings.filterwarnings("error", "generating with Transformers|the model's step")
-    print_table(["", *COLUMNS], [])
+    print_header(["", *COLUMNS])
     for name in arguments.models:
         model, is_fused = random_model(name), not name.startswith("DeepSeek")
         for batch in arguments.batches if is_fused else [1]:

@@ -49,7 +49,18 @@ def graph_microseconds(work: Callable[[], object]) -> float:
     return microseconds
 
 
+def print_row(cells: list[str]) -> None:
+    """At once, since the next row may take minutes."""
+    print("| " + " | ".join(cells) + " |", flush=True)
+
+
+def print_header(header: list[str]) -> None:
+    print_row(header)
+    print_row(["---"] * len(header))
+
+
 def print_table(header: list[str], rows: list[list[str]]) -> None:
-    for row in (header, ["---"] * len(header), *rows):
-        print("| " + " | ".join(row) + " |")
+    print_header(header)
+    for row in rows:
+        print_row(row)
     print(flush=True)

@@ -21,9 +21,8 @@ from nybble._runtime.kv_cache import DecoderCache
 from nybble._runtime.network import Network
 from nybble._runtime.spec import FULL, Attention, Block, Rotary, Sublayer, sublayers_of
 
-CHUNK = (
-    2048  # A window's ring has this many more slots. Fewer would slow prompts down, mixtures' most of all.
-)
+# A window's ring has this many more slots. Fewer would slow prompts down, mixtures' most of all.
+CHUNK = 2048
 
 
 @pickled

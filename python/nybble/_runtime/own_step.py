@@ -81,9 +81,8 @@ class _Trace(TorchDispatchMode):
         result = func(*args, **kwargs or {})
         inputs = tree_leaves((args, kwargs))
         tensors = [leaf for leaf in (*inputs, *tree_leaves(result)[:1]) if isinstance(leaf, Tensor)]
-        waits = (
-            not _WAITING.isdisjoint(func.tags) or func is torch.ops.aten.lift_fresh.default
-        )  # torch.tensor()
+        # lift_fresh is what torch.tensor() runs.
+        waits = not _WAITING.isdisjoint(func.tags) or func is torch.ops.aten.lift_fresh.default
         if func in (
             torch.ops.aten.index.Tensor,
             torch.ops.aten.index_put_.default,

@@ -42,9 +42,8 @@ def prompts_of(
         hidden = inputs["inputs_embeds"].to(like)
     else:
         config = network.model.config
-        is_apart = (
-            config.model_type == "gemma3" and inputs
-        )  # Its images' token need not be in the vocabulary.
+        # Gemma 3's token for images need not be in the vocabulary.
+        is_apart = config.model_type == "gemma3" and inputs
         check_tokens(
             input_ids[input_ids != config.image_token_id] if is_apart else input_ids, body.embed_tokens
         )
