@@ -21,12 +21,22 @@ struct KvCache {
   int table_width = 1;
 };
 
+/// A serving engine keeps its delta states in a pool of slots. Strides count elements, and are multiples of 8.
+struct DeltaPool {
+  const int32_t* table = nullptr;  ///< [sequences]: the slot of each, all different.
+  int slots = 0;
+  int64_t state_stride = 0, input_stride = 0;
+  DType state_type = DType::f32;  ///< Or the model's type.
+};
+
 /// The states of a gated delta net after a sequence's latest `history` tokens. So it can be cut back by fewer
 /// tokens than that. A sequence of length zero reads neither array.
 struct DeltaCache {
-  float* states = nullptr;  ///< [sequences][history][value_heads][value_dim][key_dim]
-  void* inputs = nullptr;   ///< [sequences][history + 3][the convolution's channels], in the model's type.
+  void* states = nullptr;  ///< [sequences][history][value_heads][value_dim][key_dim], in F32.
+  void* inputs = nullptr;  ///< [sequences][history + 3][the convolution's channels], in the model's type.
   int history = 1;
+  /// With a table, each slot has one state and the last 3 inputs, oldest first. Such a cache takes only steps.
+  DeltaPool pool{};
 };
 
 struct Cache {
@@ -65,6 +75,9 @@ struct DecoderArgs {
   /// Ours is made for a few tokens of each sequence, so for long prompts the caller may bring the attention,
   /// with its scale, window and sinks. It returns a matrix shaped like the queries.
   std::function<Matrix(const PendingAttention&)> attend{};
+  /// For tensor parallelism, where the sublayers are one rank's shards. It gets each operation's result, and
+  /// returns the sum over all ranks, which has to last until it is next called.
+  std::function<Matrix(const Matrix&)> all_reduce{};
 };
 
 size_t workspace_bytes(const DecoderArgs& args);

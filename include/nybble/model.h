@@ -19,6 +19,7 @@ struct Rotary {
   int pairs = 0;                ///< A multiple of 8.
   bool adjacent_pairs = false;  ///< Channel 2 i turns with 2 i + 1, not i with i + pairs.
   int64_t sequence_stride = 0;  ///< If each sequence has tables of its own, the floats from one to the next.
+  bool by_row = false;  ///< The tables have a row for each row of a call's input, and not for each position.
 };
 
 /// What attention's input projections give after the queries.
@@ -119,6 +120,8 @@ struct Moe {
   const float* input_scales = nullptr;
   Norm post_norm{};  ///< Of the chosen experts' sum alone.
   std::optional<SharedExpert> shared{};
+  /// If other ranks hold some of the router's experts: the first one here, and how many are here.
+  int64_t first_expert = 0, own_experts = 0;
 };
 
 /// x = (x + post_norm(operation(norm(x)))) scale. A block of a transformer is two of these.

@@ -1,19 +1,22 @@
-// The decoder. A model is converted once, and a call may stop at each attention for PyTorch's.
+// The decoder. A model is converted once, and a call may call back for PyTorch's attention and collectives.
 
 #include <nanobind/stl/tuple.h>
 
 #include "backend/argmax.h"
 #include "call.h"
-#include "decoder/chain.h"
+#include "backend/delta.h"
 #include "model.h"
+#include "nybble/decoder.h"
+#include "ops/backends.h"
 
 namespace nybble::python {
 namespace {
 
 using Attend = nb::typed<nb::callable, TorchTensor(int, TorchTensor)>;
+using AllReduce = nb::typed<nb::callable, TorchTensor(TorchTensor)>;
 using Convert = nb::typed<nb::callable, nb::object(nb::any)>;
 using PagesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;   // Keys, values and the page table.
-using StatesValue = std::tuple<TorchTensor, TorchTensor>;               // States and inputs.
+using StatesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;  // States, inputs and the table of slots.
 using BatchValue = std::optional<std::pair<TorchTensor, TorchTensor>>;  // Starts and sequences.
 
 struct CacheValue {
@@ -24,7 +27,7 @@ struct CacheValue {
 };
 
 int64_t first_size(const TorchTensor& tensor, const char* role) {
-  const std::vector<int64_t> sizes = TensorView(tensor, role).shape();
+  const std::vector<int64_t> sizes = TensorView(tensor, role, Strides::any).shape();
   if (sizes.empty() || sizes[0] > INT32_MAX)
     fail("expected {} to have a first dimension, found {}", role, sizes);
   return sizes[0];
@@ -42,6 +45,7 @@ class DecoderCall {
       fail("expected the input in the blocks' type, {}; found {}", name(model.dtype), name(input.dtype));
     for (const auto& [weight, activations] : model.weights) call_.reads(weight, activations);
     sequences_ = static_cast<int>(first_size(cache.lengths, "the lengths"));
+    if (input.rows > model.rows) fail("expected rotary tables for {} rows, found them for {}", input.rows, model.rows);
     if (cache.capacity > model.positions || sequences_ > model.sequences) {
       fail("expected rotary tables for {} sequences of {} tokens, found them for {}", sequences_,
            cache.capacity, std::min(model.positions, model.sequences));
@@ -64,27 +68,28 @@ class DecoderCall {
 
   void run() { call_.run(run_decoder, args_); }
 
-  /// `attend` takes a sublayer's index, and where its queries lie in the bytes of a tensor.
-  void run_with(const nb::callable& attend) {
-    args_.attend = [](const PendingAttention& pending) { return pending.queries; };
-    const size_t bytes = workspace_bytes(args_);
-    const auto memory = nb::cast<TorchTensor>(output_.attr("new_empty")(bytes, "dtype"_a = torch_type("U8")));
-    const std::span workspace(call_.array(memory, "the workspace", bytes), bytes);
-    Chain chain(args_, Arena::in(workspace));
-    const auto advance = [&](const Matrix* attended) {
-      const nb::gil_scoped_release released;
-      if (attended != nullptr) chain.resume(*attended);
-      return chain.advance();
+  /// The callbacks get tensors that lie in the workspace. `attend` also gets its sublayer's index.
+  void run_with(const std::optional<Attend>& attend, const std::optional<AllReduce>& all_reduce) {
+    TorchTensor memory, results[2];
+    std::byte* first = nullptr;
+    const auto call_back = [&](const Matrix& own, TorchTensor& result, const auto& function) -> Matrix {
+      const nb::gil_scoped_acquire acquired;
+      const int64_t offset = (static_cast<const std::byte*>(own.data) - first) / size_of(own.dtype);
+      const nb::object view = memory.attr("as_strided")(nb::make_tuple(own.rows, own.cols), nb::make_tuple(own.stride, 1), offset);
+      result = nb::cast<TorchTensor>(function(view));
+      return call_.matrix(result, "a callback's result");
     };
-    for (std::optional<PendingAttention> pending = advance(nullptr); pending;) {
-      const Matrix& queries = pending->queries;
-      const int64_t first = static_cast<const std::byte*>(queries.data) - workspace.data();
-      const nb::object own =
-          memory[nb::slice(first, first + queries.rows * queries.stride * size_of(queries.dtype))];
-      const auto result = nb::cast<TorchTensor>(attend(pending->sublayer, own));
-      const Matrix attended = call_.matrix(result, "the result of attention");
-      pending = advance(&attended);
+    if (attend) {
+      args_.attend = [&](const PendingAttention& pending) {
+        return call_back(pending.queries, results[0], [&](nb::handle view) { return (*attend)(pending.sublayer, view); });
+      };
     }
+    if (all_reduce) args_.all_reduce = [&](const Matrix& own) { return call_back(own, results[1], *all_reduce); };
+    const size_t bytes = workspace_bytes(args_);
+    memory = nb::cast<TorchTensor>(output_.attr("new_empty")(bytes / size_of(args_.x.dtype)));
+    first = call_.array(memory, "the workspace", bytes);
+    const nb::gil_scoped_release released;
+    run_decoder(args_, {first, bytes});
   }
 
  private:
@@ -140,7 +145,8 @@ class DecoderCall {
   }
 
   DeltaCache read_states(const GatedDelta& delta, const StatesValue& value) const {
-    const auto& [states, inputs] = value;
+    const auto& [states, inputs, table] = value;
+    if (table) return read_pool(delta, value);
     const std::vector<int64_t> sizes = TensorView(states, "the states").shape();
     const int64_t history = sizes.size() > 1 ? sizes[1] : 1, sequences = sequences_;
     const int64_t head = int64_t{delta.value_dim} * delta.key_dim;
@@ -148,6 +154,30 @@ class DecoderCall {
     return {call_.array<float>(states, "the states", sequences * history * delta.value_heads * head),
             call_.array(inputs, "the convolution's inputs", sequences * (history + kPastInputs) * row_bytes),
             static_cast<int>(history)};
+  }
+
+  /// The states are [slots, value heads, value_dim, key_dim], and the inputs [slots, 3, channels].
+  DeltaCache read_pool(const GatedDelta& delta, const StatesValue& value) const {
+    const TensorView states(std::get<0>(value), "the states", Strides::any),
+        inputs(std::get<1>(value), "the convolution's inputs", Strides::any);
+    const int64_t slots = first_size(std::get<0>(value), "the states");
+    const auto slot_stride = [&](const TensorView& view, const std::vector<int64_t>& expected) {
+      view.place().expect_beside(call_.place());
+      const std::vector<int64_t> sizes = view.shape(), strides = view.strides();
+      bool is_dense = sizes == expected;
+      int64_t elements = 1;
+      for (size_t i = expected.size() - 1; i > 0 && is_dense; elements *= sizes[i--])
+        is_dense = sizes[i] == 1 || strides[i] == elements;
+      if (!is_dense) {
+        fail("expected {} as {} with each slot dense, found {} with strides {}", view.place().role, expected, sizes, strides);
+      }
+      return slots > 1 ? strides[0] : elements;
+    };
+    const DeltaPool pool{integers(*std::get<2>(value), "the table of slots", sequences_), static_cast<int>(slots),
+                         slot_stride(states, {slots, delta.value_heads, delta.value_dim, delta.key_dim}),
+                         slot_stride(inputs, {slots, kPastInputs, delta.convolution.rows}), states.matrix().dtype};
+    if (inputs.matrix().dtype != call_.input().dtype) fail("expected the convolution's inputs in the blocks' type");
+    return {states.matrix().data, inputs.matrix().data, 1, pool};
   }
 
   const TorchTensor& output_;
@@ -159,9 +189,9 @@ class DecoderCall {
 };
 
 void run_model(const ModelValue& model, const CacheValue& cache, const TorchTensor& x, const TorchTensor& y,
-               const MaybeTensor& side, const BatchValue& batch, const std::optional<Attend>& attend) {
+               const MaybeTensor& side, const BatchValue& batch, const std::optional<Attend>& attend, const std::optional<AllReduce>& all_reduce) {
   DecoderCall call(model, cache, x, y, side, batch);
-  attend ? call.run_with(*attend) : call.run();
+  attend || all_reduce ? call.run_with(attend, all_reduce) : call.run();
 }
 
 void run_argmax(const TorchTensor& x, const TorchTensor& indices, const TorchTensor& values,
@@ -199,7 +229,7 @@ void bind_decoder(nb::module_& m) {
           "signature",
           [](const ModelValue& model) { return nb::bytes(model.signature.data(), model.signature.size()); })
       .def("run", run_model, "cache"_a, "x"_a, "y"_a, "side"_a.none(), "batch"_a = nb::none(),
-           "attend"_a = nb::none());
+           "attend"_a = nb::none(), "all_reduce"_a = nb::none());
 }
 
 }  // namespace nybble::python

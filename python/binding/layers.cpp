@@ -1,6 +1,7 @@
 #include "layers.h"
 
 #include <algorithm>
+#include <numeric>
 
 #include "checkpoint/layers/dense.h"
 #include "checkpoint/layers/experts.h"
@@ -131,16 +132,44 @@ TorchTensor dense_weight(const Layer& layer, const std::string& stored_type) {
   return dense;
 }
 
-WeightValue weight_of_matrix(const Layer& layer) {
+using Rows = std::optional<std::vector<int64_t>>;
+using Columns = std::optional<std::pair<int64_t, int64_t>>;
+
+/// Some rows and a range of columns, both in whole tiles of scales. It touches no other codes in the file.
+WeightValue weight_of_matrix(const Layer& layer, const Rows& some_rows, const Columns& columns) {
   if (layer.experts > 0 || !layer.is_packed() || !layer.why_unsupported().empty())
     fail("{}: expected one matrix that runs", layer.module);
-  const OwnedWeight piece = naming(layer.module, [&] { return read_piece(layer, {0, 0, layer.shape.rows}); });
-  WeightValue weight = WeightValue::empty(layer.shape, nb::str("cpu"));
+  const auto [format, all_rows, all_cols] = layer.shape;
+  std::vector<int64_t> rows = some_rows.value_or(std::vector<int64_t>(all_rows));
+  if (!some_rows) std::iota(rows.begin(), rows.end(), 0);
+  const auto [first, end] = columns.value_or(std::pair(0, all_cols));
+  const FormatTraits traits = traits_of(format);
+  const bool has_scales = traits.block_scale != BlockScale::none;
+  if (rows.empty() || std::ranges::min(rows) < 0 || std::ranges::max(rows) >= all_rows || first < 0 ||
+      first >= end || end > all_cols || (has_scales && first % traits.block_cols != 0)) {
+    fail("{}: expected whole blocks of its {} x {} weight, found columns {} to {}", layer.module, all_rows,
+         all_cols, first, end);
+  }
+  const int64_t top = std::ranges::min(rows) / kScaleTile * kScaleTile;
+  const Piece span{0, top, std::min(round_up(std::ranges::max(rows) + 1, kScaleTile), all_rows) - top};
+  const OwnedWeight piece = naming(layer.module, [&] { return read_piece(layer, span); });
+
+  const WeightShape shape{format, std::ssize(rows), end - first};
+  WeightValue weight = WeightValue::empty(shape, nb::str("cpu"));
   const MutableWeight out = weight.beside({});
-  const WeightSizes sizes = weight_sizes(layer.shape);
-  std::memcpy(out.codes, piece.view.codes, sizes.codes);
-  if (sizes.block_scales > 0) std::memcpy(out.block_scales, piece.view.block_scales, sizes.block_scales);
-  std::memcpy(out.row_scales, piece.view.row_scales, sizes.row_scales);
+  const auto copy = [](void* to, int64_t at, const void* from, int64_t source, int64_t bytes) {
+    std::memcpy(static_cast<char*>(to) + at, static_cast<const char*>(from) + source, bytes);
+  };
+  const int64_t per_byte = is_fp4(format) ? 2 : 1, scale_bytes = has_byte_scales(format) ? 1 : sizeof(float);
+  for (int64_t i = 0; i < shape.rows; ++i) {
+    const int64_t row = rows[i] - top;
+    copy(out.codes, i * shape.cols / per_byte, piece.view.codes, (row * all_cols + first) / per_byte,
+         shape.cols / per_byte);
+    copy(out.row_scales, i * sizeof(float), piece.view.row_scales, row * sizeof(float), sizeof(float));
+    if (!has_scales) continue;
+    copy(out.block_scales, scale_index(shape, i, 0) * scale_bytes, piece.view.block_scales,
+         scale_index(piece.view.shape, row, first) * scale_bytes, scale_cols(shape) * scale_bytes);
+  }
   weight.divide = piece.view.row_scales_divide;
   return weight;
 }
@@ -240,7 +269,7 @@ void bind_layers(nb::module_& m) {
           },
           "The module that would hold it among its experts.")
       .def("activations", activations_of)
-      .def("weight", weight_of_matrix)
+      .def("weight", weight_of_matrix, "rows"_a = nb::none(), "columns"_a = nb::none())
       .def(
           "renamed", [](Layer layer, const std::string& module) { return layer.module = module, layer; },
           "module"_a)

@@ -65,11 +65,13 @@ class ModelReader {
         cosines.dtype != DType::f32 || sines.dtype != DType::f32)
       fail("expected two rotary tables of one shape in float32, found one of {}", sizes);
     const int64_t positions = sizes[sizes.size() - 2];
-    model_.positions = std::min(model_.positions, positions);
+    const auto by_row = number<bool>(spec, "by_row");
+    int64_t& limit = by_row ? model_.rows : model_.positions;
+    limit = std::min(limit, positions);
     if (sizes.size() > 2) model_.sequences = std::min(model_.sequences, sizes[0]);
     return {static_cast<const float*>(cosines.data), static_cast<const float*>(sines.data),
             static_cast<int>(cosines.cols), number<bool>(spec, "adjacent_pairs"),
-            noted(sizes.size() > 2 ? positions * cosines.cols : 0)};
+            noted(sizes.size() > 2 ? positions * cosines.cols : 0), by_row};
   }
 
   GatedDelta delta(nb::handle spec) {
@@ -109,7 +111,8 @@ class ModelReader {
 
   Moe moe(nb::handle spec) {
     Moe result{.router = router(spec.attr("router")), .post_norm = norm(spec.attr("post_norm"))};
-    const int64_t count = result.router.weight.rows;
+    result.first_expert = number<int64_t>(spec.attr("experts"), "first_expert");
+    const int64_t count = result.own_experts = number<int64_t>(spec.attr("experts"), "num_experts");
     const auto& experts = nb::cast<const ExpertsValue&>(hold(convert_(spec.attr("experts"))));
     const auto stack = [&](const StackValue& value) {
       const ExpertStack made{value.weight.beside(model_.place, count),

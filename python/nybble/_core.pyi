@@ -226,7 +226,7 @@ class Cache:
     def __init__(
         self,
         attention: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
-        delta: Sequence[tuple[torch.Tensor, torch.Tensor]],
+        delta: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
         lengths: torch.Tensor,
         capacity: int,
     ) -> None: ...
@@ -250,6 +250,7 @@ class Model:
         side: torch.Tensor | None,
         batch: tuple[torch.Tensor, torch.Tensor] | None = None,
         attend: Callable[[int, torch.Tensor], torch.Tensor] | None = None,
+        all_reduce: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None: ...
 
 class StoredActivations:
@@ -315,7 +316,7 @@ class Layer:
         """The module that would hold it among its experts."""
 
     def activations(self) -> StoredActivations: ...
-    def weight(self) -> Weight: ...
+    def weight(self, rows: Sequence[int] | None = None, columns: tuple[int, int] | None = None) -> Weight: ...
     def renamed(self, module: str) -> Layer: ...
     def chunk(self, module: str, index: int, count: int) -> Layer:
         """One of `count` equal runs of its rows."""

@@ -137,19 +137,28 @@ def install() -> None:
 def register_vllm_plugin() -> None:
     """The entry point, which vLLM calls in each of its processes.
 
-    A quantisation has no say in what its loader reads.
+    A quantisation has no say in what its loader reads, and never sees the whole model.
     """
+    from vllm.model_executor.model_loader.base_loader import BaseModelLoader
     from vllm.model_executor.model_loader.default_loader import DefaultModelLoader
 
-    from nybble._vllm.config import NAME, weights_for_loader
+    from nybble._vllm.config import finish_loading, weights_for_loader
+    from nybble._vllm.settings import NAME
 
-    stock = DefaultModelLoader.get_all_weights
+    stock_weights, stock_load = DefaultModelLoader.get_all_weights, BaseModelLoader.load_model
 
-    @wraps(stock)
+    @wraps(stock_weights)
     def get_all_weights(loader: Any, model_config: Any, model: Any) -> Any:
-        if model_config.quantization != NAME:
-            return stock(loader, model_config, model)
-        _check_version("vllm")
-        return weights_for_loader(loader, model_config, model)
+        read = weights_for_loader if model_config.quantization == NAME else stock_weights
+        return read(loader, model_config, model)
 
-    DefaultModelLoader.get_all_weights = get_all_weights
+    @wraps(stock_load)
+    def load_model(loader: Any, vllm_config: Any, model_config: Any, *args: Any, **kwargs: Any) -> Any:
+        if model_config.quantization != NAME:
+            return stock_load(loader, vllm_config, model_config, *args, **kwargs)
+        _check_version("vllm")
+        model = stock_load(loader, vllm_config, model_config, *args, **kwargs)
+        finish_loading(model, vllm_config, model_config)
+        return model
+
+    DefaultModelLoader.get_all_weights, BaseModelLoader.load_model = get_all_weights, load_model

@@ -118,8 +118,8 @@ class Backend {
   virtual void run_step(const std::function<void()>& step) const { step(); }
 
   /// The scratch memory of attend() and of run_delta(), which all their calls may share.
-  virtual size_t delta_bytes(const Device& /*device*/) const { return 0; }
-  virtual size_t attention_bytes(const AttentionHeads& /*heads*/, int64_t /*tokens*/,
+  virtual size_t delta_bytes(const DeltaJob& /*job*/, const Device& /*device*/) const { return 0; }
+  virtual size_t attention_bytes(const AttentionJob& /*job*/,
                                  bool /*batch_invariant*/, const Device& /*device*/) const {
     return 0;
   }

@@ -12,7 +12,7 @@ constexpr int kPastInputs = kConvolutionTaps - 1;
 
 struct DeltaJob : DeltaHeads {
   Tokens tokens;
-  DeltaCache cache;
+  DeltaCache cache;  // Its pool has strides and a type even without a table.
   Matrix in;
   MutableMatrix out;
 
@@ -45,19 +45,36 @@ struct DeltaJob : DeltaHeads {
   NYBBLE_HD int b_column(int head) const { return first_gate() + head + head / together() * together(); }
   NYBBLE_HD int a_column(int head) const { return b_column(head) + together(); }
 
+  NYBBLE_HD bool is_pooled() const { return cache.pool.table != nullptr; }
+
+  /// In a pool, its `sequence` is the slot.
+  NYBBLE_HD TokenRun run(int index) const {
+    const TokenRun run = tokens.run(index);
+    if (!is_pooled() || !run.valid) return run;
+    const int slot = cache.pool.table[run.sequence];
+    if (slot < 0 || slot >= cache.pool.slots) return {run.first_row, run.rows};
+    return {run.first_row, run.rows, slot, run.first_position, true};
+  }
+  NYBBLE_HD TokenRun run_of(int row) const { return is_pooled() ? run(row) : tokens.run_of(row); }
+
   /// After the token at `position`, as [value_dim][key_dim].
-  NYBBLE_HD float* state(int sequence, int head, int position) const {
-    const int64_t slot = int64_t{sequence} * cache.history + position % cache.history;
-    return cache.states + (slot * value_heads + head) * value_dim * key_dim;
+  NYBBLE_HD MutableMatrix state(int sequence, int head, int position) const {
+    const DType dtype = cache.pool.state_type;
+    const int64_t index = int64_t{position % cache.history} * value_heads + head;
+    const int64_t first = sequence * cache.pool.state_stride + index * value_dim * key_dim;
+    return {static_cast<char*>(cache.states) + first * size_of(dtype), dtype, value_dim, key_dim, key_dim};
   }
 
-  /// The convolution's latest inputs are a ring of rows. A step writes none of those that it reads.
-  NYBBLE_HD int kept_inputs() const { return cache.history + kPastInputs; }
-  NYBBLE_HD int64_t input_row(int sequence, int position) const {
-    return int64_t{sequence} * kept_inputs() + position % kept_inputs();
+  /// The convolution's latest inputs. Outside a pool they are a ring, so a step writes no row that it reads.
+  NYBBLE_HD int kept_rows() const { return kPastInputs + (is_pooled() ? 0 : cache.history); }
+  NYBBLE_HD MutableMatrix kept_inputs(int sequence) const {
+    char* const first = static_cast<char*>(cache.inputs) + sequence * cache.pool.input_stride * size_of(in.dtype);
+    return {first, in.dtype, kept_rows(), channels(), channels()};
   }
-  NYBBLE_HD MutableMatrix input_ring() const {
-    return {cache.inputs, in.dtype, int64_t{tokens.sequences} * kept_inputs(), channels(), channels()};
+
+  /// Where the token at `position` is among them, while its sequence has this length.
+  NYBBLE_HD int kept_row(int position, int length) const {
+    return is_pooled() ? position - length + kPastInputs : position % kept_rows();
   }
 
   NYBBLE_HD int first_gate() const { return channels() + value_heads * value_dim; }

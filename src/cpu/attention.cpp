@@ -37,8 +37,8 @@ void make_head(const AttentionJob& a, int token, const AttentionJob::Place& plac
     for (int d = 0; d < a.head_dim; ++d)
       head[d] = round_to(dtype, normalised(norm.style, dtype, head[d], weights[d], factor));
   }
-  const auto& [cosines, sines, pairs, adjacent, stride] = a.rotary;
-  for (int64_t i = 0, at = a.first_angle(place); i < pairs; ++i)
+  const auto& [cosines, sines, pairs, adjacent, stride, by_row] = a.rotary;
+  for (int64_t i = 0, at = a.first_angle(token, place); i < pairs; ++i)
     turn(head[adjacent ? 2 * i : i], head[adjacent ? 2 * i + 1 : pairs + i], cosines[at + i], -sines[at + i]);
 }
 

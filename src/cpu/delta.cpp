@@ -26,7 +26,7 @@ class Convolution {
     }
     for (int i = 0; i < kPastInputs; ++i) {
       if (const int position = run.first_position - kPastInputs + i; position >= 0)
-        read_floats(job.input_ring(), job.input_row(run.sequence, position), channel, dim_,
+        read_floats(job.kept_inputs(run.sequence), job.kept_row(position, run.first_position), channel, dim_,
                     inputs_[i + 1].data());
     }
   }
@@ -55,8 +55,9 @@ void run_head(const DeltaJob& job, const TokenRun& run, int head) {
   const int64_t keys = job.key_dim, values = job.value_dim;
   Convolution parts[] = {
       {job, run, DeltaJob::query, head}, {job, run, DeltaJob::key, head}, {job, run, DeltaJob::value, head}};
-  std::vector<float> zeros(run.first_position == 0 ? values * keys : 0);
-  const float* before = zeros.empty() ? job.state(run.sequence, head, run.first_position - 1) : zeros.data();
+  std::vector<float> state(values * keys);
+  for (int64_t d = 0; d < values && run.first_position > 0; ++d)
+    read_floats(job.state(run.sequence, head, run.first_position - 1), d, 0, keys, &state[d * keys]);
   DeltaHead weights, gates, outputs;
   read_floats(job.norm.weight, 0, 0, values, weights.data());
 
@@ -67,15 +68,15 @@ void run_head(const DeltaJob& job, const TokenRun& run, int head) {
         dtype, float_at(job.in, row, job.a_column(head)) + float_at(job.time_bias, 0, head),
         float_at(job.in, row, job.b_column(head)), float_at(job.log_rates, 0, head), job.key_dim,
         {dot(q.data(), q.data(), keys), dot(k.data(), k.data(), keys)}, dot(q.data(), k.data(), keys));
-    float* const after = job.state(run.sequence, head, run.first_position + index);
+    const MutableMatrix after = job.state(run.sequence, head, run.first_position + index);
     for (int64_t d = 0; d < values; ++d) {
-      const float* old = before + d * keys;
-      const float change = step.change(v[d], dot(old, k.data(), keys));
-      outputs[d] = round_to(dtype, step.output(change, dot(old, q.data(), keys)));
+      float* const own = &state[d * keys];
+      const float change = step.change(v[d], dot(own, k.data(), keys));
+      outputs[d] = round_to(dtype, step.output(change, dot(own, q.data(), keys)));
       NYBBLE_VECTOR_LOOP
-      for (int64_t i = 0; i < keys; ++i) after[d * keys + i] = step.decay * old[i] + change * k[i];
+      for (int64_t i = 0; i < keys; ++i) own[i] = step.decay * own[i] + change * k[i];
+      if (index >= run.rows - job.cache.history) write_floats(after, d, 0, keys, own);
     }
-    before = after;
     const float scale = inverse_rms(dot(outputs.data(), outputs.data(), values), values, job.norm.epsilon);
     read_floats(job.in, row, job.z_column(head), values, gates.data());
     for (int64_t d = 0; d < values; ++d)
@@ -85,11 +86,16 @@ void run_head(const DeltaJob& job, const TokenRun& run, int head) {
 }
 
 void keep_inputs(const DeltaJob& job, const TokenRun& run) {
-  for (int index = std::max(run.rows - job.kept_inputs(), 0); index < run.rows; ++index) {
-    const int64_t slot = job.input_row(run.sequence, run.first_position + index);
+  const MutableMatrix kept = job.kept_inputs(run.sequence);
+  if (job.is_pooled()) {
+    const size_t bytes = (kPastInputs - 1) * kept.stride * size_of(kept.dtype);
+    run.first_position > 0 ? memmove(kept.data, element_address(kept, 1, 0), bytes) : memset(kept.data, 0, bytes);
+  }
+  for (int index = std::max(run.rows - job.kept_rows(), 0); index < run.rows; ++index) {
+    const int slot = job.kept_row(run.first_position + index, run.end_position());
     for (int head = 0; head < job.value_heads; ++head) {
       for (int part = 0; part <= DeltaJob::value; ++part) {
-        memcpy(element_address(job.input_ring(), slot, job.channel_of(part, head)),
+        memcpy(element_address(kept, slot, job.channel_of(part, head)),
                element_address(job.in, run.first_row + index, job.column_of(part, head)),
                static_cast<size_t>(job.dim_of(part)) * size_of(job.in.dtype));
       }
@@ -102,15 +108,15 @@ void keep_inputs(const DeltaJob& job, const TokenRun& run) {
 void run_delta(const DeltaJob& job) {
   const std::vector<float> not_numbers(job.out.cols, float_of(kNanBits));
   for (int row = 0; row < job.tokens.rows; ++row) {
-    if (!job.tokens.run_of(row).valid) write_floats(job.out, row, 0, job.out.cols, not_numbers.data());
+    if (!job.run_of(row).valid) write_floats(job.out, row, 0, job.out.cols, not_numbers.data());
   }
   const int64_t runs = job.tokens.batch.runs;
   for_each_wide(runs * job.value_heads, 4 * job.out.rows * job.out.cols * job.key_dim, [&](int64_t task) {
-    const TokenRun run = job.tokens.run(static_cast<int>(task / job.value_heads));
+    const TokenRun run = job.run(static_cast<int>(task / job.value_heads));
     if (run.valid) run_head(job, run, static_cast<int>(task % job.value_heads));
   });
   for (int index = 0; index < runs; ++index) {
-    if (const TokenRun run = job.tokens.run(index); run.valid) keep_inputs(job, run);
+    if (const TokenRun run = job.run(index); run.valid) keep_inputs(job, run);
   }
 }
 

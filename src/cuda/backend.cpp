@@ -120,9 +120,9 @@ class CudaBackend final : public Backend {
                       arena);
   }
 
-  size_t attention_bytes(const AttentionHeads& heads, int64_t tokens, bool batch_invariant,
+  size_t attention_bytes(const AttentionJob& job, bool batch_invariant,
                          const Device& device) const override {
-    return plan_attention(heads, tokens, batch_invariant, gpu_of(device)).mailbox_bytes;
+    return plan_attention(job, batch_invariant, gpu_of(device)).mailbox_bytes;
   }
 
   /// No kernel starts before this ends, so they may read the lengths, the cache and any weight early.
@@ -136,12 +136,12 @@ class CudaBackend final : public Backend {
 
   void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch,
               const Device& device) const override {
-    cuda::attend(job, plan_attention(job, job.qkv.rows, batch_invariant, gpu_of(device)), scratch, device);
+    cuda::attend(job, plan_attention(job, batch_invariant, gpu_of(device)), scratch, device);
   }
 
   void argmax(const Argmax& job, const Device& device) const override { cuda::argmax(job, device); }
 
-  size_t delta_bytes(const Device& device) const override { return delta_mail_bytes(gpu_of(device)); }
+  size_t delta_bytes(const DeltaJob& job, const Device& device) const override { return delta_mail_bytes(job, gpu_of(device)); }
 
   bool takes_delta_gates(const DeltaJob& job, const Device& device) const override {
     return cuda::takes_delta_gates(job, gpu_of(device));

@@ -46,37 +46,32 @@ decltype(auto) in_sublayer(size_t index, const Work& work) {
 Chain::Chain(const DecoderArgs& args, Arena arena)
     : args_(args), backend_(check_call(args)), arena_(arena), scratch_(arena), stream_(args, arena_) {
   if (args.x.rows == 0) return;
-  size_t bytes = backend_.delta_bytes(args.device);
+  size_t bytes = kWorkspaceAlignment;
   int64_t experts = 0;
   for (size_t index = 0; index < args.sublayers.size(); ++index) {
     const auto& operation = args.sublayers[index].operation;
     if (const auto* moe = std::get_if<Moe>(&operation)) experts = std::max(experts, moe->router.weight.rows);
     if (const auto* attention = std::get_if<Attention>(&operation); attention != nullptr && !args.attend) {
       const AttentionJob job = in_sublayer(index, [&] { return attention_job(*attention, args); });
-      bytes = std::max(bytes, backend_.attention_bytes(job, args.x.rows, args.batch_invariant, args.device));
+      bytes = std::max(bytes, backend_.attention_bytes(job, args.batch_invariant, args.device));
+    }
+    if (const auto* delta = std::get_if<GatedDelta>(&operation)) {
+      const DeltaJob job = in_sublayer(index, [&] { return delta_job(*delta, args); });
+      bytes = std::max(bytes, backend_.delta_bytes(job, args.device));
     }
   }
   logits_ = arena_.matrix(DType::f32, args.x.rows, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
-  mixer_scratch_ = arena_.take(bytes = std::max(bytes, kWorkspaceAlignment));
+  mixer_scratch_ = arena_.take(bytes);
   if (arena.is_live()) backend_.begin_call({mixer_scratch_, bytes}, args.device);
 }
 
-std::optional<PendingAttention> Chain::advance() {
-  if (args_.x.rows == 0) return {};
+void Chain::run() {
+  if (args_.x.rows == 0) return;
   for (; next_ < args_.sublayers.size(); ++next_) {
     scratch_ = arena_;
-    if (!in_sublayer(next_, [&] { return run_sublayer(); })) return PendingAttention{next_, attention_.out};
+    in_sublayer(next_, [&] { run_sublayer(); });
   }
   naming("the final norm", [&] { stream_.normalise(args_.final_norm, args_.y, arena_); });
-  return {};
-}
-
-void Chain::resume(const Matrix& attended) {
-  in_sublayer(next_, [&] {
-    check_matrix("the result of attention", attended, args_.x.rows, attention_.out.cols, args_.x.dtype);
-    add_attention(attended);
-  });
-  ++next_;
 }
 
 Ending Chain::ending() const {
@@ -85,39 +80,36 @@ Ending Chain::ending() const {
   const Sublayer& following = args_.sublayers[next_ + 1];
   ending.next_layers = inputs_of(following);
   const auto splits = [&] { return stream_.takes_split_norm(ending.next_layers, following.norm); };
-  if (ending.is_plain() && naming("the next one", splits)) ending.split_norm = &following.norm;
+  if (stream_.adds_in_kernel(ending) && naming("the next one", splits)) ending.split_norm = &following.norm;
   return ending;
 }
 
-bool Chain::run_sublayer() {
+void Chain::run_sublayer() {
   const auto& operation = sublayer().operation;
   if (const auto* attention = std::get_if<Attention>(&operation)) return run(*attention);
-  if (const auto* delta = std::get_if<GatedDelta>(&operation)) return run(*delta), true;
+  if (const auto* delta = std::get_if<GatedDelta>(&operation)) return run(*delta);
   const Ending end = ending();
   FeedForward feed_forward(args_, stream_, sublayer().norm, end);
-  if (const auto* mlp = std::get_if<Mlp>(&operation)) return feed_forward.run(*mlp, scratch_), true;
-  return feed_forward.run(std::get<Moe>(operation), logits_, scratch_), true;
+  if (const auto* mlp = std::get_if<Mlp>(&operation)) return feed_forward.run(*mlp, scratch_);
+  feed_forward.run(std::get<Moe>(operation), logits_, scratch_);
 }
 
-bool Chain::run(const Attention& attention) {
-  AttentionJob& job = attention_ = attention_job(attention, args_);
+void Chain::run(const Attention& attention) {
+  AttentionJob job = attention_job(attention, args_);
   const MutableMatrix qkv = matrix(job.inputs());
   job.qkv = qkv, job.out = matrix(int64_t{job.heads} * job.head_dim);
   if (args_.attend && job.gated) job.gates = matrix(job.out.cols);
   stream_.read(attention.qkv, sublayer().norm, qkv, scratch_);
-  if (args_.attend) {
-    if (scratch_.is_live()) backend_.append_to_cache(job, args_.device);
-    return false;
+  Matrix attended = job.out;
+  if (scratch_.is_live() && args_.attend) {
+    backend_.append_to_cache(job, args_.device);
+    attended = args_.attend({next_, job.out});
+    check_matrix("the result of attention", attended, args_.x.rows, job.out.cols, args_.x.dtype);
+  } else if (scratch_.is_live()) {
+    backend_.attend(job, args_.batch_invariant, mixer_scratch_, args_.device);
   }
-  if (scratch_.is_live()) backend_.attend(job, args_.batch_invariant, mixer_scratch_, args_.device);
-  add_attention(job.out);
-  return true;
-}
-
-void Chain::add_attention(const Matrix& attended) {
-  const Matrix gates = attention_.gates;
-  const Producer producer = is_given(gates) ? Producer{ProducerKind::sigmoid_gate, gates} : Producer{};
-  stream_.add_product(std::get<Attention>(sublayer().operation).out, attended, producer, ending(), scratch_);
+  const Producer gating = is_given(job.gates) ? Producer{ProducerKind::sigmoid_gate, job.gates} : Producer{};
+  stream_.add_product(attention.out, attended, gating, ending(), scratch_);
 }
 
 void Chain::run(const GatedDelta& delta) {

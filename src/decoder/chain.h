@@ -11,19 +11,15 @@ namespace nybble {
 
 class Chain {
  public:
-  /// Throws unless the call is right. `args.attend` only says whether the caller brings the attention.
+  /// Throws unless the call is right.
   Chain(const DecoderArgs& args, Arena arena);
 
-  /// Runs to the end, or to attention that is the caller's. resume() then takes its result.
-  std::optional<PendingAttention> advance();
-  void resume(const Matrix& attended);
+  void run();
 
  private:
-  /// Both return whether the sublayer is done.
-  bool run_sublayer();
-  bool run(const Attention& attention);
+  void run_sublayer();
+  void run(const Attention& attention);
   void run(const GatedDelta& delta);
-  void add_attention(const Matrix& attended);
 
   const Sublayer& sublayer() const { return args_.sublayers[next_]; }
   Ending ending() const;
@@ -36,7 +32,6 @@ class Chain {
   ResidualStream stream_;
   MutableMatrix logits_;
   std::byte* mixer_scratch_ = nullptr;
-  AttentionJob attention_{};
   size_t next_ = 0;
 };
 

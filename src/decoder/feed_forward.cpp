@@ -18,6 +18,8 @@ void check_router(const Moe& moe, const Matrix& x) {
     fail("expected 1 to {} choices among at most {} experts, found {} among {}", kMaxRouterChoices,
          kMaxRoutedExperts, router.choices, experts);
   }
+  if (moe.first_expert < 0 || moe.own_experts < (moe.first_expert > 0) || moe.own_experts > experts - moe.first_expert)
+    fail("expected some of {} experts, found {} from {} on", experts, moe.own_experts, moe.first_expert);
   const DType dtype = router.weight.dtype == DType::f32 ? DType::f32 : x.dtype;
   check_matrix("the router's weight", router.weight, experts, x.cols, dtype);
   if (moe.shared && is_given(moe.shared->gate))
@@ -106,13 +108,13 @@ void FeedForward::run(const Moe& moe, const MutableMatrix& logits, Arena arena) 
   const ExpertChoice choice{moe.router, column_slice(logits, 0, experts), moe.router.bias};
   const Chosen chosen{reinterpret_cast<int32_t*>(arena.take(tokens * choices * sizeof(int32_t))),
                       reinterpret_cast<float*>(arena.take(tokens * choices * sizeof(float)))};
-  ExpertsArgs call{.experts = experts,
+  ExpertsArgs call{.experts = moe.own_experts > 0 ? moe.own_experts : experts,
                    .gate = moe.gate,
                    .up = moe.up,
                    .down = moe.down,
                    .gating = moe.gating,
                    .x = normed,
-                   .routing = {chosen.ids, sizeof(int32_t), {chosen.weights, DType::f32, tokens, choices}},
+                   .routing = {chosen.ids, sizeof(int32_t), {chosen.weights, DType::f32, tokens, choices}, moe.first_expert},
                    .y = stream_.room(0),
                    .device = args_.device,
                    .activations = moe.activations,
@@ -130,9 +132,9 @@ void FeedForward::run(const Moe& moe, const MutableMatrix& logits, Arena arena) 
     shared = {stream_.room(1), mlp.post_norm};
     if (is_given(mlp.gate)) shared_logits = column_slice(logits, experts, 1);
   }
-  if (backend_.fuses_routing(call)) {
+  if (call.experts == experts && backend_.fuses_routing(call)) {
     Fusion fusion;
-    const bool adds = ending_.is_plain() && !moe.shared && !is_given(moe.post_norm.weight);
+    const bool adds = stream_.adds_in_kernel(ending_) && !moe.shared && !is_given(moe.post_norm.weight);
     if (adds) call.y = stream_.add_in_kernel(ending_, fusion);
     backend_.route_and_run_experts(call, choice, fusion, arena);
     if (adds) return;

@@ -87,6 +87,21 @@ void check_pages(const AttentionJob& job, const Cache& all) {
   }
 }
 
+/// A slot has so many elements of each kind.
+void check_pool(const DeltaJob& job, int64_t states, int64_t inputs, DType dtype) {
+  const auto& [table, slots, state_stride, input_stride, state_type] = job.cache.pool;
+  check_pointer("the table of slots", table, 4);
+  if (!job.tokens.is_step()) fail("expected a step for a pool of states, found a batch of runs");
+  if (slots < 1 || job.cache.history != 1)
+    fail("expected a pool with slots and a history of 1, found {} and {}", slots, job.cache.history);
+  if (state_stride < states || input_stride < inputs || (state_stride | input_stride) % 8 != 0) {
+    fail("expected slots at least {} and {} elements apart in steps of 8, found {} and {}", states, inputs,
+         state_stride, input_stride);
+  }
+  if (state_type != DType::f32 && state_type != dtype)
+    fail("expected states in f32 or {}, found {}", name(dtype), name(state_type));
+}
+
 }  // namespace
 
 void check_cache(const DecoderArgs& args) {
@@ -125,7 +140,7 @@ DeltaJob delta_job(const GatedDelta& delta, const DecoderArgs& args) {
     if (dim < 8 || dim > kMaxDeltaDim || dim % 8 != 0)
       fail("expected heads of 8 to {} channels in steps of 8, found {}", kMaxDeltaDim, dim);
   }
-  const DeltaJob job{delta, tokens_of(args), layer_of(args.cache.delta, delta.cache)};
+  DeltaJob job{delta, tokens_of(args), layer_of(args.cache.delta, delta.cache)};
   check_matrix("the convolution", job.convolution, job.channels(), kConvolutionTaps, args.x.dtype);
   check_matrix("the rates", job.log_rates, 1, job.value_heads, job.log_rates.dtype);
   check_matrix("the time bias", job.time_bias, 1, job.value_heads, job.time_bias.dtype);
@@ -134,6 +149,13 @@ DeltaJob delta_job(const GatedDelta& delta, const DecoderArgs& args) {
   check_pointer("the convolution's inputs", job.cache.inputs, 16);
   if (job.cache.history < 1 || job.cache.history > kMaxDimension)
     fail("expected a history of 1 to {} tokens, found {}", kMaxDimension, job.cache.history);
+  const int64_t states = int64_t{job.cache.history} * job.value_heads * job.value_dim * job.key_dim;
+  const int64_t inputs = int64_t{job.kept_rows()} * job.channels();
+  if (job.is_pooled()) {
+    check_pool(job, states, inputs, args.x.dtype);
+  } else {
+    job.cache.pool = {.state_stride = states, .input_stride = inputs};
+  }
   check_inputs(delta.in, job.inputs());
   return job;
 }

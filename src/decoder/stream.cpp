@@ -1,6 +1,5 @@
 #include "decoder/stream.h"
 
-#include "formats/slices.h"
 #include "ops/validate.h"
 
 namespace nybble {
@@ -24,10 +23,10 @@ int64_t outputs_of(Projections parts) {
 }
 
 ResidualStream::ResidualStream(const DecoderArgs& args, Arena& arena)
-    : args_(args), backend_(backend_of(args.device)), stream_(args.x) {
-  for (MutableMatrix* buffer : {&streams_[0], &streams_[1], &rooms_[0], &rooms_[1]})
-    *buffer = arena.matrix(args.x.dtype, args.x.rows, args.x.cols);
-  split_.weighted = rooms_[0];
+    : args_(args), backend_(backend_of(args.device)), stream_(args.x), is_live_(arena.is_live()) {
+  for (MutableMatrix& buffer : streams_) buffer = arena.matrix(args.x.dtype, args.x.rows, args.x.cols);
+  rooms_ = arena.matrix(args.x.dtype, 2 * args.x.rows, args.x.cols);
+  split_.weighted = room(0);
   split_.squares = reinterpret_cast<float*>(arena.take(args.x.rows * split_.strips() * sizeof(float)));
 }
 
@@ -43,8 +42,8 @@ FusedArgs ResidualStream::call(Projections parts, const Matrix& x, const Mutable
 
 Producer ResidualStream::producer_for(const Norm& norm) const {
   const bool adds = owed_ == Owed::addend;
-  if (!is_given(norm.weight)) return adds ? Producer{ProducerKind::add, rooms_[0]} : Producer{};
-  return adds ? Producer{ProducerKind::rms_norm, rooms_[0], norm, spare()}
+  if (!is_given(norm.weight)) return adds ? Producer{ProducerKind::add, addend_} : Producer{};
+  return adds ? Producer{ProducerKind::rms_norm, addend_, norm, spare()}
               : Producer{ProducerKind::rms_norm, {}, norm};
 }
 
@@ -68,7 +67,7 @@ bool ResidualStream::takes_split_norm(Projections parts, const Norm& norm) const
   for (Projections layer; !parts.empty(); parts = parts.subspan(layer.size())) {
     layer = first_layer(parts);
     // Nothing runs, so the output only has to lie apart from the input.
-    const MutableMatrix y{rooms_[1].data, stream_.dtype, stream_.rows, outputs_of(layer)};
+    const MutableMatrix y{room(1).data, stream_.dtype, stream_.rows, outputs_of(layer)};
     if (!FusedLayer(call(layer, streams_[0], y, {ProducerKind::rms_norm, {}, norm})).takes_split_norm())
       return false;
   }
@@ -128,10 +127,10 @@ MutableMatrix ResidualStream::add_in_kernel(const Ending& ending, Fusion& fusion
 
 void ResidualStream::add_product(const Projection& part, const Matrix& x, const Producer& producer,
                                  const Ending& ending, Arena arena) {
-  FusedArgs args = call({&part, 1}, x, rooms_[0], producer);
-  if (const FusedLayer alone(args); !ending.is_plain() || !alone.finishes_in_kernel()) {
+  FusedArgs args = call({&part, 1}, x, room(0), producer);
+  if (const FusedLayer alone(args); !adds_in_kernel(ending) || !alone.finishes_in_kernel()) {
     alone.run(arena);
-    return add_terms({rooms_[0]}, ending);
+    return add_terms({room(0)}, ending);
   }
   Fusion fusion;
   args.y = add_in_kernel(ending, fusion), args.residual = fusion.residual;
@@ -140,10 +139,17 @@ void ResidualStream::add_product(const Projection& part, const Matrix& x, const 
   layer.run(arena);
 }
 
-void ResidualStream::add_terms(const Term& first, const Ending& ending, const Term& second,
-                               const Matrix& second_logits) {
-  if (ending.is_plain() && !is_given(first.norm.weight) && !is_given(second.values)) {
-    owed_ = Owed::addend;
+void ResidualStream::add_terms(Term first, const Ending& ending, Term second, const Matrix& second_logits) {
+  const bool has_second = is_given(second.values);
+  if (args_.all_reduce && is_live_) {
+    const Matrix own = has_second ? rooms_ : room(0), sums = args_.all_reduce(own);
+    check_matrix("the sum over ranks", sums, own.rows, own.cols, own.dtype);
+    check_pointer("the sum over ranks", sums.data, 16);
+    first.values = row_slice(sums, 0, stream_.rows);
+    if (has_second) second.values = row_slice(sums, stream_.rows, stream_.rows);
+  }
+  if (ending.is_plain() && !is_given(first.norm.weight) && !has_second) {
+    owed_ = Owed::addend, addend_ = first.values;
     return;
   }
   if (stream_.cols % 8 != 0 || stream_.cols > kMaxJoinCols) {

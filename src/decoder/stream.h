@@ -6,6 +6,7 @@
 #pragma once
 
 #include "backend/join.h"
+#include "formats/slices.h"
 #include "nybble/decoder.h"
 #include "ops/backends.h"
 #include "ops/fused.h"
@@ -59,13 +60,15 @@ class ResidualStream {
   void add_product(const Projection& part, const Matrix& x, const Producer& producer, const Ending& ending,
                    Arena arena);
 
-  /// For a kernel that adds the residual itself. Returns where it must write; the ending must be plain.
+  /// Whether an operation's last kernel may add its result to the stream.
+  bool adds_in_kernel(const Ending& ending) const { return ending.is_plain() && !args_.all_reduce; }
+
+  /// For such a kernel. Returns where it must write.
   MutableMatrix add_in_kernel(const Ending& ending, Fusion& fusion);
 
-  /// Room for the values of a term. What is there is kept until the next reading.
-  const MutableMatrix& room(int term) const { return rooms_[term]; }
-  void add_terms(const Term& first, const Ending& ending, const Term& second = {},
-                 const Matrix& second_logits = {});
+  /// Room for the values of the first term and the second. What is there is kept until the next reading.
+  MutableMatrix room(int term) const { return row_slice(rooms_, term * stream_.rows, stream_.rows); }
+  void add_terms(Term first, const Ending& ending, Term second = {}, const Matrix& second_logits = {});
 
   FusedArgs call(Projections parts, const Matrix& x, const MutableMatrix& y, const Producer& producer) const;
 
@@ -83,8 +86,10 @@ class ResidualStream {
   const DecoderArgs& args_;
   const Backend& backend_;
   Matrix stream_;  // The caller's input at first, and then our two buffers in turn.
-  MutableMatrix streams_[2], rooms_[2];
+  MutableMatrix streams_[2], rooms_;  // The rooms are neighbours, so that one collective can sum both.
+  bool is_live_;
   Owed owed_ = Owed::nothing;
+  Matrix addend_{};
   Join join_{};
   SplitNorm split_{};
 };

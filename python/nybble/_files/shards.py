@@ -6,6 +6,7 @@ it with zeros for the channels of other ranks, so that the partial sums add up t
 
 import math
 from collections.abc import Sequence
+from typing import Self
 
 import torch
 from torch import Tensor, nn
@@ -17,7 +18,7 @@ from nybble._files.source import Source
 from nybble._layers.fused import launch, projection
 from nybble._layers.linear import Linear
 from nybble._ops.extras import Extras
-from nybble._ops.weight import cut, moved
+from nybble._ops.weight import moved
 
 Stored = _core.Layer | _core.StoredTensor  # Packed or plain.
 
@@ -29,37 +30,55 @@ def sizes_of(stored: Stored) -> Sequence[int]:
 
 
 class Shard(nn.Module):
-    """`parts` gives, for each output in turn, its layer and its row there. All take the columns `cols`."""
+    """The outputs of `layers` side by side, or only those at `pick`. Zeros of `padding` surround the input."""
 
-    _pick: Tensor | None  # The outputs that were asked for, if whole blocks bring more.
+    _pick: Tensor | None
 
     def __init__(
         self,
+        layers: Sequence[nn.Module],
+        dtype: torch.dtype,
+        pick: Tensor | None = None,
+        padding: tuple[int, int] = (0, 0),
+    ) -> None:
+        super().__init__()
+        self.layers, self._padding, self.swiglu = nn.ModuleList(layers), padding, False
+        self.register_buffer("_pick", pick, persistent=False)
+        self._parts = [projection(layer, dtype) for layer in layers]
+        self._parts_without_bias = [part.without_bias() for part in self._parts]
+        self.out_features = sum(part.outputs for part in self._parts) if pick is None else len(pick)
+
+    @classmethod
+    def read(
+        cls,
         source: Source,
         parts: Sequence[tuple[Stored, Tensor]],
         cols: range,
         dtype: torch.dtype,
         device: torch.device,
-    ) -> None:
-        super().__init__()
+    ) -> Self:
+        """`parts` gives, for each output in turn, its layer and its row there. All take the columns `cols`."""
         step = math.lcm(*(_granules(stored)[1] for stored, _ in parts))
         wide = _widened(cols, step, sizes_of(parts[0][0])[1])
-        self._padding = cols.start - wide.start, wide.stop - cols.stop
-        self.layers, picks, outputs = nn.ModuleList(), [], 0
+        layers, picks, outputs = [], [], 0
         for stored, wanted in parts:
             rows, pick = wanted, torch.arange(len(wanted), device="cpu")
             if (step := _granules(stored)[0]) > 1:
                 span = _widened(range(int(wanted.min()), int(wanted.max()) + 1), step, sizes_of(stored)[0])
                 rows, pick = torch.arange(span.start, span.stop, device="cpu"), wanted - span.start
-            self.layers.append(_cut(source, stored, rows, wide, dtype, device))
+            layers.append(_cut(source, stored, rows, wide, dtype, device))
             picks.append(pick + outputs)
             outputs += len(rows)
         pick = torch.cat(picks)
         is_whole = pick.tolist() == list(range(outputs))
-        self.register_buffer("_pick", None if is_whole else pick.to(device), persistent=False)
-        self.out_features, self.swiglu = len(pick), False
-        self._parts = [projection(layer, dtype) for layer in self.layers]
-        self._parts_without_bias = [part.without_bias() for part in self._parts]
+        padding = cols.start - wide.start, wide.stop - cols.stop
+        return cls(layers, dtype, None if is_whole else pick.to(device), padding)
+
+    def projections(self, with_bias: bool) -> list[_core.Projection]:
+        """For a decoder, which pads and picks nothing."""
+        if self._pick is not None or any(self._padding):
+            raise _core.Error("expected ranks that get whole blocks of scales, found one that is cut")
+        return self._parts if with_bias else self._parts_without_bias
 
     def end_in_swiglu(self) -> bool:
         """From now on gives silu(first) * second, if it has two such parts."""
@@ -99,13 +118,13 @@ def _cut(
     if isinstance(stored, _core.Layer):
         bias, mode = stored.bias, source.input_mode([stored.activations()])
         with naming(stored.module):
-            weight = moved(cut(source.weight_of(stored), rows, cols), device)
+            weight = moved(source.weight_of(stored, rows.tolist(), cols), device)
             layer = Linear.from_weight(weight, dtype, mode, _cut_extras(source.extras_of(stored), rows, cols))
     else:
         bias = source.plain.get(stored.name.removesuffix("weight") + "bias")
         layer = nn.Linear(len(cols), len(rows), False, device="meta")
         layer.weight = nn.Parameter(
-            source.read(stored)[rows, cols.start : cols.stop].to(device, dtype), False
+            source.mapped(stored)[rows, cols.start : cols.stop].to(device, dtype), False
         )
     if bias is not None:
         layer.bias = nn.Parameter(source.read(bias)[rows].to(device, dtype), False)

@@ -2,10 +2,12 @@
 share.
 """
 
+import copy
 import math
 import warnings
 from collections.abc import Sequence
-from typing import Any
+from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
@@ -45,20 +47,26 @@ class Source:
         dialect: str | None = None,
         nibbles: str | None = None,
         opened: _core.Checkpoint | None = None,
+        *,
+        exact_tokens: int = 0,
+        checks_sums: bool = True,
     ) -> None:
         if activations != "checkpoint":
             _core.ActivationOptions(activations)  # It checks the name.
         self.path, self.nibbles, self._activations = path, nibbles, activations
+        self._exact_tokens = exact_tokens
         self.checkpoint = opened or _core.Checkpoint(path, dialect or "", nibbles or "")
         self.layers, self.plain = self.checkpoint.layers, self.checkpoint.plain
         self._shared: dict[str, Tensor] = {}
+        self._opened: dict[str, Any] = {}
         for layer in self.layers:
             if layer.why_unsupported and not _core.is_embedding(layer.module):
                 raise Error(
                     f"{layer.module}: it has {layer.why_unsupported}, which nybble reads and converts but "
                     "does not run; `nybble convert --to bf16` gives plain weights that compute the same"
                 )
-        self.checkpoint.check_sums()
+        if checks_sums:
+            self.checkpoint.check_sums()
         for warning in () if opened else self.checkpoint.warnings:  # Its opener has shown those.
             self.warn(warning)
         if unscaled := [
@@ -82,8 +90,14 @@ class Source:
         """For a module, from what the checkpoint says of each of its matrices."""
         kept = [as_tuple(one) for one in stored]
         if self._activations != "checkpoint":
-            return InputMode(self._activations, 0, kept)
+            return InputMode(self._activations, self._exact_tokens, kept)
         return InputMode.agreed({(one.mode, one.exact_tokens) for one in stored}, kept)
+
+    def exact(self) -> Self:
+        """The same, for layers whose activations stay in 16 bits."""
+        other = copy.copy(self)
+        other._activations = "auto"  # noqa: SLF001
+        return other
 
     def must_expand(self, layer: Layer, old: Any) -> bool:
         """Whether the model's module does something else with this very matrix than multiply by it."""
@@ -133,8 +147,11 @@ class Source:
     def extras_of(self, layer: Layer) -> Extras:
         return {name: self._read_shared(stored) for name, stored in layer.extras.items()}
 
-    def weight_of(self, layer: Layer) -> _core.Weight:
-        weight = layer.weight()
+    def weight_of(
+        self, layer: Layer, rows: Sequence[int] | None = None, cols: range | None = None
+    ) -> _core.Weight:
+        """It reads only `rows` and `cols`, which hold whole tiles of scales."""
+        weight = layer.weight(rows, None if cols is None else (cols.start, cols.stop))
         self.checkpoint.release_pages()
         return weight
 
@@ -142,6 +159,20 @@ class Source:
         tensor = stored.read()
         self.checkpoint.release_pages()
         return tensor
+
+    def mapped(self, stored: StoredTensor) -> Tensor:
+        """A plain tensor, of which only the parts that are used get read."""
+        from safetensors import safe_open
+
+        if stored.name not in self._files:  # Its dialect has made or renamed it.
+            return self.read(stored)
+        if (path := self._files[stored.name]) not in self._opened:
+            self._opened[path] = safe_open(path, "pt")
+        return self._opened[path].get_tensor(stored.name)  # type: ignore[no-any-return]
+
+    @cached_property
+    def _files(self) -> dict[str, str]:
+        return self.checkpoint.weight_map()
 
     def _read_shared(self, stored: StoredTensor) -> Tensor:
         """Many layers may name one matrix."""

@@ -18,7 +18,6 @@ from nybble._files.source import Expanded, Source
 from nybble._layers.dense_experts import DenseExperts, holds_experts
 from nybble._layers.experts import ROLES, Experts
 from nybble._layers.input_mode import by_role
-from nybble._ops.weight import cut, moved
 
 
 class StoredExperts:
@@ -73,10 +72,8 @@ class StoredExperts:
         new.set_input_mode(self._mode.of_experts(experts))
         for stack, of_role, (rows, cols) in zip(new.stacks, self._layers, cuts, strict=True):
             for place, expert in enumerate(experts):
-                weight = moved(self._source.weight_of(of_role[expert]), device)
+                weight = self._source.weight_of(of_role[expert], rows, cols)
                 with naming(of_role[expert].module):
-                    if ranks > 1:
-                        weight = cut(weight, torch.arange(rows.start, rows.stop, device=device), cols)
                     stack.put(place, weight)
             if (bias := self._bias_of(of_role)) is not None:
                 bias = bias[experts.start : experts.stop, rows.start : rows.stop]

@@ -44,17 +44,3 @@ def quantize_together(sources: Sequence[Tensor], format: str, search: bool = Fal
 def round_trip(source: Tensor, format: str, search: bool = False) -> Tensor:
     """The values that rounding would store, in float32."""
     return dense(_core.quantize(source, format, 0, search))
-
-
-def cut(weight: Weight, rows: Tensor, cols: range) -> Weight:
-    """`rows` and `cols` hold whole tiles of scales, in order."""
-    format = _core.Format(weight.shape.format)
-    (height, width), per_byte = format.scale_tile, 8 // format.element_bits
-    codes, scales = weight.codes[rows, cols.start // per_byte : cols.stop // per_byte], weight.block_scales
-    if scales.numel():
-        scales = scales[rows[::height] // height, cols.start // width : -(-cols.stop // width)]
-    return with_arrays(
-        weight,
-        [codes, scales, weight.row_scales[rows]],
-        WeightShape(weight.shape.format, len(rows), len(cols)),
-    )

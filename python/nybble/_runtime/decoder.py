@@ -190,7 +190,7 @@ class Decoder:
         def by_pytorch(index: int, queries: Tensor) -> Tensor:
             spec = self._sublayers[index].operation
             assert isinstance(spec, Attention)
-            return attend(spec, cache.attention[spec.cache], call, queries.view(x.dtype).view(len(x), -1))
+            return attend(spec, cache.attention[spec.cache], call, queries)
 
         y = x.new_empty(x.shape)
         arguments = cache.value(), as_rows(x), y, None if side is None else as_rows(side), (starts, sequences)

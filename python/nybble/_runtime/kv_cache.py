@@ -130,4 +130,4 @@ class DecoderCache:
         return [(pages.slots, window) for pages, window in both if pages.slots < self.capacity]
 
     def value(self) -> _core.Cache:
-        return _core.Cache(self.attention, self.delta, self.lengths, self.capacity)
+        return _core.Cache(self.attention, [(*own, None) for own in self.delta], self.lengths, self.capacity)

@@ -18,11 +18,15 @@ FULL = "full_attention"  # Transformers' name for the usual kind.
 
 @pickled
 class Rotary(NamedTuple):
-    """Tables in float32 of [positions, pairs], or [sequences, positions, pairs]."""
+    """Tables in float32 of [positions, pairs], or [sequences, positions, pairs].
+
+    With `by_row` they have the angles of each row of a call, and not of each position.
+    """
 
     cos: Tensor
     sin: Tensor
     adjacent_pairs: bool = False
+    by_row: bool = False
 
 
 @pickled

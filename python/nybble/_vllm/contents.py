@@ -6,21 +6,32 @@ numbers that reach a layer say which rows to read.
 """
 
 import json
+import logging
 import os
 from bisect import bisect_right
 from collections.abc import Iterator
+from functools import partial
 from itertools import accumulate, groupby
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from vllm.distributed import get_world_group
 from vllm.model_executor.models.utils import is_pp_missing_parameter
 
 from nybble import _core
 from nybble._base import hub
 from nybble._core import Error
+from nybble._files.on_disk import OnDisk
 from nybble._files.shards import Stored, sizes_of
 from nybble._files.source import Source
+from nybble._vllm.settings import Options
+
+RELOADED = "expected packed weights to be loaded once, found a second time; restart the engine instead"
+
+
+def _is_not_of_a_stand_in(record: logging.LogRecord) -> bool:
+    return "torch.int32 into parameter" not in record.getMessage()
 
 
 def _weight_name(stored: Stored) -> str:
@@ -29,10 +40,10 @@ def _weight_name(stored: Stored) -> str:
 
 class Contents:
     def __init__(
-        self, model: str, revision: str | None, cache: str | None, activations: str, mapper: Any
+        self, model: str, revision: str | None, cache: str | None, options: Options, mapper: Any
     ) -> None:
         path = model if os.path.exists(model) else hub.resolve(model, revision=revision, cache_dir=cache)
-        self.source = source = Source(path, activations)
+        self.source = source = Source(path, options.activations, exact_tokens=options.exact_tokens, checks_sums=get_world_group().local_rank == 0)
         source.checkpoint.check_plain_values()
         if not source.layers:
             raise Error(f"{model}: expected a quantised checkpoint, found a plain one; see `nybble quantize`")
@@ -63,14 +74,18 @@ class Contents:
         return found if any(isinstance(stored, _core.Layer) for stored in found) else []
 
     def for_loader(
-        self, model: nn.Module, taken: list[Stored], in_experts: set[str], dtype: torch.dtype
+        self, model: nn.Module, taken: list[Stored], in_experts: set[str], lacks_experts: bool, dtype: torch.dtype
     ) -> Iterator[tuple[str, Tensor]]:
-        """Our linear layers read `taken` themselves, and our experts the modules `in_experts`."""
+        """Our linear layers read `taken` themselves, and our experts the modules `in_experts`.
+
+        Other stacks of experts belong to a drafter or its target, unless the model `lacks_experts`.
+        """
         source, names = self.source, {_weight_name(stored) for stored in taken}
         firsts = {
             _weight_name(stored): first for stored, first in zip(self._matrices, self._firsts, strict=False)
         }
-        expanded = []
+        expanded: dict[str, None] = {}
+        logging.getLogger("vllm.model_executor.models.utils").addFilter(_is_not_of_a_stand_in)
 
         def stand_in(stored: Stored) -> Tensor:
             (rows, cols), first = sizes_of(stored), firsts[_weight_name(stored)]
@@ -79,29 +94,38 @@ class Contents:
                 rows, cols
             )
 
+        def expand(layer: _core.Layer) -> Tensor:
+            expanded[layer.module] = None
+            return self._dense(layer).to(dtype)
+
+        def unread(layer: _core.Layer) -> Tensor:
+            """Most that come here are dropped: a drafter gets all of its target's layers."""
+            outline = torch.empty(*sizes_of(layer), dtype=dtype, device="meta")
+            return OnDisk.like(outline, torch.device("cpu"), partial(expand, layer))
+
         stack_biases = {f"{layer.module}_bias" for layer in source.layers if layer.experts}
         for name, tensor in source.plain.items():
             if name not in stack_biases:
-                yield name, stand_in(tensor) if name in names else source.read(tensor)
+                yield name, stand_in(tensor) if name in names else source.mapped(tensor)
         for name, scale in self.cache_scales.items():
             yield f"{name}_scale", torch.tensor(scale, dtype=torch.float32, device="cpu")
         for layer in source.layers:
             name = _weight_name(layer)
             if layer.module in in_experts or is_pp_missing_parameter(self._renamed(name), model):
                 continue
-            if layer.experts:
+            if layer.experts and lacks_experts:
                 raise Error(
                     f"{layer.module}: expected experts of this name in {type(model).__name__}, found none"
                 )
-            if name not in names:
-                expanded.append(layer.module)
-            weight = stand_in(layer) if name in names else self._dense(layer).to(dtype)
+            if layer.experts:
+                continue
+            weight = stand_in(layer) if name in names else unread(layer)
             yield name, weight.T if layer.is_transposed else weight
             if layer.bias is not None:
                 yield f"{layer.module}.bias", source.read(layer.bias)
         if expanded:
             source.warn(
-                f"vLLM has no packed layer for these, so they are expanded: {_core.some_of(expanded)}"
+                f"vLLM has no packed layer for these, so they are expanded: {_core.some_of(list(expanded))}"
             )
 
     def received(self, numbers: Tensor) -> None:

@@ -56,6 +56,16 @@ NYBBLE_DEVICE float lane_sum(float value) {
   return value;
 }
 
+/// Of this lane's value and those of the lanes below it.
+NYBBLE_DEVICE int running_sum(int value) {
+#pragma unroll
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int other = __shfl_up_sync(~0U, value, distance);
+    if (ptx::lane_index() >= distance) value += other;
+  }
+  return value;
+}
+
 template <int kLanes>
 NYBBLE_DEVICE float lane_max(float value) {
 #pragma unroll

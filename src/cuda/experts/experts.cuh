@@ -2,6 +2,7 @@
 #pragma once
 
 #include "cuda/device/atom.cuh"
+#include "cuda/device/chain.cuh"
 #include "cuda/experts/experts.h"
 
 namespace nybble::cuda {
@@ -16,12 +17,7 @@ NYBBLE_DEVICE int number_groups(int experts, int* slots, GroupsOf groups_of, Vis
 #pragma unroll 1
   for (int first = 0; first < experts; first += threads) {
     const int expert = first + static_cast<int>(threadIdx.x), mine = expert < experts ? groups_of(expert) : 0;
-    int end = mine;
-#pragma unroll
-    for (int distance = 1; distance < 32; distance *= 2) {
-      const int other = __shfl_up_sync(~0U, end, distance);
-      if (lane >= distance) end += other;
-    }
+    int end = running_sum(mine);
     if (first > 0) __syncthreads();
     if (lane == 31) slots[warp] = end;
     __syncthreads();

@@ -13,7 +13,7 @@ __global__ void __launch_bounds__(kAttentionThreads) append(const __grid_constan
   const int token = static_cast<int>(lesser(at / a.new_heads(), a.qkv.rows - 1));
   const int index = static_cast<int>(at % a.new_heads());
   release_next_kernel();
-  const NewHead<kType, kLanes> head(a, index, a.place(token), constants);
+  const NewHead<kType, kLanes> head(a, token, index, a.place(token), constants);
   wait_for_input();
   const Eight made = head.make(token);
   if (at / a.new_heads() > token || !head.is_live()) return;

@@ -13,6 +13,8 @@
 // Heads of more than 128 channels are cut into slices. Neighbouring warps then take the same keys, and add up
 // their scores through shared memory.
 //
+// Where contexts can be long, the sequences of a step share the CTAs by their lengths.
+//
 // With several tokens of one sequence, a launch before this one appends them all, and this only reads.
 #include "cuda/device/mail.cuh"
 #include "cuda/mixers/launch.h"
@@ -30,6 +32,7 @@ struct AttendParams {
   AttentionPlan plan;
   float4* mail;
   bool appends;
+  unsigned placed_ctas;  // One on each SM. Idle ones past these would hold up the next kernel.
 };
 
 /// A softmax over some keys: four channels of its weighted sum, in units of 2^top, and the sum of the
@@ -67,7 +70,35 @@ struct AttendShared {
   float4 products[2][kAttentionThreads];  // A slice's part of the scores, for tiles in turn.
   float2 weights[kAttentionWarps][kAttentionWarps];
   float sinks[kAttentionWarps];
+  int first_mailbox;
 };
+
+/// A slot is a CTA for each group of heads. A token has `splits` neighbouring slots.
+struct Share {
+  int token, first_slot, splits;
+};
+
+/// By a whole warp. Each token has one slot, and a part of the spare ones that follows its length.
+NYBBLE_DEVICE Share share_by_length(const AttentionJob& a, int spare, int slot) {
+  const int tokens = a.tokens.rows, lane = ptx::lane_index();
+  const auto work_of = [&](int token) -> uint32_t {
+    if (token >= tokens) return 0;
+    return static_cast<uint32_t>(min(max(a.tokens.lengths[token], 0), a.window - 1)) / kShareKeys + 1;
+  };
+  uint32_t total = 0;
+  for (int first = 0; first < tokens; first += 32) total += work_of(first + lane);
+  total = __reduce_add_sync(~0U, total);
+#pragma unroll 1
+  for (int first = 0, before = 0; first < tokens; first += 32) {
+    const uint32_t work = work_of(first + lane);
+    const int splits = work == 0 ? 0 : min(static_cast<int>(work * spare / total) + 1, kMaxAttentionSplits);
+    const int end = before + running_sum(splits), owner = __ffs(static_cast<int>(__ballot_sync(~0U, end > slot))) - 1;
+    if (owner >= 0)
+      return {first + owner, __shfl_sync(~0U, end - splits, owner), __shfl_sync(~0U, splits, owner)};
+    before = __shfl_sync(~0U, end, 31);
+  }
+  return {tokens, slot, 1};
+}
 
 template <DType kType, int kDim>
 class AttendCta {
@@ -75,25 +106,34 @@ class AttendCta {
   using Shared = AttendShared<kDim>;
 
   NYBBLE_DEVICE AttendCta(const AttendParams& params, Shared& shared)
-      : p_(params), a_(params.a), shared_(shared), split_(static_cast<int>(blockIdx.x) % params.plan.splits) {
-    const int item = static_cast<int>(blockIdx.x) / p_.plan.splits, group = a_.heads / a_.kv_heads;
-    const int in_group = item % p_.plan.head_groups * kHeads;
-    kv_head_ = item / p_.plan.head_groups % a_.kv_heads, token_ = item / p_.plan.head_groups / a_.kv_heads;
-    first_head_ = kv_head_ * group + in_group, heads_ = min(group - in_group, kHeads);
+      : p_(params), a_(params.a), shared_(shared) {
+    const auto [head_groups, even_splits, spare_slots, ctas, mailbox_bytes] = p_.plan;
+    const int cta = static_cast<int>(blockIdx.x), slot_ctas = head_groups * a_.kv_heads;
+    const int even = cta / (slot_ctas * even_splits), group = a_.heads / a_.kv_heads;
+    const auto [token, first_slot, splits] =
+        spare_slots > 0 ? share_by_length(a_, spare_slots, cta / slot_ctas) : Share{even, even * even_splits, even_splits};
+    const int item = (cta - first_slot * slot_ctas) / splits, in_group = item % head_groups * kHeads;
+    token_ = ptx::uniform(token), kv_head_ = ptx::uniform(item / head_groups);
+    split_ = ptx::uniform(cta - first_slot * slot_ctas - item * splits);
+    if (threadIdx.x == 0) shared_.first_mailbox = (first_slot - token) * slot_ctas + item * (splits - 1);
+    first_head_ = ptx::uniform(kv_head_ * group + in_group), heads_ = ptx::uniform(min(group - in_group, kHeads));
     if (token_ >= a_.qkv.rows) return;
     place_ = a_.place(token_);
     place_.position = ptx::uniform(place_.position), place_.sequence = ptx::uniform(place_.sequence);
     // No more CTAs than have a tile for each warp: collecting costs as much as that.
     const int first = a_.first_seen(place_.position) / kTileKeys * kTileKeys,
               count = place_.position + 1 - first;
-    const int each = round_up(ceil_div(count, min(p_.plan.splits, ceil_div(count, kRoundKeys))), kTileKeys);
+    const int each = round_up(ceil_div(count, min(splits, ceil_div(count, kRoundKeys))), kTileKeys);
     begin_ = first + split_ * each, end_ = min(begin_ + each, place_.position + 1);
     begin_ = ptx::uniform(begin_), end_ = ptx::uniform(end_);
   }
 
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
-    if (begin_ >= end_) return keep_place();
+    if (begin_ >= end_) {
+      if (blockIdx.x < p_.placed_ctas) keep_place();
+      return;
+    }
     if (!p_.appends) wait_for_input();
     slice_ = warp % kSlices;
     Tile tile = look_ahead(begin_ + warp / kSlices * kTileKeys);
@@ -104,7 +144,7 @@ class AttendCta {
       shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
     const bool is_query = role < kHeads || !p_.appends;
     const NewHead<kType, Shared::kHeadLanes> head(
-        a_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_,
+        a_, token_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_,
         place_, shared_.constants);
     wait_for_input();
     if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
@@ -321,7 +361,7 @@ class AttendCta {
   }
 
   NYBBLE_DEVICE float4* mailbox(int split) const {
-    return p_.mail + (int64_t{blockIdx.x} - split_ + split) * 2 * kAttentionThreads + threadIdx.x;
+    return p_.mail + (shared_.first_mailbox + split) * 2 * kAttentionThreads + threadIdx.x;
   }
 
   NYBBLE_DEVICE void collect(Partial& all) const {
@@ -391,7 +431,7 @@ void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailb
   const bool has_keys = job.source != KeysAndValues::cached;
   if (has_keys && !job.tokens.is_step()) append_to_cache(job, device);
   const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes),
-                            has_keys && job.tokens.is_step()};
+                            has_keys && job.tokens.is_step(), static_cast<unsigned>(gpu(device.cuda_index).sms)};
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);
   if (job.head_dim <= 256) return launch_attention<256>(params, device);

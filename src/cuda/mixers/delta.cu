@@ -8,6 +8,9 @@
 // SM would take too long over a head's 64 KB, so while there are SMs to spare, each has a slice of the rows,
 // and the last collects the others' outputs from their mailboxes. Prompts are always sliced, and their norm
 // is a second launch.
+//
+// In a pool the convolution's inputs move up a row in every step. Several CTAs read those of q and k, so they
+// count themselves, and the last to have read them moves them.
 #include "cuda/device/atom.cuh"
 #include "cuda/device/mail.cuh"
 #include "cuda/device/split_norm.cuh"
@@ -38,14 +41,14 @@ class Convolution {
       : column_(index < job.dim_of(part) ? job.column_of(part, head) + index : -1) {
     const int channel = job.channel_of(part, head) + index;
     const auto* taps = static_cast<const uint16_t*>(job.convolution.data) + channel * job.convolution.stride;
-    const auto* inputs = static_cast<const uint16_t*>(job.cache.inputs) + channel;
+    const auto* inputs = static_cast<const uint16_t*>(job.kept_inputs(run.sequence).data) + channel;
 #pragma unroll
     for (int i = 0; i < kConvolutionTaps; ++i) taps_[i] = ptx::load_global_if(column_ >= 0, taps + i);
 #pragma unroll
     for (int i = 0; i < kPastInputs; ++i) {
       const int position = run.first_position - kPastInputs + i;
       past_[i] = ptx::load_global_if(column_ >= 0 && position >= 0,
-                                     inputs + job.input_row(run.sequence, max(position, 0)) * job.channels());
+                                     inputs + job.kept_row(position, run.first_position) * job.channels());
     }
   }
 
@@ -64,6 +67,12 @@ class Convolution {
                  decode_half(kType, i < kPastInputs ? past_[i] : raw_[token], 0), sum);
     past_[0] = past_[1], past_[1] = past_[2], past_[2] = raw_[token];
     return convolved(kType, sum);
+  }
+
+  /// Its latest inputs, oldest first and `pitch` apart.
+  NYBBLE_DEVICE void keep(uint16_t* to, int pitch) const {
+#pragma unroll
+    for (int i = 0; i < kPastInputs; ++i) to[i * pitch] = static_cast<uint16_t>(past_[i]);
   }
 
  private:
@@ -101,10 +110,10 @@ class Finish {
     const int position = run.first_position + row - run.first_row;
     const bool is_ours = part == DeltaJob::value || head_ % job_.group() == 0;
     if (!run.valid || !is_ours || channel() >= job_.dim_of(part)) return;
-    if (position < run.end_position() - job_.kept_inputs()) return;
+    if (position < run.end_position() - job_.kept_rows()) return;
     Four::load(job_.in, {row, job_.column_of(part, head_) + channel()})
-        .store(job_.input_ring(),
-               {job_.input_row(run.sequence, position), job_.channel_of(part, head_) + channel()});
+        .store(job_.kept_inputs(run.sequence),
+               {job_.kept_row(position, run.end_position()), job_.channel_of(part, head_) + channel()});
   }
 
  private:
@@ -179,6 +188,7 @@ class Gates {
 struct DeltaParams {
   DeltaJob job;
   float4* mail;
+  uint32_t* readers;  // For each token and key head, in a pool. They count on from kNoMail.
 };
 
 template <int kTile>
@@ -187,6 +197,8 @@ struct DeltaShared {
   float values[kTile][kMaxDeltaDim];
   alignas(16) float outputs[kMaxDeltaDim];
   DeltaStep steps[kTile];
+  uint16_t kept[2][kPastInputs][kThreads];  // The next past inputs of q and k, and of v.
+  bool is_last_reader;
 };
 
 template <DType kType, bool kIsStep, int kSlices>
@@ -199,17 +211,16 @@ class DeltaCta {
     typename Gates<kType>::Shared gates;
   };
 
-  NYBBLE_DEVICE DeltaCta(const DeltaJob& job, float4* mail, Shared& shared)
-      : job_(job),
-        mail_(mail),
+  NYBBLE_DEVICE DeltaCta(const DeltaParams& params, Shared& shared)
+      : p_(params),
+        job_(params.job),
         shared_(shared),
-        head_(static_cast<int>(blockIdx.x) / kSlices % job.value_heads),
+        head_(static_cast<int>(blockIdx.x) / kSlices % job_.value_heads),
         first_row_(static_cast<int>(blockIdx.x) % kSlices * kRowsAtOnce),
-        run_(job.tokens.run(static_cast<int>(blockIdx.x) / kSlices / job.value_heads)) {}
+        run_(job_.run(static_cast<int>(blockIdx.x) / kSlices / job_.value_heads)) {}
 
   NYBBLE_DEVICE void run() {
-    if (run_.first_position > 0)
-      for_each_quad(run_.first_position - 1, [](float4& own, float4& kept) { own = kept; });
+    if (run_.first_position > 0) load_state();
     const bool has_value = thread() < kRows * kRowsAtOnce;
     Convolution<kType, kTile> query_key(job_, run_, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
     Convolution<kType, kTile> value(job_, run_, DeltaJob::value, head_,
@@ -238,12 +249,16 @@ class DeltaCta {
 #pragma unroll
         for (int i = 0; i < kTile; ++i) shared_.values[i][first_row_ + thread()] = value.next(i);
       }
+      if (is_pooled()) query_key.keep(&shared_.kept[0][0][thread()], kThreads), value.keep(&shared_.kept[1][0][thread()], kThreads);
       __syncthreads();
+      const bool is_last_reader = is_pooled() && thread() == kThreads - 1 && count_reader();
       if (has_gates) products.get(b, a);
       const DeltaStep step = measure(token, a + bias_value(time_bias, job_.time_bias.dtype), b,
                                      bias_value(log_rate, job_.log_rates.dtype));
       if constexpr (kIsStep) {
+        if (has_narrow_state()) widen_state();
         advance(step, 0, 0);
+        if (thread() == kThreads - 1) shared_.is_last_reader = is_last_reader;
       } else {
         if (thread() % kRowLanes == 0 && thread() / kRowLanes < count) shared_.steps[token] = step;
         __syncthreads();
@@ -254,7 +269,12 @@ class DeltaCta {
     if constexpr (kIsStep) {
       __syncthreads();
       const int warp = ptx::warp_index();
-      if (warp <= DeltaJob::value && first_row_ == 0) finish.keep_input(run_, run_.first_row, warp);
+      if (is_pooled()) {
+        if (shared_.is_last_reader) move_inputs(0, thread() / kMaxDeltaDim, thread() % kMaxDeltaDim);
+        if (has_value) move_inputs(1, DeltaJob::value, first_row_ + thread());
+      } else if (warp <= DeltaJob::value && first_row_ == 0) {
+        finish.keep_input(run_, run_.first_row, warp);
+      }
       if (warp != DeltaJob::value + 1) return;
       float4 outputs = reinterpret_cast<const float4*>(shared_.outputs)[ptx::lane_index()];
       if (kSlices > 1 && !collect(outputs)) return;
@@ -273,7 +293,7 @@ class DeltaCta {
   /// A lane has four outputs, which are its CTA's if they are in its slice. Returns whether it now has all.
   NYBBLE_DEVICE bool collect(float4& outputs) const {
     const int slice = ptx::lane_index() / (32 / kSlices), own = first_row_ / kRowsAtOnce;
-    float4* const mailbox = mail_ + blockIdx.x / kSlices * 32 + ptx::lane_index();
+    float4* const mailbox = p_.mail + blockIdx.x / kSlices * 32 + ptx::lane_index();
     if (own < kSlices - 1) {
       if (slice == own) ptx::store_relaxed(mailbox, outputs);
       return false;
@@ -287,16 +307,60 @@ class DeltaCta {
     return true;
   }
 
+  NYBBLE_DEVICE bool is_pooled() const { return kIsStep && job_.is_pooled() && run_.valid; }
+  NYBBLE_DEVICE bool has_narrow_state() const { return kIsStep && job_.cache.pool.state_type != DType::f32; }
+
+  /// Returns whether every other CTA of this key head has been counted.
+  NYBBLE_DEVICE bool count_reader() const {
+    uint32_t* const count = p_.readers + run_.first_row * job_.key_heads + head_ / job_.group();
+    const bool is_last = atomicAdd(count, 1) - kNoMail == job_.group() * kSlices - 1;
+    if (is_last) *count = kNoMail;
+    return is_last;
+  }
+
+  NYBBLE_DEVICE void move_inputs(int whose, int part, int index) const {
+    if (index >= job_.dim_of(part)) return;
+    auto* const to = static_cast<uint16_t*>(job_.kept_inputs(run_.sequence).data) + job_.channel_of(part, head_);
+#pragma unroll
+    for (int i = 0; i < kPastInputs; ++i) to[i * job_.channels() + index] = shared_.kept[whose][i][thread()];
+  }
+
   /// Calls visit(four values of the state, their place in the cache).
-  template <class Visit>
+  template <class Kept, class Visit>
   NYBBLE_DEVICE void for_each_quad(int position, Visit visit) {
-    auto* kept = reinterpret_cast<float4*>(job_.state(run_.sequence, head_, position));
+    auto* kept = static_cast<Kept*>(job_.state(run_.sequence, head_, position).data);
 #pragma unroll
     for (int i = 0; i < kRows * kQuads; ++i) {
       const int r = i / kQuads, j = i % kQuads;
       if (row(r) < job_.value_dim && 4 * quad(j) < job_.key_dim)
         visit(state_[r][j], kept[row(r) * (job_.key_dim / 4) + quad(j)]);
     }
+  }
+
+  /// One of 16 bits stays as it was loaded until widen_state(), which would wait for it.
+  NYBBLE_DEVICE void load_state() {
+    const int position = run_.first_position - 1;
+    if (!has_narrow_state()) return for_each_quad<float4>(position, [](float4& own, float4& kept) { own = kept; });
+    for_each_quad<float2>(position, [](float4& own, float2& kept) {
+      const float2 pairs = kept;
+      own.x = pairs.x, own.y = pairs.y;
+    });
+  }
+
+  NYBBLE_DEVICE void widen_state() {
+#pragma unroll
+    for (int i = 0; i < kRows * kQuads; ++i) {
+      float4& own = state_[i / kQuads][i % kQuads];
+      const uint32_t low = bits_of(own.x), high = bits_of(own.y);
+      own = {decode_half(kType, low, 0), decode_half(kType, low, 1), decode_half(kType, high, 0), decode_half(kType, high, 1)};
+    }
+  }
+
+  NYBBLE_DEVICE void store_state(int position) {
+    if (!has_narrow_state()) return for_each_quad<float4>(position, [](float4& own, float4& kept) { kept = own; });
+    for_each_quad<uint2>(position, [](float4& own, uint2& kept) {
+      kept = {encode_pair(kType, own.x, own.y), encode_pair(kType, own.z, own.w)};
+    });
   }
 
   NYBBLE_DEVICE DeltaStep measure(int token, float a, float b, float log_rate) const {
@@ -341,12 +405,11 @@ class DeltaCta {
                              to + head_ * job_.value_dim + row(r), output);
       }
     }
-    if (run_.valid && index >= run_.rows - job_.cache.history)
-      for_each_quad(run_.first_position + index, [](float4& own, float4& kept) { kept = own; });
+    if (run_.valid && index >= run_.rows - job_.cache.history) store_state(run_.first_position + index);
   }
 
+  const DeltaParams& p_;
   const DeltaJob& job_;
-  float4* mail_;
   Shared& shared_;
   int head_, first_row_;
   TokenRun run_;
@@ -360,7 +423,7 @@ __global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128)
   using Cta = DeltaCta<kType, kIsStep, kSlices>;
   release_next_kernel();
   if (blockIdx.x / kSlices / p.job.value_heads >= p.job.tokens.batch.runs) return keep_place();
-  Cta(p.job, p.mail, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
+  Cta(p, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
 }
 
 /// A warp for each token and head.
@@ -393,6 +456,8 @@ void launch_delta(const DeltaParams& params, const Device& device) {
          device);
 }
 
+size_t mailbox_bytes(const Gpu& gpu) { return gpu.sms / kHeadSlices * sizeof(float) * kMaxDeltaDim; }
+
 bool is_sliced_step(const DeltaJob& job, const Gpu& gpu) {
   return job.tokens.is_step() && job.in.rows * job.value_heads * kHeadSlices <= gpu.sms;
 }
@@ -407,14 +472,16 @@ void run_in(const DeltaParams& params, const Device& device) {
 
 }  // namespace
 
-size_t delta_mail_bytes(const Gpu& gpu) { return gpu.sms / kHeadSlices * sizeof(float) * kMaxDeltaDim; }
+size_t delta_mail_bytes(const DeltaJob& job, const Gpu& gpu) {
+  return mailbox_bytes(gpu) + (job.is_pooled() ? sizeof(uint32_t) * job.tokens.rows * job.key_heads : 0);
+}
 
 bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu) {
   return is_sliced_step(job, gpu) && job.gate_input.weighted.cols <= int64_t{kGateTurns} * kTokenTurn;
 }
 
 void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device) {
-  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes)};
+  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes), reinterpret_cast<uint32_t*>(mailboxes + mailbox_bytes(gpu(device.cuda_index)))};
   job.in.dtype == DType::f16 ? run_in<DType::f16>(params, device) : run_in<DType::bf16>(params, device);
 }
 

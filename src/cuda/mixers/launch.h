@@ -14,7 +14,7 @@ void append_to_cache(const AttentionJob& job, const Device& device);
 
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device);
 
-size_t delta_mail_bytes(const Gpu& gpu);
+size_t delta_mail_bytes(const DeltaJob& job, const Gpu& gpu);
 bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu);
 void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device);
 

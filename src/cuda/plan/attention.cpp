@@ -4,15 +4,21 @@
 
 namespace nybble::cuda {
 
-AttentionPlan plan_attention(const AttentionHeads& shape, int64_t tokens, bool batch_invariant,
-                             const Gpu& gpu) {
-  constexpr int kMaxSplits = 17;  // Their collector then takes two rounds.
-  AttentionPlan plan{.head_groups = ceil_div(shape.heads / shape.kv_heads, attention_heads(shape.head_dim))};
-  const int64_t of_token = int64_t{shape.kv_heads} * plan.head_groups;
-  plan.splits = static_cast<int>(
-      std::clamp<int64_t>(gpu.sms / (of_token * (batch_invariant ? 1 : tokens)), 1, kMaxSplits));
-  plan.ctas = static_cast<int>(tokens * of_token * plan.splits);
-  plan.mailbox_bytes = static_cast<size_t>(plan.splits > 1 ? plan.ctas : 1) * kMailboxBytes;
+AttentionPlan plan_attention(const AttentionJob& job, bool batch_invariant, const Gpu& gpu) {
+  constexpr int kLongWindow = 2048;         // Within this, one CTA takes about as long as a product.
+  constexpr int64_t kMaxWork = 1LL << 24;   // Times the spare slots, it must fit 32 bits.
+  AttentionPlan plan{.head_groups = ceil_div(job.heads / job.kv_heads, attention_heads(job.head_dim))};
+  const int tokens = job.tokens.rows, slot_ctas = job.kv_heads * plan.head_groups;
+  const int at_once = std::min(gpu.sms / slot_ctas, 255);
+  plan.splits = std::clamp(at_once / (batch_invariant ? 1 : tokens), 1, kMaxAttentionSplits);
+  const bool may_be_uneven = job.tokens.is_step() && tokens > 1 && job.window > kLongWindow;
+  if (may_be_uneven && !batch_invariant && int64_t{tokens} * ceil_div(job.window, kShareKeys) <= kMaxWork) {
+    // Equal lengths then get what `splits` would give them.
+    plan.spare_slots = std::max({at_once - tokens, std::min(tokens, at_once) - 1, 0});
+  }
+  const int senders = plan.spare_slots > 0 ? plan.spare_slots : tokens * (plan.splits - 1);
+  plan.ctas = (tokens + senders) * slot_ctas;
+  plan.mailbox_bytes = static_cast<size_t>(senders) * slot_ctas * kMailboxBytes;
   return plan;
 }
 

@@ -2,9 +2,9 @@
 #pragma once
 
 #include <cstddef>
+#include "backend/attention.h"
 #include "cuda/plan/gpu.h"
 #include "formats/portable.h"
-#include "nybble/model.h"
 
 namespace nybble::cuda {
 
@@ -20,14 +20,17 @@ NYBBLE_HD constexpr int head_slices(int head_dim) {
 /// Query heads in a CTA. A warp finishes one slice of one.
 NYBBLE_HD constexpr int attention_heads(int head_dim) { return kAttentionWarps / head_slices(head_dim); }
 
+constexpr int kMaxAttentionSplits = 17;  // Their collector then takes two rounds.
+constexpr int kShareKeys = 128;          // Lengths are compared in such units.
+
 struct AttentionPlan {
   int head_groups;  // Of each KV head.
   int splits;       // The most CTAs that share one group's keys. How many do depends on the position.
+  int spare_slots;  // If not zero, `splits` does not count: each token has one, and its length earns it these.
   int ctas;
   size_t mailbox_bytes;
 };
 
-AttentionPlan plan_attention(const AttentionHeads& shape, int64_t tokens, bool batch_invariant,
-                             const Gpu& gpu);
+AttentionPlan plan_attention(const AttentionJob& job, bool batch_invariant, const Gpu& gpu);
 
 }  // namespace nybble::cuda

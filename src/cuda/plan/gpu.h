@@ -13,6 +13,7 @@ struct Gpu {
   int compute = 0;  // 90 for sm_90.
   int sms = 0;
   int shared_limit = 0;  // Bytes that one CTA may have.
+  bool (*has_blas)() = [] { return true; };  // Finding out loads cuBLASLt, so it is asked late.
 
   bool is_hopper() const { return compute == 90; }
   bool is_blackwell() const { return compute >= 100; }

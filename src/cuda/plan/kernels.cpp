@@ -115,9 +115,14 @@ Kernel choose_kernel(const LinearArgs& args, const Gpu& gpu) {
     warn("a {} x {} weight in {} is multiplied in 16 bits, which is exact but slower: kernel prefill_fp8 {}",
          rows, cols, name(format), why_not(prefill_fp8));
   }
-  if (!hopper && args.x.rows > kMaxMmaTokens && runs(expand_cublaslt)) return expand_cublaslt;
+  const auto expands = [&] {
+    if (!runs(expand_cublaslt)) return false;
+    if (!gpu.has_blas()) warn("found no cuBLASLt of the CUDA version that built nybble, so prompts are slower");
+    return gpu.has_blas();
+  };
+  if (!hopper && args.x.rows > kMaxMmaTokens && expands()) return expand_cublaslt;
   if (const Kernel prefill = hopper ? prefill_sm90 : prefill_sm80; is_large && runs(prefill)) return prefill;
-  if (args.x.rows > kMaxDecodeTokens && runs(expand_cublaslt)) return expand_cublaslt;
+  if (args.x.rows > kMaxDecodeTokens && expands()) return expand_cublaslt;
   return hopper ? decode_sm90 : decode_sm80;
 }
 

@@ -13,18 +13,19 @@
 namespace nybble::cuda {
 namespace {
 
+std::string library_file() { return formatted("libcublasLt.so.{}", CUBLAS_VER_MAJOR); }
+
+/// Null if it is not there.
 void* library() {
   static void* const handle = [] {
-    const std::string file = formatted("libcublasLt.so.{}", CUBLAS_VER_MAJOR);
-    for (const std::string& path : {file, NYBBLE_CUDA_LIBRARY_DIR "/" + file}) {
-      if (void* opened = dlopen(path.c_str(), RTLD_NOW)) return opened;
-    }
-    fail("expected {} on the library path or in {}: {}", file, NYBBLE_CUDA_LIBRARY_DIR, dlerror());
+    void* const opened = dlopen(library_file().c_str(), RTLD_NOW);
+    return opened != nullptr ? opened : dlopen((NYBBLE_CUDA_LIBRARY_DIR "/" + library_file()).c_str(), RTLD_NOW);
   }();
   return handle;
 }
 
 void* symbol(const char* name) {
+  if (library() == nullptr) fail("expected {} on the library path or in {}, found it in neither", library_file(), NYBBLE_CUDA_LIBRARY_DIR);
   void* address = dlsym(library(), name);
   if (address == nullptr) fail("cuBLASLt has no function {}", name);
   return address;
@@ -87,6 +88,8 @@ void set_block_scales([[maybe_unused]] cublasLtMatmulDesc_t operation, [[maybe_u
 }
 
 }  // namespace
+
+bool has_blas() { return library() != nullptr; }
 
 void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& device) {
   const DeviceScope scope(device);

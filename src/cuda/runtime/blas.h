@@ -28,6 +28,8 @@ struct Gemm {
   const void* x_scales = nullptr;
 };
 
+bool has_blas();
+
 void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& device);
 
 /// y = addend + x W^T through cuBLASLt. The addend is y itself, one row for all tokens, or empty.

@@ -4,6 +4,7 @@
 #include <mutex>
 #include <set>
 
+#include "cuda/runtime/blas.h"
 #include "support/fail.h"
 
 namespace nybble::cuda {
@@ -32,7 +33,7 @@ Gpu query(int index) {
   Gpu result{.name = properties.name,
              .compute = 10 * properties.major + properties.minor,
              .sms = properties.multiProcessorCount,
-             .shared_limit = static_cast<int>(properties.sharedMemPerBlockOptin)};
+             .shared_limit = static_cast<int>(properties.sharedMemPerBlockOptin), .has_blas = has_blas};
   if (result.compute < 80) {
     fail("expected a GPU of sm_80 or later, found {} (sm_{})", result.name, result.compute);
   }

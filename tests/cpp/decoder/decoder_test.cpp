@@ -23,7 +23,7 @@ struct KnownAttention {
 
   Row turned(Row head, const Row& norm) const {
     if (!norm.empty()) head = normalised(head, norm, kEpsilon);
-    const auto [cosines, sines, pairs, adjacent, stride] = shape.rotary;
+    const auto [cosines, sines, pairs, adjacent, stride, by_row] = shape.rotary;
     for (int64_t i = 0; i < pairs; ++i) {
       double &a = head[adjacent ? 2 * i : i], &b = head[adjacent ? 2 * i + 1 : pairs + i];
       const double angle = angle_of(std::ssize(keys), i);
@@ -187,7 +187,7 @@ class Decoder : public Steps {
   Dense attend_twice(const AttentionJob& a) {
     const Backend& backend = backend_of(device());
     const std::span scratch =
-        memory(backend.attention_bytes(a, a.qkv.rows, false, device()) + kWorkspaceAlignment);
+        memory(backend.attention_bytes(a, false, device()) + kWorkspaceAlignment);
     std::byte* const aligned = Arena::in(scratch).take(0);
     backend.begin_call({aligned, scratch.size() - kWorkspaceAlignment}, device());
     backend.attend(a, false, aligned, device());

@@ -40,13 +40,13 @@ def check_splits(source, whole, ranks, device):
     total = 0
     for rank in range(ranks):
         mine = range(rank * cols // ranks, (rank + 1) * cols // ranks)
-        shard = Shard(source, [(layer, torch.arange(rows))], mine, dtype, device)
+        shard = Shard.read(source, [(layer, torch.arange(rows))], mine, dtype, device)
         assert shard.layers[0].in_features < len(mine) + 256
         total = total + shard(x[:, mine.start : mine.stop], with_bias=rank == 0).float()
     assert relative_error(total, expected) < allowed
 
     for wanted in (*torch.arange(rows).chunk(ranks), torch.randperm(rows)[:20]):
-        shard = Shard(source, [(layer, wanted)], range(cols), dtype, device)
+        shard = Shard.read(source, [(layer, wanted)], range(cols), dtype, device)
         assert relative_error(shard(x), expected[:, wanted]) < allowed
 
 

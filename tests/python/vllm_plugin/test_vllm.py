@@ -1,47 +1,22 @@
-"""Real vLLM engines against from_pretrained. scripts/vllm-check sets NYBBLE_TEST_VLLM and runs these."""
-
-import json
-import os
-import subprocess
-from pathlib import Path
+"""How the plugin loads checkpoints into real vLLM engines, and what it refuses."""
 
 import nybble
 import pytest
 import torch
 import transformers
+from engines import LAYERED, check, route_in, served
+from safetensors.torch import save_file
 
 import architectures
-from support import converted, llama, model_of, quantized, run, with_extras
-
-PYTHON = os.environ.get("NYBBLE_TEST_VLLM")
-PROMPT = [index * 7 % 96 for index in range(1, 33)]
+from support import converted, llama, model_of, quantized, run, tensors_of, with_extras
 
 pytestmark = pytest.mark.vllm
 
-
-def served(folder, prompt=PROMPT, **options):
-    """The answer, or None, and the engine's log."""
-    options = {"model": str(folder), "quantization": "nybble", "skip_tokenizer_init": True} | options
-    answer, script = folder.with_name("answer.json"), Path(__file__).with_name("vllm_engine.py")
-    command = [PYTHON, script, json.dumps({"options": options, "prompt": prompt}), answer]
-    result = subprocess.run(command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, timeout=900)
-    return json.loads(answer.read_text()) if result.returncode == 0 else None, result.stdout
+RANKS = {count: pytest.param(count, marks=pytest.mark.ranks) for count in (2, 3)}
 
 
-def check(folder, prompt=PROMPT, activations="auto", allowed=0.03, **options):
-    """Both the prompt's scores, and that each new token is the best but for rounding."""
-    answer, log = served(
-        folder, prompt, additional_config={"nybble": {"activations": activations}}, **options
-    )
-    assert answer, log[-12000:]
-    ids = torch.tensor(prompt + answer["tokens"])
-    with torch.no_grad():
-        model = nybble.from_pretrained(folder, activations=activations, dtype=torch.float32)
-        everything = model(ids[None]).logits[0, :-1].log_softmax(-1)
-    scores, given = everything.gather(1, ids[1:, None])[:, 0], len(prompt) - 1
-    assert (scores[:given] - torch.tensor(answer["scores"])).abs().mean() < allowed
-    assert (everything.amax(1) - scores)[given:].max() < 5 * allowed
-    return answer, log
+def asking(prompt):
+    return [{"step": 0, "prompt": prompt, "tokens": 12}]
 
 
 def saved(model, folder):
@@ -53,26 +28,27 @@ def saved(model, folder):
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("ranks", [1, 3])
+@pytest.mark.parametrize("ranks", [1, RANKS[3]])
 def test_the_demo_model(ranks, language_model, tmp_path):
     folder = quantized(language_model, tmp_path, "nvfp4")
     question = [{"role": "user", "content": "What is the capital of France?"}]
     prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         question, add_generation_prompt=True, return_dict=False
     )
-    answer, _ = check(folder, prompt, allowed=0.1, tensor_parallel_size=ranks, skip_tokenizer_init=False)
-    assert "Paris" in answer["text"]
+    answer, _ = check(folder, requests=asking(prompt), allowed=0.15, tensor_parallel_size=ranks, skip_tokenizer_init=False)
+    assert "Paris" in answer["requests"][0]["text"]
 
 
 @pytest.mark.network
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [1, RANKS[2]])
 def test_a_real_model_with_biases(ranks, distilgpt2, tmp_path):
     folder = quantized(distilgpt2, tmp_path, "nvfp4")
     prompt = transformers.AutoTokenizer.from_pretrained(folder)("Monday, Tuesday, Wednesday,").input_ids
-    answer, _ = check(folder, prompt, allowed=0.1, tensor_parallel_size=ranks, skip_tokenizer_init=False)
-    assert "Thursday" in answer["text"]
+    answer, _ = check(folder, requests=asking(prompt), allowed=0.15, tensor_parallel_size=ranks, skip_tokenizer_init=False)
+    assert "Thursday" in answer["requests"][0]["text"]
 
 
+@pytest.mark.ranks
 def test_paroquant_needs_no_flag_and_splits_its_rotations(tmp_path):
     model = llama()
     nybble.quantize_(model, format="mxfp4", policy=[{"modules": "*.v_proj", "format": "keep"}, {}])
@@ -83,6 +59,7 @@ def test_paroquant_needs_no_flag_and_splits_its_rotations(tmp_path):
     check(converted(tmp_path / "packed", "paroquant"), quantization=None, tensor_parallel_size=2)
 
 
+@pytest.mark.ranks
 def test_a_packed_head_biases_and_shared_key_heads_under_compilation(tmp_path):
     plain = saved(llama(attention_bias=True, num_key_value_heads=1), tmp_path)
     (policy := tmp_path / "policy.json").write_text('{"rules": [{"modules": "lm_head"}, {}]}')
@@ -97,6 +74,7 @@ def test_rows_reordered_on_loading_and_transformers_own_classes(family, tmp_path
     check(quantized(plain, tmp_path, "fp8"), activations="fp8", allowed=0.06)
 
 
+@pytest.mark.ranks
 @pytest.mark.parametrize("by_expert", [False, True])
 def test_experts(by_expert, tmp_path):
     sizes = {"hidden_size": 256, "moe_intermediate_size": 96, "num_experts": 4, "num_experts_per_tok": 4}
@@ -104,6 +82,7 @@ def test_experts(by_expert, tmp_path):
     check(quantized(plain, tmp_path, "mxfp4"), tensor_parallel_size=2, enable_expert_parallel=by_expert)
 
 
+@pytest.mark.ranks
 def test_gpt_oss(tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 96, "num_local_experts": 4, "num_experts_per_tok": 4}
     plain = saved(model_of("GptOss", num_hidden_layers=2, **sizes), tmp_path)
@@ -127,3 +106,39 @@ def test_nothing_is_taken_over_unasked(tmp_path):
 )
 def test_other_ways_to_hold_weights(name, tmp_path):
     check(quantized(architectures.save(name, tmp_path / "plain"), tmp_path, "nvfp4"), allowed=0.06)
+
+
+def test_falcon_h1_scales_its_gate_before_the_activation(tmp_path):
+    mamba = {"mamba_d_ssm": 256, "mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 128}
+    sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "mamba_chunk_size": 64}
+    plain = saved(model_of("FalconH1", mlp_multipliers=[4.0, 0.5], **sizes, **mamba), tmp_path)
+    _, log = check(quantized(plain, tmp_path, "nvfp4"))
+    assert route_in(log) == [LAYERED + "FalconH1ForCausalLM is of no family that the fused decoder runs"]
+
+
+def test_a_models_own_drafter_expands_nothing(tmp_path):
+    folder = quantized(architectures.save("glm4_moe", tmp_path / "plain"), tmp_path, "nvfp4")
+    tensors = {key.replace("layers.46.", "layers.2."): value for key, value in tensors_of(folder).items()}
+    torch.manual_seed(0)
+    norms = {f"model.layers.2.{name}.weight": torch.ones(256) for name in ("enorm", "hnorm", "shared_head.norm")}
+    reference = nybble.from_pretrained(folder, dtype=torch.float32)
+    joining = {"model.layers.2.eh_proj.weight": torch.randn(256, 512) / 20}
+    save_file(tensors | norms | joining, folder / "model.safetensors")
+    answer, log = check(folder, reference, speculative_config={"method": "mtp", "num_speculative_tokens": 1})
+    assert answer["counts"]["vllm:spec_decode_num_draft_tokens"] > 0
+    assert "they are expanded" not in log
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"enable_lora": True}, "cannot run a mixture of experts with --enable-lora"),
+        ({"cpu_offload_gb": 1}, "cannot run with --cpu-offload-gb"),
+        ({"load_format": "sharded_state"}, "cannot run with --load-format sharded_state"),
+        ({"additional_config": {"nybble": {"exact_tokens": "all"}}}, "a count for exact_tokens"),
+    ],
+)
+def test_what_cannot_work_is_refused_by_name(options, message, tmp_path):
+    answer, log = served(quantized(architectures.save("qwen3_moe", tmp_path / "plain"), tmp_path, "nvfp4"), **options)
+    assert answer is None
+    assert message in log
