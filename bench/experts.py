@@ -33,8 +33,11 @@ class Model(NamedTuple):
 MODELS = {
     "Naive": Model(256, 8, 4096, 2048, "nvfp4"),
     "gpt-oss": Model(128, 4, 2880, 2880, "mxfp4", nybble.Gating("silu", 1.702, 7, 1), bias=True),
+    "gpt-oss-20b": Model(32, 4, 2880, 2880, "mxfp4", nybble.Gating("silu", 1.702, 7, 1), bias=True),
     "Qwen3-30B-A3B": Model(128, 8, 2048, 768, "nvfp4"),
 }
+# With 128 experts and 8 choices, the favourite gets 6 times the mean load when uneven, and 14 when lopsided.
+SKEWS = {"even": 0.0, "uneven": 0.6, "lopsided": 1.5}
 COPIES = 3  # Of a layer. With new ids for each call, an expert comes round again long after it has left L2.
 Call = Callable[[int], Tensor]
 
@@ -45,11 +48,11 @@ class Batch(NamedTuple):
     weights: Tensor
 
 
-def batches(model: Model, tokens: int) -> list[Batch]:
-    """Every token chooses its experts evenly and at random."""
+def batches(model: Model, tokens: int, skew: float) -> list[Batch]:
+    """Tokens choose at random. Each expert's popularity has the deviation `skew`, beside a token's own of 1."""
 
     def batch() -> Batch:
-        scores, ids = torch.randn(tokens, model.experts).topk(model.top_k)
+        scores, ids = (torch.randn(tokens, model.experts) + skew * torch.randn(model.experts)).topk(model.top_k)
         return Batch(torch.randn(tokens, model.hidden), ids, scores.softmax(-1))
 
     return [batch() for _ in range(24 if tokens <= 8 else 6 if tokens <= 256 else 3)]
@@ -206,10 +209,10 @@ def check(peer: Call, ours: Call) -> None:
         raise RuntimeError(f"a peer is {error:.2f} off our result")
 
 
-def measure(name: str, sizes: list[int], with_peers: bool) -> None:
+def measure(name: str, sizes: list[int], routing: str, with_peers: bool) -> None:
     model = MODELS[name]
     dense = Dense.random(model)
-    layers, given = dense.packed(model), {tokens: batches(model, tokens) for tokens in sizes}
+    layers, given = dense.packed(model), {tokens: batches(model, tokens, SKEWS[routing]) for tokens in sizes}
     calls: dict[str, dict[int, list[Call]]] = {"nybble": {t: [own_call(layers, given[t])] for t in sizes}}
     if with_peers:
         humming = Humming(model, dense)
@@ -242,7 +245,7 @@ def measure(name: str, sizes: list[int], with_peers: bool) -> None:
     rows.append(["nybble, TB/s", *(f"{touched[t] / ours[t] / 1e6:.2f}" for t in sizes)])
     for peer in ("Humming", "PyTorch BF16") if with_peers else ():
         rows.append([f"Speed over {peer}", *(f"{times[peer][t] / ours[t]:.2f}" for t in sizes)])
-    print_table([f"{name}, {model.format}; tokens", *map(str, sizes)], rows)
+    print_table([f"{name}, {model.format}, {routing}; tokens", *map(str, sizes)], rows)
 
 
 @torch.inference_mode()
@@ -250,6 +253,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--models", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--tokens", nargs="+", type=int, default=[1, 4, 16, 64, 256, 1024, 4096])
+    parser.add_argument("--routing", nargs="+", choices=SKEWS, default=["even", "uneven"])
     parser.add_argument("--alone", action="store_true", help="leave out the peers")
     arguments = parser.parse_args()
     torch.set_default_device("cuda")
@@ -257,7 +261,8 @@ def main() -> None:
     torch.manual_seed(0)
     print(f"{torch.cuda.get_device_name()}; microseconds\n")
     for name in arguments.models:
-        measure(name, arguments.tokens, not arguments.alone)
+        for routing in arguments.routing:
+            measure(name, arguments.tokens, routing, not arguments.alone)
 
 
 if __name__ == "__main__":

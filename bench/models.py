@@ -3,9 +3,7 @@
 import argparse
 import copy
 import warnings
-from collections import defaultdict
 from functools import partial
-from itertools import pairwise
 from typing import Any
 
 import nybble
@@ -14,7 +12,7 @@ import torch
 import transformers
 from generate import seconds
 from shapes import NEW_TOKENS, PROMPT
-from timing import print_header, print_row, print_table
+from timing import print_header, print_launches, print_row
 
 BANDWIDTH = 3.0e12  # What a copy reaches on an H100.
 PLAIN = ("lm_head", "in_proj_a", "in_proj_b")
@@ -90,33 +88,9 @@ def measure(name: str, model: Any, generate: Any, batch: int, runs: int = 3) -> 
     return [name, str(batch), *figures, str(distinct)]
 
 
-def print_launches(model: Any, batch: int) -> None:
-    """Launches overlap, so each is charged the time from the end of the one before it to its own."""
-    run, steps = partial(nybble.generate, model, torch.randint(1000, 50000, (batch, 2 * PROMPT)).cuda()), 8
-    run(max_new_tokens=steps + 2, eos_token_id=None)
-    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
-        run(max_new_tokens=steps + 2, eos_token_id=None)
-    on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
-    events = sorted(on_gpu, key=lambda event: event.time_range.end)
-    copies = [index for index, event in enumerate(events) if "DtoH" in event.name]
-    names = [
-        event.name.replace("(anonymous namespace)::", "").split("<")[0].split("(")[0].split("::")[-1]
-        for event in events
-    ]
-    times = defaultdict(list)
-    for before, index in pairwise(range(copies[-steps - 1], copies[-1] + 1)):
-        place = tuple(names[index - 2 : index + 1])
-        times[place].append(events[index].time_range.end - events[before].time_range.end)
-    rows = [
-        [
-            " > ".join(name[-28:] for name in place),
-            f"{len(own) / steps:g}",
-            f"{sum(own) / len(own):.2f}",
-            f"{sum(own) / steps:.0f}",
-        ]
-        for place, own in times.items()
-    ]
-    print_table(["A launch, after the two before it", "In a step", "Each, us", "All, us"], rows)
+def profile(model: Any, batch: int) -> None:
+    run = partial(nybble.generate, model, torch.randint(1000, 50000, (batch, 2 * PROMPT)).cuda())
+    print_launches(partial(run, max_new_tokens=16, eos_token_id=None))
 
 
 @torch.no_grad()
@@ -136,7 +110,7 @@ def main() -> None:
         if not is_fused:
             print_row(measure(f"{name}, Transformers' loop", model, model.generate, 1, runs=1))
         for batch in arguments.launches if is_fused else []:
-            print_launches(model, batch)
+            profile(model, batch)
         del model
         torch.cuda.empty_cache()
 

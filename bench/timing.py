@@ -3,7 +3,9 @@
 import copy
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from itertools import pairwise
 
 import torch
 
@@ -64,3 +66,34 @@ def print_table(header: list[str], rows: list[list[str]]) -> None:
     for row in rows:
         print_row(row)
     print(flush=True)
+
+
+def print_launches(generate: Callable[[], object], steps: int = 8, copies: int = 1) -> None:
+    """Profiles the last steps, each of which ends in so many copies to the host.
+
+    Launches overlap, so each is charged the time from the end of the one before it to its own.
+    """
+    generate()
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        generate()
+    on_gpu = [event for event in profile.events() if event.device_type.name == "CUDA"]
+    events = sorted(on_gpu, key=lambda event: event.time_range.end)
+    ends = [index for index, event in enumerate(events) if "DtoH" in event.name]
+    names = [
+        event.name.replace("(anonymous namespace)::", "").split("<")[0].split("(")[0].split("::")[-1]
+        for event in events
+    ]
+    times = defaultdict(list)
+    for before, index in pairwise(range(ends[-steps * copies - 1], ends[-1] + 1)):
+        place = tuple(names[index - 2 : index + 1])
+        times[place].append(events[index].time_range.end - events[before].time_range.end)
+    rows = [
+        [
+            " > ".join(name[-28:] for name in place),
+            f"{len(own) / steps:g}",
+            f"{sum(own) / len(own):.2f}",
+            f"{sum(own) / steps:.0f}",
+        ]
+        for place, own in times.items()
+    ]
+    print_table(["A launch, after the two before it", "In a step", "Each, us", "All, us"], rows)

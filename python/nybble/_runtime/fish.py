@@ -30,14 +30,33 @@ class _Draw(NamedTuple):
     top_p: float
     top_k: int
 
-    def __call__(self, logits: Tensor) -> Tensor:
-        """[1], from [1, choices]. Unlike Transformers, Fish applies top_p before the temperature."""
-        shares, order = logits.softmax(-1, dtype=torch.float32).topk(min(self.top_k, logits.shape[1]))
-        is_cut = shares.cumsum(-1) > self.top_p
-        is_cut[:, 0] = False
-        # The largest of log p / T - log Exp(1) is a draw from p^(1/T).
-        noise = torch.empty_like(shares).exponential_().clamp_(min=1e-30).log_()
-        scores = shares.log_().sub_(noise, alpha=self.temperature).masked_fill_(is_cut, -math.inf)
+
+def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
+    """Their tokens, their log-probabilities, and the share of each with those before it."""
+    shares, order = logits.softmax(-1, dtype=torch.float32).topk(min(count, logits.shape[1]))
+    return order, shares.log(), shares.cumsum(-1)
+
+
+class _Sampler:
+    """Unlike Transformers, Fish applies top_p before the temperature. Each launch counts, so a frame's noise is
+    drawn at once.
+    """
+
+    def __init__(self, draw: _Draw, draws: int, device: torch.device) -> None:
+        """The last of a frame's draws is the free one."""
+        self.top_k, first = draw.top_k, torch.arange(draw.top_k, device=device) == 0
+        temperatures, top_p = torch.tensor([draw[:2]] * (draws - 1) + [(1.0, 0.9)], device=device).T[..., None]
+        self._temperatures, self._limits = temperatures, torch.where(first, math.inf, top_p)
+        self._noise = torch.empty_like(self._limits)
+
+    def begin_frame(self) -> None:
+        """The largest of log p - T log Exp(1) is a draw from p^(1/T)."""
+        self._noise.exponential_().clamp_(min=1e-30).log_().mul_(self._temperatures)
+
+    def __call__(self, likeliest: tuple[Tensor, Tensor, Tensor], draw: int) -> Tensor:
+        order, logs, sums = likeliest
+        own = draw, slice(order.shape[1])
+        scores = (logs - self._noise[own]).masked_fill_(sums > self._limits[own], -math.inf)
         return order.gather(1, scores.argmax(-1, keepdim=True))[0]
 
 
@@ -127,13 +146,15 @@ class FishDecoder:
         # A frame, and whether all its logits were finite.
         outbox = self._choices.new_empty(len(prompt) + 1)
         recent = self._choices.new_full((_WINDOW,), -1)
+        widest = max(len(self._choices), config.codebook_size)
+        sampler = _Sampler(draw._replace(top_k=min(top_k, widest)), config.num_codebooks + 1, outbox.device)
 
         def step() -> None:
-            self._choose_frame(slow.step(self._embed(outbox[None, :-1])), draw, recent, outbox)
+            self._choose_frame(slow.step(self._embed(outbox[None, :-1])), sampler, recent, outbox)
 
         (hidden,) = slow.prefill([self._embed(prompt.T.to(outbox))])
         with generator_lock:
-            self._choose_frame(hidden[-1:], draw, recent, outbox)
+            self._choose_frame(hidden[-1:], sampler, recent, outbox)
         recent.fill_(-1)  # Fish does not count the first frame.
         frames = []
         with closing(Loop().repeated(step, outbox, count)) as outboxes:
@@ -181,13 +202,15 @@ class FishDecoder:
             sound = sound / math.sqrt(frames.shape[1])
         return torch.where(is_sound, sound, text)
 
-    def _choose_frame(self, hidden: Tensor, draw: _Draw, recent: Tensor, outbox: Tensor) -> None:
+    def _choose_frame(self, hidden: Tensor, sampler: _Sampler, recent: Tensor, outbox: Tensor) -> None:
         model, fast = self._model, self._fast
         normed = cast(Tensor, rms_norm(hidden, _norm(model.norm)))
         logits = [self._head(normed)]
-        choice = draw(logits[0])
+        sampler.begin_frame()
+        likeliest = _likeliest(logits[0], sampler.top_k)
+        choice = sampler(likeliest, 0)
         is_repeat = (recent == choice).any() & (choice != len(self._choices) - 1)
-        choice = torch.where(is_repeat, _Draw(1.0, 0.9, draw.top_k)(logits[0]), choice)
+        choice = torch.where(is_repeat, sampler(likeliest, -1), choice)
         recent.copy_(torch.cat([recent[1:], choice]))
         token = self._choices[choice]
 
@@ -198,5 +221,5 @@ class FishDecoder:
         codes = [(token - self._first).clamp(0, model.config.codebook_size - 1)]
         while len(codes) < model.config.num_codebooks:
             logits.append(model.fast_output(fast.step(model.fast_embeddings(codes[-1]))))
-            codes.append(draw(logits[-1]))
+            codes.append(sampler(_likeliest(logits[-1], sampler.top_k), len(codes)))
         torch.cat([token, *codes, torch.cat(logits, 1).isfinite().all(1).long()], out=outbox)

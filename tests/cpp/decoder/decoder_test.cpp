@@ -319,6 +319,14 @@ TEST_P(Decoder, AttentionOverLongContextsAndWindows) {
   expect_attention(DType::f16, {.heads = 16, .kv_heads = 8, .head_dim = 16}, std::vector(17, 290));
 }
 
+TEST_P(Decoder, AttentionOverVeryUnequalLengths) {
+  const AttentionHeads shape{.heads = 8, .kv_heads = 4, .head_dim = 16};
+  expect_attention(DType::bf16, shape, {5, 4000, 0, 900});
+  std::vector<int32_t> lengths(40, 20);
+  lengths[2] = 2500, lengths[35] = 1800, lengths[39] = 700;
+  expect_attention(DType::f16, shape, lengths);
+}
+
 TEST_P(Decoder, PromptsAndStepsOfPlainBlocks) {
   for (const DType dtype : dtypes()) {
     for (const int sequences : {1, 8, 16, 19}) expect_blocks(dtype, sequences, [](auto&) {});

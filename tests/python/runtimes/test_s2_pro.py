@@ -8,7 +8,7 @@ import pytest
 import torch
 from fish_speech.models.text2semantic import inference
 from fish_speech.models.text2semantic.llama import DualARModelArgs, DualARTransformer
-from nybble._runtime.fish import _Draw
+from nybble._runtime.fish import _Draw, _likeliest, _Sampler
 
 from support import relative_error, run, tensors_of, write_checkpoint
 
@@ -75,7 +75,9 @@ def test_greedy_frames_are_those_of_its_own_modules(options, device):
 def test_draws_have_the_distribution_of_its_sampler():
     logits, settings = 2 * torch.randn(12), torch.tensor([0.7, 0.8, 1])
     expected = inference.logits_to_probs(logits.clone(), *settings)
-    draws = torch.cat([_Draw(0.7, 0.8, 12)(logits[None]) for _ in range(4000)])
+    sampler, likeliest = _Sampler(_Draw(0.7, 0.8, 12), 4001, logits.device), _likeliest(logits[None], 12)
+    sampler.begin_frame()
+    draws = torch.cat([sampler(likeliest, draw) for draw in range(4000)])
     found = torch.bincount(draws, minlength=12) / len(draws)
     assert 1 < (expected > 0).sum() < 12
     assert torch.equal(found > 0, expected > 0)
