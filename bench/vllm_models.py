@@ -74,7 +74,7 @@ def start(name: str, backend: str | None, batches: list[int], compiles: bool) ->
             max_model_len=4096,
             max_num_seqs=max(batches),
             max_num_batched_tokens=max(BATCHES) * PROMPT,
-            kv_cache_memory_bytes=max(batches) * CACHE_BYTES[name],
+            kv_cache_memory_bytes=max(max(batches) * CACHE_BYTES[name], 1 << 30),
             gpu_memory_utilization=0.05,  # With the cache's size given, this is only what must be free.
             enable_prefix_caching=False,
             compilation_config={

@@ -13,6 +13,7 @@ constexpr int kPastInputs = kConvolutionTaps - 1;
 struct DeltaJob : DeltaHeads {
   Tokens tokens;
   DeltaCache cache;  // Its pool has strides and a type even without a table.
+  int group;  // Value heads for each key head.
   Matrix in;
   MutableMatrix out;
 
@@ -22,7 +23,12 @@ struct DeltaJob : DeltaHeads {
 
   enum Part : uint8_t { query, key, value };
 
-  NYBBLE_HD int group() const { return value_heads / key_heads; }
+  /// A value head, which is the `within`-th of its key head. Finding that takes a division, so it is done once.
+  struct Head {
+    int index, key, within;
+  };
+
+  NYBBLE_HD Head head(int index) const { return {index, index / group, index % group}; }
   NYBBLE_HD int channels() const { return 2 * key_heads * key_dim + value_heads * value_dim; }
   NYBBLE_HD int inputs() const { return first_gate() + 2 * value_heads; }
   NYBBLE_HD int dim_of(int part) const { return part == value ? value_dim : key_dim; }
@@ -30,28 +36,27 @@ struct DeltaJob : DeltaHeads {
   // Each of these is the first of a value head's.
 
   /// In the convolution.
-  NYBBLE_HD int channel_of(int part, int head) const {
-    return part * key_heads * key_dim + (part == value ? head * value_dim : head / group() * key_dim);
+  NYBBLE_HD int channel_of(int part, Head head) const {
+    return part * key_heads * key_dim + (part == value ? head.index * value_dim : head.key * key_dim);
   }
 
   /// In `in`, as are the next three.
-  NYBBLE_HD int column_of(int part, int head) const {
+  NYBBLE_HD int column_of(int part, Head head) const {
     if (!grouped) return channel_of(part, head);
-    return head / group() * (first_gate() / key_heads) + part * key_dim +
-           (part == value ? head % group() * value_dim : 0);
+    return head.key * 2 * (key_dim + group * value_dim) + part * key_dim + (part == value ? head.within * value_dim : 0);
   }
 
-  NYBBLE_HD int z_column(int head) const { return column_of(value, head) + together() * value_dim; }
-  NYBBLE_HD int b_column(int head) const { return first_gate() + head + head / together() * together(); }
-  NYBBLE_HD int a_column(int head) const { return b_column(head) + together(); }
+  NYBBLE_HD int z_column(Head head) const { return column_of(value, head) + together() * value_dim; }
+  NYBBLE_HD int b_column(Head head) const { return first_gate() + head.index + (grouped ? head.key * group : 0); }
+  NYBBLE_HD int a_column(Head head) const { return b_column(head) + together(); }
 
   NYBBLE_HD bool is_pooled() const { return cache.pool.table != nullptr; }
 
   /// In a pool, its `sequence` is the slot.
   NYBBLE_HD TokenRun run(int index) const {
+    const int slot = is_pooled() ? cache.pool.table[index] : 0;
     const TokenRun run = tokens.run(index);
     if (!is_pooled() || !run.valid) return run;
-    const int slot = cache.pool.table[run.sequence];
     if (slot < 0 || slot >= cache.pool.slots) return {run.first_row, run.rows};
     return {run.first_row, run.rows, slot, run.first_position, true};
   }
@@ -60,7 +65,7 @@ struct DeltaJob : DeltaHeads {
   /// After the token at `position`, as [value_dim][key_dim].
   NYBBLE_HD MutableMatrix state(int sequence, int head, int position) const {
     const DType dtype = cache.pool.state_type;
-    const int64_t index = int64_t{position % cache.history} * value_heads + head;
+    const int64_t index = int64_t{cache.history == 1 ? 0 : position % cache.history} * value_heads + head;
     const int64_t first = sequence * cache.pool.state_stride + index * value_dim * key_dim;
     return {static_cast<char*>(cache.states) + first * size_of(dtype), dtype, value_dim, key_dim, key_dim};
   }
@@ -77,10 +82,18 @@ struct DeltaJob : DeltaHeads {
     return is_pooled() ? position - length + kPastInputs : position % kept_rows();
   }
 
+  /// The rows of a sequence's last three inputs, oldest first.
+  struct PastRows {
+    int oldest, all;
+
+    NYBBLE_HD int operator[](int i) const { return oldest + i < all ? oldest + i : oldest + i - all; }
+  };
+  NYBBLE_HD PastRows past_rows(int length) const { return {is_pooled() ? 0 : (length + cache.history) % kept_rows(), kept_rows()}; }
+
   NYBBLE_HD int first_gate() const { return channels() + value_heads * value_dim; }
 
  private:
-  NYBBLE_HD int together() const { return grouped ? group() : value_heads; }
+  NYBBLE_HD int together() const { return grouped ? group : value_heads; }
 };
 
 /// From the convolution's sum.

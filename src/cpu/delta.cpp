@@ -17,7 +17,7 @@ using DeltaHead = std::array<float, kMaxDeltaDim>;
 /// One head's q, k or v.
 class Convolution {
  public:
-  Convolution(const DeltaJob& job, const TokenRun& run, int part, int head)
+  Convolution(const DeltaJob& job, const TokenRun& run, int part, DeltaJob::Head head)
       : in_(job.in), column_(job.column_of(part, head)), dim_(job.dim_of(part)) {
     const int channel = job.channel_of(part, head);
     for (int d = 0; d < dim_; ++d) {
@@ -25,8 +25,8 @@ class Convolution {
         taps_[tap][d] = float_at(job.convolution, channel + d, tap);
     }
     for (int i = 0; i < kPastInputs; ++i) {
-      if (const int position = run.first_position - kPastInputs + i; position >= 0)
-        read_floats(job.kept_inputs(run.sequence), job.kept_row(position, run.first_position), channel, dim_,
+      if (run.first_position - kPastInputs + i >= 0)
+        read_floats(job.kept_inputs(run.sequence), job.past_rows(run.first_position)[i], channel, dim_,
                     inputs_[i + 1].data());
     }
   }
@@ -50,14 +50,14 @@ class Convolution {
   std::array<DeltaHead, kConvolutionTaps> taps_{}, inputs_{};
 };
 
-void run_head(const DeltaJob& job, const TokenRun& run, int head) {
+void run_head(const DeltaJob& job, const TokenRun& run, DeltaJob::Head head) {
   const DType dtype = job.in.dtype;
   const int64_t keys = job.key_dim, values = job.value_dim;
   Convolution parts[] = {
       {job, run, DeltaJob::query, head}, {job, run, DeltaJob::key, head}, {job, run, DeltaJob::value, head}};
   std::vector<float> state(values * keys);
   for (int64_t d = 0; d < values && run.first_position > 0; ++d)
-    read_floats(job.state(run.sequence, head, run.first_position - 1), d, 0, keys, &state[d * keys]);
+    read_floats(job.state(run.sequence, head.index, run.first_position - 1), d, 0, keys, &state[d * keys]);
   DeltaHead weights, gates, outputs;
   read_floats(job.norm.weight, 0, 0, values, weights.data());
 
@@ -65,10 +65,10 @@ void run_head(const DeltaJob& job, const TokenRun& run, int head) {
     const int row = run.first_row + index;
     const DeltaHead q = parts[0].next(row), k = parts[1].next(row), v = parts[2].next(row);
     const DeltaStep step = DeltaStep::of(
-        dtype, float_at(job.in, row, job.a_column(head)) + float_at(job.time_bias, 0, head),
-        float_at(job.in, row, job.b_column(head)), float_at(job.log_rates, 0, head), job.key_dim,
+        dtype, float_at(job.in, row, job.a_column(head)) + float_at(job.time_bias, 0, head.index),
+        float_at(job.in, row, job.b_column(head)), float_at(job.log_rates, 0, head.index), job.key_dim,
         {dot(q.data(), q.data(), keys), dot(k.data(), k.data(), keys)}, dot(q.data(), k.data(), keys));
-    const MutableMatrix after = job.state(run.sequence, head, run.first_position + index);
+    const MutableMatrix after = job.state(run.sequence, head.index, run.first_position + index);
     for (int64_t d = 0; d < values; ++d) {
       float* const own = &state[d * keys];
       const float change = step.change(v[d], dot(own, k.data(), keys));
@@ -81,7 +81,7 @@ void run_head(const DeltaJob& job, const TokenRun& run, int head) {
     read_floats(job.in, row, job.z_column(head), values, gates.data());
     for (int64_t d = 0; d < values; ++d)
       outputs[d] = gated_output(dtype, outputs[d], gates[d], job.norm, weights[d], scale);
-    write_floats(job.out, row, head * values, values, outputs.data());
+    write_floats(job.out, row, head.index * values, values, outputs.data());
   }
 }
 
@@ -93,7 +93,8 @@ void keep_inputs(const DeltaJob& job, const TokenRun& run) {
   }
   for (int index = std::max(run.rows - job.kept_rows(), 0); index < run.rows; ++index) {
     const int slot = job.kept_row(run.first_position + index, run.end_position());
-    for (int head = 0; head < job.value_heads; ++head) {
+    for (int value_head = 0; value_head < job.value_heads; ++value_head) {
+      const DeltaJob::Head head = job.head(value_head);
       for (int part = 0; part <= DeltaJob::value; ++part) {
         memcpy(element_address(kept, slot, job.channel_of(part, head)),
                element_address(job.in, run.first_row + index, job.column_of(part, head)),
@@ -113,7 +114,7 @@ void run_delta(const DeltaJob& job) {
   const int64_t runs = job.tokens.batch.runs;
   for_each_wide(runs * job.value_heads, 4 * job.out.rows * job.out.cols * job.key_dim, [&](int64_t task) {
     const TokenRun run = job.run(static_cast<int>(task / job.value_heads));
-    if (run.valid) run_head(job, run, static_cast<int>(task % job.value_heads));
+    if (run.valid) run_head(job, run, job.head(static_cast<int>(task % job.value_heads)));
   });
   for (int index = 0; index < runs; ++index) {
     if (const TokenRun run = job.run(index); run.valid) keep_inputs(job, run);

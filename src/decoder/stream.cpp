@@ -97,21 +97,20 @@ bool ResidualStream::project(Projections parts, const Matrix& x, const MutableMa
 
 bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Producer& producer,
                                   const MutableMatrix& y, Arena arena, ProducerKind product) const {
-  bool has_product = false;
-  int64_t first = 0;
-  for (Projections own; !parts.empty(); parts = parts.subspan(own.size()), first += outputs_of(own)) {
-    own = first_layer(parts);
-    FusedArgs args = call(own, x, column_slice(y, first, outputs_of(own)), producer);
-    FusedLayer layer(args);
-    has_product = product != ProducerKind::none && own.size() == 2 && layer.finishes_in_kernel();
-    if (has_product) {
-      args.swiglu = true, args.y.cols /= 2;
-      layer = FusedLayer(args);
-      if (product == ProducerKind::gelu_product) layer.use_gelu();
-    }
-    if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
-    layer.run(arena);
+  if (parts.empty()) return false;
+  const Projections own = first_layer(parts), rest = parts.subspan(own.size());
+  // The later layers are small ones, such as a delta net's gates. This one fetches weights while they run.
+  run_launches(rest, x, producer, column_slice(y, outputs_of(own), outputs_of(rest)), arena, product);
+  FusedArgs args = call(own, x, column_slice(y, 0, outputs_of(own)), producer);
+  FusedLayer layer(args);
+  const bool has_product = product != ProducerKind::none && own.size() == 2 && layer.finishes_in_kernel();
+  if (has_product) {
+    args.swiglu = true, args.y.cols /= 2;
+    layer = FusedLayer(args);
+    if (product == ProducerKind::gelu_product) layer.use_gelu();
   }
+  if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
+  layer.run(arena);
   return has_product;
 }
 

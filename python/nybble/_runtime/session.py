@@ -66,7 +66,7 @@ class Session:
         if (shape := _shape_of(network, prompts)) != self._shape:
             self._shape, self._cache, self._signature, self._rotary = shape, None, None, {}
         # The tables are made anew, since images and the model's settings change them, but keep their memory.
-        for kind, (cos, sin, _) in network.rotary(self.capacity, prompts.continued(self.capacity)).items():
+        for kind, (cos, sin, *_) in network.rotary(self.capacity, prompts.continued(self.capacity)).items():
             if kind not in self._rotary or self._rotary[kind].cos.shape != cos.shape:
                 with torch.inference_mode(False):
                     self._rotary[kind] = Rotary(torch.empty_like(cos), torch.empty_like(sin))

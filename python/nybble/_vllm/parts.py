@@ -44,7 +44,7 @@ class Parts:
                 raise Error(f"expected the family's usual parameters, found layers.{path}.{unused[0]}")
 
     def norm(self, module: Any) -> Norm:
-        is_gemma = isinstance(module, GemmaRMSNorm)
+        is_gemma = isinstance(module, GemmaRMSNorm) or type(module).__name__ == "Qwen3_5RMSNorm"
         if not is_gemma and (not isinstance(module, RMSNorm) or module.variance_size_override):
             raise Error(f"expected an RMSNorm over all channels, found {type(module).__name__}")
         return Norm(self.tensor(module.weight), module.variance_epsilon, "gemma" if is_gemma else "llama")

@@ -78,7 +78,7 @@ class Router:
                 return None
             x = self._entry.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
             side = self._step.side(x, input_ids if inputs_embeds is None else None, per_layer_inputs)
-            y = self._step.run(context.attn_metadata, x, positions, side)
+            y = self._step.run(context, x, positions, side)
         except (Error, AttributeError) as error:  # The second is from a release whose classes differ.
             if self._has_run:
                 raise

@@ -64,9 +64,10 @@ class Step:
             looked_up = self._body.get_per_layer_inputs(ids)
         return self._body.project_per_layer_inputs(x, looked_up).flatten(1)  # type: ignore[no-any-return]
 
-    def run(self, metadata: dict[str, Any], x: Tensor, positions: Tensor, side: Tensor | None) -> Tensor:
-        first, rows = metadata[self._parts.attention_layers[0].layer_name], len(x)
-        is_padding, sequences = first.slot_mapping[:rows] < 0, len(first.seq_lens)
+    def run(self, context: Any, x: Tensor, positions: Tensor, side: Tensor | None) -> Tensor:
+        metadata, name, rows = context.attn_metadata, self._parts.attention_layers[0].layer_name, len(x)
+        first = metadata[name]
+        is_padding, sequences = context.slot_mapping[name][:rows] < 0, len(first.seq_lens)
         # A length below zero makes the decoder store nothing. vLLM's own lengths count the new tokens.
         if first.max_query_len == 1 and sequences == rows:
             batch, lengths = None, (first.seq_lens - 1).masked_fill_(is_padding, -1)

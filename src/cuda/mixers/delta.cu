@@ -26,8 +26,10 @@ constexpr int kQuads = kMaxDeltaDim / 4 / kRowLanes;  // Of a row, in a lane.
 
 constexpr int kHeadSlices = kMaxDeltaDim / kRowsAtOnce;
 constexpr int kGateTurns = 4;
+constexpr int kFinishingWarp = 4;  // The first that convolves no values.
 
 using Four = Chunks<1, 2>;
+using Head = DeltaJob::Head;
 
 NYBBLE_DEVICE float add_dot(float sum, float4 a, float4 b) {
   return fmaf(a.x, b.x, fmaf(a.y, b.y, fmaf(a.z, b.z, fmaf(a.w, b.w, sum))));
@@ -37,18 +39,19 @@ NYBBLE_DEVICE float add_dot(float sum, float4 a, float4 b) {
 template <DType kType, int kTile>
 class Convolution {
  public:
-  NYBBLE_DEVICE Convolution(const DeltaJob& job, const TokenRun& run, int part, int head, int index)
+  NYBBLE_DEVICE Convolution(const DeltaJob& job, const TokenRun& run, DeltaJob::PastRows past, int part, Head head, int index)
       : column_(index < job.dim_of(part) ? job.column_of(part, head) + index : -1) {
+    if (column_ < 0) return;
     const int channel = job.channel_of(part, head) + index;
     const auto* taps = static_cast<const uint16_t*>(job.convolution.data) + channel * job.convolution.stride;
     const auto* inputs = static_cast<const uint16_t*>(job.kept_inputs(run.sequence).data) + channel;
 #pragma unroll
-    for (int i = 0; i < kConvolutionTaps; ++i) taps_[i] = ptx::load_global_if(column_ >= 0, taps + i);
+    for (int i = 0; i < kConvolutionTaps; ++i) taps_[i] = ptx::load_global_if(true, taps + i);
 #pragma unroll
     for (int i = 0; i < kPastInputs; ++i) {
       const int position = run.first_position - kPastInputs + i;
-      past_[i] = ptx::load_global_if(column_ >= 0 && position >= 0,
-                                     inputs + job.kept_row(position, run.first_position) * job.channels());
+      past_[i] = ptx::load_global_if(position >= 0,
+                                     inputs + past[i] * job.channels());
     }
   }
 
@@ -85,11 +88,11 @@ class Convolution {
 template <DType kType>
 class Finish {
  public:
-  NYBBLE_DEVICE Finish(const DeltaJob& job, int head)
+  NYBBLE_DEVICE Finish(const DeltaJob& job, Head head)
       : job_(job), head_(head), weights_(Four::load(job.norm.weight, {0, channel()})) {}
 
   NYBBLE_DEVICE static int channel() { return 4 * ptx::lane_index(); }
-  NYBBLE_DEVICE Walk output(int row) const { return {row, head_ * job_.value_dim + channel()}; }
+  NYBBLE_DEVICE Walk output(int row) const { return {row, head_.index * job_.value_dim + channel()}; }
   NYBBLE_DEVICE bool is_live() const { return channel() < job_.value_dim; }
 
   NYBBLE_DEVICE Four gates(int row) const {
@@ -108,7 +111,7 @@ class Finish {
 
   NYBBLE_DEVICE void keep_input(const TokenRun& run, int row, int part) const {
     const int position = run.first_position + row - run.first_row;
-    const bool is_ours = part == DeltaJob::value || head_ % job_.group() == 0;
+    const bool is_ours = part == DeltaJob::value || head_.within == 0;
     if (!run.valid || !is_ours || channel() >= job_.dim_of(part)) return;
     if (position < run.end_position() - job_.kept_rows()) return;
     Four::load(job_.in, {row, job_.column_of(part, head_) + channel()})
@@ -118,7 +121,7 @@ class Finish {
 
  private:
   const DeltaJob& job_;
-  int head_;
+  Head head_;
   Four weights_;
 };
 
@@ -134,7 +137,7 @@ class Gates {
 
   NYBBLE_DEVICE Gates(const DeltaJob& job, Shared& shared) : input_(job.gate_input), shared_(shared) {}
 
-  NYBBLE_DEVICE void fetch_rows(const DeltaJob& job, int head) const {
+  NYBBLE_DEVICE void fetch_rows(const DeltaJob& job, Head head) const {
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
       const int row = (i == 0 ? job.b_column(head) : job.a_column(head)) - job.first_gate();
@@ -189,6 +192,7 @@ struct DeltaParams {
   DeltaJob job;
   float4* mail;
   uint32_t* readers;  // For each token and key head, in a pool. They count on from kNoMail.
+  int resident_ctas;
 };
 
 template <int kTile>
@@ -201,7 +205,30 @@ struct DeltaShared {
   bool is_last_reader;
 };
 
-template <DType kType, bool kIsStep, int kSlices>
+/// Four values of a state, as the cache has them. Widening one would wait for its load.
+template <DType kType, bool kIsNarrow>
+struct StateQuad {
+  std::conditional_t<kIsNarrow, uint2, float4> stored;
+
+  NYBBLE_DEVICE float4 get() const {
+    if constexpr (kIsNarrow) {
+      return {decode_half(kType, stored.x, 0), decode_half(kType, stored.x, 1), decode_half(kType, stored.y, 0),
+              decode_half(kType, stored.y, 1)};
+    } else {
+      return stored;
+    }
+  }
+
+  NYBBLE_DEVICE void set(float4 values) {
+    if constexpr (kIsNarrow) {
+      stored = {encode_pair(kType, values.x, values.y), encode_pair(kType, values.z, values.w)};
+    } else {
+      stored = values;
+    }
+  }
+};
+
+template <DType kType, bool kIsStep, int kSlices, bool kIsNarrow>
 class DeltaCta {
  public:
   static constexpr int kTile = kIsStep ? 1 : kRowsAtOnce;
@@ -215,23 +242,26 @@ class DeltaCta {
       : p_(params),
         job_(params.job),
         shared_(shared),
-        head_(static_cast<int>(blockIdx.x) / kSlices % job_.value_heads),
-        first_row_(static_cast<int>(blockIdx.x) % kSlices * kRowsAtOnce),
+        head_(job_.head(static_cast<int>(blockIdx.x) / kSlices % job_.value_heads)),
+        first_row_(static_cast<int>(blockIdx.x % kSlices) * kRowsAtOnce),
         run_(job_.run(static_cast<int>(blockIdx.x) / kSlices / job_.value_heads)) {}
 
   NYBBLE_DEVICE void run() {
-    if (run_.first_position > 0) load_state();
+    if (run_.first_position > 0) for_each_quad(run_.first_position - 1, [](Quad& own, Quad& kept) { own = kept; });
+    if (kIsStep && kSlices == 1 && ptx::warp_index() == kThreads / 32 - 1) prefetch_later_state();
     const bool has_value = thread() < kRows * kRowsAtOnce;
-    Convolution<kType, kTile> query_key(job_, run_, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
-    Convolution<kType, kTile> value(job_, run_, DeltaJob::value, head_,
+    const DeltaJob::PastRows past = job_.past_rows(run_.first_position);
+    Convolution<kType, kTile> query_key(job_, run_, past, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
+    Convolution<kType, kTile> value(job_, run_, past, DeltaJob::value, head_,
                                     has_value ? first_row_ + thread() : kMaxDeltaDim);
-    const uint32_t log_rate = load_bias(job_.log_rates, head_), time_bias = load_bias(job_.time_bias, head_);
+    const uint32_t log_rate = load_bias(job_.log_rates, head_.index), time_bias = load_bias(job_.time_bias, head_.index);
     const bool has_gates = kTakesGates && job_.gate_rows[0].data != nullptr;
     const Gates<kType> products(job_, shared_.gates);
     if (has_gates) products.fetch_rows(job_, head_);
     const Finish<kType> finish(job_, head_);
     wait_for_input();
-    const Four gates = kIsStep ? finish.gates(run_.first_row) : Four{};
+    const bool finishes = kIsStep && ptx::warp_index() == kFinishingWarp;
+    const Four gates = finishes ? finish.gates(run_.first_row) : Four{};
 
 #pragma unroll 1
     for (int done = 0; done < (kIsStep ? 1 : run_.rows); done += kTile) {
@@ -256,7 +286,6 @@ class DeltaCta {
       const DeltaStep step = measure(token, a + bias_value(time_bias, job_.time_bias.dtype), b,
                                      bias_value(log_rate, job_.log_rates.dtype));
       if constexpr (kIsStep) {
-        if (has_narrow_state()) widen_state();
         advance(step, 0, 0);
         if (thread() == kThreads - 1) shared_.is_last_reader = is_last_reader;
       } else {
@@ -275,7 +304,7 @@ class DeltaCta {
       } else if (warp <= DeltaJob::value && first_row_ == 0) {
         finish.keep_input(run_, run_.first_row, warp);
       }
-      if (warp != DeltaJob::value + 1) return;
+      if (!finishes) return;
       float4 outputs = reinterpret_cast<const float4*>(shared_.outputs)[ptx::lane_index()];
       if (kSlices > 1 && !collect(outputs)) return;
       const float values[] = {outputs.x, outputs.y, outputs.z, outputs.w};
@@ -284,6 +313,8 @@ class DeltaCta {
   }
 
  private:
+  using Quad = StateQuad<kType, kIsNarrow>;
+
   static constexpr int kRows = kMaxDeltaDim / kRowsAtOnce / kSlices;  // Of a thread.
 
   NYBBLE_DEVICE static int thread() { return static_cast<int>(threadIdx.x); }
@@ -308,12 +339,21 @@ class DeltaCta {
   }
 
   NYBBLE_DEVICE bool is_pooled() const { return kIsStep && job_.is_pooled() && run_.valid; }
-  NYBBLE_DEVICE bool has_narrow_state() const { return kIsStep && job_.cache.pool.state_type != DType::f32; }
+
+  /// For the CTA that will take this one's place. Without it, memory would idle while CTAs start and end.
+  NYBBLE_DEVICE void prefetch_later_state() const {
+    const int later = static_cast<int>(blockIdx.x) + p_.resident_ctas;
+    if (later / job_.value_heads >= job_.tokens.batch.runs) return;
+    const TokenRun run = job_.run(later / job_.value_heads);
+    if (run.first_position == 0) return;
+    prefetch_range(job_.state(run.sequence, later % job_.value_heads, run.first_position - 1).data,
+                   job_.value_dim * job_.key_dim / 4 * sizeof(Quad));
+  }
 
   /// Returns whether every other CTA of this key head has been counted.
   NYBBLE_DEVICE bool count_reader() const {
-    uint32_t* const count = p_.readers + run_.first_row * job_.key_heads + head_ / job_.group();
-    const bool is_last = atomicAdd(count, 1) - kNoMail == job_.group() * kSlices - 1;
+    uint32_t* const count = p_.readers + run_.first_row * job_.key_heads + head_.key;
+    const bool is_last = atomicAdd(count, 1) - kNoMail == job_.group * kSlices - 1;
     if (is_last) *count = kNoMail;
     return is_last;
   }
@@ -326,41 +366,21 @@ class DeltaCta {
   }
 
   /// Calls visit(four values of the state, their place in the cache).
-  template <class Kept, class Visit>
+  template <class Visit>
   NYBBLE_DEVICE void for_each_quad(int position, Visit visit) {
-    auto* kept = static_cast<Kept*>(job_.state(run_.sequence, head_, position).data);
+    Quad* const first = static_cast<Quad*>(job_.state(run_.sequence, head_.index, position).data) + quad(0);
+    const auto visit_all = [&](int key_dim, int value_dim) {
 #pragma unroll
-    for (int i = 0; i < kRows * kQuads; ++i) {
-      const int r = i / kQuads, j = i % kQuads;
-      if (row(r) < job_.value_dim && 4 * quad(j) < job_.key_dim)
-        visit(state_[r][j], kept[row(r) * (job_.key_dim / 4) + quad(j)]);
-    }
-  }
-
-  /// One of 16 bits stays as it was loaded until widen_state(), which would wait for it.
-  NYBBLE_DEVICE void load_state() {
-    const int position = run_.first_position - 1;
-    if (!has_narrow_state()) return for_each_quad<float4>(position, [](float4& own, float4& kept) { own = kept; });
-    for_each_quad<float2>(position, [](float4& own, float2& kept) {
-      const float2 pairs = kept;
-      own.x = pairs.x, own.y = pairs.y;
-    });
-  }
-
-  NYBBLE_DEVICE void widen_state() {
-#pragma unroll
-    for (int i = 0; i < kRows * kQuads; ++i) {
-      float4& own = state_[i / kQuads][i % kQuads];
-      const uint32_t low = bits_of(own.x), high = bits_of(own.y);
-      own = {decode_half(kType, low, 0), decode_half(kType, low, 1), decode_half(kType, high, 0), decode_half(kType, high, 1)};
-    }
-  }
-
-  NYBBLE_DEVICE void store_state(int position) {
-    if (!has_narrow_state()) return for_each_quad<float4>(position, [](float4& own, float4& kept) { kept = own; });
-    for_each_quad<uint2>(position, [](float4& own, uint2& kept) {
-      kept = {encode_pair(kType, own.x, own.y), encode_pair(kType, own.z, own.w)};
-    });
+      for (int i = 0; i < kRows * kQuads; ++i) {
+        const int r = i / kQuads, j = i % kQuads;
+        if (row(r) < value_dim && 4 * quad(j) < key_dim)
+          visit(state_[r][j], (first + row(0) * (key_dim / 4))[r * kRowsAtOnce * (key_dim / 4) + j * kRowLanes]);
+      }
+    };
+    // With the usual sizes there are no bounds to check, and every offset is a constant.
+    __builtin_assume(thread() >= 0 && thread() < kThreads);
+    const bool is_usual = job_.key_dim == kMaxDeltaDim && job_.value_dim == kMaxDeltaDim;
+    is_usual ? visit_all(kMaxDeltaDim, kMaxDeltaDim) : visit_all(job_.key_dim, job_.value_dim);
   }
 
   NYBBLE_DEVICE DeltaStep measure(int token, float a, float b, float log_rate) const {
@@ -383,8 +403,10 @@ class DeltaCta {
     for (int j = 0; j < kQuads; ++j) {
       const float4 q = shared_.queries_keys[token][0][quad(j)], k = shared_.queries_keys[token][1][quad(j)];
 #pragma unroll
-      for (int r = 0; r < kRows; ++r)
-        by_query[r] = add_dot(by_query[r], state_[r][j], q), by_key[r] = add_dot(by_key[r], state_[r][j], k);
+      for (int r = 0; r < kRows; ++r) {
+        const float4 s = state_[r][j].get();
+        by_query[r] = add_dot(by_query[r], s, q), by_key[r] = add_dot(by_key[r], s, k);
+      }
     }
 #pragma unroll
     for (int r = 0; r < kRows; ++r) {
@@ -393,34 +415,35 @@ class DeltaCta {
           static_cast<uint16_t>(encode_pair(kType, step.output(change, lane_sum<kRowLanes>(by_query[r])), 0));
 #pragma unroll
       for (int j = 0; j < kQuads; ++j) {
-        const float4 k = shared_.queries_keys[token][1][quad(j)], s = state_[r][j];
-        state_[r][j] = {fmaf(change, k.x, step.decay * s.x), fmaf(change, k.y, step.decay * s.y),
-                        fmaf(change, k.z, step.decay * s.z), fmaf(change, k.w, step.decay * s.w)};
+        const float4 k = shared_.queries_keys[token][1][quad(j)], s = state_[r][j].get();
+        state_[r][j].set({fmaf(change, k.x, step.decay * s.x), fmaf(change, k.y, step.decay * s.y),
+                        fmaf(change, k.z, step.decay * s.z), fmaf(change, k.w, step.decay * s.w)});
       }
       if constexpr (kIsStep) {
         if (thread() % kRowLanes == 0) shared_.outputs[row(r)] = decode_half(kType, output, 0);
       } else {
         auto* to = static_cast<uint16_t*>(job_.out.data) + (run_.first_row + index) * job_.out.stride;
         ptx::store_global_if(thread() % kRowLanes == 0 && row(r) < job_.value_dim,
-                             to + head_ * job_.value_dim + row(r), output);
+                             to + head_.index * job_.value_dim + row(r), output);
       }
     }
-    if (run_.valid && index >= run_.rows - job_.cache.history) store_state(run_.first_position + index);
+    if (run_.valid && index >= run_.rows - job_.cache.history) for_each_quad(run_.first_position + index, [](Quad& own, Quad& kept) { kept = own; });
   }
 
   const DeltaParams& p_;
   const DeltaJob& job_;
   Shared& shared_;
-  int head_, first_row_;
+  Head head_;
+  int first_row_;
   TokenRun run_;
-  float4 state_[kRows][kQuads] = {};
+  Quad state_[kRows][kQuads] = {};
 };
 
-template <DType kType, bool kIsStep, int kSlices>
+template <DType kType, bool kIsStep, int kSlices, bool kIsNarrow>
 __global__ void __maxnreg__(kIsStep ? kMaxRegistersBetweenDecodes : 128)
     delta(const __grid_constant__ DeltaParams p) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
-  using Cta = DeltaCta<kType, kIsStep, kSlices>;
+  using Cta = DeltaCta<kType, kIsStep, kSlices, kIsNarrow>;
   release_next_kernel();
   if (blockIdx.x / kSlices / p.job.value_heads >= p.job.tokens.batch.runs) return keep_place();
   Cta(p, *reinterpret_cast<typename Cta::Shared*>(shared)).run();
@@ -434,7 +457,7 @@ __global__ void __launch_bounds__(kThreads) finish_delta(const __grid_constant__
   wait_for_input();
   if (item >= job.in.rows * job.value_heads) return;
   const auto row = static_cast<int>(item / job.value_heads);
-  const Finish<kType> finish(job, static_cast<int>(item % job.value_heads));
+  const Finish<kType> finish(job, job.head(static_cast<int>(item % job.value_heads)));
   const TokenRun run = job.tokens.run_of(row);
   const Matrix outputs{job.out.data, kType, job.out.rows, job.out.cols, job.out.stride};
   finish.normalise(run, row, finish.is_live() ? Four::load(outputs, finish.output(row)) : Four{},
@@ -442,13 +465,13 @@ __global__ void __launch_bounds__(kThreads) finish_delta(const __grid_constant__
   for (int part = 0; part <= DeltaJob::value; ++part) finish.keep_input(run, row, part);
 }
 
-template <DType kType, bool kIsStep, int kSlices>
+template <DType kType, bool kIsStep, int kSlices, bool kIsNarrow = false>
 void launch_delta(const DeltaParams& params, const Device& device) {
   const DeltaJob& job = params.job;
   const Gpu& card = gpu(device.cuda_index);
   const Launch shape{job.tokens.batch.runs * job.value_heads * kSlices, kThreads,
-                     sizeof(typename DeltaCta<kType, kIsStep, kSlices>::Shared)};
-  launch(reinterpret_cast<const void*>(delta<kType, kIsStep, kSlices>),
+                     sizeof(typename DeltaCta<kType, kIsStep, kSlices, kIsNarrow>::Shared)};
+  launch(reinterpret_cast<const void*>(delta<kType, kIsStep, kSlices, kIsNarrow>),
          in_decode_slots(shape, job.in.rows, card), &params, device);
   if (kIsStep) return;
   const Launch warps{static_cast<int>(ceil_div(job.in.rows * job.value_heads, kThreads / 32)), kThreads};
@@ -465,9 +488,10 @@ bool is_sliced_step(const DeltaJob& job, const Gpu& gpu) {
 template <DType kType>
 void run_in(const DeltaParams& params, const Device& device) {
   if (!params.job.tokens.is_step()) return launch_delta<kType, false, kHeadSlices>(params, device);
+  const bool is_narrow = params.job.cache.pool.state_type != DType::f32;
   if (is_sliced_step(params.job, gpu(device.cuda_index)))
-    return launch_delta<kType, true, kHeadSlices>(params, device);
-  launch_delta<kType, true, 1>(params, device);
+    return (is_narrow ? launch_delta<kType, true, kHeadSlices, true> : launch_delta<kType, true, kHeadSlices>)(params, device);
+  (is_narrow ? launch_delta<kType, true, 1, true> : launch_delta<kType, true, 1>)(params, device);
 }
 
 }  // namespace
@@ -481,7 +505,7 @@ bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu) {
 }
 
 void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device) {
-  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes), reinterpret_cast<uint32_t*>(mailboxes + mailbox_bytes(gpu(device.cuda_index)))};
+  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes), reinterpret_cast<uint32_t*>(mailboxes + mailbox_bytes(gpu(device.cuda_index))), getenv("AHEAD") ? atoi(getenv("AHEAD")) : 2 * gpu(device.cuda_index).sms};
   job.in.dtype == DType::f16 ? run_in<DType::f16>(params, device) : run_in<DType::bf16>(params, device);
 }
 

@@ -99,6 +99,10 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
   NYBBLE_BLAS(cublasLtMatmulDescInit_internal, &operation, sizeof operation, CUBLAS_COMPUTE_32F, CUDA_R_32F);
   set(&operation, CUBLASLT_MATMUL_DESC_TRANSA, CUBLAS_OP_T);
   if (problem.w_scales != nullptr) set_block_scales(&operation, problem);
+  if (problem.bias != nullptr) {
+    set(&operation, CUBLASLT_MATMUL_DESC_EPILOGUE, CUBLASLT_EPILOGUE_BIAS);
+    set(&operation, CUBLASLT_MATMUL_DESC_BIAS_POINTER, problem.bias);
+  }
   auto w = layout(problem.input_type, problem.rows, problem.cols, problem.w_stride);
   auto x = layout(problem.input_type, problem.tokens, problem.cols, problem.x_stride);
   auto y = layout(problem.output_type, problem.tokens, problem.rows, problem.y_stride);
@@ -132,13 +136,16 @@ void gemm(const Gemm& problem, std::span<std::byte> workspace, const Device& dev
 
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
                        std::span<std::byte> workspace, const Device& device) {
-  if (addend.data != nullptr && addend.data != y.data)
+  const bool is_given = addend.data != nullptr, is_row = is_given && addend.data != y.data;
+  const bool is_bias = is_row && addend.dtype == y.dtype && x.dtype == y.dtype &&
+                       reinterpret_cast<uintptr_t>(addend.data) % 16 == 0 && y.cols % 8 == 0;
+  if (is_row && !is_bias)
     run_pass({CopyPass{addend, y}}, y.rows, y.cols, device);
   const auto type = [](DType dtype) {
     return dtype == DType::f32 ? CUDA_R_32F : dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
   };
   gemm({type(x.dtype), type(y.dtype), x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data,
-        x.stride, y.data, y.stride, 1, addend.data != nullptr ? 1.F : 0.F},
+        x.stride, y.data, y.stride, 1, is_given && !is_bias ? 1.F : 0.F, nullptr, nullptr, is_bias ? addend.data : nullptr},
        workspace, device);
 }
 

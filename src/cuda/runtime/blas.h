@@ -26,6 +26,7 @@ struct Gemm {
   float alpha = 1, beta = 0;
   const void* w_scales = nullptr;  // With block scales: E4M3 for each 16 E2M1, or E8M0 for each 32 E4M3.
   const void* x_scales = nullptr;
+  const void* bias = nullptr;  // A row in the output's type, aligned to 16 bytes.
 };
 
 bool has_blas();

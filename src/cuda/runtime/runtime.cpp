@@ -21,6 +21,9 @@ void allow_shared_memory(const void* kernel, int index) {
   const int bytes = gpu(index).shared_limit - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");
+  // Otherwise an idle SM may set aside only what this kernel needs, and have no room for the next one beside it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+        "reserving shared memory");
   allowed.insert({kernel, index});
 }
 

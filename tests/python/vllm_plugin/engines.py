@@ -21,8 +21,8 @@ PLAIN_PAGES = {} if ON_GPU else {"worker_extension_cls": "plain_pages.Extension"
 def traffic(vocabulary=96):
     """Requests of different lengths that join and leave. Three share a prefix, and the last has to wait."""
     draw = random.Random(0)
-    prefix, short, other = ([draw.randrange(3, vocabulary) for _ in range(count)] for count in (135, 9, 40))
-    plan = [(0, prefix, 24), (0, short[:1], 30), (6, prefix + short, 9), (7, other, 20), (7, prefix[:131], 12)]
+    prefix, short, other = ([draw.randrange(3, vocabulary) for _ in range(count)] for count in (330, 9, 40))
+    plan = [(0, prefix, 24), (0, short[:1], 30), (9, prefix + short, 9), (10, other, 20), (10, prefix[:323], 12)]
     return [{"step": step, "prompt": prompt, "tokens": tokens} for step, prompt, tokens in plan]
 
 
@@ -48,7 +48,7 @@ def served(folder, requests=None, adapter=None, environment=None, **options):
     job = {
         "options": {"model": str(folder), "quantization": "nybble", "skip_tokenizer_init": True} | options,
         "requests": requests or traffic(),
-        "preempts": 16,
+        "preempts": 19,
         "adapter": adapter and str(adapter),
         "environment": environment or {},
         "answer": str(folder.with_name("answer.json")),

@@ -6,7 +6,7 @@ import shutil
 import peft
 import pytest
 import torch
-from engines import FUSED, LAYERED, PLAIN_PAGES, check, route_in, served
+from engines import FUSED, LAYERED, ON_GPU, PLAIN_PAGES, check, route_in, served
 
 import architectures
 from fused_families import CASES, HYBRID, telling
@@ -15,6 +15,7 @@ from support import converted, quantized
 pytestmark = pytest.mark.vllm
 
 SECTIONS = {"rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}}
+TRITON = {"attention_backend": "TRITON_ATTN"} if ON_GPU else {}
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True}),
     "mistral": ("mistral", {"sliding_window": 40}),
@@ -46,11 +47,11 @@ def assert_fused(log):
 
 @pytest.mark.parametrize("case", FAMILIES)
 def test_a_family(case, tmp_path):
-    answer, log = check(*made(case, tmp_path), enable_prefix_caching=True, **PLAIN_PAGES)
+    backend = TRITON if case in ("mistral", "gemma4_shared") else {}
+    answer, log = check(*made(case, tmp_path), enable_prefix_caching=True, **backend, **PLAIN_PAGES)
     assert_fused(log)
     assert answer["counts"]["vllm:num_preemptions"] > 0
-    if "layer_types" not in FAMILIES[case][1] or "gemma" in case:  # A hybrid's blocks are longer than these.
-        assert answer["counts"]["vllm:prefix_cache_hits"] > 0
+    assert answer["counts"]["vllm:prefix_cache_hits"] > 0
 
 
 @pytest.mark.gpu
@@ -88,7 +89,7 @@ def test_an_adapter_runs_layer_by_layer(tmp_path):
 
 @pytest.mark.gpu
 def test_an_fp8_cache_runs_layer_by_layer(tmp_path):
-    _, log = check(*made("qwen3", tmp_path), kv_cache_dtype="fp8", allowed=0.15)
+    _, log = check(*made("qwen3", tmp_path), kv_cache_dtype="fp8", allowed=0.15, **TRITON)
     assert route_in(log) == [LAYERED + "expected a KV cache in the model's type, found fp8"]
 
 

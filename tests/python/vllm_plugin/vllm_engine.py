@@ -16,9 +16,9 @@ from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
 SMALL = {
-    "max_model_len": 256,
+    "max_model_len": 384,
     "max_num_seqs": 4,
-    "max_num_batched_tokens": 64,
+    "max_num_batched_tokens": 192,
     "kv_cache_memory_bytes": 1 << 27,
     "disable_log_stats": False,
 }
@@ -77,7 +77,9 @@ def run(job):
     ]
     counts = {metric.name: metric.value for metric in llm.get_metrics() if hasattr(metric, "value")}
     Path(job["answer"]).write_text(json.dumps({"requests": answers, "counts": counts}))
-    llm.llm_engine.engine_core.shutdown()
+    for worker in multiprocessing.active_children():
+        worker.kill()
+    os._exit(0)  # An orderly shutdown takes seconds.
 
 
 if __name__ == "__main__":
