@@ -49,10 +49,12 @@ class Batch(NamedTuple):
 
 
 def batches(model: Model, tokens: int, skew: float) -> list[Batch]:
-    """Tokens choose at random. Each expert's popularity has the deviation `skew`, beside a token's own of 1."""
+    """Tokens choose at random. An expert's popularity varies by `skew`, and a token's liking by 1."""
 
     def batch() -> Batch:
-        scores, ids = (torch.randn(tokens, model.experts) + skew * torch.randn(model.experts)).topk(model.top_k)
+        scores, ids = (torch.randn(tokens, model.experts) + skew * torch.randn(model.experts)).topk(
+            model.top_k
+        )
         return Batch(torch.randn(tokens, model.hidden), ids, scores.softmax(-1))
 
     return [batch() for _ in range(24 if tokens <= 8 else 6 if tokens <= 256 else 3)]

@@ -22,7 +22,9 @@ from shapes import BATCHES, NEW_TOKENS, PROMPT
 from timing import print_launches, print_row
 
 GRAPHS = (1, 2, 4, 8, 16, 24, 32, 48, 64)
-CACHE_BYTES = defaultdict(lambda: 60 << 20, {"Qwen3-30B-A3B": 42 << 20, "Qwen3.5-9B": 80 << 20})  # A request's.
+CACHE_BYTES = defaultdict(
+    lambda: 60 << 20, {"Qwen3-30B-A3B": 42 << 20, "Qwen3.5-9B": 80 << 20}
+)  # A request's.
 STREAM, STREAM_RATE = 80, 16  # Requests, and how many arrive in a second.
 _WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
 NVFP4 = {
@@ -63,7 +65,9 @@ def start(name: str, backend: str | None, batches: list[int], compiles: bool) ->
     registry, (architecture,) = vllm.ModelRegistry, config.architectures
     registry.register_model(architecture, registry.models[architecture].load_model_cls())
     kinds = ["moe_backend"] if shapes.is_gpt_oss(name) else ["moe_backend", "linear_backend"]
-    kernels = {"quantization": backend} if backend == "nybble" else dict.fromkeys(kinds * bool(backend), backend)
+    kernels = (
+        {"quantization": backend} if backend == "nybble" else dict.fromkeys(kinds * bool(backend), backend)
+    )
     with tempfile.TemporaryDirectory() as folder:
         config.save_pretrained(folder)
         return vllm.LLM(
@@ -80,7 +84,8 @@ def start(name: str, backend: str | None, batches: list[int], compiles: bool) ->
             compilation_config={
                 "decode_cudagraph_capture_request_sizes": [size for size in GRAPHS if size <= max(batches)],
                 "prefill_cudagraph_capture_token_sizes": [PROMPT, PROMPT + max(BATCHES)],
-            } | ({} if compiles else {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}),
+            }
+            | ({} if compiles else {"mode": 0, "cudagraph_mode": "FULL_DECODE_ONLY"}),
             kernel_config={"enable_jit_warmup": False},
             additional_config={"gdn_prefill_backend": "triton"},
             **kernels,
@@ -104,7 +109,7 @@ def seconds(engine: Any, batch: int, tokens: int) -> float:
 
 
 def latencies(llm: Any) -> list[float]:
-    """Under requests that arrive at random: the median and the 99th percentile, to the first token and between."""
+    """The median and 99th percentile to the first token, and between tokens, as requests come at random."""
     engine, draw, prompts = llm.llm_engine, random.Random(0), requests(STREAM)
     arrivals = list(accumulate((draw.expovariate(STREAM_RATE) for _ in prompts), initial=time.perf_counter()))
     times: list[list[float]] = []
@@ -116,7 +121,9 @@ def latencies(llm: Any) -> list[float]:
             times[int(output.request_id)].append(time.perf_counter())
     firsts = [own[0] - arrival for own, arrival in zip(times, arrivals, strict=False)]
     gaps = [later - earlier for own in times for earlier, later in pairwise(own)]
-    return [statistics.quantiles(own, n=100, method="inclusive")[at] for own in (firsts, gaps) for at in (49, 98)]
+    return [
+        statistics.quantiles(own, n=100, method="inclusive")[at] for own in (firsts, gaps) for at in (49, 98)
+    ]
 
 
 def main() -> None:
@@ -135,7 +142,10 @@ def main() -> None:
     with (Path(tempfile.gettempdir()) / "nybble-bench.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_SH)
         engine = start(arguments.model, arguments.backend, list(arguments.batches), not arguments.no_compile)
-        for batch in {*arguments.batches, *(GRAPHS if arguments.stream else ())}:  # Some kernels compile late.
+        for batch in {
+            *arguments.batches,
+            *(GRAPHS if arguments.stream else ()),
+        }:  # Some kernels compile late.
             seconds(engine, batch, 4)
         fcntl.flock(lock, fcntl.LOCK_EX)
         for batch in arguments.batches:

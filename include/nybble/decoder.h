@@ -21,7 +21,8 @@ struct KvCache {
   int table_width = 1;
 };
 
-/// A serving engine keeps its delta states in a pool of slots. Strides count elements, and are multiples of 8.
+/// A serving engine keeps its delta states in a pool of slots. Strides count elements, and are multiples
+/// of 8.
 struct DeltaPool {
   const int32_t* table = nullptr;  ///< [sequences]: the slot of each, all different.
   int slots = 0;
@@ -35,7 +36,8 @@ struct DeltaCache {
   void* states = nullptr;  ///< [sequences][history][value_heads][value_dim][key_dim], in F32.
   void* inputs = nullptr;  ///< [sequences][history + 3][the convolution's channels], in the model's type.
   int history = 1;
-  /// With a table, each slot has one state and the last 3 inputs, oldest first. Such a cache takes only steps.
+  /// With a table, each slot has one state and the last 3 inputs, oldest first. Such a cache takes only
+  /// steps.
   DeltaPool pool{};
 };
 

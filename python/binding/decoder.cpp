@@ -3,8 +3,8 @@
 #include <nanobind/stl/tuple.h>
 
 #include "backend/argmax.h"
-#include "call.h"
 #include "backend/delta.h"
+#include "call.h"
 #include "model.h"
 #include "nybble/decoder.h"
 #include "ops/backends.h"
@@ -15,8 +15,9 @@ namespace {
 using Attend = nb::typed<nb::callable, TorchTensor(int, TorchTensor)>;
 using AllReduce = nb::typed<nb::callable, TorchTensor(TorchTensor)>;
 using Convert = nb::typed<nb::callable, nb::object(nb::any)>;
-using PagesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;   // Keys, values and the page table.
-using StatesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;  // States, inputs and the table of slots.
+using PagesValue = std::tuple<TorchTensor, TorchTensor, MaybeTensor>;  // Keys, values and the page table.
+using StatesValue =
+    std::tuple<TorchTensor, TorchTensor, MaybeTensor>;  // States, inputs and the table of slots.
 using BatchValue = std::optional<std::pair<TorchTensor, TorchTensor>>;  // Starts and sequences.
 
 struct CacheValue {
@@ -45,7 +46,8 @@ class DecoderCall {
       fail("expected the input in the blocks' type, {}; found {}", name(model.dtype), name(input.dtype));
     for (const auto& [weight, activations] : model.weights) call_.reads(weight, activations);
     sequences_ = static_cast<int>(first_size(cache.lengths, "the lengths"));
-    if (input.rows > model.rows) fail("expected rotary tables for {} rows, found them for {}", input.rows, model.rows);
+    if (input.rows > model.rows)
+      fail("expected rotary tables for {} rows, found them for {}", input.rows, model.rows);
     if (cache.capacity > model.positions || sequences_ > model.sequences) {
       fail("expected rotary tables for {} sequences of {} tokens, found them for {}", sequences_,
            cache.capacity, std::min(model.positions, model.sequences));
@@ -75,16 +77,19 @@ class DecoderCall {
     const auto call_back = [&](const Matrix& own, TorchTensor& result, const auto& function) -> Matrix {
       const nb::gil_scoped_acquire acquired;
       const int64_t offset = (static_cast<const std::byte*>(own.data) - first) / size_of(own.dtype);
-      const nb::object view = memory.attr("as_strided")(nb::make_tuple(own.rows, own.cols), nb::make_tuple(own.stride, 1), offset);
+      const nb::object view = memory.attr("as_strided")(nb::make_tuple(own.rows, own.cols),
+                                                        nb::make_tuple(own.stride, 1), offset);
       result = nb::cast<TorchTensor>(function(view));
       return call_.matrix(result, "a callback's result");
     };
     if (attend) {
       args_.attend = [&](const PendingAttention& pending) {
-        return call_back(pending.queries, results[0], [&](nb::handle view) { return (*attend)(pending.sublayer, view); });
+        return call_back(pending.queries, results[0],
+                         [&](nb::handle view) { return (*attend)(pending.sublayer, view); });
       };
     }
-    if (all_reduce) args_.all_reduce = [&](const Matrix& own) { return call_back(own, results[1], *all_reduce); };
+    if (all_reduce)
+      args_.all_reduce = [&](const Matrix& own) { return call_back(own, results[1], *all_reduce); };
     const size_t bytes = workspace_bytes(args_);
     memory = nb::cast<TorchTensor>(output_.attr("new_empty")(bytes / size_of(args_.x.dtype)));
     first = call_.array(memory, "the workspace", bytes);
@@ -169,14 +174,17 @@ class DecoderCall {
       for (size_t i = expected.size() - 1; i > 0 && is_dense; elements *= sizes[i--])
         is_dense = sizes[i] == 1 || strides[i] == elements;
       if (!is_dense) {
-        fail("expected {} as {} with each slot dense, found {} with strides {}", view.place().role, expected, sizes, strides);
+        fail("expected {} as {} with each slot dense, found {} with strides {}", view.place().role, expected,
+             sizes, strides);
       }
       return slots > 1 ? strides[0] : elements;
     };
-    const DeltaPool pool{integers(*std::get<2>(value), "the table of slots", sequences_), static_cast<int>(slots),
-                         slot_stride(states, {slots, delta.value_heads, delta.value_dim, delta.key_dim}),
-                         slot_stride(inputs, {slots, kPastInputs, delta.convolution.rows}), states.matrix().dtype};
-    if (inputs.matrix().dtype != call_.input().dtype) fail("expected the convolution's inputs in the blocks' type");
+    const DeltaPool pool{
+        integers(*std::get<2>(value), "the table of slots", sequences_), static_cast<int>(slots),
+        slot_stride(states, {slots, delta.value_heads, delta.value_dim, delta.key_dim}),
+        slot_stride(inputs, {slots, kPastInputs, delta.convolution.rows}), states.matrix().dtype};
+    if (inputs.matrix().dtype != call_.input().dtype)
+      fail("expected the convolution's inputs in the blocks' type");
     return {states.matrix().data, inputs.matrix().data, 1, pool};
   }
 
@@ -189,7 +197,8 @@ class DecoderCall {
 };
 
 void run_model(const ModelValue& model, const CacheValue& cache, const TorchTensor& x, const TorchTensor& y,
-               const MaybeTensor& side, const BatchValue& batch, const std::optional<Attend>& attend, const std::optional<AllReduce>& all_reduce) {
+               const MaybeTensor& side, const BatchValue& batch, const std::optional<Attend>& attend,
+               const std::optional<AllReduce>& all_reduce) {
   DecoderCall call(model, cache, x, y, side, batch);
   attend || all_reduce ? call.run_with(attend, all_reduce) : call.run();
 }

@@ -69,9 +69,12 @@ class ModelReader {
     int64_t& limit = by_row ? model_.rows : model_.positions;
     limit = std::min(limit, positions);
     if (sizes.size() > 2) model_.sequences = std::min(model_.sequences, sizes[0]);
-    return {static_cast<const float*>(cosines.data), static_cast<const float*>(sines.data),
-            static_cast<int>(cosines.cols), number<bool>(spec, "adjacent_pairs"),
-            noted(sizes.size() > 2 ? positions * cosines.cols : 0), by_row};
+    return {static_cast<const float*>(cosines.data),
+            static_cast<const float*>(sines.data),
+            static_cast<int>(cosines.cols),
+            number<bool>(spec, "adjacent_pairs"),
+            noted(sizes.size() > 2 ? positions * cosines.cols : 0),
+            by_row};
   }
 
   GatedDelta delta(nb::handle spec) {

@@ -12,7 +12,8 @@ struct ModelValue {
   Norm final_norm;
   Place place;
   DType dtype;
-  int64_t positions = INT32_MAX, sequences = INT32_MAX, rows = INT32_MAX;  // How many the rotary tables serve.
+  int64_t positions = INT32_MAX, sequences = INT32_MAX,
+          rows = INT32_MAX;  // How many the rotary tables serve.
 
   /// For Call::reads().
   std::vector<std::pair<PackedWeight, ActivationOptions>> weights;

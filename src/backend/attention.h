@@ -46,7 +46,8 @@ struct AttentionJob : AttentionHeads {
   NYBBLE_HD int first_seen(int position) const { return greater(position + 1 - window, 0); }
 
   NYBBLE_HD int64_t first_angle(int row, const Place& place) const {
-    return place.sequence * rotary.sequence_stride + int64_t{rotary.by_row ? row : place.position} * rotary.pairs;
+    return place.sequence * rotary.sequence_stride +
+           int64_t{rotary.by_row ? row : place.position} * rotary.pairs;
   }
 
   /// A token's new heads count through the queries, the keys and the values.

@@ -119,8 +119,8 @@ class Backend {
 
   /// The scratch memory of attend() and of run_delta(), which all their calls may share.
   virtual size_t delta_bytes(const DeltaJob& /*job*/, const Device& /*device*/) const { return 0; }
-  virtual size_t attention_bytes(const AttentionJob& /*job*/,
-                                 bool /*batch_invariant*/, const Device& /*device*/) const {
+  virtual size_t attention_bytes(const AttentionJob& /*job*/, bool /*batch_invariant*/,
+                                 const Device& /*device*/) const {
     return 0;
   }
 

@@ -13,7 +13,7 @@ constexpr int kPastInputs = kConvolutionTaps - 1;
 struct DeltaJob : DeltaHeads {
   Tokens tokens;
   DeltaCache cache;  // Its pool has strides and a type even without a table.
-  int group;  // Value heads for each key head.
+  int group;         // Value heads for each key head.
   Matrix in;
   MutableMatrix out;
 
@@ -23,7 +23,8 @@ struct DeltaJob : DeltaHeads {
 
   enum Part : uint8_t { query, key, value };
 
-  /// A value head, which is the `within`-th of its key head. Finding that takes a division, so it is done once.
+  /// A value head, which is the `within`-th of its key head. Finding that takes a division, so it is done
+  /// once.
   struct Head {
     int index, key, within;
   };
@@ -43,11 +44,14 @@ struct DeltaJob : DeltaHeads {
   /// In `in`, as are the next three.
   NYBBLE_HD int column_of(int part, Head head) const {
     if (!grouped) return channel_of(part, head);
-    return head.key * 2 * (key_dim + group * value_dim) + part * key_dim + (part == value ? head.within * value_dim : 0);
+    return head.key * 2 * (key_dim + group * value_dim) + part * key_dim +
+           (part == value ? head.within * value_dim : 0);
   }
 
   NYBBLE_HD int z_column(Head head) const { return column_of(value, head) + together() * value_dim; }
-  NYBBLE_HD int b_column(Head head) const { return first_gate() + head.index + (grouped ? head.key * group : 0); }
+  NYBBLE_HD int b_column(Head head) const {
+    return first_gate() + head.index + (grouped ? head.key * group : 0);
+  }
   NYBBLE_HD int a_column(Head head) const { return b_column(head) + together(); }
 
   NYBBLE_HD bool is_pooled() const { return cache.pool.table != nullptr; }
@@ -73,7 +77,8 @@ struct DeltaJob : DeltaHeads {
   /// The convolution's latest inputs. Outside a pool they are a ring, so a step writes no row that it reads.
   NYBBLE_HD int kept_rows() const { return kPastInputs + (is_pooled() ? 0 : cache.history); }
   NYBBLE_HD MutableMatrix kept_inputs(int sequence) const {
-    char* const first = static_cast<char*>(cache.inputs) + sequence * cache.pool.input_stride * size_of(in.dtype);
+    char* const first =
+        static_cast<char*>(cache.inputs) + sequence * cache.pool.input_stride * size_of(in.dtype);
     return {first, in.dtype, kept_rows(), channels(), channels()};
   }
 
@@ -88,7 +93,9 @@ struct DeltaJob : DeltaHeads {
 
     NYBBLE_HD int operator[](int i) const { return oldest + i < all ? oldest + i : oldest + i - all; }
   };
-  NYBBLE_HD PastRows past_rows(int length) const { return {is_pooled() ? 0 : (length + cache.history) % kept_rows(), kept_rows()}; }
+  NYBBLE_HD PastRows past_rows(int length) const {
+    return {is_pooled() ? 0 : (length + cache.history) % kept_rows(), kept_rows()};
+  }
 
   NYBBLE_HD int first_gate() const { return channels() + value_heads * value_dim; }
 

@@ -89,7 +89,8 @@ void keep_inputs(const DeltaJob& job, const TokenRun& run) {
   const MutableMatrix kept = job.kept_inputs(run.sequence);
   if (job.is_pooled()) {
     const size_t bytes = (kPastInputs - 1) * kept.stride * size_of(kept.dtype);
-    run.first_position > 0 ? memmove(kept.data, element_address(kept, 1, 0), bytes) : memset(kept.data, 0, bytes);
+    run.first_position > 0 ? memmove(kept.data, element_address(kept, 1, 0), bytes)
+                           : memset(kept.data, 0, bytes);
   }
   for (int index = std::max(run.rows - job.kept_rows(), 0); index < run.rows; ++index) {
     const int slot = job.kept_row(run.first_position + index, run.end_position());

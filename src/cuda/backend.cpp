@@ -120,8 +120,7 @@ class CudaBackend final : public Backend {
                       arena);
   }
 
-  size_t attention_bytes(const AttentionJob& job, bool batch_invariant,
-                         const Device& device) const override {
+  size_t attention_bytes(const AttentionJob& job, bool batch_invariant, const Device& device) const override {
     return plan_attention(job, batch_invariant, gpu_of(device)).mailbox_bytes;
   }
 
@@ -141,7 +140,9 @@ class CudaBackend final : public Backend {
 
   void argmax(const Argmax& job, const Device& device) const override { cuda::argmax(job, device); }
 
-  size_t delta_bytes(const DeltaJob& job, const Device& device) const override { return delta_mail_bytes(job, gpu_of(device)); }
+  size_t delta_bytes(const DeltaJob& job, const Device& device) const override {
+    return delta_mail_bytes(job, gpu_of(device));
+  }
 
   bool takes_delta_gates(const DeltaJob& job, const Device& device) const override {
     return cuda::takes_delta_gates(job, gpu_of(device));

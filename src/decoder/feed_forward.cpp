@@ -18,7 +18,8 @@ void check_router(const Moe& moe, const Matrix& x) {
     fail("expected 1 to {} choices among at most {} experts, found {} among {}", kMaxRouterChoices,
          kMaxRoutedExperts, router.choices, experts);
   }
-  if (moe.first_expert < 0 || moe.own_experts < (moe.first_expert > 0) || moe.own_experts > experts - moe.first_expert)
+  if (moe.first_expert < 0 || moe.own_experts < (moe.first_expert > 0) ||
+      moe.own_experts > experts - moe.first_expert)
     fail("expected some of {} experts, found {} from {} on", experts, moe.own_experts, moe.first_expert);
   const DType dtype = router.weight.dtype == DType::f32 ? DType::f32 : x.dtype;
   check_matrix("the router's weight", router.weight, experts, x.cols, dtype);
@@ -114,7 +115,10 @@ void FeedForward::run(const Moe& moe, const MutableMatrix& logits, Arena arena) 
                    .down = moe.down,
                    .gating = moe.gating,
                    .x = normed,
-                   .routing = {chosen.ids, sizeof(int32_t), {chosen.weights, DType::f32, tokens, choices}, moe.first_expert},
+                   .routing = {chosen.ids,
+                               sizeof(int32_t),
+                               {chosen.weights, DType::f32, tokens, choices},
+                               moe.first_expert},
                    .y = stream_.room(0),
                    .device = args_.device,
                    .activations = moe.activations,

@@ -140,7 +140,8 @@ DeltaJob delta_job(const GatedDelta& delta, const DecoderArgs& args) {
     if (dim < 8 || dim > kMaxDeltaDim || dim % 8 != 0)
       fail("expected heads of 8 to {} channels in steps of 8, found {}", kMaxDeltaDim, dim);
   }
-  DeltaJob job{delta, tokens_of(args), layer_of(args.cache.delta, delta.cache), delta.value_heads / delta.key_heads};
+  DeltaJob job{delta, tokens_of(args), layer_of(args.cache.delta, delta.cache),
+               delta.value_heads / delta.key_heads};
   check_matrix("the convolution", job.convolution, job.channels(), kConvolutionTaps, args.x.dtype);
   check_matrix("the rates", job.log_rates, 1, job.value_heads, job.log_rates.dtype);
   check_matrix("the time bias", job.time_bias, 1, job.value_heads, job.time_bias.dtype);

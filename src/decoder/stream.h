@@ -85,7 +85,7 @@ class ResidualStream {
 
   const DecoderArgs& args_;
   const Backend& backend_;
-  Matrix stream_;  // The caller's input at first, and then our two buffers in turn.
+  Matrix stream_;                     // The caller's input at first, and then our two buffers in turn.
   MutableMatrix streams_[2], rooms_;  // The rooms are neighbours, so that one collective can sum both.
   bool is_live_;
   Owed owed_ = Owed::nothing;

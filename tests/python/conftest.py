@@ -14,6 +14,8 @@ HAS_GPU = torch.cuda.is_available() and _core.cuda_device_count() > 0
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
+    if item.get_closest_marker("ranks") and 0 < torch.cuda.device_count() < 3:
+        pytest.skip("needs a GPU for each rank")
 
 
 def _may_skip(report):

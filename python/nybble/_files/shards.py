@@ -30,7 +30,7 @@ def sizes_of(stored: Stored) -> Sequence[int]:
 
 
 class Shard(nn.Module):
-    """The outputs of `layers` side by side, or only those at `pick`. Zeros of `padding` surround the input."""
+    """The outputs of `layers` side by side, or those at `pick`. Zeros of `padding` surround the input."""
 
     _pick: Tensor | None
 
@@ -57,7 +57,7 @@ class Shard(nn.Module):
         dtype: torch.dtype,
         device: torch.device,
     ) -> Self:
-        """`parts` gives, for each output in turn, its layer and its row there. All take the columns `cols`."""
+        """`parts` gives, for each output in turn, its layer and its row there. All take the same `cols`."""
         step = math.lcm(*(_granules(stored)[1] for stored, _ in parts))
         wide = _widened(cols, step, sizes_of(parts[0][0])[1])
         layers, picks, outputs = [], [], 0

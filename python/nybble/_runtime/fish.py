@@ -38,14 +38,16 @@ def _likeliest(logits: Tensor, count: int) -> tuple[Tensor, Tensor, Tensor]:
 
 
 class _Sampler:
-    """Unlike Transformers, Fish applies top_p before the temperature. Each launch counts, so a frame's noise is
-    drawn at once.
+    """Unlike Transformers, Fish applies top_p before the temperature. A frame's noise is drawn at once,
+    which spares launches.
     """
 
     def __init__(self, draw: _Draw, draws: int, device: torch.device) -> None:
         """The last of a frame's draws is the free one."""
         self.top_k, first = draw.top_k, torch.arange(draw.top_k, device=device) == 0
-        temperatures, top_p = torch.tensor([draw[:2]] * (draws - 1) + [(1.0, 0.9)], device=device).T[..., None]
+        temperatures, top_p = torch.tensor([draw[:2]] * (draws - 1) + [(1.0, 0.9)], device=device).T[
+            ..., None
+        ]
         self._temperatures, self._limits = temperatures, torch.where(first, math.inf, top_p)
         self._noise = torch.empty_like(self._limits)
 

@@ -13,7 +13,9 @@ from nybble._runtime.spec import Rotary
 
 def _table_of_transformers(module: Any, positions: int) -> Tensor:
     if "dynamic" in module.rope_type or module.rope_type == "longrope":
-        raise Error(f"expected rotary frequencies that do not change with the length, found {module.rope_type}")
+        raise Error(
+            f"expected rotary frequencies that do not change with the length, found {module.rope_type}"
+        )
     like = module.inv_freq.float()
     both = module(like, torch.arange(positions, device=like.device)[None])
     return torch.cat([table[0, :, : len(like)] for table in both], 1)
@@ -35,7 +37,10 @@ class Angles:
         self._axes, adjacent = None, False
         if kind.__module__.startswith("transformers."):
             self._table = _table_of_transformers(module, positions)
-        elif kind is MRotaryEmbedding or getattr(kind, "forward_native", None) is RotaryEmbedding.forward_native:
+        elif (
+            kind is MRotaryEmbedding
+            or getattr(kind, "forward_native", None) is RotaryEmbedding.forward_native
+        ):
             self._table, adjacent = module.cos_sin_cache, not module.is_neox_style
             self._axes = _axes_of(module) if getattr(module, "mrope_section", None) else None
         else:

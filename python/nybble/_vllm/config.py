@@ -29,6 +29,19 @@ _PAROQUANT = "paroquant_mxfp4"
 _MERGED = {"qkv_proj": ["q_proj", "k_proj", "v_proj"], "gate_up_proj": ["gate_proj", "up_proj"]}
 
 
+class _CacheScales(BaseKVCacheMethod):
+    """It sets them itself, since vLLM's loader finds no name for those of latent attention."""
+
+    def __init__(self, config: QuantizationConfig, contents: Contents, prefix: str) -> None:
+        super().__init__(config)
+        self._contents, self._prefix = contents, prefix
+
+    def create_weights(self, layer: nn.Module) -> None:
+        super().create_weights(layer)
+        for name, scale in self._contents.take_cache_scales(self._prefix).items():
+            layer.get_parameter(name).data.fill_(scale)
+
+
 @quantization.register_quantization_config(NAME)
 class Config(QuantizationConfig):
     """The files say which layers are packed, and how, so `quantization_config` serves only dummy weights."""
@@ -92,8 +105,8 @@ class Config(QuantizationConfig):
         if isinstance(layer, LinearBase | ParallelLMHead):
             parts = contents.parts([prefix]) or contents.parts(merged)
             return StoredLinear(contents, parts) if parts else None
-        has_scales = isinstance(layer, Attention | MLAAttention) and contents.cache_scales
-        return BaseKVCacheMethod(self) if has_scales else None
+        has_scales = isinstance(layer, Attention | MLAAttention) and contents.has_cache_scales
+        return _CacheScales(self, contents, prefix) if has_scales else None
 
     def _open(self) -> Contents | Draws:
         """In the worker, as it builds the model."""
@@ -134,7 +147,7 @@ def weights_for_loader(loader: Any, model_config: Any, model: Any) -> Any:
     for module, method in linears.items():
         method.take_stand_ins(module)
     place = model_config.model, model_config.revision, loader.load_config.download_dir
-    ours = [*linears.values(), *experts]
+    ours: list[Any] = [*linears.values(), *experts]
     contents = ours[0].contents if ours else Contents(*place, Options("auto", 0), None)
     taken = [part for method in linears.values() for part in method.parts]
     in_experts = {layer.module for method in experts for layer in method.layers}

@@ -43,12 +43,18 @@ class Contents:
         self, model: str, revision: str | None, cache: str | None, options: Options, mapper: Any
     ) -> None:
         path = model if os.path.exists(model) else hub.resolve(model, revision=revision, cache_dir=cache)
-        self.source = source = Source(path, options.activations, exact_tokens=options.exact_tokens, checks_sums=get_world_group().local_rank == 0)
+        self.source = source = Source(
+            path,
+            options.activations,
+            exact_tokens=options.exact_tokens,
+            checks_sums=get_world_group().local_rank == 0,
+        )
         source.checkpoint.check_plain_values()
         if not source.layers:
             raise Error(f"{model}: expected a quantised checkpoint, found a plain one; see `nybble quantize`")
         self._mapper = mapper
-        self.cache_scales: dict[str, float] = json.loads(source.checkpoint.settings).get("kv_scales", {})
+        self._cache_scales: dict[str, float] = json.loads(source.checkpoint.settings).get("kv_scales", {})
+        self.has_cache_scales = bool(self._cache_scales)
         # By vLLM's name for a block's experts: the checkpoint's name, and their layers.
         self.experts: dict[str, tuple[str, list[_core.Layer]]] = {}
         for layer in source.layers:
@@ -73,8 +79,19 @@ class Contents:
         found = [self._by_name[name] for module in modules if (name := f"{module}.weight") in self._by_name]
         return found if any(isinstance(stored, _core.Layer) for stored in found) else []
 
+    def take_cache_scales(self, prefix: str) -> dict[str, float]:
+        """Those of an attention layer, by the name of its parameter. The loader gets any that are left."""
+        owners = {name: self._renamed(f"{name}_scale").rpartition(".")[0] for name in self._cache_scales}
+        own = [name for name, owner in owners.items() if prefix.startswith(f"{owner}.")]
+        return {f"{name[-1]}_scale": self._cache_scales.pop(name) for name in own}
+
     def for_loader(
-        self, model: nn.Module, taken: list[Stored], in_experts: set[str], lacks_experts: bool, dtype: torch.dtype
+        self,
+        model: nn.Module,
+        taken: list[Stored],
+        in_experts: set[str],
+        lacks_experts: bool,
+        dtype: torch.dtype,
     ) -> Iterator[tuple[str, Tensor]]:
         """Our linear layers read `taken` themselves, and our experts the modules `in_experts`.
 
@@ -107,7 +124,7 @@ class Contents:
         for name, tensor in source.plain.items():
             if name not in stack_biases:
                 yield name, stand_in(tensor) if name in names else source.mapped(tensor)
-        for name, scale in self.cache_scales.items():
+        for name, scale in self._cache_scales.items():
             yield f"{name}_scale", torch.tensor(scale, dtype=torch.float32, device="cpu")
         for layer in source.layers:
             name = _weight_name(layer)

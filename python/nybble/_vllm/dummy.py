@@ -2,10 +2,10 @@
 
 import copy
 import json
+import re
 from fnmatch import fnmatchcase
 from typing import Any
 
-import regex
 import torch
 from torch import nn
 
@@ -44,7 +44,9 @@ class Draws:
     def packs(self, module: str) -> bool:
         names = module, module.replace(".attn.", ".self_attn.")  # vLLM renames gpt-oss's attention.
         return not any(
-            regex.match(pattern[3:], name) if pattern.startswith("re:") else fnmatchcase(f"{name}.", f"{pattern}.*")
+            re.match(pattern[3:], name)
+            if pattern.startswith("re:")
+            else fnmatchcase(f"{name}.", f"{pattern}.*")
             for pattern in self._plain
             for name in names
         )

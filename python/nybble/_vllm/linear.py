@@ -77,7 +77,7 @@ class StoredLinear(LinearMethod):
         self.contents, self.parts = contents, parts
 
     def take_stand_ins(self, layer: Any) -> None:
-        """The layer's loader deals the row numbers as it would a bias. Mamba's mixers have put in their own."""
+        """The layer's loader deals the row numbers as it would a bias. Mamba's mixers have their own."""
         self._numbers = nn.Parameter(torch.zeros(sum(self._rows), dtype=torch.int32, device="cpu"), False)
         vars(self._numbers)["output_dim"] = 0
         deal = layer.weight.weight_loader

@@ -85,7 +85,9 @@ class Parts:
         if (rotary := own.get("rotary_emb", self._shared_rotary)) not in self.rotaries:
             self.rotaries.append(rotary)
         return Attention(
-            qkv=self.inputs(*(own[name] for name in ("qkv_proj", "q_proj", "k_proj", "v_proj") if name in own)),
+            qkv=self.inputs(
+                *(own[name] for name in ("qkv_proj", "q_proj", "k_proj", "v_proj") if name in own)
+            ),
             out=self.output(module.o_proj),
             heads=layer.num_heads,
             kv_heads=layer.num_kv_heads,
@@ -132,7 +134,9 @@ class Parts:
 
     def mlp(self, module: Any) -> Mlp:
         if (function := function_of(module)) is None:
-            raise Error(f"expected an MLP with SiLU or GELU-tanh that nybble knows, found {type(module).__name__}")
+            raise Error(
+                f"expected an MLP with SiLU or GELU-tanh that nybble knows, found {type(module).__name__}"
+            )
         return Mlp(
             gate_up=self.inputs(module.gate_up_proj), down=self.output(module.down_proj), function=function
         )

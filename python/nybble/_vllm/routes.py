@@ -28,7 +28,8 @@ def _why_not(config: Any, body: Any) -> str:
         "--enable-lora": config.lora_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism of experts": parallel.data_parallel_size > 1 and config.model_config.is_moe,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size > 1,
+        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
+        > 1,
         "microbatching": parallel.use_ubatching,
         "a KV connector": config.kv_transfer_config,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,

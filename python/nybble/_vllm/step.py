@@ -33,7 +33,9 @@ class Step:
         sublayers, norm = sublayers_of(parts, body), parts.norm(body.norm)
         drafts = config.speculative_config.num_speculative_tokens if config.speculative_config else 0
         if parts.delta_layers and (drafts or getattr(config.cache_config, "use_replayssm", False)):
-            raise Error("expected one state for each gated delta net, found speculative decoding or ReplaySSM")
+            raise Error(
+                "expected one state for each gated delta net, found speculative decoding or ReplaySSM"
+            )
         if not parts.attention_layers:
             raise Error("expected a model with attention, found none")
         self._max_query = 1 + drafts
@@ -57,7 +59,7 @@ class Step:
         return not self._parts.delta_layers or len(first.seq_lens) == rows
 
     def side(self, x: Tensor, ids: Tensor | None, looked_up: Tensor | None) -> Tensor | None:
-        """Gemma 4's embeddings for each block, side by side. There are `ids` unless vLLM has embedded them."""
+        """Gemma 4's embeddings for each block, side by side. vLLM gives `ids`, or has looked them up."""
         if not getattr(self._body, "hidden_size_per_layer_input", 0):
             return None
         if ids is not None:
@@ -84,7 +86,9 @@ class Step:
     def _cache(self, metadata: dict[str, Any], lengths: Tensor) -> _core.Cache:
         """It is found anew for each call, since vLLM binds its caches late and more than once."""
         sequences = len(lengths)
-        pages = [_pages_of(layer, metadata[layer.layer_name], sequences) for layer in self._parts.attention_layers]
+        pages = [
+            _pages_of(layer, metadata[layer.layer_name], sequences) for layer in self._parts.attention_layers
+        ]
         states = [_states_of(layer, metadata[layer.prefix], sequences) for layer in self._parts.delta_layers]
         capacity = min(keys.shape[2] * table.shape[1] for keys, _, table in pages)
         return _core.Cache(pages, states, lengths, capacity)

@@ -1,4 +1,4 @@
-"""Which of vLLM's MLPs are down(act(gate_up(x))) and no more. Falcon-H1's looks the same, and scales the gate."""
+"""Which of vLLM's MLPs are just down(act(gate_up(x))). Falcon-H1's looks the same, but scales its gate."""
 
 from typing import Any
 
@@ -40,5 +40,9 @@ def fuse_swiglu(model: nn.Module) -> None:
     for module in list(model.modules()):
         method = getattr(module._modules.get("gate_up_proj"), "quant_method", None)
         is_ours = isinstance(method, LinearMethod) and "act_fn" in module._modules
-        if is_ours and function_of(module) == "silu" and module.gate_up_proj.quant_method.shard.end_in_swiglu():
+        if (
+            is_ours
+            and function_of(module) == "silu"
+            and module.gate_up_proj.quant_method.shard.end_in_swiglu()
+        ):
             module.act_fn = _Done()

@@ -92,7 +92,8 @@ NYBBLE_DEVICE Share share_by_length(const AttentionJob& a, int spare, int slot) 
   for (int first = 0, before = 0; first < tokens; first += 32) {
     const uint32_t work = work_of(first + lane);
     const int splits = work == 0 ? 0 : min(static_cast<int>(work * spare / total) + 1, kMaxAttentionSplits);
-    const int end = before + running_sum(splits), owner = __ffs(static_cast<int>(__ballot_sync(~0U, end > slot))) - 1;
+    const int end = before + running_sum(splits),
+              owner = __ffs(static_cast<int>(__ballot_sync(~0U, end > slot))) - 1;
     if (owner >= 0)
       return {first + owner, __shfl_sync(~0U, end - splits, owner), __shfl_sync(~0U, splits, owner)};
     before = __shfl_sync(~0U, end, 31);
@@ -110,13 +111,15 @@ class AttendCta {
     const auto [head_groups, even_splits, spare_slots, ctas, mailbox_bytes] = p_.plan;
     const int cta = static_cast<int>(blockIdx.x), slot_ctas = head_groups * a_.kv_heads;
     const int even = cta / (slot_ctas * even_splits), group = a_.heads / a_.kv_heads;
-    const auto [token, first_slot, splits] =
-        spare_slots > 0 ? share_by_length(a_, spare_slots, cta / slot_ctas) : Share{even, even * even_splits, even_splits};
+    const auto [token, first_slot, splits] = spare_slots > 0
+                                                 ? share_by_length(a_, spare_slots, cta / slot_ctas)
+                                                 : Share{even, even * even_splits, even_splits};
     const int item = (cta - first_slot * slot_ctas) / splits, in_group = item % head_groups * kHeads;
     token_ = ptx::uniform(token), kv_head_ = ptx::uniform(item / head_groups);
     split_ = ptx::uniform(cta - first_slot * slot_ctas - item * splits);
     if (threadIdx.x == 0) shared_.first_mailbox = (first_slot - token) * slot_ctas + item * (splits - 1);
-    first_head_ = ptx::uniform(kv_head_ * group + in_group), heads_ = ptx::uniform(min(group - in_group, kHeads));
+    first_head_ = ptx::uniform(kv_head_ * group + in_group),
+    heads_ = ptx::uniform(min(group - in_group, kHeads));
     if (token_ >= a_.qkv.rows) return;
     place_ = a_.place(token_);
     place_.position = ptx::uniform(place_.position), place_.sequence = ptx::uniform(place_.sequence);
@@ -144,8 +147,9 @@ class AttendCta {
       shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
     const bool is_query = role < kHeads || !p_.appends;
     const NewHead<kType, Shared::kHeadLanes> head(
-        a_, token_, is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_,
-        place_, shared_.constants);
+        a_, token_,
+        is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_,
+        shared_.constants);
     wait_for_input();
     if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
       const Eight made = head.make(token_);
@@ -430,8 +434,8 @@ void launch_attention(const AttendParams& params, const Device& device) {
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
   const bool has_keys = job.source != KeysAndValues::cached;
   if (has_keys && !job.tokens.is_step()) append_to_cache(job, device);
-  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes),
-                            has_keys && job.tokens.is_step(), static_cast<unsigned>(gpu(device.cuda_index).sms)};
+  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(),
+                            static_cast<unsigned>(gpu(device.cuda_index).sms)};
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);
   if (job.head_dim <= 256) return launch_attention<256>(params, device);

@@ -39,7 +39,8 @@ NYBBLE_DEVICE float add_dot(float sum, float4 a, float4 b) {
 template <DType kType, int kTile>
 class Convolution {
  public:
-  NYBBLE_DEVICE Convolution(const DeltaJob& job, const TokenRun& run, DeltaJob::PastRows past, int part, Head head, int index)
+  NYBBLE_DEVICE Convolution(const DeltaJob& job, const TokenRun& run, DeltaJob::PastRows past, int part,
+                            Head head, int index)
       : column_(index < job.dim_of(part) ? job.column_of(part, head) + index : -1) {
     if (column_ < 0) return;
     const int channel = job.channel_of(part, head) + index;
@@ -50,8 +51,7 @@ class Convolution {
 #pragma unroll
     for (int i = 0; i < kPastInputs; ++i) {
       const int position = run.first_position - kPastInputs + i;
-      past_[i] = ptx::load_global_if(position >= 0,
-                                     inputs + past[i] * job.channels());
+      past_[i] = ptx::load_global_if(position >= 0, inputs + past[i] * job.channels());
     }
   }
 
@@ -212,8 +212,8 @@ struct StateQuad {
 
   NYBBLE_DEVICE float4 get() const {
     if constexpr (kIsNarrow) {
-      return {decode_half(kType, stored.x, 0), decode_half(kType, stored.x, 1), decode_half(kType, stored.y, 0),
-              decode_half(kType, stored.y, 1)};
+      return {decode_half(kType, stored.x, 0), decode_half(kType, stored.x, 1),
+              decode_half(kType, stored.y, 0), decode_half(kType, stored.y, 1)};
     } else {
       return stored;
     }
@@ -247,14 +247,17 @@ class DeltaCta {
         run_(job_.run(static_cast<int>(blockIdx.x) / kSlices / job_.value_heads)) {}
 
   NYBBLE_DEVICE void run() {
-    if (run_.first_position > 0) for_each_quad(run_.first_position - 1, [](Quad& own, Quad& kept) { own = kept; });
+    if (run_.first_position > 0)
+      for_each_quad(run_.first_position - 1, [](Quad& own, Quad& kept) { own = kept; });
     if (kIsStep && kSlices == 1 && ptx::warp_index() == kThreads / 32 - 1) prefetch_later_state();
     const bool has_value = thread() < kRows * kRowsAtOnce;
     const DeltaJob::PastRows past = job_.past_rows(run_.first_position);
-    Convolution<kType, kTile> query_key(job_, run_, past, thread() / kMaxDeltaDim, head_, thread() % kMaxDeltaDim);
+    Convolution<kType, kTile> query_key(job_, run_, past, thread() / kMaxDeltaDim, head_,
+                                        thread() % kMaxDeltaDim);
     Convolution<kType, kTile> value(job_, run_, past, DeltaJob::value, head_,
                                     has_value ? first_row_ + thread() : kMaxDeltaDim);
-    const uint32_t log_rate = load_bias(job_.log_rates, head_.index), time_bias = load_bias(job_.time_bias, head_.index);
+    const uint32_t log_rate = load_bias(job_.log_rates, head_.index),
+                   time_bias = load_bias(job_.time_bias, head_.index);
     const bool has_gates = kTakesGates && job_.gate_rows[0].data != nullptr;
     const Gates<kType> products(job_, shared_.gates);
     if (has_gates) products.fetch_rows(job_, head_);
@@ -279,7 +282,9 @@ class DeltaCta {
 #pragma unroll
         for (int i = 0; i < kTile; ++i) shared_.values[i][first_row_ + thread()] = value.next(i);
       }
-      if (is_pooled()) query_key.keep(&shared_.kept[0][0][thread()], kThreads), value.keep(&shared_.kept[1][0][thread()], kThreads);
+      if (is_pooled())
+        query_key.keep(&shared_.kept[0][0][thread()], kThreads),
+            value.keep(&shared_.kept[1][0][thread()], kThreads);
       __syncthreads();
       const bool is_last_reader = is_pooled() && thread() == kThreads - 1 && count_reader();
       if (has_gates) products.get(b, a);
@@ -360,7 +365,8 @@ class DeltaCta {
 
   NYBBLE_DEVICE void move_inputs(int whose, int part, int index) const {
     if (index >= job_.dim_of(part)) return;
-    auto* const to = static_cast<uint16_t*>(job_.kept_inputs(run_.sequence).data) + job_.channel_of(part, head_);
+    auto* const to =
+        static_cast<uint16_t*>(job_.kept_inputs(run_.sequence).data) + job_.channel_of(part, head_);
 #pragma unroll
     for (int i = 0; i < kPastInputs; ++i) to[i * job_.channels() + index] = shared_.kept[whose][i][thread()];
   }
@@ -374,7 +380,8 @@ class DeltaCta {
       for (int i = 0; i < kRows * kQuads; ++i) {
         const int r = i / kQuads, j = i % kQuads;
         if (row(r) < value_dim && 4 * quad(j) < key_dim)
-          visit(state_[r][j], (first + row(0) * (key_dim / 4))[r * kRowsAtOnce * (key_dim / 4) + j * kRowLanes]);
+          visit(state_[r][j],
+                (first + row(0) * (key_dim / 4))[r * kRowsAtOnce * (key_dim / 4) + j * kRowLanes]);
       }
     };
     // With the usual sizes there are no bounds to check, and every offset is a constant.
@@ -417,7 +424,7 @@ class DeltaCta {
       for (int j = 0; j < kQuads; ++j) {
         const float4 k = shared_.queries_keys[token][1][quad(j)], s = state_[r][j].get();
         state_[r][j].set({fmaf(change, k.x, step.decay * s.x), fmaf(change, k.y, step.decay * s.y),
-                        fmaf(change, k.z, step.decay * s.z), fmaf(change, k.w, step.decay * s.w)});
+                          fmaf(change, k.z, step.decay * s.z), fmaf(change, k.w, step.decay * s.w)});
       }
       if constexpr (kIsStep) {
         if (thread() % kRowLanes == 0) shared_.outputs[row(r)] = decode_half(kType, output, 0);
@@ -427,7 +434,8 @@ class DeltaCta {
                              to + head_.index * job_.value_dim + row(r), output);
       }
     }
-    if (run_.valid && index >= run_.rows - job_.cache.history) for_each_quad(run_.first_position + index, [](Quad& own, Quad& kept) { kept = own; });
+    if (run_.valid && index >= run_.rows - job_.cache.history)
+      for_each_quad(run_.first_position + index, [](Quad& own, Quad& kept) { kept = own; });
   }
 
   const DeltaParams& p_;
@@ -490,7 +498,8 @@ void run_in(const DeltaParams& params, const Device& device) {
   if (!params.job.tokens.is_step()) return launch_delta<kType, false, kHeadSlices>(params, device);
   const bool is_narrow = params.job.cache.pool.state_type != DType::f32;
   if (is_sliced_step(params.job, gpu(device.cuda_index)))
-    return (is_narrow ? launch_delta<kType, true, kHeadSlices, true> : launch_delta<kType, true, kHeadSlices>)(params, device);
+    return (is_narrow ? launch_delta<kType, true, kHeadSlices, true>
+                      : launch_delta<kType, true, kHeadSlices>)(params, device);
   (is_narrow ? launch_delta<kType, true, 1, true> : launch_delta<kType, true, 1>)(params, device);
 }
 
@@ -505,7 +514,9 @@ bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu) {
 }
 
 void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device) {
-  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes), reinterpret_cast<uint32_t*>(mailboxes + mailbox_bytes(gpu(device.cuda_index))), getenv("AHEAD") ? atoi(getenv("AHEAD")) : 2 * gpu(device.cuda_index).sms};
+  const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes),
+                           reinterpret_cast<uint32_t*>(mailboxes + mailbox_bytes(gpu(device.cuda_index))),
+                           getenv("AHEAD") ? atoi(getenv("AHEAD")) : 2 * gpu(device.cuda_index).sms};
   job.in.dtype == DType::f16 ? run_in<DType::f16>(params, device) : run_in<DType::bf16>(params, device);
 }
 

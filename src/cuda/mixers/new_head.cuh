@@ -20,14 +20,16 @@ struct HeadConstants {
 template <DType kType, int kLanes>
 class NewHead {
  public:
-  NYBBLE_DEVICE NewHead(const AttentionJob& a, int token, int index, AttentionJob::Place place, HeadConstants& constants)
+  NYBBLE_DEVICE NewHead(const AttentionJob& a, int token, int index, AttentionJob::Place place,
+                        HeadConstants& constants)
       : a_(a),
         norm_(index < a.heads ? a.query_norm : a.key_norm),
         constants_(constants),
         index_(index),
         place_(place) {
     const bool adjacent = a.rotary.adjacent_pairs;
-    const int64_t angle = a.first_angle(token, place) + (adjacent ? channel() / 2 : min(channel(), partner()));
+    const int64_t angle =
+        a.first_angle(token, place) + (adjacent ? channel() / 2 : min(channel(), partner()));
     const auto* weights = static_cast<const uint16_t*>(norm_.weight.data);
     const auto fetch = [](auto* slots, const void* from) {
       ptx::copy_16_cached(ptx::shared_address(slots + threadIdx.x), from);

@@ -5,8 +5,8 @@
 namespace nybble::cuda {
 
 AttentionPlan plan_attention(const AttentionJob& job, bool batch_invariant, const Gpu& gpu) {
-  constexpr int kLongWindow = 2048;         // Within this, one CTA takes about as long as a product.
-  constexpr int64_t kMaxWork = 1LL << 24;   // Times the spare slots, it must fit 32 bits.
+  constexpr int kLongWindow = 2048;        // Within this, one CTA takes about as long as a product.
+  constexpr int64_t kMaxWork = 1LL << 24;  // Times the spare slots, it must fit 32 bits.
   AttentionPlan plan{.head_groups = ceil_div(job.heads / job.kv_heads, attention_heads(job.head_dim))};
   const int tokens = job.tokens.rows, slot_ctas = job.kv_heads * plan.head_groups;
   const int at_once = std::min(gpu.sms / slot_ctas, 255);

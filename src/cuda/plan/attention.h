@@ -26,7 +26,8 @@ constexpr int kShareKeys = 128;          // Lengths are compared in such units.
 struct AttentionPlan {
   int head_groups;  // Of each KV head.
   int splits;       // The most CTAs that share one group's keys. How many do depends on the position.
-  int spare_slots;  // If not zero, `splits` does not count: each token has one, and its length earns it these.
+  int spare_slots;  // If not zero, `splits` does not count: each token has one, and its length earns it
+                    // these.
   int ctas;
   size_t mailbox_bytes;
 };

@@ -12,7 +12,7 @@ struct Gpu {
   std::string name;
   int compute = 0;  // 90 for sm_90.
   int sms = 0;
-  int shared_limit = 0;  // Bytes that one CTA may have.
+  int shared_limit = 0;                      // Bytes that one CTA may have.
   bool (*has_blas)() = [] { return true; };  // Finding out loads cuBLASLt, so it is asked late.
 
   bool is_hopper() const { return compute == 90; }

@@ -117,7 +117,8 @@ Kernel choose_kernel(const LinearArgs& args, const Gpu& gpu) {
   }
   const auto expands = [&] {
     if (!runs(expand_cublaslt)) return false;
-    if (!gpu.has_blas()) warn("found no cuBLASLt of the CUDA version that built nybble, so prompts are slower");
+    if (!gpu.has_blas())
+      warn("found no cuBLASLt of the CUDA version that built nybble, so prompts are slower");
     return gpu.has_blas();
   };
   if (!hopper && args.x.rows > kMaxMmaTokens && expands()) return expand_cublaslt;

@@ -19,13 +19,16 @@ std::string library_file() { return formatted("libcublasLt.so.{}", CUBLAS_VER_MA
 void* library() {
   static void* const handle = [] {
     void* const opened = dlopen(library_file().c_str(), RTLD_NOW);
-    return opened != nullptr ? opened : dlopen((NYBBLE_CUDA_LIBRARY_DIR "/" + library_file()).c_str(), RTLD_NOW);
+    return opened != nullptr ? opened
+                             : dlopen((NYBBLE_CUDA_LIBRARY_DIR "/" + library_file()).c_str(), RTLD_NOW);
   }();
   return handle;
 }
 
 void* symbol(const char* name) {
-  if (library() == nullptr) fail("expected {} on the library path or in {}, found it in neither", library_file(), NYBBLE_CUDA_LIBRARY_DIR);
+  if (library() == nullptr)
+    fail("expected {} on the library path or in {}, found it in neither", library_file(),
+         NYBBLE_CUDA_LIBRARY_DIR);
   void* address = dlsym(library(), name);
   if (address == nullptr) fail("cuBLASLt has no function {}", name);
   return address;
@@ -139,13 +142,13 @@ void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& adde
   const bool is_given = addend.data != nullptr, is_row = is_given && addend.data != y.data;
   const bool is_bias = is_row && addend.dtype == y.dtype && x.dtype == y.dtype &&
                        reinterpret_cast<uintptr_t>(addend.data) % 16 == 0 && y.cols % 8 == 0;
-  if (is_row && !is_bias)
-    run_pass({CopyPass{addend, y}}, y.rows, y.cols, device);
+  if (is_row && !is_bias) run_pass({CopyPass{addend, y}}, y.rows, y.cols, device);
   const auto type = [](DType dtype) {
     return dtype == DType::f32 ? CUDA_R_32F : dtype == DType::f16 ? CUDA_R_16F : CUDA_R_16BF;
   };
   gemm({type(x.dtype), type(y.dtype), x.rows, weight.rows, x.cols, weight.data, weight.stride, x.data,
-        x.stride, y.data, y.stride, 1, is_given && !is_bias ? 1.F : 0.F, nullptr, nullptr, is_bias ? addend.data : nullptr},
+        x.stride, y.data, y.stride, 1, is_given && !is_bias ? 1.F : 0.F, nullptr, nullptr,
+        is_bias ? addend.data : nullptr},
        workspace, device);
 }
 

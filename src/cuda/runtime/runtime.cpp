@@ -21,8 +21,10 @@ void allow_shared_memory(const void* kernel, int index) {
   const int bytes = gpu(index).shared_limit - static_cast<int>(attributes.sharedSizeBytes);
   check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
         "reserving shared memory");
-  // Otherwise an idle SM may set aside only what this kernel needs, and have no room for the next one beside it.
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout, cudaSharedmemCarveoutMaxShared),
+  // Otherwise an idle SM may set aside only what this kernel needs, and have no room for the next one beside
+  // it.
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributePreferredSharedMemoryCarveout,
+                             cudaSharedmemCarveoutMaxShared),
         "reserving shared memory");
   allowed.insert({kernel, index});
 }
@@ -36,7 +38,8 @@ Gpu query(int index) {
   Gpu result{.name = properties.name,
              .compute = 10 * properties.major + properties.minor,
              .sms = properties.multiProcessorCount,
-             .shared_limit = static_cast<int>(properties.sharedMemPerBlockOptin), .has_blas = has_blas};
+             .shared_limit = static_cast<int>(properties.sharedMemPerBlockOptin),
+             .has_blas = has_blas};
   if (result.compute < 80) {
     fail("expected a GPU of sm_80 or later, found {} (sm_{})", result.name, result.compute);
   }

@@ -186,8 +186,7 @@ class Decoder : public Steps {
 
   Dense attend_twice(const AttentionJob& a) {
     const Backend& backend = backend_of(device());
-    const std::span scratch =
-        memory(backend.attention_bytes(a, false, device()) + kWorkspaceAlignment);
+    const std::span scratch = memory(backend.attention_bytes(a, false, device()) + kWorkspaceAlignment);
     std::byte* const aligned = Arena::in(scratch).take(0);
     backend.begin_call({aligned, scratch.size() - kWorkspaceAlignment}, device());
     backend.attend(a, false, aligned, device());

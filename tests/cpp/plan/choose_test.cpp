@@ -28,6 +28,9 @@ TEST(Choose, ByTokensAndArchitecture) {
   EXPECT_EQ(cuda::choose_kernel(call(17), rtx4090()), Kernel::prefill_sm80);
   EXPECT_EQ(cuda::choose_kernel(call(512), b200()), Kernel::prefill_sm80);
   EXPECT_EQ(cuda::choose_kernel(call(4096), rtx4090()), Kernel::expand_cublaslt);
+  cuda::Gpu without_blas = rtx4090();
+  without_blas.has_blas = [] { return false; };
+  EXPECT_EQ(cuda::choose_kernel(call(4096), without_blas), Kernel::prefill_sm80);
 #ifdef __x86_64__
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, true}).id, Kernel::cpu_avx512);
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, false}).id, Kernel::cpu_avx2);

@@ -1,5 +1,8 @@
 """Layers and experts cut for tensor parallelism, without vLLM."""
 
+import re
+from pathlib import Path
+
 import nybble
 import pytest
 import torch
@@ -101,3 +104,16 @@ def test_the_shares_of_experts_add_up(family, device, tmp_path):
     assert relative_error(total, share()(*call)) < 0.01
     with pytest.raises(nybble.Error, match="a block of 32 channels for each of 4 ranks, found 96"):
         share(None, 0, 4)
+
+
+def test_a_shard_reads_only_its_own_rows(tmp_path):
+    source, _ = stored_layer(tmp_path, "fp8", 8192, 4096)
+    source.checkpoint.release_pages()
+
+    def mapped_bytes():
+        regions = Path("/proc/self/smaps").read_text().split(str(tmp_path))[1:]
+        return sum(int(re.search(r"Rss: +(\d+)", region)[1]) << 10 for region in regions)
+
+    before = mapped_bytes()
+    source.layers[0].weight(range(1024, 2048))
+    assert 4 << 20 <= mapped_bytes() - before <= 8 << 20  # Of 32 MiB.

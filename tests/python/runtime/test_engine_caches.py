@@ -2,10 +2,9 @@
 
 import pytest
 import torch
+from fused_families import CASES, packed_and_dequantised
 from nybble import Decoder, Error, _core
 from nybble._runtime.network import Network
-
-from fused_families import CASES, packed_and_dequantised
 
 PROMPT, STEPS, SLOTS = 5, 4, 23
 
@@ -14,26 +13,35 @@ def pool_of(states, inputs, slots, dtype):
     """A slot has both kinds side by side, and everything else is NaN."""
     sizes = [states[0].numel() * dtype.itemsize, 3 * inputs[0, 0].nbytes, 64]
     parts = torch.full((SLOTS, sum(sizes)), 255, dtype=torch.uint8, device=states.device).split(sizes, 1)
-    pooled = parts[0].view(dtype).unflatten(1, states.shape[2:]), parts[1].view(inputs.dtype).unflatten(1, (3, -1))
+    pooled = (
+        parts[0].view(dtype).unflatten(1, states.shape[2:]),
+        parts[1].view(inputs.dtype).unflatten(1, (3, -1)),
+    )
     pooled[0][slots] = states[:, 0].to(dtype)
     pooled[1][slots] = inputs[:, [position % 4 for position in range(PROMPT - 3, PROMPT)]]
     return (*pooled, slots)
 
 
 @pytest.mark.parametrize("case", ["qwen3_next", "qwen3_5"])
-@pytest.mark.parametrize(("sequences", "state_type"), [(2, torch.float32), (2, torch.bfloat16), (19, torch.bfloat16)])
+@pytest.mark.parametrize(
+    ("sequences", "state_type"), [(2, torch.float32), (2, torch.bfloat16), (19, torch.bfloat16)]
+)
 @torch.no_grad()
 def test_steps_on_a_pool_agree_with_the_decoders_own_cache(case, sequences, state_type, device, tmp_path):
     model, _ = packed_and_dequantised(*CASES[case], tmp_path, device, torch.bfloat16)
     capacity, network = PROMPT + STEPS, Network(model)
     decoder = Decoder.from_model(model, capacity=capacity, sequences=sequences)
-    x = torch.randn(sequences, capacity, 256, generator=torch.Generator().manual_seed(0)).to(model.device, model.dtype)
+    x = torch.randn(sequences, capacity, 256, generator=torch.Generator().manual_seed(0)).to(
+        model.device, model.dtype
+    )
     decoder.prefill(list(x[:, :PROMPT]))
     slots = torch.randperm(SLOTS, device=device, dtype=torch.int32)[:sequences]
     pools = [pool_of(*own, slots, state_type) for own in decoder.cache.delta]
     pages = [(keys.clone(), values.clone(), None) for keys, values, _ in decoder.cache.attention]
     ((kind, rotary),) = network.rotary(capacity).items()
-    by_row = rotary._replace(cos=rotary.cos.new_empty(sequences, 32), sin=rotary.sin.new_empty(sequences, 32), by_row=True)
+    by_row = rotary._replace(
+        cos=rotary.cos.new_empty(sequences, 32), sin=rotary.sin.new_empty(sequences, 32), by_row=True
+    )
     engine = Decoder.of(network, {kind: by_row}, capacity)._current()
 
     lengths = decoder.cache.lengths.clone()

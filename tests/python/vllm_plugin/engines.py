@@ -22,7 +22,13 @@ def traffic(vocabulary=96):
     """Requests of different lengths that join and leave. Three share a prefix, and the last has to wait."""
     draw = random.Random(0)
     prefix, short, other = ([draw.randrange(3, vocabulary) for _ in range(count)] for count in (330, 9, 40))
-    plan = [(0, prefix, 24), (0, short[:1], 30), (9, prefix + short, 9), (10, other, 20), (10, prefix[:323], 12)]
+    plan = [
+        (0, prefix, 24),
+        (0, short[:1], 30),
+        (9, prefix + short, 9),
+        (10, other, 20),
+        (10, prefix[:323], 12),
+    ]
     return [{"step": step, "prompt": prompt, "tokens": tokens} for step, prompt, tokens in plan]
 
 

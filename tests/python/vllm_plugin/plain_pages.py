@@ -24,7 +24,9 @@ def attend(impl, layer, query, _key, _value, cache, metadata, output, **_):
     if metadata is None:
         return output
     starts = metadata.query_start_loc.tolist()
-    for first, end, length, pages in zip(starts, starts[1:], metadata.seq_lens, metadata.block_table, strict=False):
+    for first, end, length, pages in zip(
+        starts, starts[1:], metadata.seq_lens, metadata.block_table, strict=False
+    ):
         seen = torch.arange(length)
         both = cache[pages[seen // cache.shape[2]], :, seen % cache.shape[2]].float().nan_to_num()
         keys, values = both.repeat_interleave(impl.num_heads // impl.num_kv_heads, 1).chunk(2, -1)
@@ -46,7 +48,7 @@ def run_delta(layer, metadata, *operands, stock=gdn_attention._cpu_gdn_attention
     states[slots] = states[slots].mT
 
 
-def keep_weight(layer, remove_weight):  # noqa: ARG001
+def keep_weight(layer, remove_weight):
     layer.cpu_linear = functional.linear
 
 

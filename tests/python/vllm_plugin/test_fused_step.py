@@ -2,19 +2,20 @@
 
 import shutil
 
-
 import peft
 import pytest
 import torch
 from engines import FUSED, LAYERED, ON_GPU, PLAIN_PAGES, check, route_in, served
+from fused_families import CASES, HYBRID, telling
 
 import architectures
-from fused_families import CASES, HYBRID, telling
 from support import converted, quantized
 
 pytestmark = pytest.mark.vllm
 
-SECTIONS = {"rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}}
+SECTIONS = {
+    "rope_parameters": HYBRID["rope_parameters"] | {"mrope_section": [11, 11, 10], "mrope_interleaved": True}
+}
 TRITON = {"attention_backend": "TRITON_ATTN"} if ON_GPU else {}
 FAMILIES = {
     "llama": ("llama", {"attention_bias": True}),
@@ -106,4 +107,6 @@ def test_dummy_weights_need_only_the_config(case, format, tmp_path):
 def test_a_setting_that_the_decoder_lacks_is_not_fused(tmp_path):
     scaling = {"llama_4_scaling": {"beta": 0.5, "original_max_position_embeddings": 16}}
     _, log = served(made("mistral", tmp_path)[0], hf_overrides=scaling, **PLAIN_PAGES)
-    assert route_in(log) == [LAYERED + "expected queries that are not scaled by their position, found llama_4_scaling"]
+    assert route_in(log) == [
+        LAYERED + "expected queries that are not scaled by their position, found llama_4_scaling"
+    ]

@@ -35,7 +35,9 @@ def test_the_demo_model(ranks, language_model, tmp_path):
     prompt = transformers.AutoTokenizer.from_pretrained(folder).apply_chat_template(
         question, add_generation_prompt=True, return_dict=False
     )
-    answer, _ = check(folder, requests=asking(prompt), allowed=0.15, tensor_parallel_size=ranks, skip_tokenizer_init=False)
+    answer, _ = check(
+        folder, requests=asking(prompt), allowed=0.15, tensor_parallel_size=ranks, skip_tokenizer_init=False
+    )
     assert "Paris" in answer["requests"][0]["text"]
 
 
@@ -44,7 +46,9 @@ def test_the_demo_model(ranks, language_model, tmp_path):
 def test_a_real_model_with_biases(ranks, distilgpt2, tmp_path):
     folder = quantized(distilgpt2, tmp_path, "nvfp4")
     prompt = transformers.AutoTokenizer.from_pretrained(folder)("Monday, Tuesday, Wednesday,").input_ids
-    answer, _ = check(folder, requests=asking(prompt), allowed=0.15, tensor_parallel_size=ranks, skip_tokenizer_init=False)
+    answer, _ = check(
+        folder, requests=asking(prompt), allowed=0.15, tensor_parallel_size=ranks, skip_tokenizer_init=False
+    )
     assert "Thursday" in answer["requests"][0]["text"]
 
 
@@ -120,7 +124,9 @@ def test_a_models_own_drafter_expands_nothing(tmp_path):
     folder = quantized(architectures.save("glm4_moe", tmp_path / "plain"), tmp_path, "nvfp4")
     tensors = {key.replace("layers.46.", "layers.2."): value for key, value in tensors_of(folder).items()}
     torch.manual_seed(0)
-    norms = {f"model.layers.2.{name}.weight": torch.ones(256) for name in ("enorm", "hnorm", "shared_head.norm")}
+    norms = {
+        f"model.layers.2.{name}.weight": torch.ones(256) for name in ("enorm", "hnorm", "shared_head.norm")
+    }
     reference = nybble.from_pretrained(folder, dtype=torch.float32)
     joining = {"model.layers.2.eh_proj.weight": torch.randn(256, 512) / 20}
     save_file(tensors | norms | joining, folder / "model.safetensors")
@@ -139,6 +145,27 @@ def test_a_models_own_drafter_expands_nothing(tmp_path):
     ],
 )
 def test_what_cannot_work_is_refused_by_name(options, message, tmp_path):
-    answer, log = served(quantized(architectures.save("qwen3_moe", tmp_path / "plain"), tmp_path, "nvfp4"), **options)
+    answer, log = served(
+        quantized(architectures.save("qwen3_moe", tmp_path / "plain"), tmp_path, "nvfp4"), **options
+    )
     assert answer is None
     assert message in log
+
+
+@pytest.mark.parametrize("name", ["qwen3", "deepseek_v3"])
+def test_attention_gets_the_checkpoints_cache_scales(name, tmp_path):
+    latent = (
+        {"topk_method": "noaux_tc", "kv_lora_rank": 512, "qk_nope_head_dim": 128, "v_head_dim": 128}
+        if name == "deepseek_v3"
+        else {}
+    )
+    architectures.build(name, **latent).save_pretrained(tmp_path / "plain")
+    folder = quantized(tmp_path / "plain", tmp_path, "nvfp4", "modelopt")
+    scales = {
+        f"model.layers.{index}.self_attn.{cache}_proj.{cache}_scale": torch.tensor(scale)
+        for index in range(2)
+        for cache, scale in (("k", 0.25), ("v", 0.5))
+    }
+    save_file(tensors_of(folder) | scales, folder / "model.safetensors")
+    _, log = served(folder, asking([5, 6, 7]))
+    assert log.count("cache scales: 0.25 0.5") == 2, log[-6000:]

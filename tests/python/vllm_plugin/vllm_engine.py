@@ -12,6 +12,7 @@ from pathlib import Path
 import vllm
 import vllm.v1.engine.llm_engine
 from vllm.lora.request import LoRARequest
+from vllm.model_executor.layers.quantization.kv_cache import BaseKVCacheMethod
 from vllm.platforms import current_platform
 from vllm.plugins import load_general_plugins
 
@@ -29,14 +30,23 @@ SMALL_ON_GPU = {
 }
 
 
+def say_scales(method, layer, stock=BaseKVCacheMethod.process_weights_after_loading):
+    """A cache in 16 bits drops them here."""
+    print(f"cache scales: {layer.k_scale.item()} {layer.v_scale.item()}", flush=True)
+    stock(method, layer)
+
+
 def start(options):
+    BaseKVCacheMethod.process_weights_after_loading = say_scales
     usual = SMALL | ({"enforce_eager": True, "block_size": 32} if current_platform.is_cpu() else SMALL_ON_GPU)
     config = json.loads((Path(options["model"]) / "config.json").read_text())
     registry = vllm.ModelRegistry  # A class that is already imported is not inspected in a second process.
     for name in set(config["architectures"]) & set(registry.get_supported_archs()):
         registry.register_model(name, registry.models[name].load_model_cls())
     if not current_platform.is_cpu():
-        options["additional_config"] = options.get("additional_config", {}) | {"gdn_prefill_backend": "triton"}
+        options["additional_config"] = options.get("additional_config", {}) | {
+            "gdn_prefill_backend": "triton"
+        }
     return vllm.LLM(**usual | options)
 
 
@@ -70,7 +80,9 @@ def run(job):
         {
             "tokens": list(answer.outputs[0].token_ids),
             "text": answer.outputs[0].text,
-            "best": [[(token, own.logprob) for token, own in best.items()] for best in answer.outputs[0].logprobs],
+            "best": [
+                [(token, own.logprob) for token, own in best.items()] for best in answer.outputs[0].logprobs
+            ],
             "cached": answer.num_cached_tokens,
         }
         for answer in serve(llm, job)
