@@ -42,7 +42,7 @@ ALLOWED = {
     **chain([*CORE, "ops", "ops/weights"], CHECKPOINT),
     "bench": [*CUDA, "ops", "ops/weights"],
     "cli": [*CORE, *CHECKPOINT, "bench"],
-    "python/binding": [*CORE, "backend/argmax.h", "ops", "ops/weights", "decoder", *CHECKPOINT, "cli"],
+    "python/binding": [*CORE, "backend/argmax.h", "ops", "ops/weights", *CHECKPOINT, "cli"],
     "include/nybble": [],
 }
 MOST_FILES = 20

@@ -21,6 +21,8 @@ struct KvCache {
   int table_width = 1;
 };
 
+constexpr int kPastInputs = kConvolutionTaps - 1;
+
 /// A serving engine keeps its delta states in a pool of slots. Strides count elements, and are multiples
 /// of 8.
 struct DeltaPool {

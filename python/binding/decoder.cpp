@@ -3,7 +3,6 @@
 #include <nanobind/stl/tuple.h>
 
 #include "backend/argmax.h"
-#include "backend/delta.h"
 #include "call.h"
 #include "model.h"
 #include "nybble/decoder.h"

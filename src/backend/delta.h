@@ -8,7 +8,6 @@
 namespace nybble {
 
 constexpr int kMaxDeltaDim = 128;
-constexpr int kPastInputs = kConvolutionTaps - 1;
 
 struct DeltaJob : DeltaHeads {
   Tokens tokens;

@@ -5,13 +5,13 @@
 namespace nybble {
 namespace {
 
-/// The first parts, as far as they are all packed or all dense and could be one launch.
-Projections first_layer(Projections parts) {
+/// The last parts, as far as they are all packed or all dense and could be one launch.
+Projections last_layer(Projections parts) {
   size_t count = 1;
   while (count < std::min<size_t>(parts.size(), kMostParts) &&
-         is_given(parts[count].dense) == is_given(parts[0].dense))
+         is_given(parts.last(count + 1)[0].dense) == is_given(parts.back().dense))
     ++count;
-  return parts.first(count);
+  return parts.last(count);
 }
 
 }  // namespace
@@ -64,8 +64,8 @@ void ResidualStream::normalise(const Norm& norm, const MutableMatrix& y, Arena a
 
 bool ResidualStream::takes_split_norm(Projections parts, const Norm& norm) const {
   if (parts.empty() || !is_given(norm.weight)) return false;
-  for (Projections layer; !parts.empty(); parts = parts.subspan(layer.size())) {
-    layer = first_layer(parts);
+  for (Projections layer; !parts.empty(); parts = parts.first(parts.size() - layer.size())) {
+    layer = last_layer(parts);
     // Nothing runs, so the output only has to lie apart from the input.
     const MutableMatrix y{room(1).data, stream_.dtype, stream_.rows, outputs_of(layer)};
     if (!FusedLayer(call(layer, streams_[0], y, {ProducerKind::rms_norm, {}, norm})).takes_split_norm())
@@ -76,7 +76,7 @@ bool ResidualStream::takes_split_norm(Projections parts, const Norm& norm) const
 
 bool ResidualStream::read(Projections parts, const Norm& norm, const MutableMatrix& y, Arena arena,
                           ProducerKind product) {
-  const bool has_norm = is_given(norm.weight), is_one_layer = first_layer(parts).size() == parts.size();
+  const bool has_norm = is_given(norm.weight), is_one_layer = last_layer(parts).size() == parts.size();
   if (!has_norm && owed_ != Owed::nothing) {
     normalise({}, owed_ == Owed::join ? MutableMatrix{} : spare(), arena);
   } else if (has_norm && (owed_ == Owed::join || (owed_ != Owed::second_half_of_norm && !is_one_layer))) {
@@ -97,20 +97,23 @@ bool ResidualStream::project(Projections parts, const Matrix& x, const MutableMa
 
 bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Producer& producer,
                                   const MutableMatrix& y, Arena arena, ProducerKind product) const {
-  if (parts.empty()) return false;
-  const Projections own = first_layer(parts), rest = parts.subspan(own.size());
-  // The later layers are small ones, such as a delta net's gates. This one fetches weights while they run.
-  run_launches(rest, x, producer, column_slice(y, outputs_of(own), outputs_of(rest)), arena, product);
-  FusedArgs args = call(own, x, column_slice(y, 0, outputs_of(own)), producer);
-  FusedLayer layer(args);
-  const bool has_product = product != ProducerKind::none && own.size() == 2 && layer.finishes_in_kernel();
-  if (has_product) {
-    args.swiglu = true, args.y.cols /= 2;
-    layer = FusedLayer(args);
-    if (product == ProducerKind::gelu_product) layer.use_gelu();
+  bool has_product = false;
+  // Backwards: later layers are small, such as a delta net's gates, and the first fetches weights as they
+  // run.
+  for (Projections own; !parts.empty(); parts = parts.first(parts.size() - own.size())) {
+    own = last_layer(parts);
+    FusedArgs args =
+        call(own, x, column_slice(y, outputs_of(parts) - outputs_of(own), outputs_of(own)), producer);
+    FusedLayer layer(args);
+    has_product = product != ProducerKind::none && own.size() == 2 && layer.finishes_in_kernel();
+    if (has_product) {
+      args.swiglu = true, args.y.cols /= 2;
+      layer = FusedLayer(args);
+      if (product == ProducerKind::gelu_product) layer.use_gelu();
+    }
+    if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
+    layer.run(arena);
   }
-  if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
-  layer.run(arena);
   return has_product;
 }
 
