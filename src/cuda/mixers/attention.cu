@@ -25,6 +25,7 @@ namespace nybble::cuda {
 namespace {
 
 constexpr int kTileKeys = kPageTokens;
+constexpr int kMailboxQuads = kMailboxBytes / sizeof(float4);
 constexpr float kLog2E = 1.442695041F;
 
 struct AttendParams {
@@ -101,25 +102,31 @@ NYBBLE_DEVICE Share share_by_length(const AttentionJob& a, int spare, int slot) 
   return {tokens, slot, 1};
 }
 
-template <DType kType, int kDim>
+template <DType kType, int kDim, bool kByLength>
 class AttendCta {
  public:
   using Shared = AttendShared<kDim>;
 
   NYBBLE_DEVICE AttendCta(const AttendParams& params, Shared& shared)
       : p_(params), a_(params.a), shared_(shared) {
-    const auto [head_groups, even_splits, spare_slots, ctas, mailbox_bytes] = p_.plan;
-    const int cta = static_cast<int>(blockIdx.x), slot_ctas = head_groups * a_.kv_heads;
-    const int even = cta / (slot_ctas * even_splits), group = a_.heads / a_.kv_heads;
-    const auto [token, first_slot, splits] = spare_slots > 0
-                                                 ? share_by_length(a_, spare_slots, cta / slot_ctas)
-                                                 : Share{even, even * even_splits, even_splits};
-    const int item = (cta - first_slot * slot_ctas) / splits, in_group = item % head_groups * kHeads;
-    token_ = ptx::uniform(token), kv_head_ = ptx::uniform(item / head_groups);
-    split_ = ptx::uniform(cta - first_slot * slot_ctas - item * splits);
-    if (threadIdx.x == 0) shared_.first_mailbox = (first_slot - token) * slot_ctas + item * (splits - 1);
-    first_head_ = ptx::uniform(kv_head_ * group + in_group),
-    heads_ = ptx::uniform(min(group - in_group, kHeads));
+    const int cta = static_cast<int>(blockIdx.x), groups = p_.plan.head_groups,
+              group = a_.heads / a_.kv_heads;
+    int splits = p_.plan.splits, item = 0;  // An item is a group of heads.
+    if constexpr (kByLength) {
+      const int slot_ctas = groups * a_.kv_heads;
+      const Share share = share_by_length(a_, p_.plan.spare_slots, cta / slot_ctas);
+      const int own = cta - share.first_slot * slot_ctas;
+      splits = share.splits, item = own / splits, split_ = ptx::uniform(own % splits);
+      kv_head_ = ptx::uniform(item / groups), token_ = ptx::uniform(share.token);
+      if (threadIdx.x == 0)
+        shared_.first_mailbox = (share.first_slot - token_) * slot_ctas + item * (splits - 1);
+    } else {
+      item = cta / splits, split_ = cta % splits;
+      kv_head_ = item / groups % a_.kv_heads, token_ = item / groups / a_.kv_heads;
+    }
+    const int in_group = item % groups * kHeads;
+    first_head_ = kv_head_ * group + in_group, heads_ = min(group - in_group, kHeads);
+    if constexpr (kByLength) first_head_ = ptx::uniform(first_head_), heads_ = ptx::uniform(heads_);
     if (token_ >= a_.qkv.rows) return;
     place_ = a_.place(token_);
     place_.position = ptx::uniform(place_.position), place_.sequence = ptx::uniform(place_.sequence);
@@ -134,7 +141,7 @@ class AttendCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
     if (begin_ >= end_) {
-      if (blockIdx.x < p_.placed_ctas) keep_place();
+      if (!kByLength || blockIdx.x < p_.placed_ctas) keep_place();
       return;
     }
     if (!p_.appends) wait_for_input();
@@ -347,13 +354,14 @@ class AttendCta {
       of_warps[i] = {shared_.sums[i * kSlices + slice_][head][ptx::lane_index()], weights.x, weights.y};
     }
     Partial all = Partial::of(of_warps);
+    float4* const mailboxes = first_mailbox();
     if (!is_last()) {
-      ptx::store_relaxed(mailbox(split_), all.sum);
-      ptx::store_relaxed(mailbox(split_) + kAttentionThreads, {all.top, all.total, 0, 0});
+      ptx::store_relaxed(mailboxes + split_ * kMailboxQuads, all.sum);
+      ptx::store_relaxed(mailboxes + split_ * kMailboxQuads + kAttentionThreads, {all.top, all.total, 0, 0});
       return;
     }
     if (a_.sinks.data != nullptr) all = Partial::of({all, {{}, shared_.sinks[head], 1}});
-    collect(all);
+    collect(mailboxes, all);
     const float scale = __fdividef(1, all.total), sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
     Four result = Four::of(kType, [&](int, int i) { return sums[i] * scale; });
     if (a_.gated) {
@@ -364,12 +372,16 @@ class AttendCta {
     result.store(a_.out, {token_, (first_head_ + head) * a_.head_dim + channel});
   }
 
-  NYBBLE_DEVICE float4* mailbox(int split) const {
-    return p_.mail + (shared_.first_mailbox + split) * 2 * kAttentionThreads + threadIdx.x;
+  /// Of this item's CTAs. Shared by length, only those that may send have one.
+  NYBBLE_DEVICE float4* first_mailbox() const {
+    return p_.mail + (kByLength ? shared_.first_mailbox : int64_t{blockIdx.x} - split_) * kMailboxQuads +
+           threadIdx.x;
   }
 
-  NYBBLE_DEVICE void collect(Partial& all) const {
+  /// Polling is on every block's critical path, so its addresses must be constant offsets.
+  NYBBLE_DEVICE void collect(float4* mailboxes, Partial& all) const {
     constexpr int kAtOnce = 8;
+    const auto mailbox = [&](int64_t split) { return mailboxes + split * kMailboxQuads; };
 #pragma unroll 1
     for (int first = 0; first < split_; first += kAtOnce) {
       Partial mail[kAtOnce + 1];
@@ -413,20 +425,23 @@ class AttendCta {
   float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
 };
 
-template <DType kType, int kDim>
+template <DType kType, int kDim, bool kByLength>
 __global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
     attend_step(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
-  AttendCta<kType, kDim>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
+  AttendCta<kType, kDim, kByLength>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
 }
 
 template <int kDim>
 void launch_attention(const AttendParams& params, const Device& device) {
-  void (*const kernels[])(AttendParams) = {attend_step<DType::bf16, kDim>, attend_step<DType::f16, kDim>};
+  void (*const kernels[2][2])(AttendParams) = {
+      {attend_step<DType::bf16, kDim, false>, attend_step<DType::bf16, kDim, true>},
+      {attend_step<DType::f16, kDim, false>, attend_step<DType::f16, kDim, true>}};
   const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim>)};
-  launch(reinterpret_cast<const void*>(kernels[params.a.qkv.dtype == DType::f16]),
-         in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
+  launch(
+      reinterpret_cast<const void*>(kernels[params.a.qkv.dtype == DType::f16][params.plan.spare_slots > 0]),
+      in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
 }
 
 }  // namespace

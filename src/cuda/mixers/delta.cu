@@ -192,7 +192,7 @@ struct DeltaParams {
   DeltaJob job;
   float4* mail;
   uint32_t* readers;  // For each token and key head, in a pool. They count on from kNoMail.
-  int resident_ctas;
+  int sms;
 };
 
 template <int kTile>
@@ -345,9 +345,9 @@ class DeltaCta {
 
   NYBBLE_DEVICE bool is_pooled() const { return kIsStep && job_.is_pooled() && run_.valid; }
 
-  /// For the CTA that will take this one's place. Without it, memory would idle while CTAs start and end.
+  /// For the CTA that comes one to each SM later. Without it, memory would idle while CTAs start and end.
   NYBBLE_DEVICE void prefetch_later_state() const {
-    const int later = static_cast<int>(blockIdx.x) + p_.resident_ctas;
+    const int later = static_cast<int>(blockIdx.x) + p_.sms;
     if (later / job_.value_heads >= job_.tokens.batch.runs) return;
     const TokenRun run = job_.run(later / job_.value_heads);
     if (run.first_position == 0) return;
@@ -385,7 +385,8 @@ class DeltaCta {
       }
     };
     // With the usual sizes there are no bounds to check, and every offset is a constant.
-    __builtin_assume(thread() >= 0 && thread() < kThreads);
+    const int index = thread();
+    __builtin_assume(index >= 0 && index < kThreads);
     const bool is_usual = job_.key_dim == kMaxDeltaDim && job_.value_dim == kMaxDeltaDim;
     is_usual ? visit_all(kMaxDeltaDim, kMaxDeltaDim) : visit_all(job_.key_dim, job_.value_dim);
   }
@@ -516,7 +517,7 @@ bool takes_delta_gates(const DeltaJob& job, const Gpu& gpu) {
 void run_delta(const DeltaJob& job, std::byte* mailboxes, const Device& device) {
   const DeltaParams params{job, reinterpret_cast<float4*>(mailboxes),
                            reinterpret_cast<uint32_t*>(mailboxes + mailbox_bytes(gpu(device.cuda_index))),
-                           getenv("AHEAD") ? atoi(getenv("AHEAD")) : 2 * gpu(device.cuda_index).sms};
+                           gpu(device.cuda_index).sms};
   job.in.dtype == DType::f16 ? run_in<DType::f16>(params, device) : run_in<DType::bf16>(params, device);
 }
 

@@ -16,9 +16,9 @@ AttentionPlan plan_attention(const AttentionJob& job, bool batch_invariant, cons
     // Equal lengths then get what `splits` would give them.
     plan.spare_slots = std::max({at_once - tokens, std::min(tokens, at_once) - 1, 0});
   }
-  const int senders = plan.spare_slots > 0 ? plan.spare_slots : tokens * (plan.splits - 1);
-  plan.ctas = (tokens + senders) * slot_ctas;
-  plan.mailbox_bytes = static_cast<size_t>(senders) * slot_ctas * kMailboxBytes;
+  plan.ctas = (plan.spare_slots > 0 ? tokens + plan.spare_slots : tokens * plan.splits) * slot_ctas;
+  const int mailboxes = plan.spare_slots > 0 ? plan.spare_slots * slot_ctas : plan.splits > 1 ? plan.ctas : 0;
+  plan.mailbox_bytes = static_cast<size_t>(mailboxes) * kMailboxBytes;
   return plan;
 }
 

@@ -3,6 +3,7 @@
 
 #include "../support/support.h"
 #include "cpu/kernels.h"
+#include "cuda/plan/attention.h"
 #include "cuda/plan/expand.h"
 #include "cuda/plan/experts.h"
 #include "cuda/plan/mma.h"
@@ -19,6 +20,23 @@ LinearArgs call(int64_t tokens, DType dtype = DType::bf16, int spread = 0) {
   return {{{Format::mxfp4, 4096, 4096}, nullptr, spread},
           {nullptr, dtype, tokens, 4096},
           {nullptr, dtype, tokens, 4096}};
+}
+
+TEST(Choose, AttentionKeepsItsCtasAndHasAMailboxForEverySender) {
+  AttentionJob job{{.heads = 32, .kv_heads = 8, .head_dim = 128}};
+  for (const int tokens : {1, 2, 5, 8, 9, 16, 64}) {
+    job.tokens.rows = tokens, job.window = 2048;
+    const cuda::AttentionPlan even = cuda::plan_attention(job, false, h100());
+    EXPECT_EQ(even.spare_slots, 0);
+    EXPECT_EQ(even.mailbox_bytes, size_t{cuda::kMailboxBytes} * (even.splits > 1 ? even.ctas : 0));
+    job.window = 32768;
+    const cuda::AttentionPlan uneven = cuda::plan_attention(job, false, h100());
+    EXPECT_EQ(uneven.spare_slots > 0, tokens > 1);
+    EXPECT_EQ(cuda::plan_attention(job, true, h100()).spare_slots, 0);
+    if (tokens == 1) continue;
+    EXPECT_EQ(1 + uneven.spare_slots / tokens, even.splits) << "for equal lengths";
+    EXPECT_EQ(uneven.mailbox_bytes, size_t{cuda::kMailboxBytes} * (uneven.ctas - 8 * tokens));
+  }
 }
 
 TEST(Choose, ByTokensAndArchitecture) {

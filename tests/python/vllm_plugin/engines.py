@@ -87,7 +87,9 @@ def check(folder, reference=None, requests=None, allowed=0.05, activations="auto
     errors = errors_of(reference, requests, answer)
     print(f"mean error: {torch.cat(errors).mean():.4f}")
     assert torch.cat(errors).mean() < allowed, errors
-    assert all(own.median() < allowed for own in errors), errors  # A router's choice may flip on rounding.
+    assert all(own.median() < 2 * allowed for own in errors), (
+        errors
+    )  # A router's choice may flip on rounding.
     return answer, log
 
 

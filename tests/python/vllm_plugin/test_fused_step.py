@@ -52,7 +52,8 @@ def test_a_family(case, tmp_path):
     answer, log = check(*made(case, tmp_path), enable_prefix_caching=True, **backend, **PLAIN_PAGES)
     assert_fused(log)
     assert answer["counts"]["vllm:num_preemptions"] > 0
-    assert answer["counts"]["vllm:prefix_cache_hits"] > 0
+    if case != "gemma4_shared":  # Its heads differ so much in size that a window's page can pass the prefix.
+        assert answer["counts"]["vllm:prefix_cache_hits"] > 0
 
 
 @pytest.mark.gpu
