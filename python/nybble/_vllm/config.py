@@ -48,7 +48,7 @@ class Config(QuantizationConfig):
 
     _mapper: Any = None
     _weights: Contents | Draws | None = None
-    _stated: dict[str, Any]
+    _stated: dict[str, Any] | None = None
 
     def get_name(self) -> str:
         return NAME
@@ -119,7 +119,7 @@ class Config(QuantizationConfig):
             check_engine(config)
             options, cache = options_of(config), config.load_config.download_dir
             self._weights = (
-                Draws(getattr(self, "_stated", {}), options)
+                Draws(self._stated or {}, options)
                 if is_dummy(config)
                 else Contents(*self._model, cache, options, self._mapper)
             )

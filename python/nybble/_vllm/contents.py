@@ -43,13 +43,12 @@ class Contents:
         self, model: str, revision: str | None, cache: str | None, options: Options, mapper: Any
     ) -> None:
         path = model if os.path.exists(model) else hub.resolve(model, revision=revision, cache_dir=cache)
+        checks = get_world_group().local_rank == 0  # That reads whole files, so one rank does it for all.
         self.source = source = Source(
-            path,
-            options.activations,
-            exact_tokens=options.exact_tokens,
-            checks_sums=get_world_group().local_rank == 0,
+            path, options.activations, exact_tokens=options.exact_tokens, checks_sums=checks
         )
-        source.checkpoint.check_plain_values()
+        if checks:
+            source.checkpoint.check_plain_values()
         if not source.layers:
             raise Error(f"{model}: expected a quantised checkpoint, found a plain one; see `nybble quantize`")
         self._mapper = mapper

@@ -22,14 +22,14 @@ def _why_not(config: Any, body: Any) -> str:
     """The first of the engine's settings that needs vLLM's own layers."""
     parallel, graphs = config.parallel_config, config.compilation_config.cudagraph_mode
     outputs = getattr(config, "aux_output_config", config.model_config)
+    context_ranks = parallel.decode_context_parallel_size, parallel.prefill_context_parallel_size
     settings = {
         "NYBBLE_FUSED=0": os.environ.get("NYBBLE_FUSED") == "0",
         "VLLM_BATCH_INVARIANT": envs.VLLM_BATCH_INVARIANT,
         "--enable-lora": config.lora_config,
         "pipeline parallelism": parallel.pipeline_parallel_size > 1,
         "data parallelism of experts": parallel.data_parallel_size > 1 and config.model_config.is_moe,
-        "context parallelism": parallel.decode_context_parallel_size * parallel.prefill_context_parallel_size
-        > 1,
+        "context parallelism": max(context_ranks) > 1,
         "microbatching": parallel.use_ubatching,
         "a KV connector": config.kv_transfer_config,
         "--kv-sharing-fast-prefill": config.cache_config.kv_sharing_fast_prefill,
@@ -46,7 +46,7 @@ def _say_why_not(reason: object) -> None:
     log.info("nybble: every batch runs layer by layer: %s", reason)
 
 
-class Router:
+class Dispatcher:
     """It describes the model at its first call, when vLLM has finished changing it and its settings."""
 
     def __init__(self, entry: Any, body: Any, config: Any) -> None:
@@ -114,10 +114,10 @@ def add_fused_route(model: nn.Module, config: Any) -> None:
     if found is None:
         _say_why_not(f"{type(model).__name__} is of no family that the fused decoder runs")
         return
-    router, stock = Router(*found, config), type(found[0])
+    dispatcher, stock = Dispatcher(*found, config), type(found[0])
 
     def call(entry: Any, *args: Any, **kwargs: Any) -> Any:
-        y = None if torch.compiler.is_compiling() else router(*args, **kwargs)
+        y = None if torch.compiler.is_compiling() else dispatcher(*args, **kwargs)
         return stock.__call__(entry, *args, **kwargs) if y is None else y
 
     found[0].__class__ = type(stock.__name__, (stock,), {"__call__": call, "__module__": stock.__module__})

@@ -24,6 +24,8 @@ def options_of(config: Any) -> Options:
     exact_tokens = given.get("exact_tokens", _EXACT_W8A8_TOKENS if activations == "w8a8" else 0)
     if not isinstance(activations, str) or type(exact_tokens) is not int or exact_tokens < 0:
         raise Error(f"expected a name for activations and a count for exact_tokens, found {given}")
+    if activations == "checkpoint" and "exact_tokens" in given:
+        raise Error(f"expected no exact_tokens beside the checkpoint's own activations, found {given}")
     return Options(activations, exact_tokens)
 
 

@@ -12,6 +12,7 @@ import nybble
 import torch
 
 HERE = Path(__file__).parent
+PYTHON = os.environ.get("NYBBLE_TEST_VLLM", sys.executable)
 ON_GPU = torch.cuda.is_available()
 FUSED, LAYERED = "decode batches run on the fused decoder", "every batch runs layer by layer: "
 # On the CPU only this layout lets the fused decoder run.
@@ -39,7 +40,7 @@ def _server():
     settings = {"VLLM_ENABLE_V1_MULTIPROCESSING": "0", "VLLM_NO_USAGE_STATS": "1", "PYTHONPATH": path}
     settings |= {"VLLM_USE_FLASHINFER_SAMPLER": "0", "NYBBLE_FUSED": "1"}
     process = subprocess.Popen(
-        [os.environ.get("NYBBLE_TEST_VLLM", sys.executable), HERE / "vllm_engine.py", str(theirs)],
+        [PYTHON, HERE / "vllm_engine.py", str(theirs)],
         stdin=subprocess.PIPE,
         pass_fds=[theirs],
         env=os.environ | settings,

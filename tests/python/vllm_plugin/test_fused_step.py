@@ -1,11 +1,12 @@
 """Every fused family in a real engine, under requests that join, leave, share prefixes and are preempted."""
 
 import shutil
+import subprocess
 
 import peft
 import pytest
 import torch
-from engines import FUSED, LAYERED, ON_GPU, PLAIN_PAGES, check, route_in, served
+from engines import FUSED, HERE, LAYERED, ON_GPU, PLAIN_PAGES, PYTHON, check, route_in, served
 from fused_families import CASES, HYBRID, telling
 
 import architectures
@@ -54,6 +55,19 @@ def test_a_family(case, tmp_path):
     assert answer["counts"]["vllm:num_preemptions"] > 0
     if case != "gemma4_shared":  # Its heads differ so much in size that a window's page can pass the prefix.
         assert answer["counts"]["vllm:prefix_cache_hits"] > 0
+
+
+@pytest.mark.parametrize("name", ["qwen3_5", "gemma3"])
+def test_the_language_model_of_a_vision_language_model(name, tmp_path):
+    telling(architectures.build(name)).save_pretrained(tmp_path / "plain")
+    packed = quantized(tmp_path / "plain", tmp_path, "nvfp4")
+    reference = architectures.stock(name, converted(packed, "f32"))
+    assert_fused(check(packed, reference, language_model_only=True, **PLAIN_PAGES)[1])
+
+
+def test_a_token_of_an_image_has_three_positions():
+    result = subprocess.run([PYTHON, HERE / "angles_of_images.py"], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr[-3000:]
 
 
 @pytest.mark.gpu
