@@ -7,6 +7,8 @@
 
 namespace nybble {
 
+constexpr int kPageTokens = 16;  ///< Pages are multiples of this, so that a tile of keys lies in one.
+
 /// Keys and values in the model's type, in pages. Strides count elements, and are multiples of 8.
 ///
 /// A sequence with fewer slots than the cache's capacity uses them as a ring. That needs a window, and

@@ -12,6 +12,9 @@
 
 namespace nybble {
 
+constexpr int kMaxHeadDim = 512, kMaxDeltaDim = 128;
+constexpr int kMaxJoinCols = 8192;  ///< Channels of a model that has post-norms, scales or shared experts.
+
 /// Rotary positions for the first 2 x `pairs` channels of a head.
 struct Rotary {
   const float* cosines = nullptr;  ///< Both are [the cache's capacity][pairs], aligned to 16 bytes.

@@ -217,6 +217,20 @@ def set_batch_invariant(on: bool) -> bool:
     Gives a token the same bits in any batch, from now on. Returns the previous setting.
     """
 
+MAX_HEAD_DIM: int = 512
+
+MAX_DELTA_DIM: int = 128
+
+MAX_ROUTED_EXPERTS: int = 512
+
+MAX_ROUTER_CHOICES: int = 32
+
+MAX_JOIN_COLS: int = 8192
+
+PAGE_TOKENS: int = 16
+
+CONVOLUTION_TAPS: int = 4
+
 def argmax(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
     """
     The scratch has two int64 for each row, which are zero before and after.

@@ -6,9 +6,6 @@
 
 namespace nybble {
 
-constexpr int kMaxHeadDim = 512;
-constexpr int kPageTokens = 16;  // Pages are multiples of this, so that a tile of keys lies in one.
-
 /// Its scale and its window are never zero.
 struct AttentionJob : AttentionHeads {
   Tokens tokens;

@@ -7,8 +7,6 @@
 
 namespace nybble {
 
-constexpr int kMaxDeltaDim = 128;
-
 struct DeltaJob : DeltaHeads {
   Tokens tokens;
   DeltaCache cache;  // Its pool has strides and a type even without a table.

@@ -2,10 +2,9 @@
 #pragma once
 
 #include "backend/prologue.h"
+#include "nybble/model.h"
 
 namespace nybble {
-
-constexpr int kMaxJoinCols = 8192;
 
 /// T(norm(values)). Any norm may be absent, and so may the second term.
 struct Term {

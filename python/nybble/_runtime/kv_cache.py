@@ -11,8 +11,6 @@ from nybble._base.modules import pickled
 from nybble._core import Error
 from nybble._runtime.spec import Attention, GatedDelta, Sublayer
 
-_PAGE = 16
-_PAST_INPUTS = 3  # Of the convolution.
 _LOST = -(2**30)  # The length of a sequence that was cut back too far. It gives NaN until it is emptied.
 
 
@@ -43,7 +41,7 @@ class Pages(NamedTuple):
 
 
 def _rounded(tokens: int) -> int:
-    return -(-tokens // _PAGE) * _PAGE
+    return tokens + -tokens % _core.PAGE_TOKENS
 
 
 @pickled
@@ -80,7 +78,7 @@ class DecoderCache:
                     self._windows.append(window)
                 elif isinstance(own, GatedDelta):
                     states = (sequences, rollback + 1, own.value_heads, own.value_dim, own.key_dim)
-                    inputs = (sequences, rollback + 1 + _PAST_INPUTS, len(own.convolution))
+                    inputs = (sequences, rollback + _core.CONVOLUTION_TAPS, len(own.convolution))
                     self.delta.append((like.new_empty(states, dtype=torch.float32), like.new_empty(inputs)))
             self.lengths = like.new_zeros(sequences, dtype=torch.int32)
             self._reached = self.lengths.clone()  # The most that a sequence had before it was last cut.

@@ -20,7 +20,6 @@ from nybble._runtime.spec import FULL, Attention, Rotary
 _FIXED_ROPE = ("default", "linear", "llama3", "yarn", "proportional")  # The others change with the length.
 _KNOWN = {Linear, Experts, Stack, nn.Linear, nn.Embedding, nn.ModuleList, nn.Conv1d, nn.Dropout, nn.SiLU}
 _TYPES = {"cuda": (torch.bfloat16, torch.float16), "cpu": (torch.bfloat16, torch.float16, torch.float32)}
-_MAX_NORMED_WIDTH = 8192  # For post-norms and shared experts.
 
 
 def _modules_in(*roots: Any) -> list[Any]:
@@ -94,9 +93,9 @@ class Network:
         self.has_side = bool(getattr(body, "hidden_size_per_layer_input", 0))
         self.longest = self._longest_with_fixed_frequencies()
         is_joined = any(s.post_norm or getattr(s.operation, "shared", None) for s in self.sublayers)
-        if is_joined and (len(self.like) % 8 or len(self.like) > _MAX_NORMED_WIDTH):
+        if is_joined and (len(self.like) % 8 or len(self.like) > _core.MAX_JOIN_COLS):
             raise Error(
-                f"expected a multiple of 8 channels up to {_MAX_NORMED_WIDTH}, found {len(self.like)}"
+                f"expected a multiple of 8 channels up to {_core.MAX_JOIN_COLS}, found {len(self.like)}"
             )
 
     def _longest_with_fixed_frequencies(self) -> int | None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from nybble._core import Error
+from nybble._core import MAX_HEAD_DIM, MAX_ROUTED_EXPERTS, MAX_ROUTER_CHOICES, Error
 from nybble._layers.experts import Experts
 from nybble._layers.fused import Norm
 from nybble._runtime.spec import Attention, Mlp, Moe, Router, SharedExpert
@@ -18,8 +18,8 @@ def norm(module: Any, style: str) -> Norm:
 def attention(module: Any, style: str, **fields: Any) -> Attention:
     """`fields` has the cache, and whatever else differs from Llama's."""
     head_dim, config = module.head_dim, module.config
-    if head_dim % 16 or head_dim > 512:
-        raise Error(f"expected heads of 16 to 512 channels in steps of 16, found {head_dim}")
+    if head_dim % 16 or head_dim > MAX_HEAD_DIM:
+        raise Error(f"expected heads of 16 to {MAX_HEAD_DIM} channels in steps of 16, found {head_dim}")
     if module.training and module.attention_dropout:
         raise Error("expected no dropout, found a model in training mode")
     if not module.is_causal or not getattr(config, "is_causal", True):
@@ -59,8 +59,9 @@ def moe(
         raise Error(
             f"expected all {count} experts, found {experts.num_experts} from {experts.first_expert} on"
         )
-    if count > 512 or router.choices > 32:
-        raise Error(f"expected at most 32 choices among 512 experts, found {router.choices} among {count}")
+    if count > MAX_ROUTED_EXPERTS or router.choices > MAX_ROUTER_CHOICES:
+        most = f"{MAX_ROUTER_CHOICES} choices among {MAX_ROUTED_EXPERTS} experts"
+        raise Error(f"expected at most {most}, found {router.choices} among {count}")
     return Moe(router=router, experts=experts, shared=shared, post_norm=post_norm)
 
 

@@ -6,17 +6,19 @@ from typing import Any
 
 from torch import nn
 
-from nybble._core import Error
+from nybble._core import CONVOLUTION_TAPS, MAX_DELTA_DIM, Error
 from nybble._runtime.families import common
 from nybble._runtime.spec import GatedDelta, Mlp, Moe, SharedExpert, Sublayer
 
 
 def _delta(net: Any, cache: int) -> GatedDelta:
     dims, taps = (net.head_k_dim, net.head_v_dim), net.conv_kernel_size
-    if any(dim % 8 or dim > 128 for dim in dims):
-        raise Error(f"expected delta heads of 8 to 128 channels in steps of 8, found {dims[0]} and {dims[1]}")
-    if taps != 4 or net.activation != "silu":
-        raise Error(f"expected a convolution of 4 taps with silu, found {taps} with {net.activation}")
+    if any(dim % 8 or dim > MAX_DELTA_DIM for dim in dims):
+        found = f"{dims[0]} and {dims[1]}"
+        raise Error(f"expected delta heads of 8 to {MAX_DELTA_DIM} channels in steps of 8, found {found}")
+    if taps != CONVOLUTION_TAPS or net.activation != "silu":
+        found = f"{taps} with {net.activation}"
+        raise Error(f"expected a convolution of {CONVOLUTION_TAPS} taps with silu, found {found}")
     grouped = hasattr(net, "in_proj_qkvz")
     return GatedDelta(
         inputs=[
