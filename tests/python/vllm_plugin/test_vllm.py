@@ -4,7 +4,7 @@ import nybble
 import pytest
 import torch
 import transformers
-from engines import LAYERED, check, route_in, served
+from engines import LAYERED, ON_GPU, check, route_in, served
 from safetensors.torch import save_file
 
 import architectures
@@ -116,7 +116,8 @@ def test_falcon_h1_scales_its_gate_before_the_activation(tmp_path):
     mamba = {"mamba_d_ssm": 256, "mamba_n_heads": 4, "mamba_d_head": 64, "mamba_d_state": 128}
     sizes = {"hidden_size": 256, "intermediate_size": 384, "head_dim": 64, "mamba_chunk_size": 64}
     plain = saved(model_of("FalconH1", mlp_multipliers=[4.0, 0.5], **sizes, **mamba), tmp_path)
-    _, log = check(quantized(plain, tmp_path, "nvfp4"))
+    # On the CPU, vLLM's Mamba fails where it saves a state for its prefix cache.
+    _, log = check(quantized(plain, tmp_path, "nvfp4"), enable_prefix_caching=ON_GPU)
     assert route_in(log) == [LAYERED + "FalconH1ForCausalLM is of no family that the fused decoder runs"]
 
 
