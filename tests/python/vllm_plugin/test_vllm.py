@@ -170,3 +170,12 @@ def test_attention_gets_the_checkpoints_cache_scales(name, tmp_path):
     save_file(tensors_of(folder) | scales, folder / "model.safetensors")
     _, log = served(folder, asking([5, 6, 7]))
     assert log.count("cache scales: 0.25 0.5") == 2, log[-6000:]
+
+
+@pytest.mark.parametrize("ranks", [1, RANKS[2]])
+def test_a_mamba_mixer_deals_its_rows_with_its_own_loader(ranks, tmp_path):
+    blocks = {"layers_block_type": ["mamba", "attention", "mlp"], "num_hidden_layers": 3}
+    architectures.build("nemotron_h", **blocks).save_pretrained(tmp_path / "plain")
+    folder = quantized(tmp_path / "plain", tmp_path, "nvfp4")
+    _, log = check(folder, enable_prefix_caching=ON_GPU, tensor_parallel_size=ranks)
+    assert "they are expanded" not in log
