@@ -69,6 +69,16 @@ def _add_answering(command: argparse.ArgumentParser, max_new_tokens: int, by_def
         ("--seed", _at_least(0), "N", "The same seed gives the same answers"),
     ):
         sampling.add_argument(option, type=kind, metavar=name, help=meaning)
+    drafts = command.add_argument_group(
+        "speculation", "Drafts of the next tokens make answers faster, and do not change them."
+    ).add_mutually_exclusive_group()
+    drafts.add_argument(
+        "--prompt-lookup", action="store_true", help="Draft from the conversation, for edits and quotations"
+    )
+    drafts.add_argument("--assistant", metavar="MODEL", help="Draft with a smaller model of the same vocabulary")
+    drafts.add_argument(
+        "--mtp", action="store_true", help="Draft with the checkpoint's own multi-token-prediction block"
+    )
 
 
 def parser() -> argparse.ArgumentParser:
@@ -112,6 +122,7 @@ def parser() -> argparse.ArgumentParser:
         "Answer a prompt",
         'smol-nvfp4 "What is the capital of France?"',
         'smol-nvfp4 "Once upon a time" --raw --temperature 0.8',
+        'smol-nvfp4 "Correct the spelling: $(cat letter.txt)" --prompt-lookup',
     )
     generate.add_argument("prompt", metavar="PROMPT")
     generate.add_argument(

@@ -22,6 +22,7 @@ from nybble._runtime.cache import Cache
 from nybble._runtime.generate import generate
 
 _SAMPLING = ("temperature", "top_k", "top_p", "min_p")
+_LOOKUP_TOKENS = 11
 
 
 class Cost(NamedTuple):
@@ -52,9 +53,9 @@ class _Streamer(transformers.TextStreamer):
         super().on_finalized_text(re.sub(r"[^\n\t]+", lambda run: printable(run[0]), text), stream_end)
 
 
-def _load(options: Namespace) -> Any:
+def _load(source: str, revision: str | None, options: Namespace) -> Any:
     transformers.logging.disable_progress_bar()
-    folder, device = hub.resolve(options.source, revision=options.revision), choose_device(options.device)
+    folder, device = hub.resolve(source, revision=revision), choose_device(options.device)
     settings = {
         "device_map": device,
         "activations": options.activations,
@@ -62,7 +63,7 @@ def _load(options: Namespace) -> Any:
     }
     model = from_pretrained(folder, **settings)
     if not model.can_generate():
-        raise Error(f"{options.source}: expected a model that generates text, found {type(model).__name__}")
+        raise Error(f"{source}: expected a model that generates text, found {type(model).__name__}")
     if device == "cuda" and model.dtype == torch.float32:
         say("activations are bfloat16: the GPU kernels take no float32")
         del model
@@ -83,6 +84,14 @@ def _sampling(options: Namespace, greedy: bool) -> dict[str, Any]:
     return given
 
 
+def _speculation(options: Namespace) -> dict[str, Any]:
+    if options.assistant is not None:
+        return {"assistant_model": _load(options.assistant, None, options)}
+    if options.prompt_lookup:
+        return {"prompt_lookup_num_tokens": _LOOKUP_TOKENS}
+    return {"use_mtp": True} if options.mtp else {}
+
+
 def _context_of(config: Any) -> int:
     """Zero if it states none. Those who turn YaRN on often leave max_position_embeddings as it was."""
     text = config.get_text_config()
@@ -93,9 +102,10 @@ def _context_of(config: Any) -> int:
 
 class Speaker:
     def __init__(self, options: Namespace, greedy: bool) -> None:
-        self.model = _load(options)
+        self.model = _load(options.source, options.revision, options)
         self._encoder = Encoder(self.model, Path(), is_prompt=True)
-        self._settings, self._max_new_tokens = _sampling(options, greedy), options.max_new_tokens
+        self._settings = _sampling(options, greedy) | _speculation(options)
+        self._max_new_tokens = options.max_new_tokens
         self._opening = [] if options.system is None else [{"role": "system", "content": options.system}]
         self._messages: list[Message] = list(self._opening)
         self._cache = None if greedy else Cache()

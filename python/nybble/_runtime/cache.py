@@ -42,15 +42,16 @@ class Cache:
             raise Error("expected a cache of this model, found one that another has filled")
         self._model, self.reused = model, 0
 
-    def session_for(self, network: Network, prompt: Prompt, capacity: int) -> Session:
+    def session_for(self, network: Network, prompt: Prompt, capacity: int, rollback: int) -> Session:
         """It holds the prompt's first `reused` tokens. Doubling keeps the cost of growing linear."""
-        if isinstance(self._store, Session) and self._store.capacity >= capacity:
+        rollback += _ROLLBACK
+        if isinstance(self._store, Session) and self._store.capacity >= capacity and self._store.rollback >= rollback:
             shared = prompt.cut_before(_shared_start(self._held, prompt.hidden))
             self.reused = shared if self._store.can_keep(shared) else 0
         else:
             self._store = None  # Its memory goes first.
             longest = network.longest or network.body.config.max_position_embeddings
-            self._store = Session(max(min(2 * capacity, longest), capacity), rollback=_ROLLBACK)
+            self._store = Session(max(min(2 * capacity, longest), capacity), rollback)
         self._held = prompt.hidden[: self.reused]  # That much stays true if the run is interrupted.
         session: Session = self._store
         return session

@@ -14,9 +14,11 @@ from nybble._core import Error
 from nybble._runtime import own_step
 from nybble._runtime.cache import Cache
 from nybble._runtime.network import Network
-from nybble._runtime.prompts import Prompts, check_tokens, lengths_of, prompts_of
-from nybble._runtime.sampling import Settings, Step
-from nybble._runtime.session import kept_session
+from nybble._runtime.prompts import check_tokens, lengths_of, prompts_of
+from nybble._runtime.sampling import Step
+from nybble._runtime.settings import Settings
+from nybble._runtime.session import Job, kept_session
+from nybble._runtime.speculation.sources import drafter_for
 
 _NOT_FINITE = (
     "expected finite logits, found NaN or Inf; a model that overflows float16 needs dtype=torch.bfloat16"
@@ -118,8 +120,12 @@ class _Request(NamedTuple):
     input_ids: Tensor  # With no columns, for a prompt that was given as embeddings.
     lengths: list[int]  # Without the padding.
     settings: Settings
-    fused: tuple[Network, Prompts] | None = None
+    fused: Job | None = None
     why_not_fused: str = ""
+
+    @property
+    def capacity(self) -> int:
+        return max(self.lengths) + self.settings.new_tokens + self.settings.rollback
 
 
 def _route(
@@ -154,26 +160,32 @@ def _route(
         return settings.why_unsupported or "expected padding on the left only"
     request = _Request(model, input_ids, lengths, settings)
     if network is None:
+        if settings.drafting:
+            return reason
         check_tokens(input_ids, model.get_input_embeddings())
         return request._replace(why_not_fused=reason)
-    if reason := network.why_not_for(max(lengths) + settings.new_tokens):
+    if reason := network.why_not_for(request.capacity):
         return reason
+    try:
+        drafter = settings.drafting and drafter_for(network, settings.drafting, arguments.get("assistant_model"))
+    except Error as error:
+        return str(error)
     if (prompts := prompts_of(network, input_ids, lengths, mask, inputs)) is None:
         return f"it cannot take {', '.join(inputs)} for this model"
-    return request._replace(fused=(network, prompts))
+    return request._replace(fused=Job(network, prompts, drafter))
 
 
 def _run(request: _Request, streamer: Any, cache: Cache | None) -> Tensor:
     model, input_ids, lengths, settings, fused, _ = request
     if fused is None:
         return _collected(own_step.steps(model, input_ids, lengths, settings), request, streamer)
-    (network, prompts), capacity = fused, max(lengths) + settings.new_tokens
+    network, prompts, _ = fused
     if cache is None:
-        with kept_session(network, capacity) as session:
-            return _collected(session.steps(network, prompts, input_ids, settings), request, streamer)
+        with kept_session(network, request.capacity, settings.rollback) as session:
+            return _collected(session.steps(fused, input_ids, settings), request, streamer)
     (prompt,) = prompts.sequences
-    session = cache.session_for(network, prompt, capacity)
-    output = _collected(session.steps(network, prompts, input_ids, settings, cache.reused), request, streamer)
+    session = cache.session_for(network, prompt, request.capacity, settings.rollback)
+    output = _collected(session.steps(fused, input_ids, settings, cache.reused), request, streamer)
     fed = output[0, input_ids.shape[1] : -1]  # The last token has not been through the blocks.
     cache.holds(torch.cat([prompt.hidden, network.body.embed_tokens(fed.to(prompt.hidden.device))]))
     return output

@@ -69,7 +69,8 @@ class Network:
         body = getattr(outer, "language_model", getattr(outer, "text_model", outer)) if self.sees else outer
         self.body, self.head = body, getattr(model, "lm_head", None)
         home = type(body).__module__
-        family = FAMILIES.get(home.removeprefix("transformers.models.").partition(".modeling_")[0])
+        self.family = home.removeprefix("transformers.models.").partition(".modeling_")[0]
+        family = FAMILIES.get(self.family)
         is_own = type(model).__module__ == home and type(model).__name__.endswith(("ForCausalLM", "Model"))
         if family is None or not (self.sees or is_own) or not hasattr(body, "embed_tokens"):
             raise Error(f"expected a causal model of a family that it knows, found {type(model).__name__}")
@@ -155,6 +156,7 @@ class Network:
         return side.flatten(-2)
 
     def logits(self, hidden: Tensor) -> Tensor:
+        """The kernel goes by the number of sequences, so a draft's tokens get the same one as single steps."""
         head: Any = self.head
         # For so few rows the library reads a plain head faster than PyTorch does.
         few = 16 if hidden.is_cuda else 0 if hidden.dtype == torch.float16 else 4

@@ -17,7 +17,8 @@ from torch.utils._pytree import tree_leaves
 
 from nybble._base.modules import has_hooks, is_idle_hook, is_transformers_model
 from nybble._runtime.replay import Loop, generator_lock
-from nybble._runtime.sampling import Sampler, Settings, Step
+from nybble._runtime.sampling import Sampler, Step
+from nybble._runtime.settings import Settings
 
 _DEVICES = ("cuda",)  # Elsewhere there is nothing to gain.
 _LOOP = (

@@ -3,7 +3,8 @@
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Generator
+from collections.abc import Callable, Generator, Hashable, Iterable
+from itertools import repeat
 
 import torch
 from torch import Tensor
@@ -85,44 +86,51 @@ class Graph:
             self._graph.replay()
 
 
+NamedStep = tuple[Hashable, Callable[[], None]]
+
+
 class Loop:
-    """Runs a step again and again. On a GPU it keeps the graph, so it must always get the same step."""
+    """Runs one step after another. On a GPU it keeps their graphs, so a name must always mean one step."""
 
     def __init__(self) -> None:
-        self._graph: Graph | None = None
+        self._graphs: dict[Hashable, Graph] = {}
 
     def repeated(self, step: Callable[[], None], outbox: Tensor, count: int) -> Generator[Tensor, None, None]:
-        """Yields `outbox` on the host `count` times: as it is, and after each further step."""
+        """Yields `outbox` `count` times."""
+        return self.run(repeat((None, step), count - 1), outbox)
+
+    def run(self, steps: Iterable[NamedStep], outbox: Tensor) -> Generator[Tensor, None, None]:
+        """Yields `outbox` on the host: as it is, and after each step."""
         if outbox.is_cuda:
-            yield from self._replayed(step, outbox, count)
+            yield from self._replayed(steps, outbox)
             return
         yield outbox
-        for _ in range(count - 1):
+        for _, step in steps:
             step()
             yield outbox
 
-    def _replayed(
-        self, step: Callable[[], None], outbox: Tensor, count: int
-    ) -> Generator[Tensor, None, None]:
-        """The GPU stays one step ahead."""
+    def _replayed(self, steps: Iterable[NamedStep], outbox: Tensor) -> Generator[Tensor, None, None]:
+        """The GPU stays one step ahead, so a step is taken from `steps` before the last one's result is seen."""
         stream, size = torch.cuda.current_stream(outbox.device), len(outbox)
-        inboxes = torch.empty(2, size + -size % 8, dtype=outbox.dtype, device="cpu", pin_memory=True)[
+        inbox, spare = torch.empty(2, size + -size % 8, dtype=outbox.dtype, device="cpu", pin_memory=True)[
             :, :size
         ]
 
-        def send(index: int) -> torch.cuda.Event:
-            inboxes[index % 2].copy_(outbox, non_blocking=True)
+        def send(to: Tensor) -> torch.cuda.Event:
+            to.copy_(outbox, non_blocking=True)
             event: torch.cuda.Event = stream.record_event()
             return event
 
-        sent = send(0)
+        sent = send(inbox)
         try:
-            for index in range(count - 1):
-                self._graph = self._graph or Graph(step, outbox)
-                self._graph.replay()
-                arrival, sent = sent, send(index + 1)
+            for name, step in steps:
+                if name not in self._graphs:
+                    self._graphs[name] = Graph(step, outbox)
+                self._graphs[name].replay()
+                arrival, sent = sent, send(spare)
                 arrival.synchronize()
-                yield inboxes[index % 2]
+                yield inbox
+                inbox, spare = spare, inbox
         finally:
             stream.record_event().synchronize()  # A step may still be running, in the graph's memory.
-        yield inboxes[(count - 1) % 2]
+        yield inbox
