@@ -4,10 +4,10 @@ import json
 
 import nybble
 import torch
+from fused_families import telling
 from safetensors.torch import save_file
 
 import architectures
-from fused_families import telling
 from support import run, tensors_of
 
 
@@ -32,7 +32,10 @@ def with_mtp_block(name, folder, policy=None, reference=False, **loading):
     save_file(tensors_of(plain) | block, plain / "model.safetensors", {"format": "pt"})
 
     (folder / "policy.json").write_text(json.dumps({"rules": policy or [{}]}))
-    assert run("quantize", plain, folder / "packed", "--format", "nvfp4", "--policy", folder / "policy.json") == 0
+    assert (
+        run("quantize", plain, folder / "packed", "--format", "nvfp4", "--policy", folder / "policy.json")
+        == 0
+    )
     model = nybble.from_pretrained(folder / "packed", **loading)
 
     def normed(x, key):

@@ -75,7 +75,9 @@ def _add_answering(command: argparse.ArgumentParser, max_new_tokens: int, by_def
     drafts.add_argument(
         "--prompt-lookup", action="store_true", help="Draft from the conversation, for edits and quotations"
     )
-    drafts.add_argument("--assistant", metavar="MODEL", help="Draft with a smaller model of the same vocabulary")
+    drafts.add_argument(
+        "--assistant", metavar="MODEL", help="Draft with a smaller model of the same vocabulary"
+    )
     drafts.add_argument(
         "--mtp", action="store_true", help="Draft with the checkpoint's own multi-token-prediction block"
     )

@@ -45,7 +45,11 @@ class Cache:
     def session_for(self, network: Network, prompt: Prompt, capacity: int, rollback: int) -> Session:
         """It holds the prompt's first `reused` tokens. Doubling keeps the cost of growing linear."""
         rollback += _ROLLBACK
-        if isinstance(self._store, Session) and self._store.capacity >= capacity and self._store.rollback >= rollback:
+        if (
+            isinstance(self._store, Session)
+            and self._store.capacity >= capacity
+            and self._store.rollback >= rollback
+        ):
             shared = prompt.cut_before(_shared_start(self._held, prompt.hidden))
             self.reused = shared if self._store.can_keep(shared) else 0
         else:

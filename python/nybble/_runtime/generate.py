@@ -16,8 +16,8 @@ from nybble._runtime.cache import Cache
 from nybble._runtime.network import Network
 from nybble._runtime.prompts import check_tokens, lengths_of, prompts_of
 from nybble._runtime.sampling import Step
-from nybble._runtime.settings import Settings
 from nybble._runtime.session import Job, kept_session
+from nybble._runtime.settings import Settings
 from nybble._runtime.speculation.sources import drafter_for
 
 _NOT_FINITE = (
@@ -167,7 +167,9 @@ def _route(
     if reason := network.why_not_for(request.capacity):
         return reason
     try:
-        drafter = settings.drafting and drafter_for(network, settings.drafting, arguments.get("assistant_model"))
+        drafter = settings.drafting and drafter_for(
+            network, settings.drafting, arguments.get("assistant_model")
+        )
     except Error as error:
         return str(error)
     if (prompts := prompts_of(network, input_ids, lengths, mask, inputs)) is None:

@@ -10,7 +10,7 @@ from nybble._runtime.spec import Attention, GatedDelta, Rotary
 
 
 class DecoderMemory:
-    """It holds no weight, and serves one Decoder after another. `identity` changes when it is laid out anew."""
+    """It holds no weight, and serves one Decoder after another. `identity` changes with its layout."""
 
     def __init__(self, capacity: int, rollback: int) -> None:
         self.capacity, self.rollback = capacity, rollback

@@ -156,7 +156,7 @@ class Network:
         return side.flatten(-2)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The kernel goes by the number of sequences, so a draft's tokens get the same one as single steps."""
+        """The kernel goes by the number of sequences, so drafts get the same one as single steps."""
         head: Any = self.head
         # For so few rows the library reads a plain head faster than PyTorch does.
         few = 16 if hidden.is_cuda else 0 if hidden.dtype == torch.float16 else 4

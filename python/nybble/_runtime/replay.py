@@ -110,7 +110,7 @@ class Loop:
             yield outbox
 
     def _replayed(self, steps: Iterable[NamedStep], outbox: Tensor) -> Generator[Tensor, None, None]:
-        """The GPU stays one step ahead, so a step is taken from `steps` before the last one's result is seen."""
+        """The GPU stays one step ahead, so each step is drawn before the last one's result is seen."""
         stream, size = torch.cuda.current_stream(outbox.device), len(outbox)
         inbox, spare = torch.empty(2, size + -size % 8, dtype=outbox.dtype, device="cpu", pin_memory=True)[
             :, :size

@@ -29,7 +29,7 @@ class Choice(NamedTuple):
 def choose(
     settings: Settings, logits: Tensor, seen: Tensor | None, out: Choice, noise: Tensor | None = None
 ) -> None:
-    """`seen` marks the tokens to penalise, and `noise` is from draw_noise. Both have the shape of `logits`."""
+    """`seen` marks the tokens to penalise, and `noise` is from draw_noise. Both are like `logits`."""
     if seen is not None:
         logits, penalty = logits.float(), settings.penalty
         logits = logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty))
@@ -67,7 +67,7 @@ def _probabilities(s: Settings, logits: Tensor) -> tuple[Tensor, Tensor | None]:
 
 
 class Sampler:
-    """Chooses each sequence's next token. `tokens` and `scores` lie in `outbox`, which one copy takes to the host."""
+    """Chooses each sequence's next token. One copy of `outbox` takes `tokens` and `scores` to the host."""
 
     def __init__(self, settings: Settings, like: Tensor) -> None:
         """`like` has the shape, type and device of the logits."""

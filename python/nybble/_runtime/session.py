@@ -51,7 +51,9 @@ class Session:
     ) -> Generator[Step, None, None]:
         yield from self._begin(job, input_ids, settings, kept)
 
-    def _begin(self, job: Job, input_ids: Tensor, settings: Settings, kept: int) -> Generator[Step, None, None]:
+    def _begin(
+        self, job: Job, input_ids: Tensor, settings: Settings, kept: int
+    ) -> Generator[Step, None, None]:
         """Runs the prompts, whose hidden states are freed before the steps that it returns."""
         network, prompts, drafter = job
         decoder = self._memory.decoder(network, len(prompts.sequences), prompts.continued(self.capacity))
@@ -64,7 +66,9 @@ class Session:
             _core.is_batch_invariant(),
         )
         if signature != self._signature:
-            self._runner = Rounds(settings, self.capacity, logits) if drafter else (Sampler(settings, logits), Loop())
+            self._runner = (
+                Rounds(settings, self.capacity, logits) if drafter else (Sampler(settings, logits), Loop())
+            )
             self._signature = signature
         if isinstance(self._runner, Rounds):
             assert drafter is not None

@@ -6,10 +6,12 @@ import pty
 import select
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 import transformers
+from nybble._runtime.speculation.rounds import Rounds
 from PIL import Image
 
 from support import add_tokenizer, llama, run, save_llava
@@ -82,6 +84,18 @@ def test_sampling_follows_the_seed(folder, capfd):
         == answer("--temperature", 0)
         != answer("--temperature", 2, "--seed", 1)
     )
+
+
+def test_drafts_do_not_change_a_conversation(folder, chat):
+    def answers(*options):
+        with mock.patch.object(Rounds, "steps", autospec=True, side_effect=Rounds.steps) as speculations:
+            code, lines, _ = chat(b"abcabcabc\nand again\n", folder, *GREEDY, *options)
+        return code, lines, speculations.call_count
+
+    _, expected, count = answers()
+    assert (len(expected), count) == (2, 0)
+    assert answers("--prompt-lookup") == answers("--assistant", folder) == (0, expected, 2)
+    assert answers("--prompt-lookup", "--mtp")[0] == 2
 
 
 def test_what_cannot_be_answered_is_named(folder, tiny_llama, chat):

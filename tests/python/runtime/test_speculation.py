@@ -9,13 +9,13 @@ import nybble
 import pytest
 import torch
 import transformers
+from drafts import with_mtp_block
+from fused_families import CASES, telling
 from nybble._runtime import own_step, replay, session
 from nybble._runtime.speculation import lookup, models, pacer, rounds
 from nybble._runtime.speculation.text import Text
 
 import architectures
-from drafts import with_mtp_block
-from fused_families import CASES, telling
 from support import llama
 
 pytestmark = pytest.mark.filterwarnings("error:generating with Transformers")
@@ -46,7 +46,10 @@ def nearly(model):
 
 def batch(device="cpu", lengths=(9, 1, 4), tokens=90):
     mask = (torch.arange(max(lengths)).flip(0) < torch.tensor(lengths)[:, None]).long()
-    return {"input_ids": (torch.randint(3, tokens, mask.shape) * mask).to(device), "attention_mask": mask.to(device)}
+    return {
+        "input_ids": (torch.randint(3, tokens, mask.shape) * mask).to(device),
+        "attention_mask": mask.to(device),
+    }
 
 
 @pytest.fixture
@@ -103,7 +106,9 @@ def test_greedy_tokens_are_the_plain_ones_in_every_family(case, lengths, guesses
 def test_so_are_they_in_16_bits_where_logits_tie(dtype, lengths):
     model, inputs = llama(num_hidden_layers=2).to(dtype), batch(lengths=[5]) | FREE | {"max_new_tokens": 200}
     nybble.quantize_(model)
-    assert torch.equal(nybble.generate(model, **inputs, assistant_model=model), nybble.generate(model, **inputs))
+    assert torch.equal(
+        nybble.generate(model, **inputs, assistant_model=model), nybble.generate(model, **inputs)
+    )
 
 
 @pytest.mark.parametrize("source", ["lookup", "assistant", "mtp"])
@@ -152,7 +157,9 @@ def test_samples_follow_the_models_distribution(source, choice, guesses, monkeyp
     monkeypatch.setattr(pacer.Pacer, "next_length", lambda *_: 2)
     words, depth, draws = 5, 4, 6000
     model, prompt = llama(vocab_size=words, bos_token_id=0).float(), torch.tensor([[1, 2, 3, 1, 1, 2]])
-    texts = torch.cat([prompt.expand(words**depth, -1), torch.cartesian_prod(*[torch.arange(words)] * depth)], 1)
+    texts = torch.cat(
+        [prompt.expand(words**depth, -1), torch.cartesian_prod(*[torch.arange(words)] * depth)], 1
+    )
     processors = transformers.LogitsProcessorList([
         transformers.RepetitionPenaltyLogitsProcessor(choice.get("repetition_penalty", 1.0)),
         transformers.TopKLogitsWarper(choice["top_k"] or words),
@@ -160,7 +167,9 @@ def test_samples_follow_the_models_distribution(source, choice, guesses, monkeyp
     ])  # fmt: skip
     logits, expected = model(texts).logits, torch.full([len(texts)], float(draws))
     for end in range(6, 6 + depth):
-        expected *= processors(texts[:, :end], logits[:, end - 1]).softmax(1).gather(1, texts[:, end, None])[:, 0]
+        expected *= (
+            processors(texts[:, :end], logits[:, end - 1]).softmax(1).gather(1, texts[:, end, None])[:, 0]
+        )
 
     drafting = LOOKUP if source == "lookup" else {"assistant_model": llama(vocab_size=words).float()}
     settings = FREE | choice | drafting | {"max_new_tokens": depth, "do_sample": True}
@@ -203,14 +212,20 @@ def test_a_conversation_keeps_its_cache(source, lengths, guesses, pace, tmp_path
 @pytest.mark.parametrize("name", ["qwen3_5_text", "qwen3_5_moe_text", "qwen3_5_moe", "qwen3_next"])
 @pytest.mark.parametrize("policy", [None, [{"modules": "mtp.layers.*", "format": "fp8"}, {}]])
 @torch.no_grad()
-def test_the_mtp_block_computes_what_its_modules_in_transformers_do(name, policy, lengths, tmp_path, monkeypatch):
+def test_the_mtp_block_computes_what_its_modules_in_transformers_do(
+    name, policy, lengths, tmp_path, monkeypatch
+):
     model, reference = with_mtp_block(name, tmp_path, policy=policy, dtype=torch.float32, reference=True)
     drafts, guess = [], models.Mtp.guess
 
     def recording(own, text, length, pick):
         own.network.head, logits = model.lm_head, []
         draft = guess(own, text, length, lambda row, place: pick(logits.append(row) or row, place))
-        drafts.extend([(text.tokens[:1, : text.lengths[0]].clone(), draft[:1], torch.cat(logits, 1)[0])] if length else [])
+        drafts.extend(
+            [(text.tokens[:1, : text.lengths[0]].clone(), draft[:1], torch.cat(logits, 1)[0])]
+            if length
+            else []
+        )
         return draft
 
     monkeypatch.setattr(models.Mtp, "guess", recording)
@@ -251,7 +266,9 @@ def rounds_of(costs, priors, is_right, count=1000):
     return tokens, spent, length
 
 
-@pytest.mark.parametrize("costs", [(0.045, 0), (0.045, 0.15), (0.165, 0.45), (0.3, 0), (0.3, 0.2), (0.3, 1.0)])
+@pytest.mark.parametrize(
+    "costs", [(0.045, 0), (0.045, 0.15), (0.165, 0.45), (0.3, 0), (0.3, 0.2), (0.3, 1.0)]
+)
 def test_useless_drafts_stop_and_good_ones_grow(costs):
     costs = pacer.Costs(*costs)
     tokens, spent, _ = rounds_of(costs, [0.7], lambda _: False)
@@ -264,7 +281,11 @@ def test_useless_drafts_stop_and_good_ones_grow(costs):
 @pytest.mark.parametrize("source", ["lookup", "assistant", "mtp"])
 def test_a_graph_could_hold_every_round(source, lengths, tmp_path, monkeypatch):
     """Rounds of one length make the same operations, and none of them needs the host."""
-    model, traces, stock = with_mtp_block("qwen3_5_moe_text", tmp_path), defaultdict(list), rounds.Rounds._round
+    model, traces, stock = (
+        with_mtp_block("qwen3_5_moe_text", tmp_path),
+        defaultdict(list),
+        rounds.Rounds._round,
+    )
     drafting = {"lookup": LOOKUP, "assistant": {"assistant_model": model}, "mtp": {"use_mtp": True}}[source]
 
     def traced(own, parts, length):
@@ -273,7 +294,13 @@ def test_a_graph_could_hold_every_round(source, lengths, tmp_path, monkeypatch):
         traces[length].append(trace)
 
     monkeypatch.setattr(rounds.Rounds, "_round", traced)
-    sampled = {"do_sample": True, "top_p": 0.9, "min_p": 0.01, "repetition_penalty": 1.2, "max_new_tokens": 60}
+    sampled = {
+        "do_sample": True,
+        "top_p": 0.9,
+        "min_p": 0.01,
+        "repetition_penalty": 1.2,
+        "max_new_tokens": 60,
+    }
     nybble.generate(model, **batch(), **FREE | sampled, **drafting)
     assert len(traces) > 3
     for first, *later in traces.values():

@@ -59,8 +59,8 @@ class Drafter(ABC):
 
     @abstractmethod
     def guess(self, text: Text, length: int, pick: Pick) -> Tensor:
-        """[sequences, length]. If one more costs nothing, it is added: it is not run, but shows what would pay."""
+        """[sequences, length]. One more is added if it is free. It is not run, but shows what would pay."""
 
     @abstractmethod
     def observe(self, text: Text, hidden: Tensor, first: Tensor) -> Tensor:
-        """After a round, whose `hidden` states start at the positions `first`. Returns the levels of evidence."""
+        """After a round, whose `hidden` states start at `first`. Returns the levels of evidence."""

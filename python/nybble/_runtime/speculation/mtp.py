@@ -1,11 +1,11 @@
-"""The block for multi-token prediction (MTP) that checkpoints of Qwen3-Next and Qwen3.5 hold beside the model.
+"""The block for multi-token prediction (MTP) in checkpoints of Qwen3-Next and Qwen3.5.
 
 From the model's hidden state at token t and the embedding of token t + 1, it predicts token t + 2.
 Transformers' classes pass over its tensors, so it is built here from those that loading has kept.
 """
 
 import copy
-from typing import Any
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -28,7 +28,7 @@ _BLOCK_FORMAT, _HEAD_FORMAT = "fp8", "nvfp4"
 class MtpBlock(nn.Module):
     """Its modules have the checkpoint's names."""
 
-    _built: WeakKeyDictionary[Any, "MtpBlock"] = WeakKeyDictionary()
+    _built: ClassVar[WeakKeyDictionary[Any, "MtpBlock"]] = WeakKeyDictionary()
 
     @classmethod
     def of(cls, target: Network) -> "MtpBlock":

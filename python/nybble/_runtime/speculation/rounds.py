@@ -56,7 +56,13 @@ class Rounds:
         self._outbox = like.new_zeros(sequences, len(_Report._fields) + 2 * rows, dtype=torch.float64)
 
     def begin(
-        self, parts: Parts, input_ids: Tensor, outputs: list[Tensor], kept: int, logits: Tensor, call: Settings
+        self,
+        parts: Parts,
+        input_ids: Tensor,
+        outputs: list[Tensor],
+        kept: int,
+        logits: Tensor,
+        call: Settings,
     ) -> None:
         """Chooses the first tokens. `outputs` are the prompts' hidden states, past their `kept` tokens."""
         # The token for images need not be in the vocabulary.
@@ -73,7 +79,7 @@ class Rounds:
         self._has_run = True
 
     def steps(self, parts: Parts) -> Generator[Step, None, None]:
-        """Each has a token of every sequence, so one that is ahead waits. One that has ended gives token 0."""
+        """Each has a token of every sequence, so one that is ahead waits. An ended one gives token 0."""
         sequences, drafter = len(self._outbox), parts.drafter
         costs = Costs.of(parts.network, drafter.network, sequences)
         pacer = Pacer(drafter.priors, costs, self._settings.max_draft)
@@ -91,13 +97,18 @@ class Rounds:
         with closing(self._loop.run(rounds(), self._outbox.view(-1))) as outboxes:
             for outbox in outboxes:
                 for sequence, row in enumerate(outbox.view(sequences, -1).tolist()):
-                    report, rest = _Report(*map(int, row[: len(_Report._fields)])), row[len(_Report._fields) :]
+                    report, rest = (
+                        _Report(*map(int, row[: len(_Report._fields)])),
+                        row[len(_Report._fields) :],
+                    )
                     if report.count:
                         pacer.record(reports[sequence].level, report.guesses, report.right)
                     waiting[sequence] += zip(map(int, rest[: 2 * report.count : 2]), rest[1::2], strict=False)
                     reports[sequence] = report
                 while any(waiting) and all(w or not r.left for w, r in zip(waiting, reports, strict=True)):
-                    tokens, scores = zip(*(own.popleft() if own else (0, 0.0) for own in waiting), strict=True)
+                    tokens, scores = zip(
+                        *(own.popleft() if own else (0, 0.0) for own in waiting), strict=True
+                    )
                     yield list(tokens), list(scores)
 
     def _round(self, parts: Parts, length: int) -> None:
@@ -112,7 +123,9 @@ class Rounds:
         hidden = decoder.step(x, network.side(x, tokens))
         self._accept(parts, hidden, network.logits(hidden), guesses, noise)
 
-    def _accept(self, parts: Parts, hidden: Tensor, logits: Tensor, guesses: Tensor, noise: Tensor | None) -> None:
+    def _accept(
+        self, parts: Parts, hidden: Tensor, logits: Tensor, guesses: Tensor, noise: Tensor | None
+    ) -> None:
         """Row i of a sequence follows its first i guesses. A sequence that has ended stays as it is."""
         text, rows = self._text, logits.shape[1]
         chosen, scores = self._chosen(logits, self._seen_by_row(guesses[:, : rows - 1]), noise)
@@ -135,7 +148,10 @@ class Rounds:
     def _seen_by_row(self, draft: Tensor) -> Tensor | None:
         if self._seen is None:
             return None
-        seen, places = self._seen[:, None].repeat(1, draft.shape[1] + 1, 1), self._text.counting(draft.shape[1])
+        seen, places = (
+            self._seen[:, None].repeat(1, draft.shape[1] + 1, 1),
+            self._text.counting(draft.shape[1]),
+        )
         seen[:, 1:].scatter_(2, draft[:, torch.minimum(places[:, None], places)], True)
         return seen
 

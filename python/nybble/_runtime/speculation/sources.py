@@ -31,4 +31,5 @@ def drafter_for(target: Network, drafting: Drafting, assistant: Any) -> Drafter:
 
 def _vocabulary_and_device(network: Network) -> str:
     head: Any = network.head
-    return f"{network.body.embed_tokens.num_embeddings} tokens in and {head.out_features} out on {network.like.device}"
+    inputs = network.body.embed_tokens.num_embeddings
+    return f"{inputs} tokens in and {head.out_features} out on {network.like.device}"

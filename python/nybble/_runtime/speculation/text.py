@@ -30,7 +30,7 @@ class Text:
         return self.tokens.gather(1, positions)
 
     def ngrams(self, size: int) -> Tensor:
-        """[sequences, capacity, size]: the tokens up to and with each position. Those before the first are -1."""
+        """[sequences, capacity, size]: the tokens up to and with each position. Before the first is -1."""
         return self._padded[:, MAX_NGRAM + 1 - size :].unfold(1, size, 1)
 
     def append(self, tokens: Tensor, counts: Tensor) -> None:
