@@ -1,4 +1,4 @@
-"""What each method and option loses on a real model: the table of docs/accuracy.md.
+"""What each method and option loses on a real model: the tables of docs/accuracy.md.
 
 python bench/accuracy.py MODEL TEXT_FILE [--peer PYTHON] [--rows REGEX]
 """
@@ -11,6 +11,7 @@ import tempfile
 import time
 from collections.abc import Callable
 from functools import partial
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -24,6 +25,8 @@ from nybble._quantize import samples, selection
 from torch import Tensor
 
 TOKENS, CONTEXT = 8192, 512
+PEER_RECIPES = ("GPTQ", "GPTQ imatrix", "GPTQ imatrix QAD", "AutoRound")
+PEER_SCHEMES = {"nvfp4 {}": "NVFP4A16", "mxfp4 {}": "MXFP4A16", "nvfp4 {}, 4-bit activations": "NVFP4"}
 
 
 def rows(model: Any) -> dict[str, dict[str, Any]]:
@@ -48,7 +51,8 @@ def rows(model: Any) -> dict[str, dict[str, Any]]:
                     f"{format} {method}, {key}": plain | {"policy": rules} for key, rules in options.items()
                 }
             table[f"{format} {method}, 4-bit activations"] = plain | {"activations": format}
-        table[f"{format} distilled"] = {"format": format, "method": "distilled"}
+        table[f"{format} distilled"] = distilled = {"format": format, "method": "distilled"}
+        table[f"{format} distilled, 4-bit activations"] = distilled | {"activations": format}
         table[f"{format} calibrated, 4-bit activations, hadamard {block}"] = plain | {
             "policy": [{"hadamard": block, "activations": format}]
         }
@@ -81,14 +85,15 @@ def ours(original: Any, windows: list[Tensor], options: dict[str, Any]) -> tuple
     return model, 8 * size / (sum(layer.weights for layer in report.layers) + sum(w.numel() for w in plain))
 
 
-def peer(python: str, folder: str, windows: list[Tensor], format: str) -> tuple[Any, float]:
+def peer(python: str, folder: str, windows: list[Tensor], recipe: str, scheme: str) -> tuple[Any, float]:
     with tempfile.TemporaryDirectory() as scratch:
         torch.save(windows, f"{scratch}/windows.pt")
-        script = Path(__file__).with_name("llm_compressor_gptq.py")
-        command = [python, str(script), folder, f"{scratch}/windows.pt", format, f"{scratch}/out"]
+        script = Path(__file__).with_name("accuracy_peers.py")
+        command = [python, str(script), folder, f"{scratch}/windows.pt", recipe, scheme, f"{scratch}/out"]
         if (result := subprocess.run(command, capture_output=True, text=True)).returncode:
             raise RuntimeError(result.stderr[-2000:])
-        return nybble.from_pretrained(f"{scratch}/out"), 4.5 if format == "nvfp4" else 4.25
+        model = nybble.from_pretrained(f"{scratch}/out", activations="checkpoint")
+        return model, 4.5 if scheme.startswith("NVFP4") else 4.25
 
 
 def in_float32(model: Any, like: Any) -> Any:
@@ -111,7 +116,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model")
     parser.add_argument("text")
-    parser.add_argument("--peer", help="a Python that has llmcompressor")
+    parser.add_argument("--peer", help="a Python that has llmcompressor and auto-round")
     parser.add_argument("--rows", default="", help="only those that match")
     parser.add_argument("--tokens", type=int, help="how many are sampled to calibrate on")
     parser.add_argument("--windows", type=Path, help="keeps the sampled calibration text for further runs")
@@ -158,8 +163,8 @@ def main() -> None:
     makers: dict[str, Callable[[], tuple[Any, float]]] = {
         label: partial(ours, original, windows, options) for label, options in rows(original).items()
     }
-    for format in ("nvfp4", "mxfp4") if arguments.peer else ():
-        makers[f"{format} llm-compressor GPTQ"] = partial(peer, arguments.peer, folder, windows, format)
+    for (label, scheme), recipe in product(PEER_SCHEMES.items(), PEER_RECIPES if arguments.peer else ()):
+        makers[label.format(recipe)] = partial(peer, arguments.peer, folder, windows, recipe, scheme)
     for label in filter(partial(re.search, arguments.rows), makers):
         start = time.perf_counter()
         model, bits = makers[label]()

@@ -27,13 +27,13 @@ from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
 from nybble._ops.weight import dense
 from nybble._quantize.feedback import Feedback
+from nybble._quantize.guidance import Guidance
 from nybble._quantize.journal import Journal
 from nybble._quantize.merged import SharedMaxima, rounded_together
 from nybble._quantize.moments import Moments
 from nybble._quantize.packing import ExpertsPacker, Outcome, Routed, packed_linear
 from nybble._quantize.rounding import round_together
 from nybble._quantize.selection import check_values, names_of_layers, weights_of
-from nybble._quantize.sensitivity import Sensitivity
 from nybble._quantize.smoothing import best_scales, find_fold
 from nybble._quantize.stages import Block, Call, Chain, Enough, Tensors, as_chain, watching
 
@@ -57,7 +57,7 @@ class Calibration:
         foldable: Collection[str] | None = None,
         journal: Journal | None = None,
         holds_layers: bool = True,
-        sensitivities: Mapping[str, Sensitivity] | None = None,
+        guidance: Guidance | None = None,
     ) -> None:
         self._model, self._recipes, self._device = model, recipes, device
         self._layers = {name: model.get_submodule(name) for name in recipes}
@@ -69,7 +69,7 @@ class Calibration:
         }
         self._journal, self._holds_layers, self._maxima = journal, holds_layers, SharedMaxima(recipes)
         self._outcome, self._done = Outcome(), set[str]()
-        self._states_fit, self._sensitivities = False, dict(sensitivities or {})
+        self._states_fit, self._guidance = False, guidance or Guidance()
 
     @torch.no_grad()
     def run(self, samples: list[Call]) -> Outcome:
@@ -113,7 +113,8 @@ class Calibration:
                 if block is not chain.blocks[last]:
                     tensors = block.tensors()
                     self._advance(block, tensors, originals)
-                    self._advance(block, tensors | self._values_in(outcome, block.device), states)
+                    with self._guidance.rounding_inputs(block.modules):
+                        self._advance(block, tensors | self._values_in(outcome, block.device), states)
                     del tensors
             self._done.update(own)
             self._outcome.layers |= outcome.layers if self._holds_layers else {}
@@ -157,16 +158,19 @@ class Calibration:
         for group in aligned:
             moments = Moments()
             closes = group == (order[-1],) and self._adds_to_output(block, tensors, group[0], states[0])
-            for batch, (original, state) in enumerate(zip(originals, states, strict=True)):
-                x, y = block.look(rounded, batch, state, group[0], closes)
+            for batch, (original, state, costs) in enumerate(
+                zip(originals, states, self._guidance.token_costs(group, states), strict=True)
+            ):
+                with self._guidance.rounding_inputs(block.modules):
+                    x, y = block.look(rounded, batch, state, group[0], closes)
                 x0, y0 = block.look(tensors, batch, original, group[0], closes)
                 with naming(group[0]):
                     if x.shape != x0.shape:
                         moments.add(x)
                     elif closes:
-                        moments.add(x, shortfall=y0 - y)
+                        moments.add(x, shortfall=y0 - y, costs=costs)
                     else:
-                        moments.add(x, x0)
+                        moments.add(x, x0, costs=costs)
             self._round_linears(group, moments, tensors, rounded, outcome)
 
         def run_all() -> None:
@@ -246,9 +250,14 @@ class Calibration:
         if not folds:
             return vectors
 
+        costs = {
+            name: iter(self._guidance.token_costs(fold.consumers, states))
+            for name, (fold, _) in folds.items()
+        }
+
         def see(name: str, call: Call) -> None:
             with naming(name):
-                folds[name][1].add(call.on(self._layers[name])[0])
+                folds[name][1].add(call.on(self._layers[name])[0], costs=next(costs[name]))
             if name == next(reversed(folds)):
                 raise Enough
 
@@ -263,10 +272,7 @@ class Calibration:
                 self._model.get_parameter(f"{fold.producer}.weight").dtype,
             )
             scales = best_scales(fold, tensors, Feedback(moments.hessian(), format).costs(), format)
-            if fold.producer in self._sensitivities:
-                self._sensitivities[fold.producer] = self._sensitivities[fold.producer].with_rows_divided(
-                    scales
-                )
+            self._guidance.divide_rows(fold.producer, scales)
             tensors |= (changed := fold.applied(tensors, scales, dtype))
             for key, value in changed.items():
                 if value.dim() == 1:
@@ -323,16 +329,17 @@ class Calibration:
             return tensors.get(key, self._model.get_parameter(key))
 
         outcome.uncalibrated += () if moments else group
-        for names in rounded_together({name: self._recipes[name] for name in group}):
+        for together in rounded_together({name: self._recipes[name] for name in group}):
+            guide = self._guidance.take(together)
+            names = list(guide.heights) if guide else together
             own, recipe = (
                 [self._model.get_parameter(f"{name}.weight") for name in names],
                 self._recipes[names[0]],
             )
             sources = [current(f"{name}.weight").to(self._device) for name in names]
             with naming(names[0]):
-                guides = [self._sensitivities.pop(name, None) for name in names]
                 results = round_together(
-                    sources, recipe, True, moments, self._maxima.of(names, current), guides
+                    sources, recipe, True, moments, self._maxima.of(names, current), guide
                 )
                 for name, like, source, result in zip(names, own, sources, results, strict=True):
                     outcome.layers[name] = packed_linear(name, like, source, result, recipe, moments.largest)

@@ -5,23 +5,25 @@ other text, and those on the weights either changed no code or made the model wo
 """
 
 import copy
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from nybble._core import Error
+from nybble._core import Error, Recipe
 from nybble._hf.mixtures import adapt_mixtures
 from nybble._layers.linear import Linear
 from nybble._quantize import samples
+from nybble._quantize.guidance import Guidance
+from nybble._quantize.merged import rounded_together
 from nybble._quantize.packing import Outcome
-from nybble._quantize.sensitivity import Sensitivity, sensitivities
+from nybble._quantize.sensitivity import sensitivities
 from nybble._quantize.stages import Call
 
 TOKENS = 1 << 17
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 1 / 8, 1 << 14
-_GRADIENT_TOKENS, _BATCH_TOKENS = 1 << 16, 2048
+_BATCH_TOKENS = 2048
 
 
 def split(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -35,15 +37,15 @@ def split(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
 
 def distil(
     model: Any,
-    layers: Iterable[str],
+    recipes: Mapping[str, Recipe],
     calibrated: Outcome,
-    calibrate: Callable[[Mapping[str, Sensitivity]], Outcome],
+    calibrate: Callable[[Guidance], Outcome],
     inputs: list[Any],
     held_out: list[Any],
 ) -> Outcome:
     """Returns `calibrated` unless the new rounding is closer on the held-out inputs."""
-    calls = samples.as_calls(model, samples.first_tokens(inputs, _GRADIENT_TOKENS), _BATCH_TOKENS)
-    guided = calibrate(sensitivities(model, layers, calls))
+    calls = samples.as_calls(model, inputs, _BATCH_TOKENS)
+    guided = calibrate(Guidance(sensitivities(model, rounded_together(recipes), calls), recipes))
     judges = samples.as_calls(model, held_out, batch_tokens=1)
     before, after = (_divergence(model, outcome, judges) for outcome in (calibrated, guided))
     outcome, least = (guided, after) if after < before else (calibrated, before)

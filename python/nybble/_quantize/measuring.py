@@ -64,7 +64,7 @@ def measure(
                     model,
                     chosen,
                     outcome,
-                    lambda guides: calibration(sensitivities=guides).run(calls),
+                    lambda guidance: calibration(guidance=guidance).run(calls),
                     inputs,
                     held_out,
                 )

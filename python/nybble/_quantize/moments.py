@@ -33,8 +33,14 @@ class Moments:
     def __bool__(self) -> bool:
         return self.largest > 0
 
-    def add(self, x: Tensor, original: Tensor | None = None, shortfall: Tensor | None = None) -> None:
-        """In place of x0, a lone layer may give what its output should gain."""
+    def add(
+        self,
+        x: Tensor,
+        original: Tensor | None = None,
+        shortfall: Tensor | None = None,
+        costs: Tensor | None = None,
+    ) -> None:
+        """In place of x0, a lone layer may give what its output should gain. `costs` weigh the tokens."""
         if x.numel() == 0:
             return
         if not math.isfinite(largest := x.abs().max().item()):
@@ -42,11 +48,12 @@ class Moments:
         self.largest = max(self.largest, largest)
         x = x.reshape(-1, x.shape[-1]).float()
         self.tokens += len(x)
-        self._squares = _plus_product(self._squares, x, x)
+        weighted = x if costs is None else x * costs.to(x)[:, None]
+        self._squares = _plus_product(self._squares, x, weighted)
         if original is not None:
-            self._drift = _plus_product(self._drift, original.reshape(x.shape) - x, x)
+            self._drift = _plus_product(self._drift, original.reshape(x.shape) - x, weighted)
         if shortfall is not None:
-            self._pull = _plus_product(self._pull, shortfall.reshape(len(x), -1), x)
+            self._pull = _plus_product(self._pull, shortfall.reshape(len(x), -1), weighted)
 
     def hessian(self) -> Tensor:
         """In float64, with a mean of 1 on the diagonal.

@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from functools import partial
-from itertools import zip_longest
 from typing import NamedTuple
 
 import torch
@@ -51,7 +50,7 @@ def round_together(
     search: bool,
     moments: Moments | None = None,
     agreed_max: float = 0,
-    sensitivities: Sequence[Sensitivity | None] = (),
+    sensitivity: Sensitivity | None = None,
 ) -> list[Rounded]:
     """The weights share their input, and so a transform and a tensor scale.
 
@@ -81,11 +80,12 @@ def round_together(
         feedback = Feedback(transform.of_hessian(hessian) if transform else hessian, format)
         largest = _tensor_max(parts, format, agreed_max, 2)  # Feedback and the search both need room above.
         round_rows = partial(feedback.round, tensor_max=largest)
-        has_free_rows = _core.Format(format).scale_tile[0] == 1
-        stored = [
-            guide.round(part, round_rows) if guide and has_free_rows else round_rows(part)
-            for part, guide in zip_longest(parts, sensitivities)
-        ]
+        if (
+            sensitivity and _core.Format(format).scale_tile[0] == 1
+        ):  # Rows that share scales must stay together.
+            stored = sensitivity.round(torch.cat(parts), round_rows)
+        else:
+            stored = list(map(round_rows, parts))
 
     results = []
     for weight, wanted in zip(stored, target.split(heights), strict=True):

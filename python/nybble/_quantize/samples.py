@@ -173,8 +173,11 @@ def can_sample(model: Any) -> bool:
 
 
 def sampled(model: Any, amount: Amount, names: Iterable[str]) -> list[Tensor]:
-    """`names` are the layers that can run packed."""
-    sampler = quick_copy(model, [*map(model.get_submodule, names), model.get_output_embeddings()])
+    """`names` are the layers that can run packed.
+
+    The head never does. Its rows may share a part that dwarfs their differences, and Pythia's do.
+    """
+    sampler = quick_copy(model, set(map(model.get_submodule, names)) - {model.get_output_embeddings()})
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "generating with Transformers")
         return texts.sampled(sampler, model.config.get_text_config(), amount)

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from functools import partial
 
 import nybble
 import pytest
@@ -186,6 +187,14 @@ def test_the_command_writes_standard_checkpoints(tmp_path, options, scale):
         block = nybble.from_pretrained(tmp_path / "out", activations="checkpoint").model.layers[0]
         largest = block.input_layernorm(loaded.model.embed_tokens(windows[0])).abs().max().item()
         assert block.self_attn.v_proj._rounding == ("nvfp4", pytest.approx(largest / 2688, rel=0.02), 0)
+
+
+def test_a_part_that_the_heads_rows_share_does_not_change_the_sampled_text():
+    model = model_of("Llama", **SIZES, tie_word_embeddings=False).float()
+    sample = partial(samples.sampled, model, Amount(64, 16), [name for name, _ in model.named_modules()])
+    expected = torch.stack(sample())
+    model.lm_head.weight.data += torch.randn(model.lm_head.in_features)  # As in Pythia. Softmax ignores it.
+    assert torch.equal(torch.stack(sample()), expected)
 
 
 class Mixture(nn.Module):

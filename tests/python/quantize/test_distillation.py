@@ -3,13 +3,17 @@
 import copy
 import re
 from functools import partial
+from types import SimpleNamespace
 
 import nybble
 import pytest
 import torch
 from nybble import _core
+from nybble._core import Recipe
 from nybble._ops.weight import dense, shared_maximum
 from nybble._quantize import sensitivity
+from nybble._quantize.guidance import Guidance
+from nybble._quantize.moments import Moments
 from nybble._quantize.sensitivity import Sensitivity, sensitivities
 from nybble._quantize.stages import Call
 
@@ -20,30 +24,75 @@ SIZES = {"hidden_size": 64, "intermediate_size": 96, "num_hidden_layers": 2}
 
 
 @pytest.mark.parametrize("format", ["nvfp4", "mxfp4", "mxfp8", "fp8", "fp8_tensor"])
-def test_later_rows_make_up_for_earlier_ones(format, device):
-    weight = torch.randn(67, 64, device=device)
-    pulls = [torch.randn(3, rows, device=device) for rows in (40, 27)]  # Few directions matter in each run.
+def test_later_rows_make_up_for_earlier_ones_also_in_another_layer(format, device):
+    weight, pulls = torch.randn(67, 64, device=device), torch.zeros(2, 3, 67, device=device)
+    runs = [[*range(20), *range(40, 54)], [*range(20, 40), *range(54, 67)]]
+    for pull, rows in zip(pulls, runs, strict=True):
+        pull[:, rows] = torch.randn(3, len(rows), device=device)  # Few directions matter in each run.
+    moments = [pull[:, rows].T @ pull[:, rows] for pull, rows in zip(pulls, runs, strict=True)]
     round_rows = partial(_core.quantize, format=format, tensor_max=2 * shared_maximum([weight], format))
-    guided = dense(Sensitivity([pull.T @ pull for pull in pulls]).round(weight, round_rows))
+    layers = Sensitivity({"gate": 40, "up": 27}, moments, torch.ones(1)).round(weight, round_rows)
+    guided = torch.cat(list(map(dense, layers)))
 
     def cost(found):
-        return (torch.block_diag(*pulls) @ (found - weight)).square().sum()
+        return (pulls @ (found - weight)).square().sum()
 
+    assert [len(layer.codes) for layer in layers] == [40, 27]
     assert cost(guided) < 0.4 * cost(dense(round_rows(weight)))
     assert relative_error(guided, weight) < 0.2
 
 
-def test_sensitivity_follows_a_scaling_of_the_rows(monkeypatch):
+class Probe(torch.nn.Module):
+    """Only its first token's logits depend on the layers, and only on the sum of their outputs."""
+
+    def __init__(self):
+        super().__init__()
+        self.gate, self.up = torch.nn.Linear(32, 48), torch.nn.Linear(32, 48)
+
+    def forward(self, x):
+        return SimpleNamespace(
+            logits=(self.gate(x) + 2 * self.up(x)) * (torch.arange(x.shape[1]) == 0)[:, None]
+        )
+
+
+def test_sensitivity_finds_the_tokens_and_the_pairs_of_rows_that_matter(monkeypatch):
     monkeypatch.setattr(sensitivity, "_MAX_ROWS", 64)
-    model, name = model_of("Llama", **SIZES).float(), "model.layers.0.mlp.up_proj"
-    calls, scales = [Call((torch.randint(96, (2, 32)),), {})], torch.randint(-2, 3, [96]).float().exp2()
-    expected = sensitivities(model, [name], calls)[name].with_rows_divided(scales)
-    model.model.layers[0].mlp.up_proj.weight.data /= scales[:, None]
-    model.model.layers[0].mlp.down_proj.weight.data *= scales
-    found = sensitivities(model, [name], calls)[name]
-    assert [len(run) for run in found.runs] == [32] * 3
-    assert relative_error(torch.stack(found.runs), torch.stack(expected.runs)) < 1e-5
+    model, batches = Probe(), [torch.randn(count, 4, 32) for count in (1, 9)]
+    (found,) = sensitivities(model, [["gate", "up"]], [Call((x,), {}) for x in batches])
     assert all(parameter.grad is None for parameter in model.parameters())
+
+    guidance = Guidance([found])
+    costs = torch.cat(guidance.token_costs(["up", "gate"], batches)).view(10, 4)
+    assert (costs[:, 1:] == 0.5).all()
+    assert costs.mean().item() == pytest.approx(1)
+    assert guidance.token_costs(["up", "gate"], batches[1:]) == [None]
+
+    assert [len(run) for run in found.runs] == [32] * 3
+    guidance.divide_rows("up", torch.full([48], 0.5))
+    for before, after in zip(found.runs, guidance.take(["up", "gate"]).runs, strict=True):
+        assert before[:16, :16].any()
+        torch.testing.assert_close(after, before[:16, :16].repeat(2, 2))
+    assert guidance.take(["up", "gate"]) is None
+
+
+def test_a_token_of_twice_the_cost_counts_as_two():
+    (x, original), weight = torch.randn(2, 600, 16), torch.randn(8, 16)
+    weighted, repeated, rows = Moments(), Moments(), [*range(600), *range(100)]
+    weighted.add(x, original, costs=torch.tensor(rows).bincount())
+    repeated.add(x[rows], original[rows])
+    weighted.tokens = repeated.tokens
+    assert relative_error(weighted.hessian(), repeated.hessian()) < 1e-5
+    assert relative_error(weighted.target(weight), repeated.target(weight)) < 1e-5
+
+
+@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4"])
+def test_inputs_are_rounded_as_the_packed_layer_will(mode, device):
+    plain = torch.nn.Linear(96, 32, bias=False, device=device)
+    packed = nybble.Linear.from_float(plain, activations=mode)
+    plain.weight.data, x = packed.dequantize().bfloat16(), torch.randn(3, 5, 96, device=device).bfloat16()
+    with Guidance(recipes={"layer": Recipe("nvfp4", mode)}).rounding_inputs({"layer": plain}):
+        assert relative_error(plain(x), packed(x)) < 0.01
+    assert relative_error(plain(x), packed(x)) > 0.05
 
 
 def divergence(model, original, windows):
@@ -67,7 +116,8 @@ def test_it_is_closer_than_calibration_and_reports_what_the_model_gives(name, op
 
 
 def test_a_worse_result_is_dropped(monkeypatch):
-    monkeypatch.setattr(Sensitivity, "round", lambda _, target, round_rows: round_rows(target / 2))
+    original = Sensitivity.round
+    monkeypatch.setattr(Sensitivity, "round", lambda own, target, rounder: original(own, target / 2, rounder))
     calibrated, windows = model_of("Llama", **SIZES), torch.randint(96, (8, 32))
     report = nybble.quantize_(distilled := copy.deepcopy(calibrated), method="distilled", calibration=windows)
     assert "the calibrated result is kept" in report.notes[0]
