@@ -145,7 +145,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", help="a packed checkpoint with a chat template")
     parser.add_argument("--assistant", help="drafts in place of prompt lookup")
-    parser.add_argument("--activations")
+    parser.add_argument("--activations", default="auto")
     arguments = parser.parse_args()
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
