@@ -80,9 +80,8 @@ def round_together(
         feedback = Feedback(transform.of_hessian(hessian) if transform else hessian, format)
         largest = _tensor_max(parts, format, agreed_max, 2)  # Feedback and the search both need room above.
         round_rows = partial(feedback.round, tensor_max=largest)
-        if (
-            sensitivity and _core.Format(format).scale_tile[0] == 1
-        ):  # Rows that share scales must stay together.
+        has_free_rows = _core.Format(format).scale_tile[0] == 1  # Rows that share scales must stay together.
+        if sensitivity and has_free_rows:
             stored = sensitivity.round(torch.cat(parts), round_rows)
         else:
             stored = list(map(round_rows, parts))
