@@ -86,6 +86,9 @@ struct LinearArgs {
   QuantizedInput quantized{};
 };
 
+/// On the CPU, each token of a call with up to so many gets the sums that it would get alone.
+constexpr int kFewCpuTokens = 8;
+
 struct LinearPlan {
   Kernel kernel;
   size_t workspace_bytes;

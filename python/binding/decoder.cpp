@@ -222,7 +222,7 @@ void bind_decoder(nb::module_& m) {
   m.attr("MAX_HEAD_DIM") = kMaxHeadDim, m.attr("MAX_DELTA_DIM") = kMaxDeltaDim;
   m.attr("MAX_ROUTED_EXPERTS") = kMaxRoutedExperts, m.attr("MAX_ROUTER_CHOICES") = kMaxRouterChoices;
   m.attr("MAX_JOIN_COLS") = kMaxJoinCols, m.attr("PAGE_TOKENS") = kPageTokens;
-  m.attr("CONVOLUTION_TAPS") = kConvolutionTaps;
+  m.attr("CONVOLUTION_TAPS") = kConvolutionTaps, m.attr("FEW_CPU_TOKENS") = kFewCpuTokens;
   m.def("argmax", run_argmax, "x"_a, "indices"_a, "values"_a, "scratch"_a,
         "The scratch has two int64 for each row, which are zero before and after.");
   nb::class_<CacheValue>(m, "Cache")

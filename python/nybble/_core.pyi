@@ -231,6 +231,8 @@ PAGE_TOKENS: int = 16
 
 CONVOLUTION_TAPS: int = 4
 
+FEW_CPU_TOKENS: int = 8
+
 def argmax(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
     """
     The scratch has two int64 for each row, which are zero before and after.

@@ -20,7 +20,7 @@ class Driver {
   }
 
   void run() const {
-    const bool few = input_.rows <= loops_.max_dot_tokens && !parts_[0].batch_invariant;
+    const bool few = input_.rows <= kFewCpuTokens && !parts_[0].batch_invariant;
     const auto work = [&] { few ? by_dots() : by_blocks(); };
     work_ < kSharedWork / input_.rows ? work() : with_crew(work);
   }
@@ -56,14 +56,12 @@ class Driver {
   void by_dots() const {
     const int64_t tokens = input_.rows;
     for_each_wide(tokens * columns_, 16 * tokens * input_.cols, [&](int64_t i) {
-      lay_out(loops_.lay_out_for_dot, i / columns_, i % columns_, x_ + i * loops_.dot_floats);
+      lay_out(loops_.lay_out_for_dot, i % tokens, i / tokens, x_ + i * loops_.dot_floats);
     });
     for_each_strip(1, tokens, [&](const Product& part, int64_t s) {
-      for (int64_t token = 0; token < tokens; ++token) {
-        float sums[kAtomRows];
-        loops_.dot(strip(part, s), columns_, x_ + token * columns_ * loops_.dot_floats, sums);
-        finish(part, token, s * kAtomRows, sums);
-      }
+      float sums[kFewCpuTokens][kAtomRows];
+      loops_.dot(strip(part, s), columns_, x_, static_cast<int>(tokens), sums[0]);
+      for (int64_t token = 0; token < tokens; ++token) finish(part, token, s * kAtomRows, sums[token]);
     });
   }
 
@@ -115,8 +113,9 @@ class Driver {
 }  // namespace
 
 size_t workspace_bytes(const LinearArgs& args) {
-  const int64_t tokens = std::min<int64_t>(round_up(args.x.rows, kMaxTileTokens), kBlockTokens);
-  return PackedLayout(args.weight.shape).columns * tokens * kAtomCols * sizeof(float);
+  const int64_t for_dots = std::min<int64_t>(args.x.rows, kFewCpuTokens) * kMaxDotFloats;
+  const int64_t for_blocks = std::min<int64_t>(round_up(args.x.rows, kMaxTileTokens), kBlockTokens) * kAtomCols;
+  return PackedLayout(args.weight.shape).columns * std::max(for_dots, for_blocks) * sizeof(float);
 }
 
 void linear(Products parts, const CpuKernel& kernel, float* workspace) {

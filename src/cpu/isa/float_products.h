@@ -26,8 +26,7 @@ class FloatProducts {
   }
 
  public:
-  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4,
-                       kMaxDotTokens = 4;
+  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4;
   static constexpr int kTokens = Simd::kTileTokens;
 
   /// [plane][element][t][w]: each activation where its weight sits in a quad's words, so twice over.
@@ -38,38 +37,62 @@ class FloatProducts {
     }
   }
 
-  NYBBLE_HD static const float* dot_input(const float* x) { return x; }
+  using DotInput = const float*;
 
-  NYBBLE_HD static Floats dot_quad(const char* atom, int g, const float* x, const float* scales) {
-    Floats parts[2];  // FP4: elements 0, 1, 4, 5 and 2, 3, 6, 7, which NVFP4 scales apart. FP8: the planes.
-    NYBBLE_UNROLL
-    for (int plane = 0; plane < kPlanes; ++plane) {
+  NYBBLE_HD static DotInput dot_input(const float* x) { return x; }
+
+  static constexpr int kWideQuads = 2;  // So many fit in 32 registers of 16 lanes.
+
+  /// Rows g and g + 8 of an atom, decoded once for all tokens.
+  class Quad {
+   public:
+    NYBBLE_HD void decode(const char* atom, int g, const float* scales) {
       NYBBLE_UNROLL
-      for (int word = 0; word < 16; word += kLanes) {
-        Floats values[kElements];
-        widen(load<Words>(atom + word_offset(plane, g, 0, word)), values);
+      for (int plane = 0; plane < kPlanes; ++plane) {
         NYBBLE_UNROLL
-        for (int e = 0; e < kElements; ++e) {
-          Floats& part = parts[is_fp4(kFormat) ? e / 2 % 2 : plane];
-          const auto inputs = load<Floats>(x + (plane * kElements + e) * 16 + word);
-          const bool first = word == 0 && (e == 0 || (is_fp4(kFormat) && e == 2));
-          part = first ? values[e] * inputs : values[e] * inputs + part;
+        for (int v = 0; v < kQuadVectors; ++v)
+          widen(load<Words>(atom + word_offset(plane, g, 0, 0), v), values_[plane][v]);
+      }
+      NYBBLE_UNROLL
+      for (int part = 0; part < kParts; ++part) factors_[part] = factors(scales, g, part);
+    }
+
+    NYBBLE_HD void add_dot(DotInput x, Floats& total) const {
+      Floats parts[2];  // FP4: elements 0, 1, 4, 5 and 2, 3, 6, 7, which NVFP4 scales apart. FP8: the planes.
+      NYBBLE_UNROLL
+      for (int plane = 0; plane < kPlanes; ++plane) {
+        NYBBLE_UNROLL
+        for (int v = 0; v < kQuadVectors; ++v) {
+          NYBBLE_UNROLL
+          for (int e = 0; e < kElements; ++e) {
+            Floats& part = parts[is_fp4(kFormat) ? e / 2 % 2 : plane];
+            const Floats product = values_[plane][v][e] * load<Floats>(x + (plane * kElements + e) * 16, v);
+            const bool first = v == 0 && (e == 0 || (is_fp4(kFormat) && e == 2));
+            part = first ? product : product + part;
+          }
         }
       }
+      if constexpr (kParts == 1) {
+        total += (parts[0] + parts[1]) * factors_[0];
+      } else {
+        total = parts[1] * factors_[1] + (parts[0] * factors_[0] + total);
+      }
     }
-    const float* mine = scales + scale_slot(kFormat, g, 0);
-    if constexpr (kFormat == Format::nvfp4) {
-      return parts[0] * Simd::repeat4(mine) + parts[1] * Simd::repeat4(mine + 4);
-    } else if constexpr (kFormat == Format::mxfp4) {
-      return (parts[0] + parts[1]) * Simd::repeat4(mine);
-    } else if constexpr (kFormat == Format::mxfp8) {
-      const float by_plane[2][4] = {{mine[0], mine[1], mine[0], mine[1]},
-                                    {mine[2], mine[3], mine[2], mine[3]}};
-      return parts[0] * Simd::repeat4(by_plane[0]) + parts[1] * Simd::repeat4(by_plane[1]);
-    } else {
-      return (parts[0] + parts[1]) * scales[0];
+
+   private:
+    static constexpr int kQuadVectors = 16 / kLanes;
+    static constexpr int kParts = kFormat == Format::nvfp4 || kFormat == Format::mxfp8 ? 2 : 1;
+
+    NYBBLE_HD static Floats factors(const float* scales, int g, int part) {
+      if constexpr (!has_byte_scales(kFormat)) return Floats{} + scales[0];
+      const float* mine = scales + scale_slot(kFormat, g, part * block_size(kFormat));
+      if constexpr (is_fp4(kFormat)) return Simd::repeat4(mine);
+      const float pair[4] = {mine[0], mine[1], mine[0], mine[1]};
+      return Simd::repeat4(pair);
     }
-  }
+
+    Floats values_[kPlanes][kQuadVectors][kElements], factors_[kParts];
+  };
 
   static void lay_out_for_block(const Column& values, float* out) {
     for (int k = 0; k < kAtomCols; ++k) out[k * kTokens] = values[k];

@@ -76,7 +76,7 @@ class IntegerProducts {
   };
 
  public:
-  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8, kMaxDotTokens = 2;
+  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8;
   static constexpr int kTokens = Simd::kTileTokens / 2;  // Each has its integers and its totals in registers.
 
   /// Words [part][t][w], then the scale of each w.
@@ -106,22 +106,42 @@ class IntegerProducts {
     return input;
   }
 
-  NYBBLE_HD static Floats dot_quad(const char* atom, int g, const DotInput& x, const float* scales) {
-    Words sums[2] = {x.starts[0], x.starts[kBlocks / 2 - 1]};
-    NYBBLE_UNROLL
-    for (int v = 0; v < 16 / kLanes; ++v) {
-      const auto words = load<Words>(atom + word_offset(0, g, 0, 0), v);
+  static constexpr int kWideQuads = 4;  // So many fit in 32 registers of 16 lanes.
+
+  /// Rows g and g + 8 of an atom, decoded once for all tokens.
+  class Quad {
+   public:
+    NYBBLE_HD void decode(const char* atom, int g, const float* scales) {
       NYBBLE_UNROLL
-      for (int part = 0; part < 2; ++part) {
-        Words& sum = sums[part % (kBlocks / 2)];
-        sum = Simd::mac(sum, Simd::look_up(kDoubledPlus12, part_of(words, part)), x.parts[part][v]);
+      for (int v = 0; v < 16 / kLanes; ++v) {
+        const auto words = load<Words>(atom + word_offset(0, g, 0, 0), v);
+        NYBBLE_UNROLL
+        for (int part = 0; part < 2; ++part) bytes_[part][v] = Simd::look_up(kDoubledPlus12, part_of(words, part));
       }
+      NYBBLE_UNROLL
+      for (int part = 0; part < kBlocks / 2; ++part)
+        factors_[part] = Simd::repeat4(scales + scale_slot(kFormat, g, part * block_size(kFormat)));
     }
-    const float* mine = scales + scale_slot(kFormat, g, 0);
-    Floats total = Simd::total(sums[0]) * Simd::repeat4(mine);
-    if constexpr (kFormat == Format::nvfp4) total += Simd::total(sums[1]) * Simd::repeat4(mine + 4);
-    return total * x.scales;
-  }
+
+    NYBBLE_HD void add_dot(const DotInput& x, Floats& total) const {
+      Words sums[2] = {x.starts[0], x.starts[kBlocks / 2 - 1]};
+      NYBBLE_UNROLL
+      for (int v = 0; v < 16 / kLanes; ++v) {
+        NYBBLE_UNROLL
+        for (int part = 0; part < 2; ++part) {
+          Words& sum = sums[part % (kBlocks / 2)];
+          sum = Simd::mac(sum, bytes_[part][v], x.parts[part][v]);
+        }
+      }
+      Floats scaled = Simd::total(sums[0]) * factors_[0];
+      if constexpr (kFormat == Format::nvfp4) scaled += Simd::total(sums[1]) * factors_[1];
+      total += scaled * x.scales;
+    }
+
+   private:
+    Words bytes_[2][16 / kLanes];
+    Floats factors_[kBlocks / 2];
+  };
 
   /// A word for each step, [run][part][t], with its bytes offset. Then the runs' scales.
   static void lay_out_for_block(const Column& values, float* out) {

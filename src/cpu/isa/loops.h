@@ -10,32 +10,69 @@ template <class Simd, Format kFormat, template <class, Format> class Kind>
 class LoopsOf {
   using Products = Kind<Simd, kFormat>;
   using Reader = Atoms<Simd, kFormat>;
+  using Floats = typename Simd::Floats;
 
   static constexpr int kLanes = Simd::kLanes, kTokens = Products::kTokens, kAtomBytes = atom_bytes(kFormat);
-  static_assert(Products::kMaxDotTokens * Products::kDotFloats <= kMaxTileTokens * kAtomCols);
+  static_assert(Products::kDotFloats <= kMaxDotFloats);
   static_assert(kMaxTileTokens % kTokens == 0 && Products::kBlockFloats <= kAtomCols);
 
-  // One token. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g + 8,
+  // A few tokens. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g + 8,
   // and the scales that they need are four consecutive floats. Nothing is shuffled until the strip ends.
-  static void dot(const char* strip, int64_t columns, const float* x, float* sums) {
-    typename Simd::Floats totals[8] = {};
-    for (int64_t column = 0; column < columns; ++column, strip += kAtomBytes, x += Products::kDotFloats) {
+  template <int kMost>
+  NYBBLE_HD static void dots(const char* strip, int64_t columns, const float* x, int tokens, float* sums) {
+    constexpr int kQuads = kMost > 1 && kLanes == 16 ? Products::kWideQuads : 1;  // They share an input's loads.
+    Floats totals[kMost][8];
+    memset(totals, 0, tokens * sizeof totals[0]);
+    for (int64_t column = 0; column < columns; ++column, strip += kAtomBytes) {
       alignas(64) typename Reader::Scales scales;
       Reader::decode_scales(strip, scales);
-      const auto input = Products::dot_input(x);
+      typename Products::DotInput inputs[kMost];
+      for (int token = 0; token < tokens; ++token, x += Products::kDotFloats) inputs[token] = Products::dot_input(x);
 #pragma GCC unroll 1
-      for (int g = 0; g < 8; ++g) {
-        // Hardware prefetchers stop at each 4 KB page.
-        for (int line = 0; line <= planes(kFormat); ++line) {
-          __builtin_prefetch(strip + 4 * kAtomBytes + (8 * line + g) * 64);
+      for (int first = 0; first < 8; first += kQuads) {
+        typename Products::Quad quads[kQuads];
+        NYBBLE_UNROLL
+        for (int i = 0, g = first; i < kQuads; ++i, ++g) {
+          // Hardware prefetchers stop at each 4 KB page.
+          for (int line = 0; line <= planes(kFormat); ++line) {
+            __builtin_prefetch(strip + 4 * kAtomBytes + (8 * line + g) * 64);
+          }
+          quads[i].decode(strip, g, scales);
         }
-        totals[g] += Products::dot_quad(strip, g, input, scales);
+        for (int token = 0; token < tokens; ++token) {
+          const auto input = inputs[token];
+          NYBBLE_UNROLL
+          for (int i = 0; i < kQuads; ++i) quads[i].add_dot(input, totals[token][first + i]);
+        }
       }
     }
-    for (int row = 0; row < kAtomRows; ++row) {
-      sums[row] = 0;
-      for (int lane = row / 8; lane < kLanes; lane += 2) sums[row] += totals[row % 8][lane];
+    for (int token = 0; token < tokens; ++token) store_rows(totals[token], sums + token * kAtomRows);
+  }
+
+  /// A lone token's input stays in registers.
+  static void dot(const char* strip, int64_t columns, const float* x, int tokens, float* sums) {
+    tokens == 1 ? dots<1>(strip, columns, x, 1, sums) : dots<kFewCpuTokens>(strip, columns, x, tokens, sums);
+  }
+
+  /// Every other pair of lanes, from the two vectors in turn.
+  template <int kFirst, int... kLane>
+  NYBBLE_HD static Floats pairs(Floats a, Floats b, std::integer_sequence<int, kLane...> /*lanes*/) {
+    return __builtin_shufflevector(a, b, (kFirst + kLane / 2 * 4 + kLane % 2)...);
+  }
+
+  /// Each round joins two vectors and halves the lanes that a row has, until each has one.
+  NYBBLE_HD static void store_rows(Floats (&totals)[8], float* sums) {
+    constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
+    NYBBLE_UNROLL
+    for (int left = 4; left * kLanes >= kAtomRows; left /= 2) {
+      NYBBLE_UNROLL
+      for (int64_t i = 0; i < left; ++i) {
+        const Floats a = totals[2 * i], b = totals[2 * i + 1];
+        totals[i] = pairs<0>(a, b, kEach) + pairs<2>(a, b, kEach);
+      }
     }
+    NYBBLE_UNROLL
+    for (int row = 0; row < kAtomRows; ++row) sums[row] = load<float>(totals, row % 8 * 2 + row / 8);
   }
 
   // Many tokens. A panel of weights is expanded once into L1, with a row in each lane, and every tile of
@@ -66,7 +103,7 @@ class LoopsOf {
 
  public:
   static constexpr Loops loops() {
-    return {dot,   Products::lay_out_for_dot,   Products::kDotFloats,   Products::kMaxDotTokens,
+    return {dot,   Products::lay_out_for_dot,   Products::kDotFloats,
             block, Products::lay_out_for_block, Products::kBlockFloats, kTokens};
   }
 };

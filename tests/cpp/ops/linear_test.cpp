@@ -337,6 +337,28 @@ TEST_P(Linear, ABatchInvariantTokenGetsTheSameBitsInAnyBatch) {
   }
 }
 
+class CpuLinear : public Linear {};
+
+INSTANTIATE_TEST_SUITE_P(Kernel, CpuLinear, testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512, Kernel::cpu_neon), kernel_name);
+
+TEST_P(CpuLinear, EachOfAFewTokensGetsTheBitsThatItWouldAlone) {
+  Rng rng(18);
+  for (const Format format : kFormats) {
+    for (const Activations mode : {Activations::automatic, Activations::int8}) {
+      const Launcher in_mode = [&](LinearArgs args) { args.activations = {mode}, launch(args); };
+      const OwnedPacked packed = pack_on(device(), HostWeight({format, 40, 608}).randomize(rng));
+      Dense x = Dense(DType::f32, kFewCpuTokens, 608).randomize(rng);
+      const Dense all = run(packed.weight, x, nullptr, in_mode);
+      for (int64_t first = 1; first < kFewCpuTokens; ++first) {
+        x.offset = first * x.stride, x.rows = kFewCpuTokens - first;
+        const Dense y = run(packed.weight, x, nullptr, in_mode);
+        for (int i = 0; i < x.rows * 40; ++i)
+          ASSERT_EQ(y.at(i / 40, i % 40), all.at(first + i / 40, i % 40)) << name(format) << " " << first;
+      }
+    }
+  }
+}
+
 TEST_P(Linear, RunsFromANewThread) {
   Rng rng(12);
   const OwnedPacked packed = pack_on(device(), HostWeight({Format::nvfp4, 64, 256}).randomize(rng));

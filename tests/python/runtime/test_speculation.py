@@ -12,6 +12,7 @@ import transformers
 from drafts import with_mtp_block
 from fused_families import CASES, telling
 from nybble._runtime import own_step, replay, session
+from nybble._runtime.network import Network
 from nybble._runtime.speculation import lookup, models, pacer, rounds
 from nybble._runtime.speculation.text import Text
 
@@ -109,6 +110,25 @@ def test_so_are_they_in_16_bits_where_logits_tie(dtype, lengths):
     assert torch.equal(
         nybble.generate(model, **inputs, assistant_model=model), nybble.generate(model, **inputs)
     )
+
+
+@pytest.mark.parametrize("case", ["llama", *CASES])
+@pytest.mark.parametrize("sequences", [1, 2])
+@torch.no_grad()
+def test_the_cpu_verifies_its_longest_draft_with_a_plain_steps_bits(case, sequences):
+    model = of_family(case)
+    network, decoder = Network(model), nybble.Decoder.from_model(model, capacity=32, sequences=sequences)
+    ids = torch.randint(3, 90, (sequences, pacer.Costs.of(network, None, sequences).longest + 1))
+    assert ids.shape[1] > 3
+
+    def logits(tokens):
+        x = network.body.embed_tokens(tokens)
+        return network.logits(decoder.step(x, network.side(x, tokens)))
+
+    decoder.cache = decoder.new_cache(sequences, rollback=ids.shape[1])
+    at_once = logits(ids)
+    decoder.reset()
+    assert torch.equal(at_once, torch.cat([logits(one) for one in ids.split(1, 1)], 1))
 
 
 @pytest.mark.parametrize("source", ["lookup", "assistant", "mtp"])
@@ -262,7 +282,7 @@ def rounds_of(costs, priors, is_right, count=1000):
         paused, length = own.paused, own.next_length([0], 10**6)
         own.record(0, made := length + (not costs.drafting), right := made * is_right(index))
         tokens += 1 + min(right, length)
-        spent += 1 + length * sum(costs) + bool(length) * paused * costs.verifying * costs.drafting
+        spent += 1 + length * sum(costs[:2]) + bool(length) * paused * costs.verifying * costs.drafting
     return tokens, spent, length
 
 
@@ -273,9 +293,14 @@ def test_useless_drafts_stop_and_good_ones_grow(costs):
     costs = pacer.Costs(*costs)
     tokens, spent, _ = rounds_of(costs, [0.7], lambda _: False)
     assert spent < 1.05 * tokens
-    assert rounds_of(costs, [0.7], lambda _: True)[2] == (15 if sum(costs) < 1 else 0)
+    assert rounds_of(costs, [0.7], lambda _: True)[2] == (15 if sum(costs[:2]) < 1 else 0)
     if costs.verifying * costs.drafting < 0.01:
         assert rounds_of(costs, [0.7], lambda index: index > 500)[2] == 15
+
+
+@pytest.mark.parametrize("longest", [0, 3, 7])
+def test_no_draft_is_longer_than_can_be_verified_exactly(longest):
+    assert rounds_of(pacer.Costs(0.05, 0.05, longest), [0.7], lambda _: True)[2] == longest
 
 
 @pytest.mark.parametrize("source", ["lookup", "assistant", "mtp"])

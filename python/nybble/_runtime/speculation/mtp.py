@@ -63,7 +63,7 @@ class MtpBlock(nn.Module):
                 self.set_submodule(name, Experts.from_float(module, _BLOCK_FORMAT))
             elif type(module) is nn.Linear and module.out_features > 1:  # Not the shared expert's gate.
                 self.set_submodule(name, Linear.from_float(module, _BLOCK_FORMAT))
-        head = target.head
+        head: Any = target.head
         can_pack = type(head) is nn.Linear and len(like) % Format(_HEAD_FORMAT).block_size == 0
         self.head = Linear.from_float(head, _HEAD_FORMAT) if can_pack else None
 

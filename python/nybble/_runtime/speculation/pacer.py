@@ -10,7 +10,9 @@ from typing import Any, NamedTuple, Self
 
 from torch import nn
 
+from nybble._core import FEW_CPU_TOKENS
 from nybble._runtime.network import Network
+from nybble._runtime.settings import MAX_DRAFT
 from nybble._runtime.spec import Moe
 
 MAX_PAUSE = 128  # Rounds without a draft, after which a network is not tried again.
@@ -31,13 +33,15 @@ class Costs(NamedTuple):
 
     verifying: float  # One more token of each sequence.
     drafting: float = 0  # One token.
+    longest: int = MAX_DRAFT  # The CPU verifies a longer draft with other sums than a plain step's.
 
     @classmethod
     def of(cls, target: Network, drafter: Network | None, sequences: int) -> Self:
         is_mixture = any(isinstance(sublayer.operation, Moe) for sublayer in target.sublayers)
         row = _ROW_COSTS[target.like.device.type][is_mixture]
         drafting = _step_bytes(drafter) / _step_bytes(target) if drafter else 0
-        return cls(sequences * row / (1 + (sequences - 1) * row), drafting)
+        longest = MAX_DRAFT if target.like.is_cuda else max(FEW_CPU_TOKENS // sequences - 1, 0)
+        return cls(sequences * row / (1 + (sequences - 1) * row), drafting, longest)
 
 
 def _step_bytes(network: Network) -> float:
@@ -72,16 +76,16 @@ class Pacer:
 
     def next_length(self, levels: Sequence[int], most: int) -> int:
         """For the running sequences' evidence. A draft of more than `most` tokens could gain nothing more."""
-        verifying, drafting = self._costs
+        verifying, drafting, longest = self._costs
         gains = [self._expected_tokens(level) for level in levels]
 
         def rate(length: int) -> float:
             return sum(own[min(length, most)] for own in gains) / (1 + length * (verifying + drafting))
 
-        length = max(self._lengths, key=rate)
+        length = max((own for own in self._lengths if own <= longest), key=rate)
         if drafting and self.paused:  # A network's guesses are seen only if it runs, and it has to catch up.
             probe = verifying + drafting + self.paused * verifying * drafting
-            is_affordable = probe <= _PROBING_SHARE * self.paused
+            is_affordable = longest > 0 and probe <= _PROBING_SHARE * self.paused
             length = 0 if self.paused > MAX_PAUSE else max(length, is_affordable)
         self.paused = 0 if length else self.paused + 1
         return int(length)

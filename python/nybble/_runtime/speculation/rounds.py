@@ -35,7 +35,7 @@ class Parts(NamedTuple):
 class _Report(NamedTuple):
     """Of one sequence's round. In the outbox, its tokens and their scores follow in turn."""
 
-    count: int  # Of new tokens.
+    new: int  # Tokens.
     left: int  # The most that may follow.
     guesses: int
     right: int
@@ -101,9 +101,9 @@ class Rounds:
                         _Report(*map(int, row[: len(_Report._fields)])),
                         row[len(_Report._fields) :],
                     )
-                    if report.count:
+                    if report.new:
                         pacer.record(reports[sequence].level, report.guesses, report.right)
-                    waiting[sequence] += zip(map(int, rest[: 2 * report.count : 2]), rest[1::2], strict=False)
+                    waiting[sequence] += zip(map(int, rest[: 2 * report.new : 2]), rest[1::2], strict=False)
                     reports[sequence] = report
                 while any(waiting) and all(w or not r.left for w, r in zip(waiting, reports, strict=True)):
                     tokens, scores = zip(
