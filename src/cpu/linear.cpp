@@ -114,7 +114,8 @@ class Driver {
 
 size_t workspace_bytes(const LinearArgs& args) {
   const int64_t for_dots = std::min<int64_t>(args.x.rows, kFewCpuTokens) * kMaxDotFloats;
-  const int64_t for_blocks = std::min<int64_t>(round_up(args.x.rows, kMaxTileTokens), kBlockTokens) * kAtomCols;
+  const int64_t for_blocks =
+      std::min<int64_t>(round_up(args.x.rows, kMaxTileTokens), kBlockTokens) * kAtomCols;
   return PackedLayout(args.weight.shape).columns * std::max(for_dots, for_blocks) * sizeof(float);
 }
 

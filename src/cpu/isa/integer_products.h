@@ -116,7 +116,8 @@ class IntegerProducts {
       for (int v = 0; v < 16 / kLanes; ++v) {
         const auto words = load<Words>(atom + word_offset(0, g, 0, 0), v);
         NYBBLE_UNROLL
-        for (int part = 0; part < 2; ++part) bytes_[part][v] = Simd::look_up(kDoubledPlus12, part_of(words, part));
+        for (int part = 0; part < 2; ++part)
+          bytes_[part][v] = Simd::look_up(kDoubledPlus12, part_of(words, part));
       }
       NYBBLE_UNROLL
       for (int part = 0; part < kBlocks / 2; ++part)

@@ -16,18 +16,20 @@ class LoopsOf {
   static_assert(Products::kDotFloats <= kMaxDotFloats);
   static_assert(kMaxTileTokens % kTokens == 0 && Products::kBlockFloats <= kAtomCols);
 
-  // A few tokens. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g + 8,
-  // and the scales that they need are four consecutive floats. Nothing is shuffled until the strip ends.
+  // A few tokens. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g +
+  // 8, and the scales that they need are four consecutive floats. Nothing is shuffled until the strip ends.
   template <int kMost>
   NYBBLE_HD static void dots(const char* strip, int64_t columns, const float* x, int tokens, float* sums) {
-    constexpr int kQuads = kMost > 1 && kLanes == 16 ? Products::kWideQuads : 1;  // They share an input's loads.
+    constexpr int kQuads =
+        kMost > 1 && kLanes == 16 ? Products::kWideQuads : 1;  // They share an input's loads.
     Floats totals[kMost][8];
     memset(totals, 0, tokens * sizeof totals[0]);
     for (int64_t column = 0; column < columns; ++column, strip += kAtomBytes) {
       alignas(64) typename Reader::Scales scales;
       Reader::decode_scales(strip, scales);
       typename Products::DotInput inputs[kMost];
-      for (int token = 0; token < tokens; ++token, x += Products::kDotFloats) inputs[token] = Products::dot_input(x);
+      for (int token = 0; token < tokens; ++token, x += Products::kDotFloats)
+        inputs[token] = Products::dot_input(x);
 #pragma GCC unroll 1
       for (int first = 0; first < 8; first += kQuads) {
         typename Products::Quad quads[kQuads];
@@ -103,8 +105,9 @@ class LoopsOf {
 
  public:
   static constexpr Loops loops() {
-    return {dot,   Products::lay_out_for_dot,   Products::kDotFloats,
-            block, Products::lay_out_for_block, Products::kBlockFloats, kTokens};
+    return {dot,    Products::lay_out_for_dot,   Products::kDotFloats,
+            block,  Products::lay_out_for_block, Products::kBlockFloats,
+            kTokens};
   }
 };
 

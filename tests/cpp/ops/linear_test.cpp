@@ -339,7 +339,10 @@ TEST_P(Linear, ABatchInvariantTokenGetsTheSameBitsInAnyBatch) {
 
 class CpuLinear : public Linear {};
 
-INSTANTIATE_TEST_SUITE_P(Kernel, CpuLinear, testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512, Kernel::cpu_neon), kernel_name);
+INSTANTIATE_TEST_SUITE_P(Kernel, CpuLinear,
+                         testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
+                                         Kernel::cpu_neon),
+                         kernel_name);
 
 TEST_P(CpuLinear, EachOfAFewTokensGetsTheBitsThatItWouldAlone) {
   Rng rng(18);

@@ -25,7 +25,7 @@ class _NetworkDrafter(Drafter):
     """
 
     network: Network
-    priors = (0.7,)
+    priors = (0.8,)
 
     def __init__(self, network: Network, window: int, shift: int) -> None:
         self.network, self._window, self._shift = network, window, shift
