@@ -2,10 +2,12 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode
 
 _lock = threading.RLock()
 
@@ -32,3 +34,16 @@ def recording_gradients() -> Iterator[None]:
                 undo.callback(setattr, kind, name, stock := getattr(kind, name))
                 setattr(kind, name, on_other_threads(stock))
         yield
+
+
+class _WideProducts(TorchDispatchMode):
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in (torch.ops.aten.mm.default, torch.ops.aten.bmm.default) and args[0].itemsize == 2:
+            return func(*(matrix.float() for matrix in args)).to(args[0].dtype)
+        return func(*args, **(kwargs or {}))
+
+
+def backpropagate(loss: Tensor, retain_graph: bool = False) -> None:
+    """Most CPUs take 70 times as long for the products of a backward pass in 16 bits as in float32."""
+    with _WideProducts() if loss.is_cpu else nullcontext():  # type: ignore[no-untyped-call]
+        torch.autograd.backward(loss, retain_graph=retain_graph)

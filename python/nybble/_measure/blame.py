@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from nybble._base.gradients import recording_gradients
+from nybble._base.gradients import backpropagate, recording_gradients
 from nybble._core import Error
 from nybble._layers.dense_experts import holds_experts, routed_call
 from nybble._layers.dense_linear import is_linear, matrix_of
@@ -134,7 +134,7 @@ class Blame:
     @torch.enable_grad()
     def add(self, log_probabilities: Tensor) -> None:
         for left in reversed(range(self._draws)):
-            drawn_log_probability(log_probabilities, self._generator).backward(retain_graph=left > 0)
+            backpropagate(drawn_log_probability(log_probabilities, self._generator), retain_graph=left > 0)
         self._tokens += self._draws * len(log_probabilities)
 
     def layers(self) -> list[LayerBlame]:

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from nybble import _core
-from nybble._base.gradients import recording_gradients
+from nybble._base.gradients import backpropagate, recording_gradients
 from nybble._base.terminal import counted
 from nybble._core import Error, Recipe
 from nybble._measure.blame import drawn_log_probability
@@ -109,7 +109,7 @@ def _costs(
         args, kwargs = tree_map_only(Tensor, matched, samples[index * len(samples) // PASSES])
         with recording_gradients():
             output = torch.func.functional_call(model, tensors, args, kwargs)
-        _drawn_loss(output, generator).backward()
+        backpropagate(_drawn_loss(output, generator))
     if bad := [name for (name, _), cost in costs.items() if not cost < float("inf")]:
         raise Error(f"{bad[0]}: expected finite gradients for the budget, found NaN or Inf")
     return costs

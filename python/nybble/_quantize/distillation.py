@@ -45,7 +45,8 @@ def distil(
 ) -> Outcome:
     """Returns `calibrated` unless the new rounding is closer on the held-out inputs."""
     calls = samples.as_calls(model, inputs, _BATCH_TOKENS)
-    guided = calibrate(Guidance(sensitivities(model, rounded_together(recipes), calls), recipes))
+    guidance = Guidance(sensitivities(samples.quick_copy(model), rounded_together(recipes), calls), recipes)
+    guided = calibrate(guidance)
     judges = samples.as_calls(model, held_out, batch_tokens=1)
     before, after = (_divergence(model, outcome, judges) for outcome in (calibrated, guided))
     outcome, least = (guided, after) if after < before else (calibrated, before)

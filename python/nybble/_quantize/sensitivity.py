@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from nybble._base.gradients import recording_gradients
+from nybble._base.gradients import backpropagate, recording_gradients
 from nybble._base.terminal import counted
 from nybble._core import Error, Weight, WeightShape
 from nybble._measure.blame import drawn_log_probability
@@ -143,5 +143,5 @@ def sensitivities(model: Any, groups: Iterable[Sequence[str]], calls: list[Call]
             with recording_gradients():
                 logits = torch.func.functional_call(model, frozen, args, kwargs).logits
             if logits.requires_grad:
-                drawn_log_probability(logits.flatten(0, -2).float().log_softmax(-1), generator).backward()
+                backpropagate(drawn_log_probability(logits.flatten(0, -2).float().log_softmax(-1), generator))
     return [found for own in sums if (found := own.result())]

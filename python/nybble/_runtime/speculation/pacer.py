@@ -22,7 +22,7 @@ _PRIOR_GUESSES, _REMEMBERED_GUESSES = 3, 32
 _PROBING_SHARE = 0.03  # Of a pause's time, for finding out whether drafts pay again.
 
 # What a further row adds to a step, for dense models and for mixtures. The GPU's figures are those of
-# Qwen3-4B and Qwen3-30B-A3B between batches of 1 and 16. The CPU's first is SmolLM2's, and its second a guess.
+# Qwen3-4B and Qwen3-30B-A3B between batches of 1 and 16. The CPU's are SmolLM2's and a guess.
 _ROW_COSTS = {"cuda": (0.045, 0.165), "cpu": (0.25, 0.6)}
 # What Qwen3-4B's step takes beyond reading its weights, for each sublayer, as bytes.
 _SUBLAYER_BYTES = {"cuda": 20e6, "cpu": 0}
