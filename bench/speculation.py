@@ -134,8 +134,15 @@ def print_step_costs(model: Any) -> None:
 def print_cost_of_wrong_drafts(model: Any, ids: Tensor, options: dict[str, Any]) -> None:
     """Lookup does all its work, and then guesses other tokens."""
     guess, vocabulary = Lookup.guess, model.get_input_embeddings().num_embeddings
-    endless = {"max_new_tokens": NEW_TOKENS, "eos_token_id": None, "attention_mask": torch.ones_like(ids)}
-    run = partial(nybble.generate, model, ids, do_sample=False, **endless)
+    run = partial(
+        nybble.generate,
+        model,
+        ids,
+        attention_mask=torch.ones_like(ids),
+        max_new_tokens=NEW_TOKENS,
+        do_sample=False,
+        eos_token_id=None,
+    )
     with mock.patch.object(Lookup, "guess", lambda *given: (guess(*given) + vocabulary // 2) % vocabulary):
         plain, wrong = in_turn([run, partial(run, **options)], 2 * RUNS + 1)
     print(f"Drafts that are never right take {wrong / plain:.3f} of the plain time.")

@@ -45,5 +45,5 @@ class _WideProducts(TorchDispatchMode):
 
 def backpropagate(loss: Tensor, retain_graph: bool = False) -> None:
     """Most CPUs take 70 times as long for the products of a backward pass in 16 bits as in float32."""
-    with _WideProducts() if loss.is_cpu else nullcontext():  # type: ignore[no-untyped-call]
+    with _WideProducts() if loss.is_cpu else nullcontext():
         torch.autograd.backward(loss, retain_graph=retain_graph)

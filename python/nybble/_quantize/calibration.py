@@ -26,13 +26,13 @@ from nybble._layers.dense_experts import DenseExperts, routed_call
 from nybble._layers.experts import Experts
 from nybble._layers.linear import Linear
 from nybble._ops.weight import dense
-from nybble._quantize.feedback import Feedback
 from nybble._quantize.guidance import Guidance
 from nybble._quantize.journal import Journal
 from nybble._quantize.merged import SharedMaxima, rounded_together
-from nybble._quantize.moments import Moments
 from nybble._quantize.packing import ExpertsPacker, Outcome, Routed, packed_linear
-from nybble._quantize.rounding import round_together
+from nybble._quantize.rounding.feedback import Feedback
+from nybble._quantize.rounding.moments import Moments
+from nybble._quantize.rounding.weights import round_together
 from nybble._quantize.selection import check_values, names_of_layers, weights_of
 from nybble._quantize.smoothing import best_scales, find_fold
 from nybble._quantize.stages import Block, Call, Chain, Enough, Tensors, as_chain, watching

@@ -18,7 +18,7 @@ from nybble._quantize import samples
 from nybble._quantize.guidance import Guidance
 from nybble._quantize.merged import rounded_together
 from nybble._quantize.packing import Outcome
-from nybble._quantize.sensitivity import sensitivities
+from nybble._quantize.rounding.sensitivity import sensitivities
 from nybble._quantize.stages import Call
 
 TOKENS = 1 << 17

@@ -12,7 +12,7 @@ from nybble import _core
 from nybble._core import Recipe
 from nybble._layers.input_mode import InputMode
 from nybble._layers.linear import Linear
-from nybble._quantize.sensitivity import Sensitivity
+from nybble._quantize.rounding.sensitivity import Sensitivity
 
 _RUN = 128  # A multiple of every block's size.
 

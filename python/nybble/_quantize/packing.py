@@ -18,9 +18,9 @@ from nybble._layers.linear import Linear
 from nybble._ops.gating import gated
 from nybble._ops.weight import moved
 from nybble._quantize.merged import SharedMaxima
-from nybble._quantize.moments import Moments
 from nybble._quantize.report import LayerReport
-from nybble._quantize.rounding import Rounded, round_together
+from nybble._quantize.rounding.moments import Moments
+from nybble._quantize.rounding.weights import Rounded, round_together
 
 _TOKENS_A_CHANNEL, _BORROWED_SHARE = 2, 0.5
 

@@ -12,8 +12,8 @@ from nybble._layers.input_mode import InputMode
 from nybble._measure.texts import Amount
 from nybble._ops.weight import dense, round_trip, shared_maximum, with_codes
 from nybble._quantize import samples
-from nybble._quantize.feedback import Feedback
-from nybble._quantize.rounding import round_together
+from nybble._quantize.rounding.feedback import Feedback
+from nybble._quantize.rounding.weights import round_together
 from safetensors.torch import save_file
 from torch import nn
 

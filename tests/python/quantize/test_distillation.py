@@ -11,10 +11,10 @@ import torch
 from nybble import _core
 from nybble._core import Recipe
 from nybble._ops.weight import dense, shared_maximum
-from nybble._quantize import sensitivity
 from nybble._quantize.guidance import Guidance
-from nybble._quantize.moments import Moments
-from nybble._quantize.sensitivity import Sensitivity, sensitivities
+from nybble._quantize.rounding import sensitivity
+from nybble._quantize.rounding.moments import Moments
+from nybble._quantize.rounding.sensitivity import Sensitivity, sensitivities
 from nybble._quantize.stages import Call
 
 import architectures

@@ -13,9 +13,9 @@ from nybble._base.errors import naming
 from nybble._base.terminal import counted
 from nybble._core import Error, Recipe
 from nybble._ops.weight import dense
-from nybble._quantize import transforms
 from nybble._quantize.packing import Outcome, packed_linear
-from nybble._quantize.rounding import Rounded
+from nybble._quantize.rounding import transforms
+from nybble._quantize.rounding.weights import Rounded
 
 _PARTS = ("pairs", "theta", "channel_scales")
 

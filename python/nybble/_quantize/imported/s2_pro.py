@@ -13,10 +13,10 @@ from nybble import _core
 from nybble._base.errors import naming
 from nybble._core import Error, Recipe, Weight
 from nybble._ops.weight import dense, with_codes
-from nybble._quantize import transforms
 from nybble._quantize.imported.s2_pro_scaling import Scaling, ScalingReport, tensors_in
 from nybble._quantize.packing import Outcome, Packed, packed_linear
-from nybble._quantize.rounding import Rounded, clipped
+from nybble._quantize.rounding import transforms
+from nybble._quantize.rounding.weights import Rounded, clipped
 
 _GATE = re.compile(r"(?:.*\.)?layers\.(\d+)\.feed_forward\.w1")
 _LEARNED_PARTS = ("qdata", "block_scale", "tensor_scale")

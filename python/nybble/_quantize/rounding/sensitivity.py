@@ -20,7 +20,7 @@ from nybble._base.terminal import counted
 from nybble._core import Error, Weight, WeightShape
 from nybble._measure.blame import drawn_log_probability
 from nybble._ops.weight import arrays, dense, with_arrays
-from nybble._quantize.feedback import upper_factor
+from nybble._quantize.rounding.feedback import upper_factor
 from nybble._quantize.stages import Call
 
 _MAX_ROWS = 4096  # With more, G is kept only for runs of half so many rows.

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from nybble._core import Error
-from nybble._quantize.feedback import cholesky
+from nybble._quantize.rounding.feedback import cholesky
 
 _DAMPING, _DOUBT = 0.005, 0.1
 _RUN = 2048

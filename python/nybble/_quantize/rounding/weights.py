@@ -12,10 +12,10 @@ from nybble import _core
 from nybble._core import Error, Recipe, Weight
 from nybble._ops.extras import Extras
 from nybble._ops.weight import dense, shared_maximum
-from nybble._quantize import corrections, transforms
-from nybble._quantize.feedback import Feedback
-from nybble._quantize.moments import Moments
-from nybble._quantize.sensitivity import Sensitivity
+from nybble._quantize.rounding import corrections, transforms
+from nybble._quantize.rounding.feedback import Feedback
+from nybble._quantize.rounding.moments import Moments
+from nybble._quantize.rounding.sensitivity import Sensitivity
 
 _CLIP_RUN = 128
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from nybble import _core
 from nybble._ops.extras import Extras
-from nybble._quantize.feedback import cholesky
+from nybble._quantize.rounding.feedback import cholesky
 
 GROUP = 128
 _STEPS, _RATE, _SAMPLED_ROWS = 100, 0.05, 1024

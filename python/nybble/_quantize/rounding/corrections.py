@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from nybble._ops.extras import Extras
-from nybble._quantize.feedback import cholesky
+from nybble._quantize.rounding.feedback import cholesky
 
 
 def sparse(error: Tensor, hessian: Tensor | None, channels: int) -> tuple[Extras, Tensor]:
