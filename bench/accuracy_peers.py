@@ -36,6 +36,7 @@ def main() -> None:
         recipe=modifiers(recipe, scheme, head),
         num_calibration_samples=len(windows),
         max_seq_length=len(windows[0]),
+        pipeline="sequential" if "QAD" in recipe else "independent",
     )
     model.save_pretrained(destination, save_compressed=True)
 

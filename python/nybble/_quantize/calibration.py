@@ -34,7 +34,7 @@ from nybble._quantize.rounding.feedback import Feedback
 from nybble._quantize.rounding.moments import Moments
 from nybble._quantize.rounding.weights import round_together
 from nybble._quantize.selection import check_values, names_of_layers, weights_of
-from nybble._quantize.smoothing import best_scales, find_fold
+from nybble._quantize.smoothing import best_scales, find_fold, for_rounded_input
 from nybble._quantize.stages import Block, Call, Chain, Enough, Tensors, as_chain, watching
 
 _MOMENTS_BYTES = 2 << 30  # Gathered in one pass.
@@ -272,6 +272,8 @@ class Calibration:
                 self._model.get_parameter(f"{fold.producer}.weight").dtype,
             )
             scales = best_scales(fold, tensors, Feedback(moments.hessian(), format).costs(), format)
+            if (input_costs := self._guidance.input_costs(fold.consumers, tensors)) is not None:
+                scales = for_rounded_input(fold, scales, moments.squares(), input_costs)
             self._guidance.divide_rows(fold.producer, scales)
             tensors |= (changed := fold.applied(tensors, scales, dtype))
             for key, value in changed.items():

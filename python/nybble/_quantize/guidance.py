@@ -13,6 +13,7 @@ from nybble._core import Recipe
 from nybble._layers.input_mode import InputMode
 from nybble._layers.linear import Linear
 from nybble._quantize.rounding.sensitivity import Sensitivity
+from nybble._quantize.stages import Tensors
 
 _RUN = 128  # A multiple of every block's size.
 
@@ -50,6 +51,15 @@ class Guidance:
             if names.issubset(layers) and len(own.tokens) == sum(counts)
         ]
         return torch.stack(known).mean(0).split(counts) if known else [None] * len(counts)
+
+    def input_costs(self, layers: Sequence[str], tensors: Tensors) -> Tensor | None:
+        """For each channel of the input that these layers share. None unless they will round it."""
+        known = [
+            own.input_costs(torch.cat([tensors[f"{name}.weight"] for name in own.heights]))
+            for names, own in self._sensitivities.items()
+            if names.issubset(layers) and names.issubset(self._modes)
+        ]
+        return torch.stack(known).sum(0) if known else None
 
     @contextmanager
     def rounding_inputs(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:

@@ -15,6 +15,7 @@ from nybble._quantize.stages import Tensors
 
 _STRENGTHS = (0, 0.25, 0.5, 0.75, 1, 1.25)
 _LIMIT = 16  # Either way. More would waste FP16's range.
+_INPUT_SHARE = 0.75  # Of the divergence, where weights and inputs both have four bits.
 _SAMPLED_ROWS, _TRIED_PRODUCERS = 512, 4
 
 
@@ -81,16 +82,28 @@ def find_fold(
     return None
 
 
+def _balance(fold: Fold, divided: Tensor, multiplied: Tensor) -> Tensor:
+    """The logarithms of the s with the least sum(divided / s^2) * sum(multiplied * s^2).
+
+    That is what rounding a block costs: one sum sets the size of its noise, and the other weighs it.
+    """
+
+    def pooled(values: Tensor) -> Tensor:
+        sums = values[fold.sources.argsort(stable=True)].view(int(fold.sources.max()) + 1, -1).sum(1)
+        return (sums + sums.mean() * 1e-6 + 1e-30).log()
+
+    logs = (pooled(divided) - pooled(multiplied)) / 4
+    return logs - logs.mean()
+
+
+def _limited(logs: Tensor) -> Tensor:
+    return logs.exp().clamp(1 / _LIMIT, _LIMIT)
+
+
 def best_scales(fold: Fold, tensors: Tensors, costs: Tensor, format: str) -> Tensor:
     """`costs` are those of a squared error in each column. A channel with a high one gets a finer grid."""
     weight = torch.cat([tensors[f"{name}.weight"] for name in fold.consumers])
-    rows = len(tensors[f"{fold.producer}.weight"])
-
-    def pooled(values: Tensor) -> Tensor:
-        sums = values[fold.sources.argsort(stable=True)].view(rows, -1).sum(1)
-        return (sums + sums.mean() * 1e-6 + 1e-30).log()
-
-    logs = (pooled(costs) - pooled(weight.square().mean(0))) / 4
+    logs = _balance(fold, costs, weight.square().mean(0))
     sample = weight[:: -(-len(weight) // _SAMPLED_ROWS)]
 
     def cost(scales: Tensor) -> float:
@@ -98,4 +111,9 @@ def best_scales(fold: Fold, tensors: Tensors, costs: Tensor, format: str) -> Ten
         error = round_trip(scaled, format, True) - scaled
         return float((error.square().sum(0) * costs / scales[fold.sources].square()).sum())
 
-    return min((((logs - logs.mean()) * t).exp().clamp(1 / _LIMIT, _LIMIT) for t in _STRENGTHS), key=cost)
+    return min((_limited(logs * strength) for strength in _STRENGTHS), key=cost)
+
+
+def for_rounded_input(fold: Fold, scales: Tensor, squares: Tensor, costs: Tensor) -> Tensor:
+    """Moves the weight's best `scales` towards those of an input with such `squares` and `costs`."""
+    return _limited(scales.log().lerp(_balance(fold, squares, costs), _INPUT_SHARE))

@@ -11,10 +11,11 @@ import torch
 from nybble import _core
 from nybble._core import Recipe
 from nybble._ops.weight import dense, shared_maximum
-from nybble._quantize.guidance import Guidance
+from nybble._quantize.guidance import Guidance, as_rounded
 from nybble._quantize.rounding import sensitivity
 from nybble._quantize.rounding.moments import Moments
 from nybble._quantize.rounding.sensitivity import Sensitivity, sensitivities
+from nybble._quantize.smoothing import Fold, for_rounded_input
 from nybble._quantize.stages import Call
 
 import architectures
@@ -93,6 +94,23 @@ def test_inputs_are_rounded_as_the_packed_layer_will(mode, device):
     with Guidance(recipes={"layer": Recipe("nvfp4", mode)}).rounding_inputs({"layer": plain}):
         assert relative_error(plain(x), packed(x)) < 0.01
     assert relative_error(plain(x), packed(x)) > 0.05
+
+
+def test_a_channel_that_matters_gets_a_finer_grid_where_inputs_are_rounded():
+    """Two channels alone reach the one output that matters, so no norm of the weight would show them."""
+    weight, x, matters = torch.randn(32, 64), torch.randn(512, 64), torch.eye(32)[0]
+    weight[0, :] = 0.01
+    weight[0, [3, 40]] = 1
+    tensors, known = {"norm.weight": torch.ones(64), "layer.weight": weight}, {"layer": 32}
+    guides = [Sensitivity(known, [matters.diag()], torch.ones(1))]
+    assert Guidance(guides, {"layer": Recipe("nvfp4")}).input_costs(["layer"], tensors) is None
+    costs = Guidance(guides, {"layer": Recipe("nvfp4", "nvfp4")}).input_costs(["layer"], tensors)
+    torch.testing.assert_close(costs, weight[0].square())
+
+    fold = Fold("norm", ["layer"], torch.arange(64), 0)
+    scales = for_rounded_input(fold, torch.ones(64), x.square().sum(0), costs)
+    plain, scaled = ((as_rounded(x / s, "nvfp4") * s - x) @ weight[0] for s in (1, scales))
+    assert scaled.square().sum() < 0.6 * plain.square().sum()
 
 
 def divergence(model, original, windows):

@@ -55,6 +55,11 @@ class Moments:
         if shortfall is not None:
             self._pull = _plus_product(self._pull, shortfall.reshape(len(x), -1), weighted)
 
+    def squares(self) -> Tensor:
+        """Of each channel, summed over the tokens."""
+        assert self._squares is not None
+        return self._squares.diagonal()
+
     def hessian(self) -> Tensor:
         """In float64, with a mean of 1 on the diagonal.
 

@@ -45,6 +45,11 @@ class Sensitivity(NamedTuple):
             runs=[run.to(s) * s * s[:, None] for run, s in zip(self.runs, parts, strict=True)]
         )
 
+    def input_costs(self, weight: Tensor) -> Tensor:
+        """What a squared error in each channel of the input costs: the diagonal of W^T G W."""
+        parts = zip(self.runs, (weight[rows] for rows in self._rows_of_runs(weight.device)), strict=True)
+        return torch.stack([(run.to(part) @ part * part).sum(0) for run, part in parts]).sum(0).clamp(min=0)
+
     def round(self, target: Tensor, round_rows: Callable[[Tensor], Weight]) -> list[Weight]:
         """In turns, each of which takes the most sensitive of the rows that are left in every run."""
         orders, factors = zip(*(_factored(run.to(target.device)) for run in self.runs), strict=True)
