@@ -113,8 +113,7 @@ class Calibration:
                 if block is not chain.blocks[last]:
                     tensors = block.tensors()
                     self._advance(block, tensors, originals)
-                    with self._guidance.rounding_inputs(block.modules):
-                        self._advance(block, tensors | self._values_in(outcome, block.device), states)
+                    self._advance(block, tensors | self._values_in(outcome, block.device), states)
                     del tensors
             self._done.update(own)
             self._outcome.layers |= outcome.layers if self._holds_layers else {}
@@ -161,8 +160,7 @@ class Calibration:
             for batch, (original, state, costs) in enumerate(
                 zip(originals, states, self._guidance.token_costs(group, states), strict=True)
             ):
-                with self._guidance.rounding_inputs(block.modules):
-                    x, y = block.look(rounded, batch, state, group[0], closes)
+                x, y = block.look(rounded, batch, state, group[0], closes)
                 x0, y0 = block.look(tensors, batch, original, group[0], closes)
                 with naming(group[0]):
                     if x.shape != x0.shape:

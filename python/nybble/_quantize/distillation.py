@@ -23,7 +23,7 @@ from nybble._quantize.stages import Call
 
 TOKENS = 1 << 17
 _HELD_OUT_SHARE, _MAX_HELD_OUT = 1 / 8, 1 << 14
-_BATCH_TOKENS = 2048
+_GPU_BATCH_TOKENS, _CPU_BATCH_TOKENS = 2048, 512  # A backward pass holds every block's activations.
 
 
 def split(inputs: list[Any]) -> tuple[list[Any], list[Any]]:
@@ -44,7 +44,9 @@ def distil(
     held_out: list[Any],
 ) -> Outcome:
     """Returns `calibrated` unless the new rounding is closer on the held-out inputs."""
-    calls = samples.as_calls(model, inputs, _BATCH_TOKENS)
+    calls = samples.as_calls(
+        model, inputs, _GPU_BATCH_TOKENS if model.device.type == "cuda" else _CPU_BATCH_TOKENS
+    )
     guidance = Guidance(sensitivities(samples.quick_copy(model), rounded_together(recipes), calls), recipes)
     guided = calibrate(guidance)
     judges = samples.as_calls(model, held_out, batch_tokens=1)

@@ -1,21 +1,17 @@
-"""What distillation knows beyond calibration: the sensitivities, and how layers will round their inputs."""
+"""What distillation knows beyond calibration: the sensitivities, and which layers will round their inputs.
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from functools import partial
+The inputs are not rounded while calibrating. That made SmolLM2 and Pythia worse on other text.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor, nn
-from torch.nn import functional
+from torch import Tensor
 
 from nybble import _core
 from nybble._core import Recipe
-from nybble._layers.input_mode import InputMode
-from nybble._layers.linear import Linear
 from nybble._quantize.rounding.sensitivity import Sensitivity
 from nybble._quantize.stages import Tensors
-
-_RUN = 128  # A multiple of every block's size.
 
 
 class Guidance:
@@ -25,9 +21,9 @@ class Guidance:
         self, sensitivities: Iterable[Sensitivity] = (), recipes: Mapping[str, Recipe] | None = None
     ) -> None:
         self._sensitivities = {frozenset(own.heights): own for own in sensitivities}
-        # Eight bits add a thirteenth of the noise of four. A transform is not known before its layer's turn.
-        self._modes = {
-            name: recipe.activations
+        # Eight bits add a thirteenth of the noise of four. A transform mixes the channels first.
+        self._round_inputs = {
+            name
             for name, recipe in (recipes or {}).items()
             if recipe.activations
             and _core.rounds_to_four_bits(recipe.activations)
@@ -57,28 +53,6 @@ class Guidance:
         known = [
             own.input_costs(torch.cat([tensors[f"{name}.weight"] for name in own.heights]))
             for names, own in self._sensitivities.items()
-            if names.issubset(layers) and names.issubset(self._modes)
+            if names.issubset(layers) and names.issubset(self._round_inputs)
         ]
         return torch.stack(known).sum(0) if known else None
-
-    @contextmanager
-    def rounding_inputs(self, modules: Mapping[str, nn.Module]) -> Iterator[None]:
-        """Inside, those linear layers that will round their inputs do so."""
-
-        def hook(mode: str, _: nn.Module, inputs: tuple[Tensor, ...]) -> tuple[Tensor, ...]:
-            return tuple(as_rounded(x, mode) for x in inputs)
-
-        with ExitStack() as hooks:
-            for name, module in modules.items():
-                if name in self._modes and isinstance(module, nn.Linear):
-                    hooks.enter_context(module.register_forward_pre_hook(partial(hook, self._modes[name])))
-            yield
-
-
-def as_rounded(x: Tensor, mode: str) -> Tensor:
-    """By a layer in that mode whose weight is the identity, so that the rule is the kernels' own."""
-    dtype = torch.bfloat16 if x.is_cuda else x.dtype
-    weight = _core.quantize(torch.eye(_RUN, device=x.device), mode)
-    runs = functional.pad(x.flatten(), (0, -x.numel() % _RUN)).view(-1, _RUN).to(dtype)
-    rounded: Tensor = Linear.from_weight(weight, dtype, InputMode.chosen(mode, 0))(runs)
-    return rounded.flatten()[: x.numel()].view(x.shape).to(x.dtype)

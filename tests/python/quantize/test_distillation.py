@@ -10,8 +10,8 @@ import pytest
 import torch
 from nybble import _core
 from nybble._core import Recipe
-from nybble._ops.weight import dense, shared_maximum
-from nybble._quantize.guidance import Guidance, as_rounded
+from nybble._ops.weight import dense, round_trip, shared_maximum
+from nybble._quantize.guidance import Guidance
 from nybble._quantize.rounding import sensitivity
 from nybble._quantize.rounding.moments import Moments
 from nybble._quantize.rounding.sensitivity import Sensitivity, sensitivities
@@ -86,16 +86,6 @@ def test_a_token_of_twice_the_cost_counts_as_two():
     assert relative_error(weighted.target(weight), repeated.target(weight)) < 1e-5
 
 
-@pytest.mark.parametrize("mode", ["nvfp4", "mxfp4"])
-def test_inputs_are_rounded_as_the_packed_layer_will(mode, device):
-    plain = torch.nn.Linear(96, 32, bias=False, device=device)
-    packed = nybble.Linear.from_float(plain, activations=mode)
-    plain.weight.data, x = packed.dequantize().bfloat16(), torch.randn(3, 5, 96, device=device).bfloat16()
-    with Guidance(recipes={"layer": Recipe("nvfp4", mode)}).rounding_inputs({"layer": plain}):
-        assert relative_error(plain(x), packed(x)) < 0.01
-    assert relative_error(plain(x), packed(x)) > 0.05
-
-
 def test_a_channel_that_matters_gets_a_finer_grid_where_inputs_are_rounded():
     """Two channels alone reach the one output that matters, so no norm of the weight would show them."""
     weight, x, matters = torch.randn(32, 64), torch.randn(512, 64), torch.eye(32)[0]
@@ -109,7 +99,7 @@ def test_a_channel_that_matters_gets_a_finer_grid_where_inputs_are_rounded():
 
     fold = Fold("norm", ["layer"], torch.arange(64), 0)
     scales = for_rounded_input(fold, torch.ones(64), x.square().sum(0), costs)
-    plain, scaled = ((as_rounded(x / s, "nvfp4") * s - x) @ weight[0] for s in (1, scales))
+    plain, scaled = ((round_trip(x / s, "nvfp4", False) * s - x) @ weight[0] for s in (1, scales))
     assert scaled.square().sum() < 0.6 * plain.square().sum()
 
 
