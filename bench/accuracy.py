@@ -25,7 +25,7 @@ from nybble._quantize import samples, selection
 from torch import Tensor
 
 TOKENS, CONTEXT = 8192, 512
-PEER_RECIPES = ("GPTQ", "GPTQ imatrix", "GPTQ imatrix QAD", "AutoRound")
+PEER_RECIPES = ("GPTQ", "GPTQ imatrix", "GPTQ QAD", "AutoRound")
 PEER_SCHEMES = {"nvfp4 {}": "NVFP4A16", "mxfp4 {}": "MXFP4A16", "nvfp4 {}, 4-bit activations": "NVFP4"}
 
 
