@@ -33,12 +33,15 @@ function(nybble_kernels part options)
 endfunction()
 
 nybble_kernels(cuda_kernels "${quick}"
-  src/cuda/runtime/*.cu src/cuda/linear/generic/*.cu src/cuda/produce/*.cu src/cuda/mixers/*.cu
+  src/cuda/runtime/*.cu src/cuda/linear/generic/*.cu src/cuda/produce/*.cu src/cuda/choose/*.cu
+  src/cuda/mixers/append.cu src/cuda/mixers/attention.cu src/cuda/mixers/delta.cu
   src/cuda/linear/decode/decode_plain.cu src/cuda/experts/experts_route.cu src/cuda/experts/router.cu)
 
 # The largest kernels are compiled once for each format, so that they build in parallel. wgmma is Hopper's alone.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|native|all)")
   set(for_hopper ON)
+  nybble_kernels(tiled_attention "" src/cuda/mixers/tiles_sm90.cu)
+  set_target_properties(nybble_tiled_attention PROPERTIES CUDA_ARCHITECTURES 90a-real)
 else()
   target_sources(nybble_cuda_host PRIVATE src/cuda/no_wgmma.cpp)
   set_source_files_properties(src/cuda/no_wgmma.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)

@@ -27,14 +27,16 @@ def chain(base: list[str], parts: list[str]) -> dict[str, list[str]]:
 # The folders and headers under src/ that each folder may include, beside its own files and include/nybble.
 ALLOWED = {
     **chain([], CUDA),
+    "backend/choose": CORE,
     "cpu/isa": CORE,
-    "cpu": [*CORE, "backend", "cpu/isa"],
+    "cpu": [*CORE, "backend", "backend/choose", "cpu/isa"],
     "cuda/linear": CUDA,
     **{kernels: [*CUDA, "cuda/linear"] for kernels in LINEAR[1:]},
     "cuda/produce": CUDA,
     "cuda/mixers": CUDA,
+    "cuda/choose": [*CUDA, "backend/choose"],
     "cuda/experts": [*CUDA, *LINEAR, "cuda/produce"],
-    "cuda": [*CUDA, *LINEAR, "cuda/produce", "cuda/mixers", "cuda/experts"],
+    "cuda": [*CUDA, *LINEAR, "cuda/produce", "cuda/mixers", "cuda/choose", "cuda/experts"],
     "ops": [*CORE, "backend", "cpu/backend.h", "cuda/backend.h"],
     "ops/weights": [*CORE, "backend", "ops"],
     "ops/experts": [*CORE, "backend", "ops"],
@@ -42,7 +44,7 @@ ALLOWED = {
     **chain([*CORE, "ops", "ops/weights"], CHECKPOINT),
     "bench": [*CUDA, "ops", "ops/weights"],
     "cli": [*CORE, *CHECKPOINT, "bench"],
-    "python/binding": [*CORE, "backend/argmax.h", "ops", "ops/weights", *CHECKPOINT, "cli"],
+    "python/binding": [*CORE, "backend/choose", "backend/product.h", "ops", "ops/weights", *CHECKPOINT, "cli"],
     "include/nybble": [],
 }
 MOST_FILES = 20

@@ -2,7 +2,6 @@
 
 #include <nanobind/stl/tuple.h>
 
-#include "backend/argmax.h"
 #include "call.h"
 #include "model.h"
 #include "nybble/decoder.h"
@@ -24,6 +23,7 @@ struct CacheValue {
   std::vector<StatesValue> delta;
   TorchTensor lengths;
   int capacity;
+  std::vector<TorchTensor> scales;  // None, or those of each layer's FP8 keys and values.
 };
 
 int64_t first_size(const TorchTensor& tensor, const char* role) {
@@ -109,15 +109,15 @@ class DecoderCall {
     for (const Sublayer& sublayer : model.sublayers) {
       if (const auto* a = std::get_if<Attention>(&sublayer.operation);
           a && std::cmp_less(a->cache, pages_.size()))
-        pages_.at(a->cache) = read_pages(*a, cache.attention.at(a->cache));
+        pages_.at(a->cache) = read_pages(*a, cache);
       if (const auto* d = std::get_if<GatedDelta>(&sublayer.operation);
           d && std::cmp_less(d->cache, states_.size()))
         states_.at(d->cache) = read_states(*d, cache.delta.at(d->cache));
     }
   }
 
-  KvCache read_pages(const Attention& attention, const PagesValue& pages) const {
-    const auto& [key_tensor, value_tensor, table] = pages;
+  KvCache read_pages(const Attention& attention, const CacheValue& all) const {
+    const auto& [key_tensor, value_tensor, table] = all.attention.at(attention.cache);
     const TensorView keys(key_tensor, "the keys", Strides::any),
         values(value_tensor, "the values", Strides::any);
     const std::vector<int64_t> sizes = keys.shape(), strides = keys.strides();
@@ -127,11 +127,12 @@ class DecoderCall {
       fail("expected keys and values of [pages, {}, tokens, {}] with equal strides, found {} and {}",
            attention.kv_heads, attention.head_dim, sizes, values.shape());
     }
+    const bool is_fp8 = !all.scales.empty();
     const auto memory = [&](const TensorView& view) {
       view.place().expect_beside(call_.place());
-      if (view.matrix().dtype != call_.input().dtype)
-        fail("expected {} in the blocks' type", view.place().role);
-      return view.matrix().data;
+      if (is_fp8 ? view.stored_type() != "U8" : view.stored_type() == "U8" || view.matrix().dtype != call_.input().dtype)
+        fail("expected {} in {}", view.place().role, is_fp8 ? "FP8, like the rest of their cache" : "the blocks' type");
+      return view.data();
     };
     const auto stride = [&](int i) { return sizes[i] > 1 ? strides[i] : 0; };
     KvCache cache{memory(keys),
@@ -141,6 +142,8 @@ class DecoderCall {
                   stride(2),
                   static_cast<int>(sizes[0]),
                   static_cast<int>(sizes[2])};
+    if (is_fp8)
+      cache.scales = call_.array<float>(all.scales.at(attention.cache), "the cache's scales", size_t{2} * attention.kv_heads);
     if (!table) return cache;
     const size_t entries = TensorView(*table, "the page table").size_in_bytes() / sizeof(int32_t);
     cache.table_width = static_cast<int>(entries / std::max(sequences_, 1));
@@ -202,20 +205,6 @@ void run_model(const ModelValue& model, const CacheValue& cache, const TorchTens
   attend || all_reduce ? call.run_with(attend, all_reduce) : call.run();
 }
 
-void run_argmax(const TorchTensor& x, const TorchTensor& indices, const TorchTensor& values,
-                const TorchTensor& scratch) {
-  const Call call(x);
-  const Matrix input = call.input();
-  if (input.rows < 1 || input.cols < 1 || input.rows * input.cols > INT32_MAX * int64_t{64} ||
-      input.cols > INT32_MAX / 2)
-    fail("expected logits with rows and columns, found [{}, {}]", input.rows, input.cols);
-  const Argmax job{input, call.array<int64_t>(indices, "the indices", input.rows),
-                   call.array<float>(values, "the values", input.rows),
-                   call.array<uint64_t>(scratch, "the scratch", 2 * input.rows)};
-  const nb::gil_scoped_release released;
-  backend_of(call.device()).argmax(job, call.device());
-}
-
 }  // namespace
 
 void bind_decoder(nb::module_& m) {
@@ -223,11 +212,9 @@ void bind_decoder(nb::module_& m) {
   m.attr("MAX_ROUTED_EXPERTS") = kMaxRoutedExperts, m.attr("MAX_ROUTER_CHOICES") = kMaxRouterChoices;
   m.attr("MAX_JOIN_COLS") = kMaxJoinCols, m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("CONVOLUTION_TAPS") = kConvolutionTaps, m.attr("FEW_CPU_TOKENS") = kFewCpuTokens;
-  m.def("argmax", run_argmax, "x"_a, "indices"_a, "values"_a, "scratch"_a,
-        "The scratch has two int64 for each row, which are zero before and after.");
   nb::class_<CacheValue>(m, "Cache")
-      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int>(), "attention"_a,
-           "delta"_a, "lengths"_a, "capacity"_a);
+      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int, std::vector<TorchTensor>>(), "attention"_a,
+           "delta"_a, "lengths"_a, "capacity"_a, "scales"_a = nb::list());
   nb::class_<ModelValue>(m, "Model")
       .def(
           "__init__",
@@ -240,6 +227,7 @@ void bind_decoder(nb::module_& m) {
       .def_prop_ro(
           "signature",
           [](const ModelValue& model) { return nb::bytes(model.signature.data(), model.signature.size()); })
+      .def("attends_long_prompts", [](const ModelValue& model, const TorchTensor& x) { return !batch_invariant && attends_long_prompts(model.sublayers, Call(x).device()); }, "x"_a)
       .def("run", run_model, "cache"_a, "x"_a, "y"_a, "side"_a.none(), "batch"_a = nb::none(),
            "attend"_a = nb::none(), "all_reduce"_a = nb::none());
 }

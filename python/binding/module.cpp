@@ -26,6 +26,7 @@ NB_MODULE(_core, m) {  // NOLINT(performance-unnecessary-value-param): the macro
   bind_weights(m);
   bind_operations(m);
   bind_decoder(m);
+  bind_choosing(m);
   bind_checkpoints(m);
   bind_policies(m);
   bind_commands(m);

@@ -60,6 +60,8 @@ class TensorView {
   /// All leading dimensions become rows.
   MutableMatrix matrix() const;
 
+  void* data() const { return static_cast<char*>(dl_.data) + dl_.byte_offset; }
+
   /// The data, if it is exactly this many bytes.
   void* bytes(size_t expected) const;
   size_t size_in_bytes() const;
@@ -69,7 +71,6 @@ class TensorView {
   std::string stored_type() const;
 
  private:
-  void* data() const { return static_cast<char*>(dl_.data) + dl_.byte_offset; }
   int64_t elements() const;
 
   Place place_;

@@ -86,6 +86,7 @@ struct ExpertsValue {
 void bind_weights(nb::module_& m);
 void bind_operations(nb::module_& m);
 void bind_decoder(nb::module_& m);
+void bind_choosing(nb::module_& m);
 void bind_checkpoints(nb::module_& m);
 void bind_policies(nb::module_& m);
 void bind_commands(nb::module_& m);

@@ -233,11 +233,6 @@ CONVOLUTION_TAPS: int = 4
 
 FEW_CPU_TOKENS: int = 8
 
-def argmax(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
-    """
-    The scratch has two int64 for each row, which are zero before and after.
-    """
-
 class Cache:
     def __init__(
         self,
@@ -245,6 +240,7 @@ class Cache:
         delta: Sequence[tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]],
         lengths: torch.Tensor,
         capacity: int,
+        scales: Sequence[torch.Tensor] = [],
     ) -> None: ...
 
 class Model:
@@ -258,6 +254,7 @@ class Model:
     ) -> None: ...
     @property
     def signature(self) -> bytes: ...
+    def attends_long_prompts(self, x: torch.Tensor) -> bool: ...
     def run(
         self,
         cache: Cache,
@@ -268,6 +265,55 @@ class Model:
         attend: Callable[[int, torch.Tensor], torch.Tensor] | None = None,
         all_reduce: Callable[[torch.Tensor], torch.Tensor] | None = None,
     ) -> None: ...
+
+MAX_SCREENED_TOP_K: int = 128
+
+def argmax(x: torch.Tensor, indices: torch.Tensor, values: torch.Tensor, scratch: torch.Tensor) -> None:
+    """
+    The scratch has two int64 for each row, which are zero before and after.
+    """
+
+class SamplingRules:
+    def __init__(
+        self, penalty: float, temperature: float, top_k: int, top_p: float, min_p: float
+    ) -> None: ...
+
+def sample(
+    rules: SamplingRules,
+    logits: torch.Tensor,
+    seen: torch.Tensor | None,
+    keys: torch.Tensor | None,
+    tokens: torch.Tensor,
+    scores: torch.Tensor,
+) -> None: ...
+def accept(
+    text: torch.Tensor,
+    lengths: torch.Tensor,
+    draft: torch.Tensor,
+    chosen: torch.Tensor,
+    scores: torch.Tensor,
+    stops: torch.Tensor,
+    seen: torch.Tensor | None,
+    left: torch.Tensor,
+    cached: torch.Tensor,
+    reached: torch.Tensor,
+    reports: torch.Tensor,
+) -> None: ...
+def look_up(
+    text: torch.Tensor, lengths: torch.Tensor, ngram: int, draft: torch.Tensor, matched: torch.Tensor
+) -> None: ...
+def screen_bytes(head: torch.Tensor, tokens: int) -> int:
+    """Zero if the head cannot be screened for so many tokens."""
+
+def make_screen(head: torch.Tensor, codes: torch.Tensor) -> None: ...
+def screened_logits(
+    x: torch.Tensor,
+    head: torch.Tensor,
+    codes: torch.Tensor,
+    seen: torch.Tensor | None,
+    top_k: int,
+    y: torch.Tensor,
+) -> None: ...
 
 class StoredActivations:
     """What a checkpoint says of one matrix's input."""

@@ -14,6 +14,8 @@ struct AttentionJob : AttentionHeads {
   MutableMatrix out;    // The result; or the queries, for a call that only appends.
   MutableMatrix gates;  // Where such a call leaves the gates, if there are any.
 
+  struct Bytes { const void* data; int64_t count; } next[3];
+
   /// Where a token goes.
   struct Place {
     int sequence, position;
@@ -21,6 +23,11 @@ struct AttentionJob : AttentionHeads {
   };
 
   NYBBLE_HD int slots() const { return cache.table_width * cache.page_tokens; }
+
+  NYBBLE_HD bool is_fp8() const { return cache.scales != nullptr; }
+  NYBBLE_HD int element_bytes() const { return is_fp8() ? 1 : size_of(qkv.dtype); }
+  NYBBLE_HD float key_scale(int kv_head) const { return is_fp8() ? cache.scales[kv_head] : 1; }
+  NYBBLE_HD float value_scale(int kv_head) const { return key_scale(kv_heads + kv_head); }
 
   NYBBLE_HD Place place(int row) const {
     const TokenRun run = tokens.run_of(row);

@@ -27,6 +27,9 @@ struct Join;
 struct PairIds;
 struct Prologue;
 struct Scoring;
+struct Screen;
+struct ScreenedProduct;
+struct TeamJob;
 
 /// y = addend + x W^T, with a weight that is not quantised. The weight and y are in the input's type, or F32.
 struct DenseProduct {
@@ -127,6 +130,9 @@ class Backend {
   /// Comes before all other work of a decoder's call.
   virtual void begin_call(std::span<std::byte> /*scratch*/, const Device& /*device*/) const {}
 
+  /// Whether attend() shares the reading of a key among many tokens, if a call has them.
+  virtual bool attends_in_tiles(const AttentionHeads& /*heads*/, const Device& /*device*/) const { return false; }
+
   /// Both store the tokens' keys and values. The first then only leaves their queries and gates.
   virtual void append_to_cache(const AttentionJob& job, const Device& device) const = 0;
   virtual void attend(const AttentionJob& job, bool batch_invariant, std::byte* scratch,
@@ -137,7 +143,15 @@ class Backend {
   virtual bool takes_delta_gates(const DeltaJob& /*job*/, const Device& /*device*/) const { return false; }
   virtual void run_delta(const DeltaJob& job, std::byte* scratch, const Device& device) const = 0;
 
+  // ---- Choosing tokens ----
+
+  /// Whether multiply_screened() can repeat the bits of this head's full product.
+  virtual bool can_screen(const Matrix& head, const Device& device) const = 0;
+  virtual void make_screen(const Screen& screen, const Device& device) const = 0;
+  virtual void multiply_screened(const ScreenedProduct& job, const Device& device) const = 0;
+
   virtual void argmax(const Argmax& job, const Device& device) const = 0;
+  virtual void run_teams(const TeamJob& job, const Device& device) const = 0;
 
   /// Zeros what a quantiser's kernels take to be zero.
   void clear_for(const InputQuantizer& quantizer, const Device& device) const;

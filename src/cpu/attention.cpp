@@ -42,11 +42,38 @@ void make_head(const AttentionJob& a, int token, const AttentionJob::Place& plac
     turn(head[adjacent ? 2 * i : i], head[adjacent ? 2 * i + 1 : pairs + i], cosines[at + i], -sines[at + i]);
 }
 
-/// The rows from a token's on, as far as its page goes.
-MutableMatrix cached(const AttentionJob& a, void* data, int sequence, int kv_head, int position) {
-  const int64_t bytes = a.cache_offset(sequence, kv_head, position) * size_of(a.qkv.dtype);
-  return {static_cast<std::byte*>(data) + bytes, a.qkv.dtype, 1, a.head_dim, a.cache.token_stride};
-}
+/// A token's key or value. The next tokens of its page are the next rows.
+class CachedHead {
+ public:
+  /// `index` counts through the keys' heads and then the values'.
+  CachedHead(const AttentionJob& a, int sequence, int index, int position)
+      : a_(a), scale_(a.key_scale(index)),
+        data_(static_cast<uint8_t*>(index < a.kv_heads ? a.cache.keys : a.cache.values) +
+              a.cache_offset(sequence, index % a.kv_heads, position) * a.element_bytes()) {}
+
+  void write(const Head& head) const {
+    if (!a_.is_fp8()) return write_floats(matrix(), 0, 0, a_.head_dim, head.data());
+    const auto at = [&](int d) { return round_to(a_.qkv.dtype, head[d]) / scale_; };
+    for (int d = 0; d < a_.head_dim; d += 4) store(data_, d / 4, encode_e4m3x4(at(d), at(d + 1), at(d + 2), at(d + 3)));
+  }
+
+  Tile tile(int rows) const {
+    const int dim = a_.head_dim;
+    if (!a_.is_fp8()) return {matrix(), 0, rows, 0, dim};
+    float values[Tile::kRows * kMaxHeadDim];
+    for (int64_t row = 0; row < rows; ++row) {
+      for (int d = 0; d < dim; ++d) values[row * dim + d] = decode_e4m3(data_[row * a_.cache.token_stride + d]) * scale_;
+    }
+    return {{values, DType::f32, rows, dim}, 0, rows, 0, dim};
+  }
+
+ private:
+  MutableMatrix matrix() const { return {data_, a_.qkv.dtype, 1, a_.head_dim, a_.cache.token_stride}; }
+
+  const AttentionJob& a_;
+  float scale_;
+  uint8_t* data_;
+};
 
 // A sequence is cut into spans of this many keys, whatever the threads or the batch, so results are
 // repeatable.
@@ -68,14 +95,14 @@ void attend_span(const AttentionJob& a, int token, int kv_head, int span, Partia
   std::vector<float> queries(group * dim), scores(group * padded);
   read_floats(a.out, token, kv_head * group * dim, group * dim, queries.data());
   // Tiles end on multiples of their height, so that none has keys of two pages.
-  const auto for_each_tile = [&](void* data, const auto& visit) {
+  const auto for_each_tile = [&](int index, const auto& visit) {
     for (int key = 0, rows = 0; key < count; key += rows) {
       rows = std::min(Tile::kRows - (first + key) % Tile::kRows, count - key);
-      const Tile tile(cached(a, data, place.sequence, kv_head, first + key), 0, rows, 0, dim);
+      const Tile tile = CachedHead(a, place.sequence, index, first + key).tile(rows);
       for (int64_t h = 0; h < group; ++h) visit(tile, h, &scores[h * padded + key]);
     }
   };
-  for_each_tile(a.cache.keys,
+  for_each_tile(kv_head,
                 [&](const Tile& keys, int64_t h, float* own) { keys.add_dots(&queries[h * dim], own); });
   for (int64_t h = 0; h < group; ++h) {
     float* own = &scores[h * padded];
@@ -86,7 +113,7 @@ void attend_span(const AttentionJob& a, int token, int kv_head, int span, Partia
     partial.total = std::reduce(own, own + count);
     std::fill_n(partial.values.begin(), dim, 0);
   }
-  for_each_tile(a.cache.values, [&](const Tile& values, int64_t h, float* own) {
+  for_each_tile(a.kv_heads + kv_head, [&](const Tile& values, int64_t h, float* own) {
     values.add_rows(own, partials[h].values.data());
   });
 }
@@ -160,9 +187,7 @@ void append_to_cache(const AttentionJob& a) {
     }
     for (int index = a.heads; index < a.new_heads() && place.valid; ++index) {
       make_head(a, token, place, index, head);
-      void* const data = a.is_value(index) ? a.cache.values : a.cache.keys;
-      write_floats(cached(a, data, place.sequence, (index - a.heads) % a.kv_heads, place.position), 0, 0,
-                   a.head_dim, head.data());
+      CachedHead(a, place.sequence, index - a.heads, place.position).write(head);
     }
   });
 }

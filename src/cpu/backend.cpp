@@ -4,7 +4,7 @@
 
 #include <cstdlib>
 
-#include "backend/argmax.h"
+#include "backend/choose/team.h"
 #include "backend/prologue.h"
 #include "cpu/crew.h"
 #include "cpu/operations.h"
@@ -88,6 +88,25 @@ class CpuBackend final : public Backend {
   void choose_experts(const ExpertChoice& choice, const Chosen& chosen,
                       const Device& /*device*/) const override {
     cpu::choose_experts(choice, chosen);
+  }
+
+  bool can_screen(const Matrix& /*head*/, const Device& /*device*/) const override { return true; }
+  void make_screen(const Screen& screen, const Device& /*device*/) const override { cpu::make_screen(screen); }
+
+  void multiply_screened(const ScreenedProduct& job, const Device& /*device*/) const override {
+    with_crew([&] { cpu::multiply_screened(job); });
+  }
+
+  void run_teams(const TeamJob& teams, const Device& /*device*/) const override {
+    const auto run = [&]<class Job>(const Job& job) {
+      const bool is_long = teams.rows > 1 && std::is_same_v<Job, Sampling>;
+      share_out(teams.rows, is_long ? kSharedWork : 0, [&](int64_t first, int64_t end) {
+        Solo team;
+        typename Job::Memory memory;
+        for (int64_t row = first; row < end; ++row) job(static_cast<int>(row), team, memory);
+      });
+    };
+    std::visit(run, teams.job);
   }
 
   void argmax(const Argmax& job, const Device& /*device*/) const override {

@@ -19,6 +19,9 @@ void linear(Products parts, const CpuKernel& kernel, float* workspace);
 
 void add_dense_product(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y);
 
+void make_screen(const Screen& screen);
+void multiply_screened(const ScreenedProduct& job);
+
 void join(const Join& job);
 void choose_experts(const ExpertChoice& choice, const Chosen& chosen);
 

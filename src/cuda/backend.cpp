@@ -1,6 +1,7 @@
 #include "cuda/backend.h"
 
 #include "backend/passes.h"
+#include "cuda/choose/launch.h"
 #include "cuda/experts/launch.h"
 #include "cuda/linear/launch.h"
 #include "cuda/mixers/launch.h"
@@ -129,6 +130,10 @@ class CudaBackend final : public Backend {
     fill(mailboxes.data(), 0xFF, mailboxes.size(), device);
   }
 
+  bool attends_in_tiles(const AttentionHeads& heads, const Device& device) const override {
+    return can_tile(heads, gpu_of(device));
+  }
+
   void append_to_cache(const AttentionJob& job, const Device& device) const override {
     cuda::append_to_cache(job, device);
   }
@@ -137,8 +142,6 @@ class CudaBackend final : public Backend {
               const Device& device) const override {
     cuda::attend(job, plan_attention(job, batch_invariant, gpu_of(device)), scratch, device);
   }
-
-  void argmax(const Argmax& job, const Device& device) const override { cuda::argmax(job, device); }
 
   size_t delta_bytes(const DeltaJob& job, const Device& device) const override {
     return delta_mail_bytes(job, gpu_of(device));
@@ -151,6 +154,20 @@ class CudaBackend final : public Backend {
   void run_delta(const DeltaJob& job, std::byte* scratch, const Device& device) const override {
     cuda::run_delta(job, scratch, device);
   }
+
+  bool can_screen(const Matrix& head, const Device& device) const override {
+    return head.dtype != DType::f32 && decodes_plain({.weight = {{kPlain, head.rows, head.cols}, head.data}}, gpu_of(device));
+  }
+
+  void make_screen(const Screen& screen, const Device& device) const override { cuda::make_screen(screen, device); }
+
+  void multiply_screened(const ScreenedProduct& job, const Device& device) const override {
+    const Product full{{.weight = {{kPlain, job.y.cols, job.x.cols}}, .x = job.x, .device = device}};
+    cuda::multiply_screened(job, decode_plan({&full, 1}, Kernel::decode_sm90, Epilogue::none), device);
+  }
+
+  void argmax(const Argmax& job, const Device& device) const override { cuda::argmax(job, device); }
+  void run_teams(const TeamJob& job, const Device& device) const override { cuda::run_teams(job, device); }
 };
 
 }  // namespace

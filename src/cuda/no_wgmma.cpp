@@ -1,6 +1,7 @@
 // Stands for the wgmma kernels in a build that leaves Hopper out.
 #include "cuda/experts/experts.h"
 #include "cuda/linear/prefill/prefill.h"
+#include "cuda/mixers/launch.h"
 
 namespace nybble::cuda {
 namespace {
@@ -30,5 +31,7 @@ NYBBLE_WITHOUT_WGMMA(mxfp4)
 NYBBLE_WITHOUT_WGMMA(mxfp8)
 NYBBLE_WITHOUT_WGMMA(fp8)
 NYBBLE_WITHOUT_WGMMA(fp8_block)
+
+void attend_in_tiles(const AttentionJob& /*job*/, const Device& /*device*/) { refuse_hopper(); }
 
 }  // namespace nybble::cuda

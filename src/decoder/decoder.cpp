@@ -5,6 +5,13 @@
 
 namespace nybble {
 
+bool attends_long_prompts(std::span<const Sublayer> sublayers, const Device& device) {
+  return std::ranges::all_of(sublayers, [&](const Sublayer& sublayer) {
+    const auto* attention = std::get_if<Attention>(&sublayer.operation);
+    return attention == nullptr || backend_of(device).attends_in_tiles(*attention, device);
+  });
+}
+
 size_t workspace_bytes(const DecoderArgs& args) {
   return Arena::measure([&](Arena arena) { Chain(args, arena).run(); });
 }

@@ -76,6 +76,7 @@ void check_pages(const AttentionJob& job, const Cache& all) {
   if (cache.page_tokens < 1 || cache.page_tokens % kPageTokens != 0) {
     fail("expected pages of a multiple of {} tokens, found {}", kPageTokens, cache.page_tokens);
   }
+  if (job.is_fp8()) check_pointer("the cache's scales", cache.scales, 4);
   if (cache.page_table != nullptr) check_pointer("the page table", cache.page_table, 4);
   if (cache.page_table == nullptr ? cache.table_width != 1 || cache.pages < all.sequences : cache.pages < 1) {
     fail("expected a page table or a page for each of {} sequences, found {} pages", all.sequences,

@@ -105,6 +105,7 @@ class Speaker:
         self.model = _load(options.source, options.revision, options)
         self._encoder = Encoder(self.model, Path(), is_prompt=True)
         self._settings = _sampling(options, greedy) | _speculation(options)
+        self._settings["kv_cache_dtype"] = options.kv_cache_dtype
         self._max_new_tokens = options.max_new_tokens
         self._opening = [] if options.system is None else [{"role": "system", "content": options.system}]
         self._messages: list[Message] = list(self._opening)

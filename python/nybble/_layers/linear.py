@@ -194,7 +194,7 @@ class Linear(nn.Module):
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.weight_shape, self._packed, self._spread)
+        return PackedWeight(self.weight_shape, self._buffers["_packed"], self._spread)
 
     @property
     def extras(self) -> Extras:
@@ -223,7 +223,8 @@ class Linear(nn.Module):
         return any(self._buffers.get(name) is not None for name in ("_down", "_output_transform"))
 
     def projection(self, dtype: torch.dtype) -> Projection:
-        bias = None if self.bias is None else self.bias.contiguous()
+        bias = self._parameters["bias"]
+        bias = None if bias is None else bias.contiguous()
         if not self._portable_extras:
             return Projection(self.packed, bias, self.activation_options())
         _, down, up, after, _, geometry = self._running_extras(dtype)

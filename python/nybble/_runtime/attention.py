@@ -1,4 +1,4 @@
-"""The attention of long prompts, which is PyTorch's. That of steps and short prompts is the library's own."""
+"""PyTorch's attention, for prompts that the library has no fast kernel for, and for the masks of images."""
 
 import threading
 from collections.abc import Iterator, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import pad, scaled_dot_product_attention
 
-from nybble._runtime.kv_cache import Pages
+from nybble._runtime.kv_cache import DecoderCache
 from nybble._runtime.spec import Attention
 
 _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]  # cuDNN compiles.
@@ -36,7 +36,7 @@ def attention_settings(device: torch.device) -> Iterator[None]:
         yield
 
 
-def attend(spec: Attention, pages: Pages, chunks: Sequence[Chunk], queries: Tensor) -> Tensor:
+def attend(spec: Attention, cache: DecoderCache, chunks: Sequence[Chunk], queries: Tensor) -> Tensor:
     """[tokens, heads * head_dim], like the queries. The chunks' keys and values are in the cache."""
     parts, row = [], 0
 
@@ -48,7 +48,7 @@ def attend(spec: Attention, pages: Pages, chunks: Sequence[Chunk], queries: Tens
         (_, (sequence, start, end, masks)), *others = neighbours
         count, first = 1 + len(others), max(start + 1 - (spec.window or end), 0)
         own = queries[row : row + count * (end - start)].view(count, -1, spec.heads, spec.head_dim)
-        keys, values = pages.between(slice(sequence, sequence + count), first, end)
+        keys, values = (part.to(own.dtype) for part in cache.between(spec.cache, slice(sequence, sequence + count), first, end))
         mask = masks[spec.kind][:, first:] if masks and spec.kind in masks else None
         parts.append(
             _attend(spec, own.transpose(1, 2), keys, values, mask).transpose(1, 2).flatten(2).flatten(0, 1)

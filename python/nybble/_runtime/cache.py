@@ -11,6 +11,7 @@ from nybble._core import Error
 from nybble._runtime.chunks import Prompt
 from nybble._runtime.network import Network
 from nybble._runtime.session import Session
+from nybble._runtime.settings import Settings
 
 _ROLLBACK = 2  # A GPU runs a step past the stop token, and a template may spell that token another way.
 
@@ -42,20 +43,21 @@ class Cache:
             raise Error("expected a cache of this model, found one that another has filled")
         self._model, self.reused = model, 0
 
-    def session_for(self, network: Network, prompt: Prompt, capacity: int, rollback: int) -> Session:
+    def session_for(self, network: Network, prompt: Prompt, capacity: int, settings: Settings) -> Session:
         """It holds the prompt's first `reused` tokens. Doubling keeps the cost of growing linear."""
-        rollback += _ROLLBACK
+        rollback = settings.rollback + _ROLLBACK
         if (
             isinstance(self._store, Session)
             and self._store.capacity >= capacity
             and self._store.rollback >= rollback
+            and self._store.dtype == settings.cache_dtype
         ):
             shared = prompt.cut_before(_shared_start(self._held, prompt.hidden))
             self.reused = shared if self._store.can_keep(shared) else 0
         else:
             self._store = None  # Its memory goes first.
             longest = network.longest or network.body.config.max_position_embeddings
-            self._store = Session(max(min(2 * capacity, longest), capacity), rollback)
+            self._store = Session(max(min(2 * capacity, longest), capacity), rollback, settings.cache_dtype)
         self._held = prompt.hidden[: self.reused]  # That much stays true if the run is interrupted.
         session: Session = self._store
         return session

@@ -64,8 +64,8 @@ def calls_for(prompts: Sequence[Prompt], kept: Sequence[int], chunk: int) -> Ite
 
 
 def is_short(call: Sequence[Chunk], device: torch.device) -> bool:
-    """Whether the library's own attention is the faster. It reads the keys again for each token."""
-    if any(chunk.masks for chunk in call) or _core.is_batch_invariant():  # Which it is depends on the batch.
+    """Whether the library's attention for steps is faster than PyTorch's. It takes a token at a time."""
+    if _core.is_batch_invariant():  # Which it is depends on the batch.
         return False
     each, in_all, scores = (16, 256, 1 << 17) if device.type == "cuda" else (8, 64, 1 << 12)
     counts = [chunk.end - chunk.start for chunk in call]

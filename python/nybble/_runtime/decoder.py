@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from nybble import _core
-from nybble._base.modules import pickled
+from nybble._base.modules import has_hooks, pickled
 from nybble._core import Error
 from nybble._layers.experts import Experts
 from nybble._layers.fused import Norm
@@ -17,7 +17,8 @@ from nybble._ops.dispatcher import as_rows, is_capturing, never_compiled, refuse
 from nybble._runtime.adapters import adapted_projection
 from nybble._runtime.attention import Chunk, attend, attention_settings
 from nybble._runtime.chunks import Prompt, calls_for, is_short
-from nybble._runtime.kv_cache import DecoderCache
+from nybble._runtime.kv_cache import DecoderCache, check_cache_dtype
+from nybble._runtime.kv_scales import stored_scales
 from nybble._runtime.network import Network
 from nybble._runtime.spec import FULL, Attention, Block, Rotary, Sublayer, sublayers_of
 
@@ -68,6 +69,7 @@ class Decoder:
         """
         network = Network(model)
         decoder = cls.of(network, network.rotary(capacity), capacity)
+        decoder.cache_scales = stored_scales(network)
         decoder.cache = decoder.new_cache(sequences, chunk=capacity)
         return decoder
 
@@ -75,12 +77,14 @@ class Decoder:
     def capacity(self) -> int:
         return self._capacity
 
-    def new_cache(self, sequences: int = 1, *, rollback: int = 0, chunk: int = CHUNK) -> DecoderCache:
+    def new_cache(self, sequences: int = 1, *, rollback: int = 0, chunk: int = CHUNK, dtype: str = "auto") -> DecoderCache:
         """An empty one, to be assigned to `cache`. It can always be cut back by `rollback` tokens.
 
-        A window keeps its keys in a ring, with room for `chunk` new ones.
+        A window keeps its keys in a ring, with room for `chunk` new ones. The `dtype` may be "fp8".
         """
-        return DecoderCache(self._sublayers, self._like, sequences, self._capacity, rollback, chunk)
+        check_cache_dtype(dtype)
+        scales = self.cache_scales if dtype == "fp8" else None
+        return DecoderCache(self._sublayers, self._like, sequences, self._capacity, rollback, chunk, scales)
 
     def reset(self) -> None:
         """Empties every sequence, so that a step is its first token. A CUDA graph can capture this."""
@@ -114,8 +118,8 @@ class Decoder:
         if tokens != 1:
             if not 0 < tokens <= cache.chunk:
                 raise Error(f"expected 1 to {cache.chunk} tokens of each sequence, found {tokens}")
-            indices = torch.arange(sequences + 1, dtype=torch.int32, device=x.device)
-            batch = indices * tokens, indices[:-1]
+            starts = torch.arange(0, (sequences + 1) * tokens, tokens, dtype=torch.int32, device=x.device)
+            batch = starts, starts[:1] if sequences == 1 else starts[:-1] // tokens
         y, model = x.new_empty(x.shape), self._current()
         model.run(cache.value(), as_rows(x), y, None if side is None else as_rows(side), batch)
         if is_capturing(x):
@@ -190,11 +194,11 @@ class Decoder:
         def by_pytorch(index: int, queries: Tensor) -> Tensor:
             spec = self._sublayers[index].operation
             assert isinstance(spec, Attention)
-            return attend(spec, cache.attention[spec.cache], call, queries)
+            return attend(spec, cache, call, queries)
 
         y = x.new_empty(x.shape)
         arguments = cache.value(), as_rows(x), y, None if side is None else as_rows(side), (starts, sequences)
-        if is_short(call, x.device):
+        if _is_ours(self._current(), call, x):
             self._current().run(*arguments)
         else:
             with attention_settings(x.device):
@@ -217,6 +221,7 @@ class Decoder:
             like,
             capacity,
         )
+        self.cache_scales: dict[tuple[int, str], Tensor] = {}
         self._captured: set[_core.Model] = set()  # Graphs read the tensors that these hold.
         self._build()
 
@@ -225,6 +230,9 @@ class Decoder:
         dtype = self._like.dtype
 
         def convert(layer: Any) -> object:
+            if type(layer) is Linear and not has_hooks(layer):  # The usual case, for which the rest is slow.
+                packed.append(layer)
+                return layer.projection(dtype)
             if isinstance(base := layer._modules.get("base_layer", layer), Linear | Experts):
                 packed.append(base)
             return layer.layer() if isinstance(layer, Experts) else adapted_projection(layer, dtype)
@@ -246,7 +254,7 @@ class Decoder:
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "_blocks" not in fields:
-            vars(self).update(fields)
+            vars(self).update({"cache_scales": {}} | fields)
             return
         # It was pickled as blocks, with one tensor of [blocks, 2, sequences, KV heads, capacity, head_dim].
         (cos, sin, adjacent), stored = fields["_rotary"], fields["_cache"]
@@ -258,6 +266,12 @@ class Decoder:
             pages.keys[:, :, : len(cos)], pages.values[:, :, : len(cos)] = keys, values
         self.cache.lengths.copy_(fields["_positions"])
         self.cache.longest = fields["_longest"]
+
+
+def _is_ours(model: _core.Model, call: Sequence[Chunk], x: Tensor) -> bool:
+    """Whether a call's attention is the library's, and not PyTorch's."""
+    is_causal = not any(chunk.masks for chunk in call)
+    return is_causal and (model.attends_long_prompts(x) or is_short(call, x.device))
 
 
 def _joined(parts: Sequence[Tensor]) -> Tensor:

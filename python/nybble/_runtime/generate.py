@@ -13,9 +13,10 @@ from nybble._base.modules import is_marked_packed
 from nybble._core import Error
 from nybble._runtime import own_step
 from nybble._runtime.cache import Cache
+from nybble._runtime.kv_cache import check_cache_dtype
 from nybble._runtime.network import Network
 from nybble._runtime.prompts import check_tokens, lengths_of, prompts_of
-from nybble._runtime.sampling import Step
+from nybble._runtime.sampling import NOT_FINITE, Step
 from nybble._runtime.session import Job, kept_session
 from nybble._runtime.settings import Settings
 from nybble._runtime.speculation.sources import drafter_for
@@ -136,7 +137,25 @@ def _route(
     arguments: dict[str, Any],
     replays: bool,
 ) -> _Request | str:
-    """Or why the call goes to Transformers' loop."""
+    """Or why the call goes to Transformers' loop. It takes our own argument out of `arguments`."""
+    dtype = arguments.pop("kv_cache_dtype", None) or "auto"
+    check_cache_dtype(dtype)
+    route = _fastest_route(model, input_ids, mask, inputs, arguments, replays)
+    if isinstance(route, _Request) and route.fused:
+        route.settings.cache_dtype = dtype
+    elif dtype != "auto":
+        raise Error(f"an FP8 cache needs the fused decoder: {route if isinstance(route, str) else route.why_not_fused}")
+    return route
+
+
+def _fastest_route(
+    model: Any,
+    input_ids: Tensor | None,
+    mask: Tensor | None,
+    inputs: dict[str, Tensor],
+    arguments: dict[str, Any],
+    replays: bool,
+) -> _Request | str:
     network, reason = None, ""
     try:
         network = Network(model)
@@ -183,10 +202,10 @@ def _run(request: _Request, streamer: Any, cache: Cache | None) -> Tensor:
         return _collected(own_step.steps(model, input_ids, lengths, settings), request, streamer)
     network, prompts, _ = fused
     if cache is None:
-        with kept_session(network, request.capacity, settings.rollback) as session:
+        with kept_session(network, request.capacity, settings) as session:
             return _collected(session.steps(fused, input_ids, settings), request, streamer)
     (prompt,) = prompts.sequences
-    session = cache.session_for(network, prompt, request.capacity, settings.rollback)
+    session = cache.session_for(network, prompt, request.capacity, settings)
     output = _collected(session.steps(fused, input_ids, settings, cache.reused), request, streamer)
     fed = output[0, input_ids.shape[1] : -1]  # The last token has not been through the blocks.
     cache.holds(torch.cat([prompt.hidden, network.body.embed_tokens(fed.to(prompt.hidden.device))]))
@@ -201,8 +220,8 @@ def _collected(steps: Generator[Step, None, None], request: _Request, streamer: 
     rows: list[list[int]] = []
     running = [True] * len(input_ids)
     with closing(steps):
-        for tokens, scores in steps:
-            if any(runs and not math.isfinite(score) for score, runs in zip(scores, running, strict=True)):
+        for tokens in steps:
+            if any(runs and token == NOT_FINITE for token, runs in zip(tokens, running, strict=True)):
                 raise Error(_NOT_FINITE)
             rows.append(
                 [token if runs else settings.pad for token, runs in zip(tokens, running, strict=True)]

@@ -29,6 +29,12 @@ class Pages(NamedTuple):
     def slots(self) -> int:
         return self.keys.shape[2] * (1 if self.table is None else self.table.shape[1])
 
+    def as_stored(self) -> "Pages":
+        """FP8 as bytes, which every operation takes."""
+        if self.keys.dtype != torch.float8_e4m3fn or self.values.dtype != torch.float8_e4m3fn:
+            return self
+        return Pages(self.keys.view(torch.uint8), self.values.view(torch.uint8), self.table)
+
     def between(self, sequences: slice, first: int, end: int) -> tuple[Tensor, Tensor]:
         """Those of some positions, as [sequences, KV heads, positions, head_dim]."""
         if self.table is None and end <= self.slots:
@@ -44,9 +50,31 @@ def _rounded(tokens: int) -> int:
     return tokens + -tokens % _core.PAGE_TOKENS
 
 
+def check_cache_dtype(dtype: str) -> None:
+    if dtype not in ("auto", "fp8"):
+        raise Error(f'expected a cache dtype of "auto" or "fp8", found {dtype!r}')
+
+
+def _scales_of(attention: Attention, stored: dict[tuple[int, str], Tensor]) -> Tensor:
+    """[2, KV heads]. They are 1 only for a checkpoint that has none at all."""
+    rows = [stored.get((attention.cache, kind), torch.ones(0 if stored else 1, device="cpu")) for kind in "kv"]
+    for kind, row in zip("kv", rows, strict=True):
+        if len(row) not in (1, attention.kv_heads) or not (row.isfinite() & (row > 0)).all():
+            raise Error(
+                f"cache {attention.cache}: expected a positive {kind}_scale, or one for each of "
+                f"{attention.kv_heads} heads; found {row.tolist()}"
+            )
+    return torch.stack([row.expand(attention.kv_heads) for row in rows])
+
+
 @pickled
 class DecoderCache:
-    """`Decoder.new_cache` makes one. `lengths` is on the device, and `attention` has each block's Pages."""
+    """`Decoder.new_cache` makes one. `lengths` is on the device, and `attention` has each block's Pages.
+
+    If those are in FP8, `scales` has their [2, KV heads] scales, the keys' first.
+    """
+
+    scales: Sequence[Tensor] = ()
 
     def __init__(
         self,
@@ -56,6 +84,7 @@ class DecoderCache:
         capacity: int,
         rollback: int,
         chunk: int,
+        fp8_scales: dict[tuple[int, str], Tensor] | None,
     ) -> None:
         if min(sequences, capacity, chunk) < 1 or rollback < 0:
             raise Error(
@@ -67,14 +96,16 @@ class DecoderCache:
         self.delta: list[tuple[Tensor, Tensor]] = []
         self.longest = 0  # As far as the host knows.
         self._windows: list[int] = []
+        dtype = like.dtype if fp8_scales is None else torch.float8_e4m3fn
         with torch.inference_mode(False):  # It may be used in any mode later.
             for own in (sublayer.operation for sublayer in sublayers):
                 if isinstance(own, Attention) and own.source != "cached":
                     window = min(own.window or capacity, capacity)
                     slots = _rounded(min(window - 1 + max(chunk, rollback), capacity))
-                    self.attention.append(
-                        Pages(*like.new_empty(2, sequences, own.kv_heads, slots, own.head_dim))
-                    )
+                    shape = 2, sequences, own.kv_heads, slots, own.head_dim
+                    self.attention.append(Pages(*like.new_empty(shape, dtype=dtype)))
+                    if fp8_scales is not None:
+                        self.scales = [*self.scales, _scales_of(own, fp8_scales).to(like.device, torch.float32)]
                     self._windows.append(window)
                 elif isinstance(own, GatedDelta):
                     states = (sequences, rollback + 1, own.value_heads, own.value_dim, own.key_dim)
@@ -110,6 +141,11 @@ class DecoderCache:
         self._reached.copy_(reached * (lengths != 0))
         self.longest = 0
 
+    @property
+    def counts(self) -> tuple[Tensor, Tensor]:
+        """For a kernel that cuts it back: the lengths, and the most that they were before a cut."""
+        return self.lengths, self._reached
+
     def can_keep(self, lengths: Sequence[int]) -> bool:
         """Whether `truncate` would leave every sequence whole. It waits for the device."""
         held, reached = torch.stack([self.lengths, torch.maximum(self._reached, self.lengths)]).cpu()
@@ -128,4 +164,13 @@ class DecoderCache:
         return [(pages.slots, window) for pages, window in both if pages.slots < self.capacity]
 
     def value(self) -> _core.Cache:
-        return _core.Cache(self.attention, [(*own, None) for own in self.delta], self.lengths, self.capacity)
+        pages, states = [own.as_stored() for own in self.attention], [(*own, None) for own in self.delta]
+        return _core.Cache(pages, states, self.lengths, self.capacity, self.scales)
+
+    def between(self, index: int, sequences: slice, first: int, end: int) -> tuple[Tensor, Tensor]:
+        """The keys and values of some positions in one block, as Pages.between. FP8 comes as float32."""
+        keys, values = self.attention[index].as_stored().between(sequences, first, end)
+        if not self.scales:
+            return keys, values
+        key_scales, value_scales = self.scales[index][:, :, None, None]
+        return keys.view(torch.float8_e4m3fn).float() * key_scales, values.view(torch.float8_e4m3fn).float() * value_scales

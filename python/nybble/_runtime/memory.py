@@ -5,6 +5,7 @@ from torch import Tensor
 
 from nybble._runtime.decoder import Decoder
 from nybble._runtime.kv_cache import DecoderCache
+from nybble._runtime.kv_scales import stored_scales
 from nybble._runtime.network import Network
 from nybble._runtime.spec import Attention, GatedDelta, Rotary
 
@@ -12,8 +13,8 @@ from nybble._runtime.spec import Attention, GatedDelta, Rotary
 class DecoderMemory:
     """It holds no weight, and serves one Decoder after another. `identity` changes with its layout."""
 
-    def __init__(self, capacity: int, rollback: int) -> None:
-        self.capacity, self.rollback = capacity, rollback
+    def __init__(self, capacity: int, rollback: int, dtype: str = "auto") -> None:
+        self.capacity, self.rollback, self._dtype = capacity, rollback, dtype
         self.cache: DecoderCache | None = None
         self.identity = object()
         self._rotary: dict[str, Rotary] = {}
@@ -35,7 +36,10 @@ class DecoderMemory:
             self._rotary[kind].cos.copy_(cos)
             self._rotary[kind].sin.copy_(sin)
         decoder = Decoder.of(network, self._rotary, self.capacity)
-        self.cache = decoder.cache = self.cache or decoder.new_cache(sequences, rollback=self.rollback)
+        if self.cache is None:
+            decoder.cache_scales = stored_scales(network) if self._dtype == "fp8" else {}
+            self.cache = decoder.new_cache(sequences, rollback=self.rollback, dtype=self._dtype)
+        decoder.cache = self.cache
         return decoder
 
 

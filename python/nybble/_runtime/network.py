@@ -158,11 +158,18 @@ class Network:
     def logits(self, hidden: Tensor) -> Tensor:
         """The kernel goes by the number of sequences, so drafts get the same one as single steps."""
         head: Any = self.head
-        # For so few rows the library reads a plain head faster than PyTorch does.
-        few = 16 if hidden.is_cuda else 0 if hidden.dtype == torch.float16 else 4
-        is_ours = type(head) is nn.Linear and len(hidden) <= few and not self._must_be_invariant
-        logits: Tensor = fused_linear(hidden, [head]) if is_ours else head(hidden)
+        logits: Tensor = fused_linear(hidden, [head]) if self._reads_head(len(hidden)) else head(hidden)
         return logits if (cap := self._cap) is None else (logits / cap).tanh_().mul_(cap)
+
+    def has_bare_head(self, sequences: int) -> bool:
+        """Whether the logits are the library's product with a plain weight, and nothing more."""
+        head: Any = self.head
+        return self._reads_head(sequences) and head.bias is None and self._cap is None
+
+    def _reads_head(self, sequences: int) -> bool:
+        """For so few rows the library reads a plain head faster than PyTorch does."""
+        few = 16 if self.like.is_cuda else 0 if self.like.dtype == torch.float16 else 4
+        return type(self.head) is nn.Linear and sequences <= few and not self._must_be_invariant
 
     @property
     def _cap(self) -> float | None:

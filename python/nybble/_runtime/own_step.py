@@ -16,7 +16,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from nybble._base.modules import has_hooks, is_idle_hook, is_transformers_model
-from nybble._runtime.replay import Loop, generator_lock
+from nybble._runtime.replay import Loop
 from nybble._runtime.sampling import Sampler, Step
 from nybble._runtime.settings import Settings
 
@@ -123,7 +123,7 @@ def steps(
     traces: list[_Trace] = []
     for _ in range(min(2, settings.new_tokens - 1)):
         yield sampler.read(sampler.outbox)
-        with generator_lock, _Trace(ids.device) as trace:
+        with _Trace(ids.device) as trace:
             step()
         traces.append(trace)
     left = settings.new_tokens - len(traces)
@@ -144,6 +144,5 @@ def _why_not_replayable(first: _Trace, second: _Trace) -> str:
 def _one_by_one(step: Callable[[], None], sampler: Sampler, count: int) -> Generator[Step, None, None]:
     for index in range(count):
         if index:
-            with generator_lock:
-                step()
+            step()
         yield sampler.read(sampler.outbox)

@@ -1,5 +1,6 @@
 """Choosing tokens by the generation settings, with operations that a graph can capture."""
 
+import math
 from typing import NamedTuple, Self
 
 import torch
@@ -10,60 +11,37 @@ from nybble._ops.dispatcher import as_rows
 from nybble._runtime.replay import generator_lock
 from nybble._runtime.settings import Settings
 
-Step = tuple[list[int], list[float]]  # Each sequence's token, and the score with which it won.
+Step = list[int]  # Each sequence's token, or NOT_FINITE.
+NOT_FINITE = -1
 
 
 class Choice(NamedTuple):
-    """Each row's token, and the score with which it won, which shows a NaN among the logits."""
+    """Each row's token, and its highest score, which shows a NaN among the logits."""
 
     tokens: Tensor
     scores: Tensor
     scratch: Tensor
 
     @classmethod
-    def empty(cls, rows: int, device: torch.device) -> Self:
-        tokens = torch.empty(rows, dtype=torch.int64, device=device)
-        return cls(tokens, torch.empty_like(tokens, dtype=torch.float32), tokens.new_zeros(rows, 2))
+    def empty(cls, scratch: Tensor) -> Self:
+        """`scratch` is [rows, 2] zeros in int64, and stays so."""
+        return cls(scratch.new_empty(len(scratch)), scratch.new_empty(len(scratch), dtype=torch.float32), scratch)
 
 
-def choose(
-    settings: Settings, logits: Tensor, seen: Tensor | None, out: Choice, noise: Tensor | None = None
-) -> None:
-    """`seen` marks the tokens to penalise, and `noise` is from draw_noise. Both are like `logits`."""
-    if seen is not None:
-        logits, penalty = logits.float(), settings.penalty
-        logits = logits.where(~seen, torch.where(logits < 0, logits * penalty, logits / penalty))
-    scores, order = logits, None
-    if settings.samples:
-        scores, order = _probabilities(settings, logits)
-        if noise is None:
-            noise = draw_noise(scores.shape, scores.device)
-        elif order is not None:
-            noise = noise.gather(1, order)
-        scores /= noise
-    _core.argmax(as_rows(scores), *out)
-    if order is not None:
-        out.tokens.copy_(order.gather(1, out.tokens[:, None])[:, 0])
+def choose(settings: Settings, logits: Tensor, seen: Tensor | None, keys: Tensor | None, out: Choice) -> None:
+    """`seen` is like `logits`, and marks the tokens to penalise. A row's noise depends on its key alone."""
+    if not settings.samples and seen is None:
+        _core.argmax(as_rows(logits), *out)
+        return
+    temperature, top_k = settings.temperature if settings.samples else 0, min(settings.top_k, logits.shape[1])
+    rules = _core.SamplingRules(settings.penalty, temperature, top_k, settings.top_p, settings.min_p)
+    _core.sample(rules, as_rows(logits), seen, keys, out.tokens, out.scores)
 
 
-def draw_noise(shape: tuple[int, ...], device: torch.device) -> Tensor:
-    """argmax(p / Exp(1)) is a draw from p, and needs no wait for the GPU."""
-    return torch.empty(shape, dtype=torch.float32, device=device).exponential_().clamp_(min=1e-30)
-
-
-def _probabilities(s: Settings, logits: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Not normalised; and their tokens, unless they are in the vocabulary's order."""
-    order = None
-    if 0 < s.top_k < logits.shape[1]:
-        logits, order = logits.topk(s.top_k)
-    elif s.top_p < 1:
-        logits, order = logits.sort(descending=True)
-    probabilities = (logits.float() / s.temperature).softmax(-1)
-    if s.top_p < 1:
-        probabilities[:, 1:] *= probabilities.cumsum(-1)[:, :-1] < s.top_p
-    if s.min_p > 0:
-        probabilities *= probabilities >= s.min_p * probabilities.amax(-1, keepdim=True)
-    return probabilities, order
+def draw_keys(keys: Tensor) -> None:
+    """Those of each sequence's first new token. Each further token adds 1, with drafts or without."""
+    with generator_lock:
+        keys.random_(2**62)
 
 
 class Sampler:
@@ -72,26 +50,30 @@ class Sampler:
     def __init__(self, settings: Settings, like: Tensor) -> None:
         """`like` has the shape, type and device of the logits."""
         self._settings, self._count = settings, len(like)
-        self._seen = torch.empty_like(like, dtype=torch.bool) if settings.penalty != 1 else None
+        self.seen = like.new_empty(like.shape, dtype=torch.bool) if settings.penalty != 1 else None
         self.outbox = like.new_empty(self._count * (8 + 4), dtype=torch.uint8)
         self.tokens, self.scores = self._opened(self.outbox)
+        self._keys = torch.empty_like(self.tokens) if settings.samples else None
         self._choice = Choice(self.tokens, self.scores, self.tokens.new_zeros(self._count, 2))
 
     def begin(self, input_ids: Tensor, logits: Tensor) -> None:
         """Chooses the first tokens after a prompt."""
-        if self._seen is not None:
-            self._seen.zero_().scatter_(1, input_ids.to(logits.device, torch.int64), True)
-        with generator_lock:
-            self.choose(logits)
+        if self.seen is not None:
+            self.seen.zero_().scatter_(1, input_ids.to(logits.device, torch.int64), True)
+        if self._keys is not None:
+            draw_keys(self._keys)
+        self.choose(logits)
 
     def read(self, outbox: Tensor) -> Step:
-        tokens, scores = self._opened(outbox)
-        return tokens.tolist(), scores.tolist()
+        both = zip(*(part.tolist() for part in self._opened(outbox)), strict=True)
+        return [token if math.isfinite(score) else NOT_FINITE for token, score in both]
 
     def _opened(self, outbox: Tensor) -> tuple[Tensor, Tensor]:
         return outbox[: 8 * self._count].view(torch.int64), outbox[8 * self._count :].view(torch.float32)
 
     def choose(self, logits: Tensor) -> None:
-        choose(self._settings, logits, self._seen, self._choice)
-        if self._seen is not None:
-            self._seen.scatter_(1, self.tokens[:, None], True)
+        choose(self._settings, logits, self.seen, self._keys, self._choice)
+        if self.seen is not None:
+            self.seen.scatter_(1, self.tokens[:, None], True)
+        if self._keys is not None:
+            self._keys += 1

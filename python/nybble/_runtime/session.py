@@ -6,6 +6,7 @@ the graph is replayed only if every address and setting in it is still the same.
 
 from collections.abc import Generator, Iterator
 from contextlib import closing, contextmanager
+from itertools import repeat
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from nybble import _core
 from nybble._runtime.decoder import Decoder
+from nybble._runtime.head import Head
 from nybble._runtime.memory import DecoderMemory
 from nybble._runtime.network import Network
 from nybble._runtime.prompts import Prompts
@@ -34,9 +36,10 @@ class Job(NamedTuple):
 
 
 class Session:
-    def __init__(self, capacity: int, rollback: int) -> None:
-        self.capacity, self.rollback = capacity, rollback
-        self._memory, self._draft_memory = DecoderMemory(capacity, rollback), DraftMemory(capacity, rollback)
+    def __init__(self, capacity: int, rollback: int, dtype: str) -> None:
+        self.capacity, self.rollback, self.dtype = capacity, rollback, dtype
+        self._memory = DecoderMemory(capacity, rollback, dtype)
+        self._draft_memory = DraftMemory(capacity, rollback)
         self._signature: object = None
 
     @property
@@ -59,11 +62,12 @@ class Session:
         decoder = self._memory.decoder(network, len(prompts.sequences), prompts.continued(self.capacity))
         outputs = decoder.run_prompts([prompt.after(kept) for prompt in prompts.sequences], kept)
         logits = network.logits(torch.stack([hidden[-1] for hidden in outputs]))
+        head = Head(network, settings, len(logits))
         signature = (
             *(self._memory.identity, decoder.signature, network.signature(), settings.choice),
             drafter and drafter.attach(self._draft_memory, prompts),
             *(torch.is_inference_mode_enabled(), torch.is_autocast_enabled(logits.device.type)),
-            _core.is_batch_invariant(),
+            *(_core.is_batch_invariant(), head.signature),
         )
         if signature != self._signature:
             self._runner = (
@@ -72,22 +76,22 @@ class Session:
             self._signature = signature
         if isinstance(self._runner, Rounds):
             assert drafter is not None
-            parts = Parts(network, decoder, drafter)
+            parts = Parts(network, decoder, head, drafter)
             self._runner.begin(parts, input_ids, outputs, kept, logits, settings)
             return self._runner.steps(parts)
         sampler, loop = self._runner
         sampler.begin(input_ids, logits)
-        return _plain_steps(network, decoder, sampler, loop, settings.new_tokens)
+        return _plain_steps(network, decoder, head, sampler, loop, settings.new_tokens)
 
 
 def _plain_steps(
-    network: Network, decoder: Decoder, sampler: Sampler, loop: Loop, count: int
+    network: Network, decoder: Decoder, head: Head, sampler: Sampler, loop: Loop, count: int
 ) -> Generator[Step, None, None]:
     def step() -> None:
         x = network.body.embed_tokens(sampler.tokens)
-        sampler.choose(network.logits(decoder.step(x, network.side(x, sampler.tokens))))
+        sampler.choose(head.logits(decoder.step(x, network.side(x, sampler.tokens)), sampler.seen))
 
-    with closing(loop.repeated(step, sampler.outbox, count)) as outboxes:
+    with closing(loop.run(head.prepared(repeat((None, step), count - 1)), sampler.outbox)) as outboxes:
         yield from map(sampler.read, outboxes)
 
 
@@ -95,17 +99,17 @@ _idle: WeakKeyDictionary[Any, Session] = WeakKeyDictionary()
 
 
 @contextmanager
-def kept_session(network: Network, capacity: int, rollback: int) -> Iterator[Session]:
+def kept_session(network: Network, capacity: int, settings: Settings) -> Iterator[Session]:
     """The model's last one, if it has about the right size. A thread that comes meanwhile makes another."""
     session = _idle.pop(network.model, None)
     rounded = min(capacity + -capacity % _CAPACITY_STEP, network.longest or 2**31)
     if (
         session is None
         or not capacity <= session.capacity <= 2 * rounded
-        or session.rollback != rollback
+        or (session.rollback, session.dtype) != (settings.rollback, settings.cache_dtype)
         or network.why_not_for(session.capacity)
     ):
-        session = Session(rounded, rollback)
+        session = Session(rounded, settings.rollback, settings.cache_dtype)
     yield session
     if session.nbytes <= _KEPT_BYTES:
         _idle[network.model] = session

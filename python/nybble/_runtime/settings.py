@@ -43,6 +43,8 @@ def _drafting(given: dict[str, Any], assistant: Any) -> Drafting | None:
 class Settings:
     """The model's generation config with a call's arguments over it. It holds no model."""
 
+    cache_dtype = "auto"
+
     def __init__(self, model: Any, arguments: dict[str, Any], prompt_tokens: int) -> None:
         arguments = dict(arguments)
         assistant = arguments.pop("assistant_model", None)

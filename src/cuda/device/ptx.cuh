@@ -111,6 +111,12 @@ NYBBLE_DEVICE void sync_warps(int group) {
   asm volatile("bar.sync %0, %1;" ::"r"(group + 2), "n"(32 * kWarps) : "memory");
 }
 
+/// Counts towards such a barrier, and goes on.
+template <int kWarps>
+NYBBLE_DEVICE void arrive_at_warps(int group) {
+  asm volatile("bar.arrive %0, %1;" ::"r"(group + 2), "n"(32 * kWarps) : "memory");
+}
+
 NYBBLE_DEVICE void sync_warpgroup(int group) { sync_warps<4>(group); }
 
 /// A flag between CTAs: whoever reads the value also sees what was written before it.
@@ -234,6 +240,14 @@ NYBBLE_DEVICE void mma(float (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint3
     NYBBLE_MMA("f16");
   }
 #undef NYBBLE_MMA
+}
+
+/// The same on signed bytes, with 32 k.
+NYBBLE_DEVICE void mma_int8(int (&c)[4], const uint32_t (&a)[4], uint32_t b0, uint32_t b1) {
+  asm("mma.sync.aligned.m16n8k32.row.col.s32.s8.s8.s32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, "
+      "{%0, %1, %2, %3};"
+      : "+r"(c[0]), "+r"(c[1]), "+r"(c[2]), "+r"(c[3])
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1));
 }
 
 // ---- sm_90 ----

@@ -1,4 +1,4 @@
-// wgmma with A in registers and B in shared memory (sm_90a).
+// wgmma, whose B is in shared memory (sm_90a).
 #pragma once
 
 #include "cuda/device/ptx.cuh"
@@ -66,11 +66,13 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 #define NYBBLE_SUMS_192 NYBBLE_SUMS_160, NYBBLE_16(80)
 #define NYBBLE_SUMS_224 NYBBLE_SUMS_192, NYBBLE_16(96)
 #define NYBBLE_SUMS_256 NYBBLE_SUMS_224, NYBBLE_16(112)
-#define NYBBLE_WGMMA_AS(n, types, options)                                          \
+#define NYBBLE_IN_REGISTERS "{%0, %1, %2, %3}"
+#define NYBBLE_WGMMA_AS(n, a, types, options)                                       \
   if constexpr (2 * kSums == (n))                                                   \
-    asm volatile("{.reg .b64 b; .reg .pred p; mov.b64 b, {%4, 0x40000040};"         \
+    asm volatile("{.reg .b64 a, b; .reg .pred p;"                                   \
+                 "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, 0x40000040};"        \
                  "setp.ne.u32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
-                 " {" NYBBLE_NAMES_##n "}, {%0, %1, %2, %3}, b, p, " options ";}"   \
+                 " {" NYBBLE_NAMES_##n "}, " a ", b, p, " options ";}"              \
                  : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), NYBBLE_SUMS_##n)
 #define NYBBLE_WGMMA(...)                                                           \
   static_assert((kSums % 16 == 0 && kSums <= 128) || kSums == 72);                  \
@@ -88,16 +90,39 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 template <DType kType, int kSums>
 NYBBLE_DEVICE void wgmma(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds = 1) {
   if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone): it cannot see into asm.
-    NYBBLE_WGMMA("k16.f32.bf16.bf16", "1, 1, 0");
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.bf16.bf16", "1, 1, 0");
   } else {
-    NYBBLE_WGMMA("k16.f32.f16.f16", "1, 1, 0");
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.f16.f16", "1, 1, 0");
+  }
+}
+
+/// The same with a in shared memory, laid out like b.
+template <DType kType, int kSums>
+NYBBLE_DEVICE void wgmma_shared(float (&c)[kSums], uint32_t rows, uint32_t b, uint32_t adds) {
+  const uint32_t a[4] = {rows};
+  if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone)
+    NYBBLE_WGMMA("a", "k16.f32.bf16.bf16", "1, 1, 0, 0");
+  } else {
+    NYBBLE_WGMMA("a", "k16.f32.f16.f16", "1, 1, 0, 0");
+  }
+}
+
+/// The same with a row of b for each k. Every 64 columns are a panel, kPanelBytes after the last.
+template <DType kType, int kPanelBytes, int kSums>
+NYBBLE_DEVICE void wgmma_transposed(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b) {
+  uint32_t adds = 1;
+  b += kPanelBytes / 16 << 16;
+  if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone)
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.bf16.bf16", "1, 1, 1");
+  } else {
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.f16.f16", "1, 1, 1");
   }
 }
 
 /// The same on E4M3, with 32 k. Unless it `adds`, c = a b.
 template <int kSums>
 NYBBLE_DEVICE void wgmma_e4m3(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds) {
-  NYBBLE_WGMMA("k32.f32.e4m3.e4m3", "1, 1");
+  NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k32.f32.e4m3.e4m3", "1, 1");
 }
 
 template <int kRegisters>

@@ -22,18 +22,6 @@ const auto& cached(const Key& key, const Make& make) {
   return found != plans.end() ? found->second : plans.emplace(key, make()).first->second;
 }
 
-const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue) {
-  const Product& args = parts[0];
-  const int index = args.device.cuda_index;
-  const DecodeProblem problem{
-      args.weight.shape, args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
-      kernel == Kernel::decode_sm90, epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue};
-  const auto& [format, rows, cols] = problem.shape;
-  return cached(
-      std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue, index},
-      [&] { return plan_decode(problem, gpu(index)); });
-}
-
 const PrefillPlan& prefill_plan(Products parts, Kernel kernel) {
   const int index = parts[0].device.cuda_index;
   PrefillProblem problem = prefill_problem(parts[0], kernel);
@@ -64,6 +52,18 @@ ExpandPlan expand_plan(const Product& args) {
 }
 
 }  // namespace
+
+const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue) {
+  const Product& args = parts[0];
+  const int index = args.device.cuda_index;
+  const DecodeProblem problem{
+      args.weight.shape, args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
+      kernel == Kernel::decode_sm90, epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue};
+  const auto& [format, rows, cols] = problem.shape;
+  return cached(
+      std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue, index},
+      [&] { return plan_decode(problem, gpu(index)); });
+}
 
 size_t workspace_bytes(Products parts, Kernel kernel) {
   const Product& args = parts[0];

@@ -8,6 +8,8 @@
 
 namespace nybble::cuda {
 
+const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue);
+
 /// At most kDecodeTokens tokens. The parts differ only in their rows and their pointers.
 void decode_linear(Products parts, const DecodePlan& plan, const Fusion& fusion = {});
 

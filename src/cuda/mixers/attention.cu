@@ -21,18 +21,20 @@
 #include "cuda/mixers/new_head.cuh"
 #include "cuda/runtime/runtime.h"
 
+#include <cstdio>
+#include <cstdlib>
 namespace nybble::cuda {
 namespace {
 
 constexpr int kTileKeys = kPageTokens;
 constexpr int kMailboxQuads = kMailboxBytes / sizeof(float4);
-constexpr float kLog2E = 1.442695041F;
 
 struct AttendParams {
   AttentionJob a;
   AttentionPlan plan;
   float4* mail;
   bool appends;
+  int when, stride, share[3], bytes[3];
   unsigned placed_ctas;  // One on each SM. Idle ones past these would hold up the next kernel.
 };
 
@@ -71,6 +73,7 @@ struct AttendShared {
   float4 products[2][kAttentionThreads];  // A slice's part of the scores, for tiles in turn.
   float2 weights[kAttentionWarps][kAttentionWarps];
   float sinks[kAttentionWarps];
+  float scales[2];  // Of FP8 keys and values.
   int first_mailbox;
 };
 
@@ -102,7 +105,7 @@ NYBBLE_DEVICE Share share_by_length(const AttentionJob& a, int spare, int slot) 
   return {tokens, slot, 1};
 }
 
-template <DType kType, int kDim, bool kByLength>
+template <DType kType, int kDim, bool kByLength, bool kFp8>
 class AttendCta {
  public:
   using Shared = AttendShared<kDim>;
@@ -141,27 +144,34 @@ class AttendCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
     if (begin_ >= end_) {
+      if (p_.when == 0) prefetch_weights();
+      if (p_.when == 1) wait_for_input(), prefetch_weights();
       if (!kByLength || blockIdx.x < p_.placed_ctas) keep_place();
       return;
     }
-    if (!p_.appends) wait_for_input();
     slice_ = warp % kSlices;
     Tile tile = look_ahead(begin_ + warp / kSlices * kTileKeys);
+    if (!p_.appends) prefetch_tile(tile), wait_for_input();  // The previous kernel may be storing these keys.
     load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
     if constexpr (kValueChunks > 1) load_values(tile, 1);
     if (warp >= kAttentionWarps - 2) prefetch_rest(warp % 2 == 0 ? a_.cache.keys : a_.cache.values);
     if (a_.sinks.data != nullptr && warp == kAttentionWarps - 1 && ptx::lane_index() < heads_)
       shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
     const bool is_query = role < kHeads || !p_.appends;
-    const NewHead<kType, Shared::kHeadLanes> head(
+    const NewHead<kType, Shared::kHeadLanes, kFp8> head(
         a_, token_,
         is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_,
         shared_.constants);
+    if constexpr (kFp8) {
+      if (threadIdx.x < 2) shared_.scales[threadIdx.x] = a_.cache.scales[threadIdx.x * a_.kv_heads + kv_head_];
+    }
+    if (p_.when == 0) prefetch_weights();
     wait_for_input();
     if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
       const Eight made = head.make(token_);
-      shared_.heads[role][threadIdx.x % Shared::kHeadLanes] = reinterpret_cast<const uint4&>(made);
-      if (!is_query && is_last() && first_head_ % (a_.heads / a_.kv_heads) == 0) head.append(made);
+      const Bits bits = head.stored(made);
+      shared_.heads[role][threadIdx.x % Shared::kHeadLanes] = is_query ? Stored::query(made) : Stored::operand(bits);
+      if (!is_query && is_last() && first_head_ % (a_.heads / a_.kv_heads) == 0) head.append(bits);
     }
     __syncthreads();
 
@@ -179,6 +189,10 @@ class AttendCta {
   }
 
  private:
+  using Stored = Cached<kType, kFp8>;
+  using Bits = typename Stored::Bits;
+
+  static constexpr DType kOperand = Stored::kOperand;
   static constexpr int kSlices = head_slices(kDim), kHeads = attention_heads(kDim);
   static constexpr int kKeyChunks = kDim / kSlices / 32, kValueChunks = kDim / kSlices / 64;
   static constexpr int kRoundKeys = kAttentionWarps / kSlices * kTileKeys;  // A tile for every warp.
@@ -188,7 +202,7 @@ class AttendCta {
 
   struct Tile {
     int first;
-    uint32_t chunk;  // Where this warp's slice of its first key starts, in units of 16 bytes.
+    uint32_t chunk;  // Where this warp's slice of its first key starts, in units of eight channels.
   };
 
   NYBBLE_DEVICE static int g() { return ptx::lane_index() / 4; }
@@ -212,11 +226,11 @@ class AttendCta {
 
   /// Eight channels of a token: its chunk `own` + `common`. What is not seen could be NaN, and reads as
   /// zeros.
-  NYBBLE_DEVICE uint4 load(const void* cache, const Tile& tile, int key, int own, int common) const {
+  NYBBLE_DEVICE Bits load(const void* cache, const Tile& tile, int key, int own, int common) const {
     const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() &&
                         first_channel() + 8 * (own + common) < a_.head_dim;
     const uint32_t at = tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + own;
-    return wanted ? (static_cast<const uint4*>(cache) + at)[common] : uint4{};
+    return wanted ? (static_cast<const Bits*>(cache) + at)[common] : Bits{};
   }
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
@@ -231,14 +245,38 @@ class AttendCta {
       values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
   }
 
+  NYBBLE_DEVICE void prefetch_weights() const {
+    if (blockIdx.x >= p_.placed_ctas) return;
+#pragma unroll
+    for (int i = 0; i < 3; ++i) {
+      const char* from = static_cast<const char*>(a_.next[i].data) + blockIdx.x * p_.share[i];
+      if (p_.stride == 0) {
+        if (ptx::warp_index() == 7) prefetch_range(from, p_.bytes[i]);
+      } else {
+#pragma unroll 1
+        for (int at = threadIdx.x * p_.stride; at < p_.bytes[i]; at += 256 * p_.stride) ptx::prefetch(from + at);
+      }
+    }
+  }
+
+  /// Into L2: half of the lanes take a key each, and the others its value.
+  NYBBLE_DEVICE void prefetch_tile(const Tile& tile) const {
+    const int key = ptx::lane_index() % kTileKeys;
+    if (tile.first + key >= end_) return;
+    const Bits* const head = static_cast<const Bits*>(ptx::lane_index() < kTileKeys ? a_.cache.keys : a_.cache.values) +
+                             (tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8));
+#pragma unroll
+    for (int chunk = 0; chunk < 4 * kKeyChunks; chunk += 64 / sizeof(Bits)) ptx::prefetch(head + chunk);
+  }
+
   /// Where the next keys follow each other in memory.
   NYBBLE_DEVICE void prefetch_rest(const void* cache) const {
     const int first = begin_ + kRoundKeys;
     if (first >= end_ || a_.cache.token_stride != a_.head_dim) return;
     const int keys =
         min(min(end_ - first, 2 * kRoundKeys), a_.cache.page_tokens - first % a_.cache.page_tokens);
-    prefetch_range(static_cast<const uint16_t*>(cache) + a_.cache_offset(place_.sequence, kv_head_, first),
-                   2 * keys * a_.head_dim);
+    const Bits* const from = static_cast<const Bits*>(cache) + (a_.cache_offset(place_.sequence, kv_head_, first) >> 3);
+    if (reinterpret_cast<uintptr_t>(from) % 16 == 0) prefetch_range(from, keys * a_.head_dim / 8 * sizeof(Bits));
   }
 
   /// Beside the sums there are registers for three quarters of a tile, so each quarter is loaded as another
@@ -251,6 +289,10 @@ class AttendCta {
     if constexpr (kValueChunks > 1 && kTurn == Turn::later) load_values(tile, 1);
     tile = {first + kRoundKeys, __shfl_sync(~0U, chunks_, next)};
     if constexpr (kTurn != Turn::only) load_keys(tile, 0);
+    if constexpr (kTurn == Turn::later && kFp8) {  // Half the bytes in flight would not keep the memory busy.
+      const Tile later{first + 3 * kRoundKeys, __shfl_sync(~0U, chunks_, next + 2)};
+      if (next + 2 < 32) prefetch_tile(later);
+    }
     if constexpr (kSlices > 1) add_slices((first - begin_) / kRoundKeys % 2, products);
     uint32_t weights[2];
     weigh(first, products, weights);
@@ -268,9 +310,10 @@ class AttendCta {
       const uint4 q = shared_.heads[g() % kHeads][at];
 #pragma unroll
       for (int o = 0; o < 2; ++o) {
-        if (8 * o + g() == newest) keys_[o][c] = shared_.heads[Shared::kKey][at];
-        ptx::mma<kType>(products[o], {q.x, 0, q.y, 0}, keys_[o][c].x, keys_[o][c].y);
-        ptx::mma<kType>(products[o], {q.z, 0, q.w, 0}, keys_[o][c].z, keys_[o][c].w);
+        uint4 key = Stored::operand(keys_[o][c]);
+        if (8 * o + g() == newest) key = shared_.heads[Shared::kKey][at];
+        ptx::mma<kOperand>(products[o], {q.x, 0, q.y, 0}, key.x, key.y);
+        ptx::mma<kOperand>(products[o], {q.z, 0, q.w, 0}, key.z, key.w);
       }
     }
   }
@@ -290,9 +333,10 @@ class AttendCta {
   NYBBLE_DEVICE void weigh(int first, const float (&products)[2][4], uint32_t (&weights)[2]) {
     float scores[4];
     float top = top_;
+    const float scale = a_.scale * kLog2E * (kFp8 ? shared_.scales[0] : 1);
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      scores[j] = is_seen(first + key_in_tile(j)) ? products[j / 2][j % 2] * (a_.scale * kLog2E) : -INFINITY;
+      scores[j] = is_seen(first + key_in_tile(j)) ? products[j / 2][j % 2] * scale : -INFINITY;
       top = fmaxf(top, scores[j]);
     }
     top = lane_max<4>(top);
@@ -300,25 +344,26 @@ class AttendCta {
     top_ = top, total_ *= fall;
 #pragma unroll
     for (float& score : scores) score = ptx::exp2_flushing(score - top), total_ += score;
-    weights[0] = encode_pair(kType, scores[0], scores[1]),
-    weights[1] = encode_pair(kType, scores[2], scores[3]);
+    weights[0] = encode_pair(kOperand, scores[0], scores[1]),
+    weights[1] = encode_pair(kOperand, scores[2], scores[3]);
     const float falls[] = {__shfl_sync(~0U, fall, 8 * t()), __shfl_sync(~0U, fall, 8 * t() + 4)};
 #pragma unroll
     for (int i = 0; i < 16 * kValueChunks; ++i) sums_[i / 16][i / 4 % 4][i % 4] *= falls[i % 2];
   }
 
   NYBBLE_DEVICE void add_values(int newest, int chunk, const uint32_t (&weights)[2]) {
+    uint4 values[4];
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
-      if (key_in_tile(j) == newest)
-        values_[j][chunk] = shared_.heads[Shared::kValue][first_channel() / 8 + 8 * chunk + g()];
+      values[j] = Stored::operand(values_[j][chunk]);
+      if (key_in_tile(j) == newest) values[j] = shared_.heads[Shared::kValue][first_channel() / 8 + 8 * chunk + g()];
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
-      const auto word = [&](int j) { return reinterpret_cast<const uint32_t*>(&values_[j][chunk])[w]; };
+      const auto word = [&](int j) { return reinterpret_cast<const uint32_t*>(&values[j])[w]; };
       const uint32_t a[] = {__byte_perm(word(0), word(1), 0x5410), __byte_perm(word(0), word(1), 0x7632),
                             __byte_perm(word(2), word(3), 0x5410), __byte_perm(word(2), word(3), 0x7632)};
-      ptx::mma<kType>(sums_[chunk][w], a, weights[0], weights[1]);
+      ptx::mma<kOperand>(sums_[chunk][w], a, weights[0], weights[1]);
     }
   }
 
@@ -362,7 +407,7 @@ class AttendCta {
     }
     if (a_.sinks.data != nullptr) all = Partial::of({all, {{}, shared_.sinks[head], 1}});
     collect(mailboxes, all);
-    const float scale = __fdividef(1, all.total), sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
+    const float scale = __fdividef(kFp8 ? shared_.scales[1] : 1, all.total), sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
     Four result = Four::of(kType, [&](int, int i) { return sums[i] * scale; });
     if (a_.gated) {
       result = Four::of(kType, [&](int, int i) {
@@ -420,37 +465,48 @@ class AttendCta {
   uint32_t chunks_ = 0;
   int begin_ = 0, end_ = 0;  // Its tiles' keys.
 
-  uint4 keys_[2][kKeyChunks], values_[4][kValueChunks];
+  Bits keys_[2][kKeyChunks], values_[4][kValueChunks];
   float sums_[kValueChunks][4][4] = {};  // [c][w][2 r + h]: channel 64 c + 8 g + 2 w + r of head 2 t + h.
   float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
 };
 
-template <DType kType, int kDim, bool kByLength>
+template <DType kType, int kDim, bool kByLength, bool kFp8>
 __global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
     attend_step(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
-  AttendCta<kType, kDim, kByLength>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
+  AttendCta<kType, kDim, kByLength, kFp8>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
 }
 
-template <int kDim>
-void launch_attention(const AttendParams& params, const Device& device) {
+template <int kDim, bool kFp8>
+void launch_step(const AttendParams& params, const Device& device) {
   void (*const kernels[2][2])(AttendParams) = {
-      {attend_step<DType::bf16, kDim, false>, attend_step<DType::bf16, kDim, true>},
-      {attend_step<DType::f16, kDim, false>, attend_step<DType::f16, kDim, true>}};
+      {attend_step<DType::bf16, kDim, false, kFp8>, attend_step<DType::bf16, kDim, true, kFp8>},
+      {attend_step<DType::f16, kDim, false, kFp8>, attend_step<DType::f16, kDim, true, kFp8>}};
   const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim>)};
   launch(
       reinterpret_cast<const void*>(kernels[params.a.qkv.dtype == DType::f16][params.plan.spare_slots > 0]),
       in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
 }
 
+template <int kDim>
+void launch_attention(const AttendParams& params, const Device& device) {
+  (params.a.is_fp8() ? launch_step<kDim, true> : launch_step<kDim, false>)(params, device);
+}
+
 }  // namespace
 
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
   const bool has_keys = job.source != KeysAndValues::cached;
-  if (has_keys && !job.tokens.is_step()) append_to_cache(job, device);
-  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(),
+  if (plan.is_tiled || (has_keys && !job.tokens.is_step())) append_to_cache(job, device);
+  if (plan.is_tiled) { AttentionJob j = job; if (getenv("NOINC")) j.next[0].count = -1; return attend_in_tiles(j, device); }
+  AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(), -1, 0, {}, {},
                             static_cast<unsigned>(gpu(device.cuda_index).sms)};
+  if (const char* e = getenv("PF")) {
+    int f[3];
+    sscanf(e, "%d %d %d %d %d", &params.when, &params.stride, f, f + 1, f + 2);
+    for (int i = 0; i < 3; ++i) params.share[i] = job.next[i].count / 132 / 128 * 128, params.bytes[i] = params.share[i] / 128 * f[i] / 100 * 128;
+  }
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);
   if (job.head_dim <= 256) return launch_attention<256>(params, device);

@@ -2,24 +2,25 @@
 #pragma once
 
 #include "backend/attention.h"
-#include "cuda/device/chunks.cuh"
+#include "cuda/mixers/cached.cuh"
 #include "cuda/plan/attention.h"
 
 namespace nybble::cuda {
-
-using Eight = Chunks<1, 4>;
 
 /// Where the threads of a CTA keep what they need beside their input. Attention has no registers for it.
 struct HeadConstants {
   float4 cosines[2][kAttentionThreads], sines[2][kAttentionThreads];
   Eight weights[2][kAttentionThreads];  // Of a thread's own channels, and of those that they turn with.
-  Eight* places[kAttentionThreads];     // In the cache.
+  void* places[kAttentionThreads];     // In the cache.
+  float scales[kAttentionThreads];
 };
 
 /// A thread has eight channels. The constructor fetches what does not depend on the previous kernel.
-template <DType kType, int kLanes>
+template <DType kType, int kLanes, bool kFp8>
 class NewHead {
  public:
+  using Stored = Cached<kType, kFp8>;
+
   NYBBLE_DEVICE NewHead(const AttentionJob& a, int token, int index, AttentionJob::Place place,
                         HeadConstants& constants)
       : a_(a),
@@ -44,10 +45,11 @@ class NewHead {
     }
     ptx::commit_copies();
     if (index < a.heads) return;
-    auto* cache = static_cast<uint16_t*>(a.is_value(index) ? a.cache.values : a.cache.keys);
+    auto* cache = static_cast<typename Stored::Bits*>(a.is_value(index) ? a.cache.values : a.cache.keys);
     const int kv_head = index - a.heads - (a.is_value(index) ? a.kv_heads : 0);
     constants.places[threadIdx.x] =
-        reinterpret_cast<Eight*>(cache + a.cache_offset(place.sequence, kv_head, place.position) + channel());
+        cache + ((a.cache_offset(place.sequence, kv_head, place.position) + channel()) >> 3);
+    if constexpr (kFp8) constants.scales[threadIdx.x] = a.cache.scales[index - a.heads];
   }
 
   NYBBLE_DEVICE static int channel() { return static_cast<int>(threadIdx.x) % kLanes * 8; }
@@ -80,9 +82,11 @@ class NewHead {
     });
   }
 
-  /// For a key or a value.
-  NYBBLE_DEVICE void append(const Eight& made) const {
-    if (place_.valid && is_live()) *constants_.places[threadIdx.x] = made;
+  /// These two are for a key or a value.
+  NYBBLE_DEVICE auto stored(const Eight& made) const { return Stored::of(made, constants_.scales[threadIdx.x]); }
+
+  NYBBLE_DEVICE void append(typename Stored::Bits bits) const {
+    if (place_.valid && is_live()) *static_cast<decltype(bits)*>(constants_.places[threadIdx.x]) = bits;
   }
 
  private:

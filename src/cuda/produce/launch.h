@@ -1,7 +1,6 @@
 // The launchers of prologues and of the input's quantiser.
 #pragma once
 
-#include "backend/argmax.h"
 #include "backend/grouped.h"
 #include "backend/join.h"
 #include "cuda/plan/groups.h"
@@ -17,7 +16,6 @@ void produce_by_token(const Prologue& job, const Device& device);
 void produce_by_group(const Prologue& job, const GroupPlan& plan, const Device& device);
 void produce_in_step(const Prologue& job, const GroupPlan& plan, const Device& device);
 
-void argmax(const Argmax& job, const Device& device);
 void join(const Join& job, const Device& device);
 
 }  // namespace nybble::cuda

@@ -45,8 +45,9 @@ struct KnownAttention {
     return queries;
   }
 
-  Row step(const Row& qkv) {
-    const Row queries = append(qkv);
+  Row step(const Row& qkv) { return output(qkv, append(qkv)); }
+
+  Row output(const Row& qkv, const Row& queries) const {
     Row out = attend(queries, std::ssize(keys) - 1);
     for (int64_t i = 0, dim = shape.head_dim; i < std::ssize(out) && shape.gated; ++i)
       out[i] /= 1 + std::exp(-qkv[i + (i / dim + 1) * dim]);
@@ -85,6 +86,30 @@ struct KnownBlock {
     Row gate = parts[4](second);
     for (size_t i = 0; i < up.size(); ++i) gate[i] = silu(gate[i]) * up[i];
     return plus(x, parts[6](gate));
+  }
+};
+
+/// FP8 codes travel two to an element of a 16-bit matrix. Each head's `slots` rows have one of the scales.
+struct Fp8Heads {
+  std::span<const float> scales;
+  int slots;
+
+  float scale(int64_t row) const { return scales[row / slots % scales.size()]; }
+
+  Dense encoded(const Dense& values) const {
+    Dense codes(DType::f16, values.rows, values.cols / 2);
+    for (int64_t i = 0; i < values.rows * values.cols; ++i) {
+      const float value = values.at(i / values.cols, i % values.cols) / scale(i / values.cols);
+      store<uint8_t>(codes.bytes.data(), i, encode_e4m3x4(value, 0, 0, 0));
+    }
+    return codes;
+  }
+
+  Dense decoded(const Dense& codes) const {
+    Dense values(DType::f32, codes.rows, 2 * codes.cols);
+    for (int64_t i = 0; i < values.rows * values.cols; ++i)
+      values.set(i / values.cols, i % values.cols, decode_e4m3(load<uint8_t>(codes.bytes.data(), i)) * scale(i / values.cols));
+    return values;
   }
 };
 
@@ -128,7 +153,7 @@ class Decoder : public Steps {
 
   /// Attention for `count` new tokens of each sequence, twice, on caches that are NaN outside what they see.
   void expect_attention(DType dtype, AttentionHeads shape, const std::vector<int32_t>& lengths,
-                        int count = 1) {
+                        int count = 1, bool is_fp8 = false) {
     const int sequences = static_cast<int>(lengths.size()), tokens = sequences * count, dim = shape.head_dim;
     const Pages pages{sequences, shape.kv_heads, round_up(std::ranges::max(lengths) + count + 1, 16), dim};
     shape.scale = 1 / std::sqrt(static_cast<float>(dim));
@@ -150,24 +175,32 @@ class Decoder : public Steps {
       const Dense sinks = random(DType::f32, 1, shape.heads);
       shape.sinks = put(sinks), known.sinks = row_of(sinks, 0);
     }
-    const MutableMatrix stored[] = {put(keys), put(values)};
+    std::vector<float> scales(size_t{2} * shape.kv_heads);
+    std::ranges::generate(scales, [&] { return std::uniform_real_distribution(0.03F, 0.3F)(rng_); });
+    const Fp8Heads of_keys{std::span(scales).first(shape.kv_heads), pages.slots}, of_values{std::span(scales).last(shape.kv_heads), pages.slots};
+    const MutableMatrix stored[] = {put(is_fp8 ? of_keys.encoded(keys) : keys), put(is_fp8 ? of_values.encoded(values) : values)};
     AttentionJob a{shape, tokens_of(lengths, count, pages.slots), pages.over(stored[0].data, stored[1].data)};
+    if (is_fp8) a.cache.scales = put(scales);
     const Dense qkv = random(dtype, tokens, a.inputs());
     a.qkv = put(qkv), a.out = put(Dense(dtype, tokens, int64_t{shape.heads} * dim, 8));
-    const Dense out = attend_twice(a), new_keys = get(stored[0]), new_values = get(stored[1]);
+    const Dense out = attend_twice(a);
+    const Dense new_keys = is_fp8 ? of_keys.decoded(get(stored[0])) : get(stored[0]);
+    const Dense new_values = is_fp8 ? of_values.decoded(get(stored[1])) : get(stored[1]);
+    const double rounding = 4 * step_of(dtype) + (is_fp8 ? 1.0 / 16 : 0);
     for (int i = 0; i < sequences; ++i) {
-      SCOPED_TRACE(testing::Message()
-                   << name(dtype) << ", " << shape.heads << " heads of " << dim << " at " << lengths[i]);
-      known.keys = pages.of(keys, i, lengths[i]), known.values = pages.of(values, i, lengths[i]);
-      for (int token = i * count; token < (i + 1) * count; ++token) {
-        EXPECT_TRUE(is_near({row_of(out, token)}, {known.step(row_of(qkv, token))}, 8 * step_of(dtype),
-                            24 * step_of(dtype) + 1e-4));
-      }
+      SCOPED_TRACE(testing::Message() << name(dtype) << ", " << shape.heads << " heads of " << dim << ", " << count << " at " << lengths[i]);
       const int end = lengths[i] + count;
-      EXPECT_TRUE(is_near({pages.of(new_keys, i, end).back()}, {known.keys.back()}, 4 * step_of(dtype),
-                          4 * step_of(dtype)));
-      EXPECT_TRUE(pages.of(new_values, i, end).back() == known.values.back());
-      EXPECT_TRUE(std::isnan(pages.of(new_keys, i, end + 1).back()[0]));
+      const Rows held_keys = pages.of(new_keys, i, end + 1), held_values = pages.of(new_values, i, end);
+      known.keys = pages.of(is_fp8 ? new_keys : keys, i, lengths[i]);
+      known.values = pages.of(is_fp8 ? new_values : values, i, lengths[i]);
+      for (int position = lengths[i], token = i * count; position < end; ++position, ++token) {
+        const Row inputs = row_of(qkv, token), queries = known.append(inputs);
+        ASSERT_TRUE(is_near({held_keys[position]}, {known.keys.back()}, rounding, rounding));
+        ASSERT_TRUE(is_fp8 ? static_cast<bool>(is_near({held_values[position]}, {known.values.back()}, rounding, rounding)) : held_values[position] == known.values.back());
+        if (is_fp8) known.keys.back() = held_keys[position], known.values.back() = held_values[position];
+        ASSERT_TRUE(is_near({row_of(out, token)}, {known.output(inputs, queries)}, 8 * step_of(dtype), 24 * step_of(dtype) + 1e-4));
+      }
+      EXPECT_TRUE(std::isnan(held_keys.back()[0]));
     }
   }
 
@@ -302,12 +335,15 @@ TEST_P(Decoder, AttentionWithEveryShapeOfHeads) {
                                  .gated = rng_() % 2 == 0};
       expect_attention(dtype, shape, {0, 15, 16, 127, 128, 300});
       expect_attention(dtype, shape, {0, 62}, 3);
+      for (const bool is_fp8 : {false, true}) expect_attention(dtype, shape, {0, 250}, 23, is_fp8);
+      expect_attention(dtype, shape, {0, 16, 300}, 1, true);
     }
   }
 }
 
 TEST_P(Decoder, AttentionOverLongContextsAndWindows) {
   expect_attention(DType::bf16, {.heads = 4, .kv_heads = 1, .head_dim = 128}, {8191});
+  expect_attention(DType::bf16, {.heads = 4, .kv_heads = 1, .head_dim = 128}, {8191, 40}, 1, true);
   expect_attention(DType::bf16, {.heads = 2, .kv_heads = 1, .head_dim = 512}, {2500});
   for (const int count : {1, 4}) {
     expect_attention(DType::f16, {.heads = 4, .kv_heads = 1, .head_dim = 128, .window = 1000}, {1300, 2, 999},
@@ -316,6 +352,14 @@ TEST_P(Decoder, AttentionOverLongContextsAndWindows) {
                      count);
   }
   expect_attention(DType::f16, {.heads = 16, .kv_heads = 8, .head_dim = 16}, std::vector(17, 290));
+}
+
+TEST_P(Decoder, AttentionOfLongPrompts) {
+  for (const bool is_fp8 : {false, true}) {
+    expect_attention(DType::bf16, {.heads = 4, .kv_heads = 1, .head_dim = 128}, {0, 1000}, 150, is_fp8);
+    expect_attention(DType::f16, {.heads = 2, .kv_heads = 2, .head_dim = 64, .window = 130}, {900, 0, 3}, 257, is_fp8);
+    expect_attention(DType::bf16, {.heads = 3, .kv_heads = 1, .head_dim = 256, .window = 2}, {47}, 200, is_fp8);
+  }
 }
 
 TEST_P(Decoder, AttentionOverVeryUnequalLengths) {

@@ -101,7 +101,7 @@ def test_prompts_and_steps(pair, sequences):
 
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_chunks_around_a_ring(pair, is_ours, monkeypatch):
-    monkeypatch.setattr("nybble._runtime.decoder.is_short", lambda *_: is_ours)
+    monkeypatch.setattr("nybble._runtime.decoder._is_ours", lambda *_: is_ours)
     monkeypatch.setattr("nybble._runtime.attention._QUERIES", 4)
     decoder = pair.decoder(3, chunk=5)
     pair.prefill(decoder, [0, 0, 0], [25, 25, 2])
@@ -142,7 +142,7 @@ def test_what_is_gone_is_never_read(pair):
 
 @pytest.mark.parametrize("is_ours", [True, False])
 def test_a_paged_cache_in_the_layout_of_vllm(pair, is_ours, monkeypatch):
-    monkeypatch.setattr("nybble._runtime.decoder.is_short", lambda *_: is_ours)
+    monkeypatch.setattr("nybble._runtime.decoder._is_ours", lambda *_: is_ours)
     decoder = pair.decoder(2)
     table = torch.tensor([[5, 0, 3], [2, 6, 1]], dtype=torch.int32, device=pair.x.device)
     for index, (keys, _, _) in enumerate(decoder.cache.attention):

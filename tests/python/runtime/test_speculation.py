@@ -203,6 +203,25 @@ def test_samples_follow_the_models_distribution(source, choice, guesses, monkeyp
     assert {right for _, right in guesses} >= {0, 1, 2}
 
 
+@pytest.mark.parametrize("source", ["lookup", "assistant"])
+def test_a_seed_gives_the_tokens_that_it_gives_without_drafts(source, lengths, pace):
+    model, inputs = of_family("qwen3_5"), batch() | FREE | {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.2}
+    found = []
+    for drafting in ({}, LOOKUP if source == "lookup" else {"assistant_model": nearly(model)}):
+        torch.manual_seed(3)
+        found.append(nybble.generate(model, **inputs, **drafting))
+    assert torch.equal(*found)
+
+
+def test_logits_that_are_not_finite_are_an_error(device):
+    model = packed(llama(tie_word_embeddings=False), device)
+    ids = torch.tensor([[5, 6, 7]], device=device)
+    second = nybble.generate(model, ids, **FREE)[0, 3]
+    model.model.embed_tokens.weight.data[second] = torch.nan
+    with pytest.raises(nybble.Error, match="expected finite logits"):
+        nybble.generate(model, ids, **FREE, **LOOKUP)
+
+
 def test_a_seed_repeats(device):
     model, inputs = packed(llama(), device), batch(device) | FREE | LOOKUP | {"do_sample": True}
 
@@ -242,7 +261,7 @@ def test_the_mtp_block_computes_what_its_modules_in_transformers_do(
         own.network.head, logits = model.lm_head, []
         draft = guess(own, text, length, lambda row, place: pick(logits.append(row) or row, place))
         drafts.extend(
-            [(text.tokens[:1, : text.lengths[0]].clone(), draft[:1], torch.cat(logits, 1)[0])]
+            [(text.tokens[:1, : text.lengths[0]].clone(), draft[:1, 1:], torch.cat(logits, 1)[0])]
             if length
             else []
         )
@@ -269,9 +288,9 @@ def test_lookup_takes_the_longest_match_and_goes_round_at_the_end():
     }
     text, drafter = Text(len(rows), 32, torch.device("cpu")), lookup.Lookup(5, torch.device("cpu"))
     text.begin(torch.tensor([list(row.rjust(20).encode()) for row in rows]), list(map(len, rows)))
-    drafter._match = torch.zeros(len(rows), 1, dtype=torch.int64)
-    levels = drafter.observe(text, None, None)[:, 0].tolist()
-    found = [bytes(row).decode() for row in drafter.guess(text, 3, None).tolist()]
+    drafter._draft, levels = torch.zeros(len(rows), 5, dtype=torch.int64), torch.zeros(len(rows), dtype=torch.int64)
+    drafter.look_ahead(text, levels)
+    found, levels = [bytes(row[1:]).decode() for row in drafter.guess(text, 3, None).tolist()], levels.tolist()
     assert list(zip(found, levels, strict=True)) == list(rows.values())
 
 

@@ -55,12 +55,19 @@ class Drafter(ABC):
     def catch_up(self, text: Text, rounds: int) -> None:
         """After so many rounds without a draft."""
 
-    # A graph captures these two.
+    # A graph captures these three, in this order.
 
     @abstractmethod
     def guess(self, text: Text, length: int, pick: Pick) -> Tensor:
-        """[sequences, length]. One more is added if it is free. It is not run, but shows what would pay."""
+        """[sequences, 1 + length], from the newest token on.
+
+        One more is added if it is free. It is not run, but shows what would pay.
+        """
 
     @abstractmethod
-    def observe(self, text: Text, hidden: Tensor, first: Tensor) -> Tensor:
-        """After a round, whose `hidden` states start at `first`. Returns the levels of evidence."""
+    def keep(self, text: Text, hidden: Tensor) -> None:
+        """The model's hidden states for a draft, before the text has grown by it."""
+
+    @abstractmethod
+    def look_ahead(self, text: Text, levels: Tensor) -> None:
+        """After the text has grown. It sets each sequence's level of evidence, which is zero at first."""

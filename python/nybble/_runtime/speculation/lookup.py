@@ -3,7 +3,9 @@
 import torch
 from torch import Tensor
 
+from nybble import _core
 from nybble._runtime.prompts import Prompts
+from nybble._runtime.settings import MAX_DRAFT
 from nybble._runtime.speculation.drafter import Drafter, DraftMemory, Pick
 from nybble._runtime.speculation.text import Text
 
@@ -16,7 +18,7 @@ class Lookup(Drafter):
         self.priors = [(length + 0.2) / (length + 2.5) for length in range(ngram + 1)]
 
     def attach(self, memory: DraftMemory, prompts: Prompts) -> object:
-        self._match = memory.tensor("match", (len(prompts.sequences), 1), torch.int64, self._device)
+        self._draft = memory.tensor("draft", (len(prompts.sequences), MAX_DRAFT + 2), torch.int64, self._device)
         return self._ngram
 
     def begin(self, text: Text, outputs: list[Tensor], kept: int, has_followed: bool) -> None:
@@ -26,18 +28,10 @@ class Lookup(Drafter):
         """It never falls behind."""
 
     def guess(self, text: Text, length: int, pick: Pick) -> Tensor:
-        """A copy that reaches the end of the text goes round again, as a repetition would."""
-        first = self._match + 1
-        return text.at(first + text.counting(length + 1) % (text.lengths - first))
+        return self._draft[:, : length + 2]
 
-    def observe(self, text: Text, hidden: Tensor, first: Tensor) -> Tensor:
-        """Each equal token is a bit of a score, the newest highest.
+    def keep(self, text: Text, hidden: Tensor) -> None:
+        """It needs no hidden state."""
 
-        So the longest match wins. Between equals, the tokens before the difference decide, which finds the
-        place again after one word was replaced.
-        """
-        newest, ngrams = text.lengths - 1, text.ngrams(self._ngram)
-        equal = ngrams == ngrams.take_along_dim(newest[..., None], 1)
-        scores = (equal << text.counting(self._ngram)).sum(2).masked_fill_(text.counting() >= newest, -1)
-        torch.argmax(scores, 1, keepdim=True, out=self._match)
-        return equal.take_along_dim(self._match[..., None], 1).flip(2).cumprod(2).sum(2)
+    def look_ahead(self, text: Text, levels: Tensor) -> None:
+        _core.look_up(text.tokens, text.lengths, self._ngram, self._draft, levels)

@@ -66,16 +66,16 @@ class _NetworkDrafter(Drafter):
 
     def guess(self, text: Text, length: int, pick: Pick) -> Tensor:
         if not length:
-            return text.tokens[:, :0]
+            return text.newest()
         hidden = self._follow(text, self._window)
-        draft = [pick(self.network.logits(hidden), 0)]
+        draft = [text.newest(), pick(self.network.logits(hidden), 0)]
         for place in range(1, length):
             hidden = self._decoder.step(*self._inputs(draft[-1], hidden))
             draft.append(pick(self.network.logits(hidden), place))
         return torch.cat(draft, 1)
 
-    def observe(self, text: Text, hidden: Tensor, first: Tensor) -> Tensor:
-        return torch.zeros_like(first)
+    def look_ahead(self, text: Text, levels: Tensor) -> None:
+        """It has no evidence before it runs."""
 
     def _follow(self, text: Text, window: int) -> Tensor:
         """Returns the output for the newest token. A text shorter than the window runs past its end."""
@@ -93,6 +93,9 @@ class Assistant(_NetworkDrafter):
 
     def __init__(self, network: Network) -> None:
         super().__init__(network, window=2, shift=0)
+
+    def keep(self, text: Text, hidden: Tensor) -> None:
+        """It reads only tokens."""
 
     def _inputs(self, tokens: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor | None]:
         x = self.network.body.embed_tokens(tokens)
@@ -112,10 +115,9 @@ class Mtp(_NetworkDrafter):
         self._ring = memory.tensor("hidden", shape, like.dtype, like.device)
         return super().attach(memory, prompts), self._block.identity
 
-    def observe(self, text: Text, hidden: Tensor, first: Tensor) -> Tensor:
-        slots = (first + text.counting(hidden.shape[1])) % _RING
+    def keep(self, text: Text, hidden: Tensor) -> None:
+        slots = (text.lengths - 1 + text.counting(hidden.shape[1])) % _RING
         self._ring.scatter_(1, slots[..., None].expand_as(hidden), hidden)
-        return super().observe(text, hidden, first)
 
     def _inputs(self, tokens: Tensor, hidden: Tensor | None) -> tuple[Tensor, Tensor | None]:
         assert hidden is not None

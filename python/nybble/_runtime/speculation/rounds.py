@@ -14,10 +14,12 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from nybble import _core
 from nybble._runtime.decoder import Decoder
+from nybble._runtime.head import Head
 from nybble._runtime.network import Network
-from nybble._runtime.replay import Loop, NamedStep, generator_lock
-from nybble._runtime.sampling import Choice, Step, choose, draw_noise
+from nybble._runtime.replay import Loop, NamedStep
+from nybble._runtime.sampling import Choice, Step, choose, draw_keys
 from nybble._runtime.settings import Settings
 from nybble._runtime.speculation.drafter import Drafter
 from nybble._runtime.speculation.pacer import Costs, Pacer
@@ -29,17 +31,17 @@ class Parts(NamedTuple):
 
     network: Network
     decoder: Decoder
+    head: Head
     drafter: Drafter
 
 
 class _Report(NamedTuple):
-    """Of one sequence's round. In the outbox, its tokens and their scores follow in turn."""
+    """Of one sequence's round. In the outbox its tokens follow, and after all sequences their levels."""
 
     new: int  # Tokens.
     left: int  # The most that may follow.
     guesses: int
     right: int
-    level: int  # Of the evidence for the next draft.
 
 
 class Rounds:
@@ -53,7 +55,9 @@ class Rounds:
         self._left = self._text.lengths.clone()
         self._is_stop = like.new_empty(vocabulary, dtype=torch.bool)
         self._seen = torch.empty_like(like, dtype=torch.bool) if settings.penalty != 1 else None
-        self._outbox = like.new_zeros(sequences, len(_Report._fields) + 2 * rows, dtype=torch.float64)
+        self._keys = self._left.clone() if settings.samples else None  # Less the length of each text.
+        self._scratch = self._left.new_zeros(sequences * rows, 2)
+        self._outbox = self._left.new_zeros(sequences * (len(_Report._fields) + rows + 1))
 
     def begin(
         self,
@@ -72,78 +76,66 @@ class Rounds:
         self._is_stop.zero_()[[stop for stop in call.stops if 0 <= stop < logits.shape[1]]] = True
         if self._seen is not None:
             self._seen.zero_().scatter_(1, ids, True)
-        with generator_lock:
-            hidden = torch.stack([own[-1:] for own in outputs])
-            self._accept(parts, hidden, logits[:, None], ids[:, :0], self._noise(1))
+        if self._keys is not None:
+            draw_keys(self._keys)
+            self._keys -= self._text.lengths
+        hidden = torch.stack([own[-1:] for own in outputs])
+        self._accept(parts, self._text.newest(), hidden, self._chosen(logits[:, None], self._seen, 0))
         parts.drafter.begin(self._text, outputs, kept, self._has_run)
         self._has_run = True
 
     def steps(self, parts: Parts) -> Generator[Step, None, None]:
         """Each has a token of every sequence, so one that is ahead waits. An ended one gives token 0."""
-        sequences, drafter = len(self._outbox), parts.drafter
+        sequences, drafter = len(self._left), parts.drafter
         costs = Costs.of(parts.network, drafter.network, sequences)
         pacer = Pacer(drafter.priors, costs, self._settings.max_draft)
-        waiting: list[deque[tuple[int, float]]] = [deque() for _ in range(sequences)]
-        reports = [_Report(0, self._text.tokens.shape[1], 0, 0, 0)] * sequences
+        waiting: list[deque[int]] = [deque() for _ in range(sequences)]
+        lefts, levels = [self._text.tokens.shape[1]] * sequences, [0] * sequences
 
         def rounds() -> Iterator[NamedStep]:
-            while running := [report for report in reports if report.left]:
+            while running := [level for level, left in zip(levels, lefts, strict=True) if left]:
                 paused = pacer.paused
-                length = pacer.next_length([r.level for r in running], max(r.left for r in running) - 1)
+                length = pacer.next_length(running, max(lefts) - 1)
                 if length and paused:
                     drafter.catch_up(self._text, paused)
                 yield length, partial(self._round, parts, length)
 
-        with closing(self._loop.run(rounds(), self._outbox.view(-1))) as outboxes:
+        with closing(self._loop.run(parts.head.prepared(rounds()), self._outbox)) as outboxes:
             for outbox in outboxes:
-                for sequence, row in enumerate(outbox.view(sequences, -1).tolist()):
-                    report, rest = (
-                        _Report(*map(int, row[: len(_Report._fields)])),
-                        row[len(_Report._fields) :],
-                    )
+                rows, next_levels = (part.tolist() for part in self._opened(outbox))
+                for sequence, row in enumerate(rows):
+                    report = _Report(*row[: len(_Report._fields)])
                     if report.new:
-                        pacer.record(reports[sequence].level, report.guesses, report.right)
-                    waiting[sequence] += zip(map(int, rest[: 2 * report.new : 2]), rest[1::2], strict=False)
-                    reports[sequence] = report
-                while any(waiting) and all(w or not r.left for w, r in zip(waiting, reports, strict=True)):
-                    tokens, scores = zip(
-                        *(own.popleft() if own else (0, 0.0) for own in waiting), strict=True
-                    )
-                    yield list(tokens), list(scores)
+                        pacer.record(levels[sequence], report.guesses, report.right)
+                    waiting[sequence] += row[len(report) :][: report.new]
+                    lefts[sequence] = report.left
+                levels[:] = next_levels
+                while any(waiting) and all(own or not left for own, left in zip(waiting, lefts, strict=True)):
+                    yield [own.popleft() if own else 0 for own in waiting]
+
+    def _opened(self, outbox: Tensor) -> tuple[Tensor, Tensor]:
+        sequences = len(self._left)
+        return outbox[:-sequences].view(sequences, -1), outbox[-sequences:]
 
     def _round(self, parts: Parts, length: int) -> None:
-        (network, decoder, drafter), text, noise = parts, self._text, self._noise(length + 1)
+        network, decoder, head, drafter = parts
 
         def pick(logits: Tensor, place: int) -> Tensor:
-            return self._chosen(logits, self._seen, None if noise is None else noise[:, place])[0]
+            return self._chosen(logits, self._seen, place)[0]
 
-        guesses = drafter.guess(text, length, pick)
-        tokens = torch.cat([text.at(text.lengths - 1), guesses[:, :length]], 1)
-        x = network.body.embed_tokens(tokens)
+        draft = drafter.guess(self._text, length, pick).contiguous()
+        tokens = draft[:, : length + 1]
+        x, seen = network.body.embed_tokens(tokens), self._seen_by_row(tokens[:, 1:])
         hidden = decoder.step(x, network.side(x, tokens))
-        self._accept(parts, hidden, network.logits(hidden), guesses, noise)
+        self._accept(parts, draft, hidden, self._chosen(head.logits(hidden, seen), seen, 0))
 
-    def _accept(
-        self, parts: Parts, hidden: Tensor, logits: Tensor, guesses: Tensor, noise: Tensor | None
-    ) -> None:
-        """Row i of a sequence follows its first i guesses. A sequence that has ended stays as it is."""
-        text, rows = self._text, logits.shape[1]
-        chosen, scores = self._chosen(logits, self._seen_by_row(guesses[:, : rows - 1]), noise)
-        right = _leading(guesses == chosen[:, : guesses.shape[1]])
-        before_stop = _leading(~self._is_stop[chosen])
-        count = torch.minimum(torch.minimum(right, before_stop).clamp_(max=rows - 1) + 1, self._left)
-        self._left.sub_(count).mul_(count <= before_stop)
-        if self._seen is not None:
-            self._seen.scatter_(1, chosen.where(text.counting(rows) < count, chosen[:, :1]), True)
-        first = text.lengths - 1
-        text.append(chosen, count)
-        parts.decoder.cache.truncate((first + count)[:, 0])
-        level = parts.drafter.observe(text, hidden, first)
-
-        tried, fields = torch.full_like(right, guesses.shape[1]), len(_Report._fields)
-        self._outbox[:, :fields] = torch.cat([count, self._left, tried, right, level], 1)
-        self._outbox[:, fields::2][:, :rows] = chosen
-        self._outbox[:, fields + 1 :: 2][:, :rows] = scores
+    def _accept(self, parts: Parts, draft: Tensor, hidden: Tensor, chosen: tuple[Tensor, Tensor]) -> None:
+        """Row i of a sequence follows its first i guesses."""
+        text, cache, (reports, levels) = self._text, parts.decoder.cache, self._opened(self._outbox)
+        parts.drafter.keep(text, hidden)
+        _core.accept(text.tokens, text.lengths, draft, *chosen, self._is_stop, self._seen, self._left, *cache.counts, reports)
+        cache.longest = 0
+        parts.drafter.look_ahead(text, levels)
 
     def _seen_by_row(self, draft: Tensor) -> Tensor | None:
         if self._seen is None:
@@ -155,18 +147,10 @@ class Rounds:
         seen[:, 1:].scatter_(2, draft[:, torch.minimum(places[:, None], places)], True)
         return seen
 
-    def _noise(self, rows: int) -> Tensor | None:
-        shape = len(self._outbox), rows, len(self._is_stop)
-        return draw_noise(shape, self._outbox.device) if self._settings.samples else None
-
-    def _chosen(self, logits: Tensor, seen: Tensor | None, noise: Tensor | None) -> tuple[Tensor, Tensor]:
-        """The tokens and their scores, as [sequences, rows]."""
-        flat = logits.flatten(0, 1)
-        seen, noise = (None if own is None else own.reshape(flat.shape) for own in (seen, noise))
-        choose(self._settings, flat, seen, choice := Choice.empty(len(flat), flat.device), noise)
+    def _chosen(self, logits: Tensor, seen: Tensor | None, first: int) -> tuple[Tensor, Tensor]:
+        """The tokens and their scores, as [sequences, rows]. The rows are a draft's from `first` on."""
+        text, flat, keys = self._text, logits.flatten(0, 1), self._keys
+        if keys is not None:
+            keys = (keys + text.lengths) + text.counting(first + logits.shape[1])[first:]
+        choose(self._settings, flat, seen, keys, choice := Choice.empty(self._scratch[: len(flat)]))
         return choice.tokens.view(len(logits), -1), choice.scores.view(len(logits), -1)
-
-
-def _leading(flags: Tensor) -> Tensor:
-    """How many are true at the start of each row."""
-    return flags.cumprod(1).sum(1, keepdim=True)

@@ -1,0 +1,205 @@
+// Choosing a token as Transformers' processors would, in their order, with no sort.
+//
+// Of probabilities p and noise e from Exp(1), the highest p / e is a draw from p. A token's noise is a hash of
+// the row's key and the token, so leaving other tokens out does not change it. If top-p excludes the winner,
+// then it excludes all below it too, and the race is run again among those above.
+#pragma once
+
+#include <cmath>
+
+#include "backend/choose/argmax.h"
+#include "formats/exponential.h"
+
+namespace nybble {
+
+struct SamplingRules {
+  float penalty = 1;
+  float temperature = 0;  // Zero takes the first highest score.
+  int top_k = 0;          // All that tie with the k-th stay. Zero keeps every token.
+  float top_p = 1, min_p = 0;
+};
+
+struct Sampling {
+  static constexpr int kGroups = 1024, kShortlist = 2048;
+
+  struct Memory {
+    uint64_t shortlist[kShortlist];  // Ranked indices, in any order.
+    uint32_t maxima[kGroups];        // Token t is of group t % kGroups.
+    int groups[kGroups];             // Those that reach the shortlist.
+    int group_count, listed;
+  };
+
+  SamplingRules rules;
+  Matrix logits;
+  const bool* seen;     // Null, or [rows][tokens]: those that the penalty is for.
+  const int64_t* keys;  // Of each row's noise.
+  int64_t* tokens;
+  float* scores;  // Each row's highest, which shows a NaN or an Inf.
+
+  template <class Team>
+  NYBBLE_HD void operator()(int row, Team& team, Memory& memory) const;
+};
+
+/// SplitMix64's output function.
+NYBBLE_HD uint64_t scrambled(uint64_t z) {
+  z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9, z = (z ^ z >> 27) * 0x94D049BB133111EB;
+  return z ^ z >> 31;
+}
+
+/// Its small values decide which rare tokens win, so those keep all their precision.
+NYBBLE_HD float exponential_noise(uint64_t stream, int token) {
+  const auto bits = static_cast<uint32_t>(scrambled(stream + token * 0x9E3779B97F4A7C15) >> 32);
+  return -log1pf(-lesser((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F));
+}
+
+template <DType kType, class Team>
+class RowSampler {
+ public:
+  NYBBLE_HD RowSampler(const Sampling& job, int row, Team& team, Sampling::Memory& memory)
+      : job_(job), rules_(job.rules), team_(team), memory_(memory), row_(row) {}
+
+  NYBBLE_HD void run() {
+    top_ = value_of(find_maxima());
+    const bool draws = rules_.temperature > 0 && magnitude_bits(top_) < kInfBits;
+    const int k = draws ? rules_.top_k : 1;
+    if (k > 0 && k <= lesser(kGroups, vocabulary())) make_shortlist(k);
+    const int token = draws ? draw(k > 0 && k < vocabulary() ? kth_rank(k) : 0) : first_highest();
+    if (team_.rank() == 0) job_.tokens[row_] = token, job_.scores[row_] = top_;
+  }
+
+ private:
+  static constexpr int kGroups = Sampling::kGroups;
+
+  NYBBLE_HD int vocabulary() const { return static_cast<int>(job_.logits.cols); }
+
+  /// Calls visit(ranked index) for every `step`-th token from `first` on, with kLoads loads in flight.
+  template <int kLoads, class Visit>
+  NYBBLE_HD void for_tokens(int first, int step, const Visit& visit) const {
+    for (; first < vocabulary(); first += kLoads * step) {
+      float logits[kLoads];
+      bool seen[kLoads];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const int token = lesser(first + i * step, vocabulary() - 1);
+        logits[i] = float_at(job_.logits, row_, token, kType);
+        seen[i] = job_.seen != nullptr && job_.seen[int64_t{row_} * vocabulary() + token];
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        if (seen[i]) logits[i] = logits[i] < 0 ? logits[i] * rules_.penalty : logits[i] / rules_.penalty;
+        if (first + i * step < vocabulary()) visit(ranked_index(rank_of(logits[i]), first + i * step));
+      }
+    }
+  }
+
+  /// This member's share of the shortlist, or without one of the whole row.
+  template <class Visit>
+  NYBBLE_HD void for_candidates(const Visit& visit) const {
+    if (listed_ == 0) return for_tokens<4>(team_.rank(), team_.size(), visit);
+    for (int i = team_.rank(); i < listed_; i += team_.size()) visit(memory_.shortlist[i]);
+  }
+
+  /// Returns the highest rank of all.
+  NYBBLE_HD uint32_t find_maxima() const {
+    uint32_t top = 0;
+    for (int group = team_.rank(); group < kGroups; group += team_.size()) {
+      uint32_t own = 0;
+      for_tokens<16>(group, kGroups, [&](uint64_t ranked) { own = greater(own, rank_in(ranked)); });
+      memory_.maxima[group] = own, top = greater(top, own);
+    }
+    if (team_.rank() == 0) memory_.group_count = memory_.listed = 0;
+    return team_.max(top);
+  }
+
+  /// The k highest maxima are k tokens, so nothing below them is among the k highest.
+  NYBBLE_HD void make_shortlist(int k) {
+    const uint32_t floor = floor_of_highest(k, [&](uint32_t rank) {
+      uint32_t count = 0;
+      for (int group = team_.rank(); group < kGroups; group += team_.size())
+        count += memory_.maxima[group] >= rank;
+      return team_.sum(count);
+    });
+    for (int group = team_.rank(); group < kGroups; group += team_.size()) {
+      if (memory_.maxima[group] >= floor) memory_.groups[team_.take(memory_.group_count)] = group;
+    }
+    team_.sync();
+    constexpr int kSharers = 16;  // Of one group's tokens.
+    for (int i = team_.rank(); i < memory_.group_count * kSharers; i += team_.size()) {
+      for_tokens<4>(memory_.groups[i / kSharers] + i % kSharers * kGroups, kSharers * kGroups, [&](uint64_t ranked) {
+        if (rank_in(ranked) < floor) return;
+        if (const int at = team_.take(memory_.listed); at < Sampling::kShortlist) memory_.shortlist[at] = ranked;
+      });
+    }
+    team_.sync();
+    listed_ = memory_.listed <= Sampling::kShortlist ? memory_.listed : 0;
+  }
+
+  NYBBLE_HD uint32_t kth_rank(int k) const {
+    return floor_of_highest(k, [&](uint32_t rank) {
+      uint32_t count = 0;
+      for_candidates([&](uint64_t ranked) { count += rank_in(ranked) >= rank; });
+      return team_.sum(count);
+    });
+  }
+
+  NYBBLE_HD int first_highest() const {
+    uint64_t best = 0;
+    for_candidates([&](uint64_t ranked) { best = greater(best, ranked); });
+    return index_of(team_.max(best));
+  }
+
+  /// Over the top token's.
+  NYBBLE_HD float probability(uint64_t ranked) const {
+    return exponential((value_of(rank_in(ranked)) - top_) / rules_.temperature);
+  }
+
+  /// In fixed point, so that the order of the sum does not matter.
+  NYBBLE_HD uint64_t mass_from(uint64_t lowest) const {
+    uint64_t mass = 0;
+    for_candidates([&](uint64_t ranked) {
+      if (ranked >= lowest) mass += static_cast<uint64_t>(probability(ranked) * 0x1p33F + 0.5F);
+    });
+    return team_.sum(mass);
+  }
+
+  /// Returns the winner's ranked index.
+  NYBBLE_HD uint64_t race_from(uint64_t lowest) const {
+    const uint64_t stream = scrambled(job_.keys[row_]);
+    uint64_t best = 0, winner = 0;
+    for_candidates([&](uint64_t ranked) {
+      const float p = ranked >= lowest ? probability(ranked) : -1;
+      if (p < rules_.min_p) return;
+      const int token = index_of(ranked);
+      const uint64_t result = ranked_index(rank_of(p / exponential_noise(stream, token)), token);
+      if (result > best) best = result, winner = ranked;
+    });
+    return team_.max(team_.max(best) == best ? winner : 0);
+  }
+
+  NYBBLE_HD int draw(uint32_t floor) const {
+    uint64_t lowest = uint64_t{floor} << 32;
+    const double nucleus = rules_.top_p < 1 ? rules_.top_p * static_cast<double>(mass_from(lowest)) : 0;
+    for (;;) {
+      const uint64_t winner = race_from(lowest);
+      lowest = winner + 1;
+      const uint64_t above = rules_.top_p < 1 ? mass_from(lowest) : 0;
+      if (above == 0 || static_cast<double>(above) < nucleus) return index_of(winner);
+    }
+  }
+
+  const Sampling& job_;
+  const SamplingRules& rules_;
+  Team& team_;
+  Sampling::Memory& memory_;
+  int row_, listed_ = 0;
+  float top_ = 0;
+};
+
+template <class Team>
+NYBBLE_HD void Sampling::operator()(int row, Team& team, Memory& memory) const {
+  if (logits.dtype == DType::bf16) return RowSampler<DType::bf16, Team>(*this, row, team, memory).run();
+  if (logits.dtype == DType::f16) return RowSampler<DType::f16, Team>(*this, row, team, memory).run();
+  RowSampler<DType::f32, Team>(*this, row, team, memory).run();
+}
+
+}  // namespace nybble
