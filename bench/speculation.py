@@ -132,8 +132,8 @@ def print_step_costs(model: Any) -> None:
 
 
 def print_cost_of_wrong_drafts(model: Any, ids: Tensor, options: dict[str, Any]) -> None:
-    """Lookup does all its work, and then guesses other tokens."""
-    guess, vocabulary = Lookup.guess, model.get_input_embeddings().num_embeddings
+    """Lookup does all its work, and then guesses each token's neighbour. The vocabulary must be even."""
+    guess = Lookup.guess
     run = partial(
         nybble.generate,
         model,
@@ -143,7 +143,13 @@ def print_cost_of_wrong_drafts(model: Any, ids: Tensor, options: dict[str, Any])
         do_sample=False,
         eos_token_id=None,
     )
-    with mock.patch.object(Lookup, "guess", lambda *given: (guess(*given) + vocabulary // 2) % vocabulary):
+
+    def wrong_guess(*given: Any) -> Tensor:
+        draft = guess(*given)
+        draft[:, 1:].bitwise_xor_(1)
+        return draft
+
+    with mock.patch.object(Lookup, "guess", wrong_guess):
         plain, wrong = in_turn([run, partial(run, **options)], 2 * RUNS + 1)
     print(f"Drafts that are never right take {wrong / plain:.3f} of the plain time.")
 

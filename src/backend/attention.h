@@ -14,8 +14,6 @@ struct AttentionJob : AttentionHeads {
   MutableMatrix out;    // The result; or the queries, for a call that only appends.
   MutableMatrix gates;  // Where such a call leaves the gates, if there are any.
 
-  struct Bytes { const void* data; int64_t count; } next[3];
-
   /// Where a token goes.
   struct Place {
     int sequence, position;

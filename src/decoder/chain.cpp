@@ -99,10 +99,6 @@ void Chain::run(const Attention& attention) {
   const MutableMatrix qkv = matrix(job.inputs());
   job.qkv = qkv, job.out = matrix(int64_t{job.heads} * job.head_dim);
   if (args_.attend && job.gated) job.gates = matrix(job.out.cols);
-  if (const auto* mlp = next_ + 1 < args_.sublayers.size() ? std::get_if<Mlp>(&args_.sublayers[next_ + 1].operation) : nullptr; mlp && mlp->gate_up.size() == 2 && mlp->down.weight.data) {
-    int i = 0;
-    for (const Projection* part : {&mlp->gate_up[0], &mlp->gate_up[1], &mlp->down}) job.next[i++] = {part->weight.data, PackedLayout(part->weight.shape).bytes()};
-  }
   stream_.read(attention.qkv, sublayer().norm, qkv, scratch_);
   Matrix attended = job.out;
   if (scratch_.is_live() && args_.attend) {

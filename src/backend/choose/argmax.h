@@ -22,15 +22,15 @@ NYBBLE_HD uint64_t ranked_index(uint32_t rank, int index) {
 NYBBLE_HD int index_of(uint64_t ranked) { return static_cast<int>(~ranked); }
 NYBBLE_HD uint32_t rank_in(uint64_t ranked) { return static_cast<uint32_t>(ranked >> 32); }
 
-/// A rank that the k highest reach, with all that tie with them, and no others. Zero if there are fewer.
-/// It is found a bit at a time, from how many reach a trial.
+/// A rank that the k highest reach, with all that tie with them, and up to `spare` others. Zero if there are
+/// fewer. It is found a bit at a time, from how many reach a trial.
 template <class Count>
-NYBBLE_HD uint32_t floor_of_highest(uint32_t k, const Count& count_from) {
+NYBBLE_HD uint32_t floor_of_highest(uint32_t k, uint32_t spare, const Count& count_from) {
   uint32_t floor = 0;
   for (uint32_t bit = kSignBit; bit != 0; bit >>= 1) {
     const uint32_t count = count_from(floor | bit);
     if (count >= k) floor |= bit;
-    if (count == k) break;
+    if (count >= k && count <= k + spare) break;
   }
   return floor;
 }

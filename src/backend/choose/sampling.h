@@ -6,6 +6,8 @@
 #pragma once
 
 #include <cmath>
+#include <cstddef>
+#include <type_traits>
 
 #include "backend/choose/argmax.h"
 #include "formats/exponential.h"
@@ -61,41 +63,65 @@ class RowSampler {
   NYBBLE_HD void run() {
     top_ = value_of(find_maxima());
     const bool draws = rules_.temperature > 0 && magnitude_bits(top_) < kInfBits;
-    const int k = draws ? rules_.top_k : 1;
-    if (k > 0 && k <= lesser(kGroups, vocabulary())) make_shortlist(k);
-    const int token = draws ? draw(k > 0 && k < vocabulary() ? kth_rank(k) : 0) : first_highest();
+    const bool has_top_k = draws && rules_.top_k > 0 && rules_.top_k < vocabulary();
+    // Further down, a token has no mass, and could not win with any noise.
+    floor_ = rank_of(draws ? top_ - 27 * rules_.temperature : top_);
+    if (has_top_k && rules_.top_k <= kGroups) floor_ = greater(floor_, floor_of_maxima(rules_.top_k));
+    make_shortlist();
+    const int token = draws ? draw(has_top_k ? kth_rank(rules_.top_k) : 0) : first_highest();
     if (team_.rank() == 0) job_.tokens[row_] = token, job_.scores[row_] = top_;
   }
 
  private:
   static constexpr int kGroups = Sampling::kGroups;
+  using Stored = std::conditional_t<kType == DType::f32, uint32_t, uint16_t>;
 
   NYBBLE_HD int vocabulary() const { return static_cast<int>(job_.logits.cols); }
 
-  /// Calls visit(ranked index) for every `step`-th token from `first` on, with kLoads loads in flight.
+  /// Calls visit(score, token) for every `step`-th token from `first` on, with kLoads loads in flight.
   template <int kLoads, class Visit>
   NYBBLE_HD void for_tokens(int first, int step, const Visit& visit) const {
     for (; first < vocabulary(); first += kLoads * step) {
-      float logits[kLoads];
-      bool seen[kLoads];
+      const Stored* const logits = static_cast<const Stored*>(job_.logits.data) + row_ * job_.logits.stride + first;
+      const int left = vocabulary() - first;
+      float scores[kLoads];
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i) {
-        const int token = lesser(first + i * step, vocabulary() - 1);
-        logits[i] = float_at(job_.logits, row_, token, kType);
-        seen[i] = job_.seen != nullptr && job_.seen[int64_t{row_} * vocabulary() + token];
+        const uint32_t bits = i * step < left ? logits[ptrdiff_t{i} * step] : 0;
+        scores[i] = kType == DType::f32 ? float_of(bits) : decode_half(kType, bits, 0);
       }
+      if (job_.seen != nullptr) penalise(job_.seen + int64_t{row_} * vocabulary() + first, step, left, scores);
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i) {
-        if (seen[i]) logits[i] = logits[i] < 0 ? logits[i] * rules_.penalty : logits[i] / rules_.penalty;
-        if (first + i * step < vocabulary()) visit(ranked_index(rank_of(logits[i]), first + i * step));
+        if (i * step < left) visit(scores[i], first + i * step);
       }
     }
   }
 
-  /// This member's share of the shortlist, or without one of the whole row.
+  template <int kLoads>
+  NYBBLE_HD void penalise(const bool* seen, int step, int left, float (&scores)[kLoads]) const {
+    uint32_t marks = 0;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kLoads; ++i) marks |= static_cast<uint32_t>(i * step < left ? seen[ptrdiff_t{i} * step] : false) << i;
+    if (marks == 0) return;
+    NYBBLE_UNROLL
+    for (int i = 0; i < kLoads; ++i) {
+      if ((marks >> i & 1) != 0) scores[i] = scores[i] < 0 ? scores[i] * rules_.penalty : scores[i] / rules_.penalty;
+    }
+  }
+
+  /// The same with the ranked indices of those that reach the floor.
+  template <class Visit>
+  NYBBLE_HD void for_tokens_in_play(int first, int step, const Visit& visit) const {
+    for_tokens<8>(first, step, [&](float score, int token) {
+      if (const uint32_t rank = rank_of(score); rank >= floor_) visit(ranked_index(rank, token));
+    });
+  }
+
+  /// This member's share of the shortlist, or if that has overflowed, of the row.
   template <class Visit>
   NYBBLE_HD void for_candidates(const Visit& visit) const {
-    if (listed_ == 0) return for_tokens<4>(team_.rank(), team_.size(), visit);
+    if (listed_ > Sampling::kShortlist) return for_tokens_in_play(team_.rank(), team_.size(), visit);
     for (int i = team_.rank(); i < listed_; i += team_.size()) visit(memory_.shortlist[i]);
   }
 
@@ -103,39 +129,54 @@ class RowSampler {
   NYBBLE_HD uint32_t find_maxima() const {
     uint32_t top = 0;
     for (int group = team_.rank(); group < kGroups; group += team_.size()) {
-      uint32_t own = 0;
-      for_tokens<16>(group, kGroups, [&](uint64_t ranked) { own = greater(own, rank_in(ranked)); });
-      memory_.maxima[group] = own, top = greater(top, own);
+      float highest = -INFINITY;
+      bool has_nan = false;
+      for_tokens<32>(group, kGroups, [&](float score, int) { highest = greater(highest, score), has_nan |= score != score; });
+      memory_.maxima[group] = has_nan ? ~0U : rank_of(highest), top = greater(top, memory_.maxima[group]);
     }
     if (team_.rank() == 0) memory_.group_count = memory_.listed = 0;
     return team_.max(top);
   }
 
   /// The k highest maxima are k tokens, so nothing below them is among the k highest.
-  NYBBLE_HD void make_shortlist(int k) {
-    const uint32_t floor = floor_of_highest(k, [&](uint32_t rank) {
+  NYBBLE_HD uint32_t floor_of_maxima(int k) const {
+    return floor_of_highest(k, k / 4 + 12, [&](uint32_t rank) {
       uint32_t count = 0;
-      for (int group = team_.rank(); group < kGroups; group += team_.size())
-        count += memory_.maxima[group] >= rank;
+      for (int group = team_.rank(); group < kGroups; group += team_.size()) count += memory_.maxima[group] >= rank;
       return team_.sum(count);
     });
+  }
+
+  NYBBLE_HD void make_shortlist() {
     for (int group = team_.rank(); group < kGroups; group += team_.size()) {
-      if (memory_.maxima[group] >= floor) memory_.groups[team_.take(memory_.group_count)] = group;
+      if (memory_.maxima[group] >= floor_) memory_.groups[team_.take(memory_.group_count)] = group;
     }
     team_.sync();
+    listed_ = Sampling::kShortlist + 1;
+    if (memory_.group_count == kGroups && vocabulary() > Sampling::kShortlist) return;  // It would hardly hold them.
     constexpr int kSharers = 16;  // Of one group's tokens.
     for (int i = team_.rank(); i < memory_.group_count * kSharers; i += team_.size()) {
-      for_tokens<4>(memory_.groups[i / kSharers] + i % kSharers * kGroups, kSharers * kGroups, [&](uint64_t ranked) {
-        if (rank_in(ranked) < floor) return;
+      for_tokens_in_play(memory_.groups[i / kSharers] + i % kSharers * kGroups, kSharers * kGroups, [&](uint64_t ranked) {
         if (const int at = team_.take(memory_.listed); at < Sampling::kShortlist) memory_.shortlist[at] = ranked;
       });
     }
     team_.sync();
-    listed_ = memory_.listed <= Sampling::kShortlist ? memory_.listed : 0;
+    listed_ = memory_.listed;
   }
 
+  /// Zero if fewer are in play. On a list that is really short, comparing all pairs takes the fewest barriers.
   NYBBLE_HD uint32_t kth_rank(int k) const {
-    return floor_of_highest(k, [&](uint32_t rank) {
+    constexpr int kFew = 256;
+    if (listed_ <= kFew) {
+      uint32_t kth = 0;
+      for_candidates([&](uint64_t ranked) {
+        int count = 0;
+        for (int i = 0; i < listed_; ++i) count += rank_in(memory_.shortlist[i]) >= rank_in(ranked);
+        if (count >= k) kth = greater(kth, rank_in(ranked));
+      });
+      return team_.max(kth);
+    }
+    return floor_of_highest(k, 0, [&](uint32_t rank) {
       uint32_t count = 0;
       for_candidates([&](uint64_t ranked) { count += rank_in(ranked) >= rank; });
       return team_.sum(count);
@@ -193,6 +234,7 @@ class RowSampler {
   Sampling::Memory& memory_;
   int row_, listed_ = 0;
   float top_ = 0;
+  uint32_t floor_ = 0;  // No lower rank can be chosen.
 };
 
 template <class Team>

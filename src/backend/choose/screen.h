@@ -95,7 +95,8 @@ struct ScreenedProduct {
   NYBBLE_HD bool is_seen(int token, int row) const { return seen != nullptr && seen[token * y.cols + row]; }
 
   NYBBLE_HD bool needs(int token, int row, uint32_t floor) const {
-    return (rank_of(float_at(y, token, row)) >= floor) | is_seen(token, row);
+    const float upper = float_at({y.data, y.dtype, y.rows, y.cols, y.stride}, token, row);
+    return (rank_of(upper) >= floor) | is_seen(token, row);
   }
 };
 

@@ -11,7 +11,8 @@ namespace {
 
 using Eight = Chunks<1, 4>;
 
-constexpr int kMakingWarps = 8, kBoundingWarps = 16, kRefiningWarps = 32;
+constexpr int kMakingWarps = 8, kBoundingWarps = 16, kRefiningWarps = 16;
+constexpr int kRefiningThreads = 32 * kRefiningWarps, kRefinedRows = 2 * kRefiningThreads;
 constexpr int kCtaGroups = 4;
 
 NYBBLE_DEVICE int quad() { return ptx::lane_index() / 4; }
@@ -171,11 +172,11 @@ struct RefiningParams {
 template <DType kType>
 class RefiningCta {
  public:
-  struct Shared {
+  struct alignas(16) Shared {
     float sums[kRefiningWarps][kScreenTokens][kAtomRows];
     uint32_t floors[kScreenTokens];
     int count;
-    int rows[32 * kRefiningWarps];
+    int rows[kRefinedRows];
   };
 
   NYBBLE_DEVICE RefiningCta(const RefiningParams& params, Shared& shared) : p_(params), job_(params.job), shared_(shared) {}
@@ -186,8 +187,9 @@ class RefiningCta {
     wait_for_input();
     if (warp < tokens()) find_floor(warp);
     __syncthreads();
-    list_row();
+    list_rows();
     __syncthreads();
+    if (shared_.count <= kAtomRows) fetch_rows();
     const int gang = warp / gang_size, rows_at_once = kRefiningWarps / gang_size * kAtomRows;
     for (int done = 0; done < shared_.count; done += rows_at_once) {
       const int first = done + gang * kAtomRows;
@@ -216,17 +218,38 @@ class RefiningCta {
       for (const uint32_t maximum : maxima) count += maximum >= rank;
       return __reduce_add_sync(~0U, count);
     };
-    const uint32_t floor = job_.top_k == 1 ? __reduce_max_sync(~0U, top) : floor_of_highest(job_.top_k, count_from);
+    const uint32_t floor = job_.top_k == 1 ? __reduce_max_sync(~0U, top) : floor_of_highest(job_.top_k, job_.top_k / 4, count_from);
     if (ptx::lane_index() == 0) shared_.floors[token] = floor;
   }
 
-  NYBBLE_DEVICE void list_row() const {
-    const auto row = static_cast<int>((threadIdx.x / kAtomRows * gridDim.x + blockIdx.x) * kAtomRows + threadIdx.x % kAtomRows);
-    if (row >= job_.y.cols) return;
-    bool is_needed = false;
+  NYBBLE_DEVICE void list_rows() const {
+    const auto row_of = [](unsigned i) {
+      const unsigned own = threadIdx.x + i * kRefiningThreads;
+      return static_cast<int>((own / kAtomRows * gridDim.x + blockIdx.x) * kAtomRows + own % kAtomRows);
+    };
+    const int last = static_cast<int>(job_.y.cols) - 1;
+    bool is_needed[kRefinedRows / kRefiningThreads] = {};
 #pragma unroll 4
-    for (int token = 0; token < tokens(); ++token) is_needed |= job_.needs(token, row, shared_.floors[token]);
-    if (is_needed) shared_.rows[atomicAdd(&shared_.count, 1)] = row;
+    for (int token = 0; token < tokens(); ++token) {
+#pragma unroll
+      for (int i = 0; i < sizeof is_needed; ++i) is_needed[i] |= job_.needs(token, min(row_of(i), last), shared_.floors[token]);
+    }
+#pragma unroll
+    for (int i = 0; i < sizeof is_needed; ++i) {
+      if (is_needed[i] && row_of(i) <= last) shared_.rows[atomicAdd(&shared_.count, 1)] = row_of(i);
+    }
+  }
+
+  /// Into L1, all at once, since a gang reads its rows one atom after another. The copies themselves are not used.
+  NYBBLE_DEVICE void fetch_rows() const {
+    const auto fetch = [&](const Matrix& matrix, int row) {
+      for (int col = 8 * static_cast<int>(threadIdx.x); col < matrix.cols; col += 8 * kRefiningThreads)
+        ptx::copy_16_cached(ptx::shared_address(shared_.sums) + 16 * threadIdx.x, static_cast<const uint16_t*>(matrix.data) + row * matrix.stride + col);
+    };
+    for (int i = 0; i < shared_.count; ++i) fetch(job_.screen.head, shared_.rows[i]);
+    for (int token = 0; token < tokens() && shared_.count > 0; ++token) fetch(job_.x, token);
+    ptx::commit_copies(), ptx::wait_for_copies<0>(0);
+    __syncthreads();
   }
 
   /// One mma's sum does not depend on the order of its 16 channels, so a lane takes four neighbours.
@@ -240,8 +263,6 @@ class RefiningCta {
     const int columns = job_.screen.columns(), half = ceil_div(columns, p_.split);
     const int begin = in_gang / p_.step_columns * half + in_gang % p_.step_columns;
     const int end = in_gang < p_.step_columns ? half : columns;
-    for (int column = begin + in_quad() * p_.step_columns; column < end; column += 4 * p_.step_columns)
-      ptx::prefetch(upper + 16 * column), ptx::prefetch(lower + 16 * column);
     float sums[2][4] = {};
 #pragma unroll 1
     for (int column = begin; column < end; column += p_.step_columns) {
@@ -277,7 +298,7 @@ class RefiningCta {
 };
 
 template <DType kType>
-__global__ void __launch_bounds__(32 * kRefiningWarps, 1) refine_logits(const __grid_constant__ RefiningParams params) {
+__global__ void __launch_bounds__(kRefiningThreads, 2) refine_logits(const __grid_constant__ RefiningParams params) {
   __shared__ typename RefiningCta<kType>::Shared shared;  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
   RefiningCta<kType>(params, shared).run();
@@ -303,7 +324,7 @@ void multiply_screened(const ScreenedProduct& job, const DecodePlan& plan, const
   const RefiningParams params{job, ctas * kCtaGroups, plan.split, plan.step_columns};
   void (*const refine)(RefiningParams) = job.x.dtype == DType::f16 ? refine_logits<DType::f16> : refine_logits<DType::bf16>;
   launch(reinterpret_cast<const void*>(refine),
-         {.blocks = std::max(sms, ceil_div(job.screen.strips(), 2 * kRefiningWarps)), .threads = 32 * kRefiningWarps, .overlap = true},
+         {.blocks = std::max(2 * sms, ceil_div(job.screen.strips(), kRefinedRows / kAtomRows)), .threads = kRefiningThreads, .overlap = true},
          &params, device);
 }
 

@@ -21,8 +21,6 @@
 #include "cuda/mixers/new_head.cuh"
 #include "cuda/runtime/runtime.h"
 
-#include <cstdio>
-#include <cstdlib>
 namespace nybble::cuda {
 namespace {
 
@@ -34,7 +32,6 @@ struct AttendParams {
   AttentionPlan plan;
   float4* mail;
   bool appends;
-  int when, stride, share[3], bytes[3];
   unsigned placed_ctas;  // One on each SM. Idle ones past these would hold up the next kernel.
 };
 
@@ -144,8 +141,6 @@ class AttendCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
     if (begin_ >= end_) {
-      if (p_.when == 0) prefetch_weights();
-      if (p_.when == 1) wait_for_input(), prefetch_weights();
       if (!kByLength || blockIdx.x < p_.placed_ctas) keep_place();
       return;
     }
@@ -165,7 +160,6 @@ class AttendCta {
     if constexpr (kFp8) {
       if (threadIdx.x < 2) shared_.scales[threadIdx.x] = a_.cache.scales[threadIdx.x * a_.kv_heads + kv_head_];
     }
-    if (p_.when == 0) prefetch_weights();
     wait_for_input();
     if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
       const Eight made = head.make(token_);
@@ -243,20 +237,6 @@ class AttendCta {
 #pragma unroll
     for (int j = 0; j < 4; ++j)
       values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
-  }
-
-  NYBBLE_DEVICE void prefetch_weights() const {
-    if (blockIdx.x >= p_.placed_ctas) return;
-#pragma unroll
-    for (int i = 0; i < 3; ++i) {
-      const char* from = static_cast<const char*>(a_.next[i].data) + blockIdx.x * p_.share[i];
-      if (p_.stride == 0) {
-        if (ptx::warp_index() == 7) prefetch_range(from, p_.bytes[i]);
-      } else {
-#pragma unroll 1
-        for (int at = threadIdx.x * p_.stride; at < p_.bytes[i]; at += 256 * p_.stride) ptx::prefetch(from + at);
-      }
-    }
   }
 
   /// Into L2: half of the lanes take a key each, and the others its value.
@@ -499,14 +479,9 @@ void launch_attention(const AttendParams& params, const Device& device) {
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
   const bool has_keys = job.source != KeysAndValues::cached;
   if (plan.is_tiled || (has_keys && !job.tokens.is_step())) append_to_cache(job, device);
-  if (plan.is_tiled) { AttentionJob j = job; if (getenv("NOINC")) j.next[0].count = -1; return attend_in_tiles(j, device); }
-  AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(), -1, 0, {}, {},
+  if (plan.is_tiled) return attend_in_tiles(job, device);
+  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(),
                             static_cast<unsigned>(gpu(device.cuda_index).sms)};
-  if (const char* e = getenv("PF")) {
-    int f[3];
-    sscanf(e, "%d %d %d %d %d", &params.when, &params.stride, f, f + 1, f + 2);
-    for (int i = 0; i < 3; ++i) params.share[i] = job.next[i].count / 132 / 128 * 128, params.bytes[i] = params.share[i] / 128 * f[i] / 100 * 128;
-  }
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);
   if (job.head_dim <= 256) return launch_attention<256>(params, device);

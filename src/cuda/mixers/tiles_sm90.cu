@@ -95,7 +95,7 @@ class TileLoader : TileLayout<kDim> {
       load(a_.cache.values, first, pages);
       pages = next, next = later;
     }
-    if constexpr (!kFp8) ptx::commit_copies(), ptx::wait_for_copies<0>(0), announce(landing_);
+    if constexpr (!kFp8) ptx::wait_for_copies<0>(0), announce(landing_);
   }
 
  private:
@@ -143,13 +143,9 @@ class TileLoader : TileLayout<kDim> {
     } else {
       ring_.wait_until_empty();
       for_each_chunk([&](int, uint32_t at, const Bits* from, bool wanted) { ptx::copy_16_async(at, from, wanted ? 16 : 0); });
-      if (a_.next[0].count == -1) {
-        asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(ring_.full()) : "memory");
-      } else {
       ptx::commit_copies();
       ptx::wait_for_copies<1>(1), announce(landing_);
       landing_ = ring_.full();
-      }
     }
     ring_.advance();
   }
