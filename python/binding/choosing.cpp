@@ -39,15 +39,17 @@ void run_teams(const TeamJob& job, const Device& device) {
 
 void run_sampling(const SamplingRules& rules, const TorchTensor& x, const MaybeTensor& seen, const MaybeTensor& keys,
                   const TorchTensor& tokens, const TorchTensor& scores) {
-  const Call call(x);
+  Call call(x);
   const Matrix logits = logits_of(call);
+  const auto rows = static_cast<int>(logits.rows);
   if (rules.temperature > 0 && !keys) fail("expected a key for each row that is sampled, found none");
-  run_teams({Sampling{rules, logits, array_if<bool>(call, seen, "the seen tokens", logits.rows * logits.cols),
-                      array_if<int64_t>(call, keys, "the keys", logits.rows),
-                      call.array<int64_t>(tokens, "the tokens", logits.rows),
-                      call.array<float>(scores, "the scores", logits.rows)},
-             static_cast<int>(logits.rows)},
-            call.device());
+  Ranks ranks{nullptr, static_cast<int>(logits.cols)};
+  ranks.data = reinterpret_cast<uint32_t*>(call.workspace(rows * ranks.row_words() * sizeof(uint32_t)).data());
+  const Ranking ranking{ranks, logits, array_if<bool>(call, seen, "the seen tokens", rows * logits.cols), rules.penalty};
+  const Sampling sampling{rules, ranks, array_if<int64_t>(call, keys, "the keys", rows),
+                          call.array<int64_t>(tokens, "the tokens", rows), call.array<float>(scores, "the scores", rows)};
+  run_teams({ranking, rows * ranking.teams()}, call.device());
+  run_teams({sampling, rows}, call.device());
 }
 
 /// The operands of a round, each of which has a row for every sequence.

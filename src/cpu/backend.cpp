@@ -99,7 +99,7 @@ class CpuBackend final : public Backend {
 
   void run_teams(const TeamJob& teams, const Device& /*device*/) const override {
     const auto run = [&]<class Job>(const Job& job) {
-      const bool is_long = teams.rows > 1 && std::is_same_v<Job, Sampling>;
+      const bool is_long = teams.rows > 1 && (std::is_same_v<Job, Ranking> || std::is_same_v<Job, Sampling>);
       share_out(teams.rows, is_long ? kSharedWork : 0, [&](int64_t first, int64_t end) {
         Solo team;
         typename Job::Memory memory;

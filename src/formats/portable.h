@@ -19,6 +19,12 @@
 #define NYBBLE_UNROLL _Pragma("GCC unroll 16")
 #endif
 
+#ifdef __CUDA_ARCH__
+#define NYBBLE_NO_UNROLL _Pragma("unroll 1")
+#else
+#define NYBBLE_NO_UNROLL
+#endif
+
 // GCC would unroll a short loop before it tries to vectorise it, and then fail to.
 #if defined(__CUDACC__) || defined(__clang__)
 #define NYBBLE_VECTOR_LOOP

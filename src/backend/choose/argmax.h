@@ -27,6 +27,7 @@ NYBBLE_HD uint32_t rank_in(uint64_t ranked) { return static_cast<uint32_t>(ranke
 template <class Count>
 NYBBLE_HD uint32_t floor_of_highest(uint32_t k, uint32_t spare, const Count& count_from) {
   uint32_t floor = 0;
+  NYBBLE_NO_UNROLL
   for (uint32_t bit = kSignBit; bit != 0; bit >>= 1) {
     const uint32_t count = count_from(floor | bit);
     if (count >= k) floor |= bit;

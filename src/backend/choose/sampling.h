@@ -6,8 +6,6 @@
 #pragma once
 
 #include <cmath>
-#include <cstddef>
-#include <type_traits>
 
 #include "backend/choose/argmax.h"
 #include "formats/exponential.h"
@@ -21,19 +19,77 @@ struct SamplingRules {
   float top_p = 1, min_p = 0;
 };
 
+/// The ranks of some rows' scores. Token t is of part t % parts(), and each part has its maximum beside it.
+struct Ranks {
+  static constexpr int kMostParts = 16384;
+
+  uint32_t* data;  // For each row, the ranks and then the maxima.
+  int vocabulary;
+
+  NYBBLE_HD int parts() const { return lesser(vocabulary, kMostParts); }
+  NYBBLE_HD int64_t row_words() const { return vocabulary + parts(); }
+  NYBBLE_HD uint32_t* of(int row) const { return data + row * row_words(); }
+  NYBBLE_HD uint32_t* maxima(int row) const { return of(row) + vocabulary; }
+};
+
+/// The first job, in which several teams share a row. Only it reads every logit.
+struct Ranking {
+  static constexpr int kTeamParts = 1024, kLoads = 5;
+  struct Memory {};
+
+  Ranks ranks;
+  Matrix logits;
+  const bool* seen;  // Null, or like the logits: the tokens that the penalty is for.
+  float penalty;
+
+  NYBBLE_HD int teams() const { return ceil_div(ranks.parts(), kTeamParts); }
+
+  template <class Team>
+  NYBBLE_HD void operator()(int index, Team& team, Memory& /*memory*/) const {
+    const int row = index / teams(), first = index % teams() * kTeamParts;
+    NYBBLE_NO_UNROLL
+    for (int part = first + team.rank(); part < lesser(first + kTeamParts, ranks.parts()); part += team.size())
+      ranks.maxima(row)[part] = rank_part(row, part);
+  }
+
+ private:
+  NYBBLE_HD uint32_t rank_part(int row, int part) const {
+    uint32_t highest = 0;
+    NYBBLE_NO_UNROLL
+    for (int first = part; first < ranks.vocabulary; first += kLoads * Ranks::kMostParts) {
+      uint32_t bits[kLoads];
+      bool is_seen[kLoads];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const int token = lesser(first + i * Ranks::kMostParts, ranks.vocabulary - 1);
+        const int64_t at = row * logits.stride + token;
+        bits[i] = logits.dtype == DType::f32 ? static_cast<const uint32_t*>(logits.data)[at] : static_cast<const uint16_t*>(logits.data)[at];
+        is_seen[i] = seen != nullptr ? seen[row * logits.cols + token] : false;
+      }
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) {
+        const int token = first + i * Ranks::kMostParts;
+        if (token >= ranks.vocabulary) break;
+        const float logit = logits.dtype == DType::f32 ? float_of(bits[i]) : decode_half(logits.dtype, bits[i], 0);
+        const uint32_t rank = rank_of(!is_seen[i] ? logit : logit < 0 ? logit * penalty : logit / penalty);
+        ranks.of(row)[token] = rank, highest = greater(highest, rank);
+      }
+    }
+    return highest;
+  }
+};
+
 struct Sampling {
-  static constexpr int kGroups = 1024, kShortlist = 2048;
+  static constexpr int kGroups = 1024, kShortlist = 4096;
 
   struct Memory {
     uint64_t shortlist[kShortlist];  // Ranked indices, in any order.
-    uint32_t maxima[kGroups];        // Token t is of group t % kGroups.
-    int groups[kGroups];             // Those that reach the shortlist.
-    int group_count, listed;
+    uint32_t maxima[kGroups];        // Part p is of group p % kGroups.
+    int listed;
   };
 
   SamplingRules rules;
-  Matrix logits;
-  const bool* seen;     // Null, or [rows][tokens]: those that the penalty is for.
+  Ranks ranks;
   const int64_t* keys;  // Of each row's noise.
   int64_t* tokens;
   float* scores;  // Each row's highest, which shows a NaN or an Inf.
@@ -41,6 +97,8 @@ struct Sampling {
   template <class Team>
   NYBBLE_HD void operator()(int row, Team& team, Memory& memory) const;
 };
+
+NYBBLE_HD int lowest_bit(uint32_t bits) { return static_cast<int>(bits_of(static_cast<float>(bits & -bits)) >> 23) - 127; }
 
 /// SplitMix64's output function.
 NYBBLE_HD uint64_t scrambled(uint64_t z) {
@@ -54,7 +112,8 @@ NYBBLE_HD float exponential_noise(uint64_t stream, int token) {
   return -log1pf(-lesser((static_cast<float>(bits) + 0.5F) * 0x1p-32F, 1 - 0x1p-24F));
 }
 
-template <DType kType, class Team>
+/// On a GPU this runs once and is mostly waiting for its own instructions, so its loops stay rolled.
+template <class Team>
 class RowSampler {
  public:
   NYBBLE_HD RowSampler(const Sampling& job, int row, Team& team, Sampling::Memory& memory)
@@ -74,67 +133,63 @@ class RowSampler {
 
  private:
   static constexpr int kGroups = Sampling::kGroups;
-  using Stored = std::conditional_t<kType == DType::f32, uint32_t, uint16_t>;
 
-  NYBBLE_HD int vocabulary() const { return static_cast<int>(job_.logits.cols); }
+  NYBBLE_HD int vocabulary() const { return job_.ranks.vocabulary; }
 
-  /// Calls visit(score, token) for every `step`-th token from `first` on, with kLoads loads in flight.
+  /// Calls visit(ranked index) for a part's tokens that reach the floor.
   template <int kLoads, class Visit>
-  NYBBLE_HD void for_tokens(int first, int step, const Visit& visit) const {
-    for (; first < vocabulary(); first += kLoads * step) {
-      const Stored* const logits = static_cast<const Stored*>(job_.logits.data) + row_ * job_.logits.stride + first;
-      const int left = vocabulary() - first;
-      float scores[kLoads];
+  NYBBLE_HD void for_part(int part, const Visit& visit) const {
+    NYBBLE_NO_UNROLL
+    for (int first = part; first < vocabulary(); first += kLoads * Ranks::kMostParts) {
+      uint32_t ranks[kLoads];
+      NYBBLE_UNROLL
+      for (int i = 0; i < kLoads; ++i) ranks[i] = job_.ranks.of(row_)[lesser(first + i * Ranks::kMostParts, vocabulary() - 1)];
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i) {
-        const uint32_t bits = i * step < left ? logits[ptrdiff_t{i} * step] : 0;
-        scores[i] = kType == DType::f32 ? float_of(bits) : decode_half(kType, bits, 0);
-      }
-      if (job_.seen != nullptr) penalise(job_.seen + int64_t{row_} * vocabulary() + first, step, left, scores);
-      NYBBLE_UNROLL
-      for (int i = 0; i < kLoads; ++i) {
-        if (i * step < left) visit(scores[i], first + i * step);
+        const int token = first + i * Ranks::kMostParts;
+        if (ranks[i] >= floor_ && token < vocabulary()) visit(ranked_index(ranks[i], token));
       }
     }
   }
 
-  template <int kLoads>
-  NYBBLE_HD void penalise(const bool* seen, int step, int left, float (&scores)[kLoads]) const {
-    uint32_t marks = 0;
-    NYBBLE_UNROLL
-    for (int i = 0; i < kLoads; ++i) marks |= static_cast<uint32_t>(i * step < left ? seen[ptrdiff_t{i} * step] : false) << i;
-    if (marks == 0) return;
-    NYBBLE_UNROLL
-    for (int i = 0; i < kLoads; ++i) {
-      if ((marks >> i & 1) != 0) scores[i] = scores[i] < 0 ? scores[i] * rules_.penalty : scores[i] / rules_.penalty;
-    }
-  }
-
-  /// The same with the ranked indices of those that reach the floor.
+  /// Calls visit(index within the group, maximum) for each of a group's parts.
   template <class Visit>
-  NYBBLE_HD void for_tokens_in_play(int first, int step, const Visit& visit) const {
-    for_tokens<8>(first, step, [&](float score, int token) {
-      if (const uint32_t rank = rank_of(score); rank >= floor_) visit(ranked_index(rank, token));
-    });
+  NYBBLE_HD void for_maxima(int group, const Visit& visit) const {
+    NYBBLE_UNROLL
+    for (int i = 0; i < Ranks::kMostParts / kGroups; ++i)
+      visit(i, group + i * kGroups < job_.ranks.parts() ? job_.ranks.maxima(row_)[group + i * kGroups] : 0);
   }
 
-  /// This member's share of the shortlist, or if that has overflowed, of the row.
+  /// This member's share of the tokens that reach the floor.
+  template <int kLoads, class Visit>
+  NYBBLE_HD void for_row(const Visit& visit) const {
+    NYBBLE_NO_UNROLL
+    for (int group = team_.rank(); group < kGroups; group += team_.size()) {
+      uint32_t parts = 0;
+      if (memory_.maxima[group] >= floor_) for_maxima(group, [&](int i, uint32_t rank) { parts |= uint32_t{rank >= floor_} << i; });
+      NYBBLE_NO_UNROLL
+      for (; parts != 0; parts &= parts - 1) for_part<kLoads>(group + lowest_bit(parts) * kGroups, visit);
+    }
+  }
+
+  /// The same from the shortlist, unless that has overflowed.
   template <class Visit>
   NYBBLE_HD void for_candidates(const Visit& visit) const {
-    if (listed_ > Sampling::kShortlist) return for_tokens_in_play(team_.rank(), team_.size(), visit);
+    if (listed_ > Sampling::kShortlist) return for_row<2>(visit);
+    NYBBLE_NO_UNROLL
     for (int i = team_.rank(); i < listed_; i += team_.size()) visit(memory_.shortlist[i]);
   }
 
   /// Returns the highest rank of all.
   NYBBLE_HD uint32_t find_maxima() const {
     uint32_t top = 0;
+    NYBBLE_NO_UNROLL
     for (int group = team_.rank(); group < kGroups; group += team_.size()) {
-      float highest = -INFINITY;
-      bool has_nan = false;
-      for_tokens<32>(group, kGroups, [&](float score, int) { highest = greater(highest, score), has_nan |= score != score; });
-      memory_.maxima[group] = has_nan ? ~0U : rank_of(highest), top = greater(top, memory_.maxima[group]);
+      uint32_t highest = 0;
+      for_maxima(group, [&](int, uint32_t rank) { highest = greater(highest, rank); });
+      memory_.maxima[group] = highest, top = greater(top, highest);
     }
-    if (team_.rank() == 0) memory_.group_count = memory_.listed = 0;
+    if (team_.rank() == 0) memory_.listed = 0;
     return team_.max(top);
   }
 
@@ -142,24 +197,20 @@ class RowSampler {
   NYBBLE_HD uint32_t floor_of_maxima(int k) const {
     return floor_of_highest(k, k / 4 + 12, [&](uint32_t rank) {
       uint32_t count = 0;
+      NYBBLE_NO_UNROLL
       for (int group = team_.rank(); group < kGroups; group += team_.size()) count += memory_.maxima[group] >= rank;
       return team_.sum(count);
     });
   }
 
   NYBBLE_HD void make_shortlist() {
-    for (int group = team_.rank(); group < kGroups; group += team_.size()) {
-      if (memory_.maxima[group] >= floor_) memory_.groups[team_.take(memory_.group_count)] = group;
-    }
-    team_.sync();
-    listed_ = Sampling::kShortlist + 1;
-    if (memory_.group_count == kGroups && vocabulary() > Sampling::kShortlist) return;  // It would hardly hold them.
-    constexpr int kSharers = 16;  // Of one group's tokens.
-    for (int i = team_.rank(); i < memory_.group_count * kSharers; i += team_.size()) {
-      for_tokens_in_play(memory_.groups[i / kSharers] + i % kSharers * kGroups, kSharers * kGroups, [&](uint64_t ranked) {
-        if (const int at = team_.take(memory_.listed); at < Sampling::kShortlist) memory_.shortlist[at] = ranked;
-      });
-    }
+    bool has_room = true;
+    for_row<10>([&](uint64_t ranked) {
+      if (!has_room) return;
+      const int at = team_.take(memory_.listed);
+      has_room = at < Sampling::kShortlist;
+      if (has_room) memory_.shortlist[at] = ranked;
+    });
     team_.sync();
     listed_ = memory_.listed;
   }
@@ -217,12 +268,13 @@ class RowSampler {
     return team_.max(team_.max(best) == best ? winner : 0);
   }
 
-  NYBBLE_HD int draw(uint32_t floor) const {
+  NYBBLE_HD int draw(uint32_t floor) {
     uint64_t lowest = uint64_t{floor} << 32;
     const double nucleus = rules_.top_p < 1 ? rules_.top_p * static_cast<double>(mass_from(lowest)) : 0;
+    NYBBLE_NO_UNROLL
     for (;;) {
       const uint64_t winner = race_from(lowest);
-      lowest = winner + 1;
+      lowest = winner + 1, floor_ = rank_in(winner);
       const uint64_t above = rules_.top_p < 1 ? mass_from(lowest) : 0;
       if (above == 0 || static_cast<double>(above) < nucleus) return index_of(winner);
     }
@@ -239,9 +291,7 @@ class RowSampler {
 
 template <class Team>
 NYBBLE_HD void Sampling::operator()(int row, Team& team, Memory& memory) const {
-  if (logits.dtype == DType::bf16) return RowSampler<DType::bf16, Team>(*this, row, team, memory).run();
-  if (logits.dtype == DType::f16) return RowSampler<DType::f16, Team>(*this, row, team, memory).run();
-  RowSampler<DType::f32, Team>(*this, row, team, memory).run();
+  RowSampler<Team>(*this, row, team, memory).run();
 }
 
 }  // namespace nybble

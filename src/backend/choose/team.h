@@ -29,7 +29,7 @@ struct Solo {
 };
 
 struct TeamJob {
-  std::variant<Sampling, Acceptance, Lookup> job;
+  std::variant<Ranking, Sampling, Acceptance, Lookup> job;
   int rows;
 };
 

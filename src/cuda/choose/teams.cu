@@ -56,10 +56,11 @@ class CtaTeam {
 };
 
 template <class Job>
-__global__ void __launch_bounds__(kTeamThreads) by_team(const __grid_constant__ Job job) {
+__global__ void __launch_bounds__(kTeamThreads, 1) by_team(const __grid_constant__ Job job) {
   __shared__ CtaTeam::Slots slots;         // NOLINT(bugprone-dynamic-static-initializers)
   __shared__ typename Job::Memory memory;  // NOLINT(bugprone-dynamic-static-initializers)
   CtaTeam team(slots);
+  release_next_kernel();
   wait_for_input();
   job(static_cast<int>(blockIdx.x), team, memory);
 }

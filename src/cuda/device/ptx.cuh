@@ -44,14 +44,22 @@ NYBBLE_DEVICE float4 load_shared_if(bool wanted, uint32_t address) {
   return v;
 }
 
+NYBBLE_DEVICE float2 load_pair_if(bool wanted, uint32_t address) {
+  float2 v = {};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %3, 0; @p ld.shared.v2.f32 {%0, %1}, [%2];}"
+               : "+f"(v.x), "+f"(v.y)
+               : "r"(address), "r"(uint32_t{wanted})
+               : "memory");
+  return v;
+}
+
 NYBBLE_DEVICE void store_shared_if(bool wanted, uint32_t address, float value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.shared.f32 [%0], %1;}" ::"r"(address), "f"(value),
                "r"(uint32_t{wanted})
                : "memory");
 }
 
-NYBBLE_DEVICE uint32_t load_global_if(bool wanted, const uint16_t* address) {
-  uint32_t value = 0;
+NYBBLE_DEVICE uint32_t load_global_if(bool wanted, const uint16_t* address, uint32_t value = 0) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p ld.global.cg.u16 %0, [%1];}"
                : "+r"(value)
                : "l"(address), "r"(uint32_t{wanted})
@@ -389,14 +397,14 @@ NYBBLE_DEVICE void store_in(int rank, uint32_t address, float value) {
       : "memory");
 }
 
-/// Stores into the shared memory of CTA `rank`, and counts the 16 bytes on that CTA's barrier.
-NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float4 value, uint32_t barrier) {
+/// Stores into the shared memory of CTA `rank`, and counts the 8 bytes on that CTA's barrier.
+NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float2 value, uint32_t barrier) {
   asm volatile(
-      "{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %7, 0;"
+      "{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %5, 0;"
       "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
-      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}" ::"r"(
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [a], {%3, %4}, [b];}" ::"r"(
           address),
-      "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
+      "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "r"(uint32_t{wanted})
       : "memory");
 }
 

@@ -170,7 +170,7 @@ class TokenExpertsCta {
                   factor = fusion.started.factor(decode_half(kType, norm_weight, 0));
       ptx::store_global_if(stores, static_cast<uint16_t*>(fusion.started.weighted.data) + row,
                            static_cast<uint16_t>(Pair<kType>::from({sum * factor, 0})));
-      add_square(fusion.started, stores, 0, row, sum);
+      add_squares(fusion.started, stores ? 1 : 0, 0, row, {sum});
     });
   }
 

@@ -15,7 +15,8 @@
 //
 // Where contexts can be long, the sequences of a step share the CTAs by their lengths.
 //
-// With several tokens of one sequence, a launch before this one appends them all, and this only reads.
+// In a draft, a CTA that needs the keys of earlier new tokens makes them itself, stores them and reads them
+// back. Several CTAs then store the same bits. With more tokens, a launch before this one appends them all.
 #include "cuda/device/mail.cuh"
 #include "cuda/mixers/launch.h"
 #include "cuda/mixers/new_head.cuh"
@@ -102,10 +103,13 @@ NYBBLE_DEVICE Share share_by_length(const AttentionJob& a, int spare, int slot) 
   return {tokens, slot, 1};
 }
 
-template <DType kType, int kDim, bool kByLength, bool kFp8>
+enum class Call : uint8_t { plain, by_length, draft };
+
+template <DType kType, int kDim, Call kCall, bool kFp8>
 class AttendCta {
  public:
   using Shared = AttendShared<kDim>;
+  static constexpr bool kByLength = kCall == Call::by_length, kDraft = kCall == Call::draft;
 
   NYBBLE_DEVICE AttendCta(const AttendParams& params, Shared& shared)
       : p_(params), a_(params.a), shared_(shared) {
@@ -139,35 +143,14 @@ class AttendCta {
   }
 
   NYBBLE_DEVICE void run() {
-    const int warp = ptx::warp_index(), role = static_cast<int>(threadIdx.x) / Shared::kHeadLanes;
+    const int warp = ptx::warp_index();
     if (begin_ >= end_) {
       if (!kByLength || blockIdx.x < p_.placed_ctas) keep_place();
       return;
     }
     slice_ = warp % kSlices;
     Tile tile = look_ahead(begin_ + warp / kSlices * kTileKeys);
-    if (!p_.appends) prefetch_tile(tile), wait_for_input();  // The previous kernel may be storing these keys.
-    load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
-    if constexpr (kValueChunks > 1) load_values(tile, 1);
-    if (warp >= kAttentionWarps - 2) prefetch_rest(warp % 2 == 0 ? a_.cache.keys : a_.cache.values);
-    if (a_.sinks.data != nullptr && warp == kAttentionWarps - 1 && ptx::lane_index() < heads_)
-      shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
-    const bool is_query = role < kHeads || !p_.appends;
-    const NewHead<kType, Shared::kHeadLanes, kFp8> head(
-        a_, token_,
-        is_query ? first_head_ + min(role, heads_ - 1) : a_.heads + role % 2 * a_.kv_heads + kv_head_, place_,
-        shared_.constants);
-    if constexpr (kFp8) {
-      if (threadIdx.x < 2) shared_.scales[threadIdx.x] = a_.cache.scales[threadIdx.x * a_.kv_heads + kv_head_];
-    }
-    wait_for_input();
-    if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
-      const Eight made = head.make(token_);
-      const Bits bits = head.stored(made);
-      shared_.heads[role][threadIdx.x % Shared::kHeadLanes] = is_query ? Stored::query(made) : Stored::operand(bits);
-      if (!is_query && is_last() && first_head_ % (a_.heads / a_.kv_heads) == 0) head.append(bits);
-    }
-    __syncthreads();
+    kDraft ? begin_draft(warp, tile) : begin(warp, tile);
 
     if (kSlices == 1 && end_ - begin_ <= kRoundKeys) {
       if (tile.first < end_) take_tile<Turn::only>(tile, 0);
@@ -206,10 +189,68 @@ class AttendCta {
   NYBBLE_DEVICE int first_channel() const { return kSlices > 1 ? slice_ * kSliceChannels : 0; }
 
   /// The key that is not in the cache yet, if there is one.
-  NYBBLE_DEVICE int newest() const { return p_.appends ? place_.position : -1; }
+  NYBBLE_DEVICE int newest() const { return !kDraft && p_.appends ? place_.position : -1; }
 
   /// Which key of a tile a lane holds as its value j, and as its score j.
   NYBBLE_DEVICE static int key_in_tile(int j) { return j / 2 * 8 + 2 * t() + j % 2; }
+
+  NYBBLE_DEVICE static int role() { return static_cast<int>(threadIdx.x) / Shared::kHeadLanes; }
+  NYBBLE_DEVICE uint4& own_chunk() const { return shared_.heads[role()][threadIdx.x % Shared::kHeadLanes]; }
+
+  /// Threads are a query each, and after those a key and a value in turn.
+  NYBBLE_DEVICE NewHead<kType, Shared::kHeadLanes, kFp8> new_head(bool is_query, int token, AttentionJob::Place place) const {
+    const int index = is_query ? first_head_ + min(role(), heads_ - 1) : a_.heads + role() % 2 * a_.kv_heads + kv_head_;
+    return {a_, token, index, place, shared_.constants};
+  }
+
+  NYBBLE_DEVICE void load_first(const Tile& tile) {
+    load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
+    if constexpr (kValueChunks > 1) load_values(tile, 1);
+  }
+
+  NYBBLE_DEVICE void fetch_constants(int warp) const {
+    if (warp >= kAttentionWarps - 2) prefetch_rest(warp % 2 == 0 ? a_.cache.keys : a_.cache.values);
+    if (a_.sinks.data != nullptr && warp == kAttentionWarps - 1 && ptx::lane_index() < heads_)
+      shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
+    if (kFp8 && threadIdx.x < 2) shared_.scales[threadIdx.x] = a_.cache.scales[threadIdx.x * a_.kv_heads + kv_head_];
+  }
+
+  /// Both end with the queries in shared memory, and the first tile on its way.
+  NYBBLE_DEVICE void begin(int warp, const Tile& tile) {
+    if (!p_.appends) wait_for_input();
+    load_first(tile), fetch_constants(warp);
+    const bool is_query = role() < kHeads || !p_.appends;
+    const auto head = new_head(is_query, token_, place_);
+    wait_for_input();
+    if (32 * warp / Shared::kHeadLanes <= Shared::kValue) {
+      const Eight made = head.make(token_);
+      const Bits bits = head.stored(made);
+      own_chunk() = is_query ? Stored::query(made) : Stored::operand(bits);
+      if (!is_query && is_last() && first_head_ % (a_.heads / a_.kv_heads) == 0) head.append(bits);
+    }
+    __syncthreads();
+  }
+
+  NYBBLE_DEVICE void begin_draft(int warp, const Tile& tile) {
+    constexpr int kTokensAtOnce = (kAttentionThreads / Shared::kHeadLanes - kHeads) / 2;
+    const bool is_query = warp < kAttentionWarps / 2;
+    static_assert(2 * kHeads * Shared::kHeadLanes == kAttentionThreads);
+    prefetch_tile(tile), fetch_constants(warp);
+    const TokenRun run = a_.tokens.run_of(token_);
+    const int newest = ptx::uniform(is_query ? token_ : token_ - (place_.position + 1 - end_));
+    const int oldest = ptx::uniform(is_query ? token_ : run.first_row);
+#pragma unroll 1
+    for (int next = newest; next >= oldest; next -= kTokensAtOnce) {
+      const int token = is_query ? token_ : max(next - (role() - kHeads) / 2, oldest);
+      const auto head = new_head(is_query, token, a_.place(token));
+      wait_for_input();
+      const Eight made = head.make(token);
+      is_query ? void(own_chunk() = Stored::query(made)) : head.append(head.stored(made));
+      ptx::wait_for_copies<0>(0);
+    }
+    __syncthreads();
+    load_first(tile);
+  }
 
   /// Pages and rings take divisions and loads, so each lane works out one of the warp's next 32 tiles.
   NYBBLE_DEVICE Tile look_ahead(int first) {
@@ -450,37 +491,38 @@ class AttendCta {
   float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
 };
 
-template <DType kType, int kDim, bool kByLength, bool kFp8>
+template <DType kType, int kDim, Call kCall, bool kFp8>
 __global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
     attend_step(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
-  AttendCta<kType, kDim, kByLength, kFp8>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
+  AttendCta<kType, kDim, kCall, kFp8>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
 }
 
-template <int kDim, bool kFp8>
+template <DType kType, int kDim, bool kFp8>
 void launch_step(const AttendParams& params, const Device& device) {
-  void (*const kernels[2][2])(AttendParams) = {
-      {attend_step<DType::bf16, kDim, false, kFp8>, attend_step<DType::bf16, kDim, true, kFp8>},
-      {attend_step<DType::f16, kDim, false, kFp8>, attend_step<DType::f16, kDim, true, kFp8>}};
+  void (*const kernel)(AttendParams) = params.plan.spare_slots > 0 ? attend_step<kType, kDim, Call::by_length, kFp8>
+                                       : params.appends && !params.a.tokens.is_step() ? attend_step<kType, kDim, Call::draft, kFp8>
+                                       : attend_step<kType, kDim, Call::plain, kFp8>;
   const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim>)};
-  launch(
-      reinterpret_cast<const void*>(kernels[params.a.qkv.dtype == DType::f16][params.plan.spare_slots > 0]),
-      in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
+  launch(reinterpret_cast<const void*>(kernel), in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
 }
 
 template <int kDim>
 void launch_attention(const AttendParams& params, const Device& device) {
-  (params.a.is_fp8() ? launch_step<kDim, true> : launch_step<kDim, false>)(params, device);
+  constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
+  void (*const launches[2][2])(const AttendParams&, const Device&) = {{launch_step<kBf16, kDim, false>, launch_step<kBf16, kDim, true>}, {launch_step<kF16, kDim, false>, launch_step<kF16, kDim, true>}};
+  launches[params.a.qkv.dtype == kF16][params.a.is_fp8()](params, device);
 }
 
 }  // namespace
 
 void attend(const AttentionJob& job, const AttentionPlan& plan, std::byte* mailboxes, const Device& device) {
   const bool has_keys = job.source != KeysAndValues::cached;
-  if (plan.is_tiled || (has_keys && !job.tokens.is_step())) append_to_cache(job, device);
+  const bool appends = has_keys && (job.tokens.is_step() || job.tokens.rows <= kDecodeTokens);
+  if (plan.is_tiled || (has_keys && !appends)) append_to_cache(job, device);
   if (plan.is_tiled) return attend_in_tiles(job, device);
-  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), has_keys && job.tokens.is_step(),
+  const AttendParams params{job, plan, reinterpret_cast<float4*>(mailboxes), appends,
                             static_cast<unsigned>(gpu(device.cuda_index).sms)};
   if (job.head_dim <= 64) return launch_attention<64>(params, device);
   if (job.head_dim <= 128) return launch_attention<128>(params, device);

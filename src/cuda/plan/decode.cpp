@@ -109,12 +109,12 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   plan.tile_strips = ceil_div(strips, tiles);
 
   const int octets = ceil_div(problem.tokens, 8);
-  const int stash_rows = plan.epilogue == Epilogue::none ? 0 : round_up(plan.tile_strips * kAtomRows, 32);
+  const int stash_rows = plan.epilogue == Epilogue::swiglu ? plan.tile_strips * kAtomRows : 0;
   plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
   plan.stash_offset =
       kInboxOffset + (plan.split > 1 ? round_up(plan.tile_strips, plan.split) * octets * kSumsBytes : 0);
   const int alignment = layout.format == kPlain ? 1024 : 128;  // The swizzle repeats after that.
-  plan.ring_offset = round_up(plan.stash_offset + stash_rows * stash_bytes(octets) + 16, alignment);
+  plan.ring_offset = round_up(plan.stash_offset + stash_rows * 2 * round_up(problem.tokens, 2) + 16, alignment);
   plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
   plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;  // The 16 put each token's row in different banks.
   plan.stage_bytes = round_up(plan.x_offset + problem.tokens * plan.x_pitch + 16, alignment);

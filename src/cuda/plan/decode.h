@@ -27,9 +27,6 @@ constexpr int kDecodeSharedBytes = 113 * 1024 - 128;
 // restores the balance. It must be a long one, which is still there when the next is placed: gate and up.
 constexpr int kBalancingSharedBytes = 113 * 1024 + 128;
 
-/// 16 bytes for each octet of tokens.
-NYBBLE_HD constexpr int stash_bytes(int octets) { return 16 * octets; }
-
 struct DecodePlan {
   bool hopper;       // Bulk copies and dependent launch, or the sm_80 form.
   int clusters;      // Strips are dealt evenly to clusters,
@@ -42,8 +39,8 @@ struct DecodePlan {
   Epilogue epilogue;
   int first_clusters[kMostParts + 1];
 
-  // Shared memory: the inbox's barrier | token scales | inbox | stash | stages. The stash has the epilogue's
-  // other operand, for each row of a tile. A stage holds one step: its atoms, then its activations.
+  // Shared memory: the inbox's barrier | token scales | inbox | stash | stages. The stash has a tile's gates for
+  // SwiGLU, as [pair of tokens][row]. A stage holds one step: its atoms, then its activations.
   int shared_bytes;
   int stash_offset;
   int ring_offset;

@@ -49,7 +49,7 @@ def with_scales(folder, scales):
     model = llama(num_hidden_layers=2, num_key_value_heads=2)
     nybble.quantize_(model)
     model.save_pretrained(folder / "own")
-    folder = converted(folder / "own", "compressed-tensors")
+    folder = converted(folder / "own", "modelopt")
     file = folder / "model.safetensors"
     named = {f"model.layers.{name}": torch.tensor(scale) for name, scale in scales.items()}
     save_file(load_file(file) | named, file, {"format": "pt"})

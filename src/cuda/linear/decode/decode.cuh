@@ -25,7 +25,8 @@ class DecodeCta {
         strips_(Range{0, part_strips()}.piece(cluster_in_part() % part_strips(),
                                               plan_.first_clusters[part_ + 1] - plan_.first_clusters[part_])),
         columns_(Range{0, p_.columns}.piece(rank_, plan_.split)),
-        tiles_(ceil_div(strips_.size(), plan_.tile_strips) << gated()) {}
+        tiles_(ceil_div(strips_.size(), plan_.tile_strips) << gated()),
+        least_strips_(ptx::uniform(strips_.size() / (tiles_ >> gated()))) {}
 
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
@@ -48,9 +49,11 @@ class DecodeCta {
 
  private:
   using Loop = DecodeLoop<kFormat, kType, kOctets>;
-  using Row = DecodeRow<kType, kOctets>;
+  using Row = DecodeRow<kType>;
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
+
+  static constexpr int kPairBytes = kSumsBytes / 4;  // A strip's sums for a pair of tokens.
 
   struct Tile {
     int part;
@@ -63,8 +66,10 @@ class DecodeCta {
   NYBBLE_DEVICE int part_strips() const { return p_.parts[part_].strips; }
   NYBBLE_DEVICE int gated() const { return plan_.epilogue == Epilogue::swiglu; }
 
+  NYBBLE_DEVICE int pairs() const { return (p_.tokens + 1) >> 1; }  // Of tokens.
+
   NYBBLE_DEVICE Tile tile_at(int index) const {
-    return {part_ + (index & gated()), strips_.piece(index >> gated(), tiles_ >> gated())};
+    return {part_ + (index & gated()), strips_.piece(index >> gated(), tiles_ >> gated(), least_strips_)};
   }
 
   /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds
@@ -87,7 +92,7 @@ class DecodeCta {
     ptx::cluster_arrive();
     const int owned_strips = (strips_.size() + 1 - rank_) / 2;
     if (warp == 0 && ptx::elect_one()) {
-      ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * kOctets * kSumsBytes);
+      ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * pairs() * kPairBytes);
     }
     ptx::cluster_wait();
   }
@@ -190,19 +195,22 @@ class DecodeCta {
 
   NYBBLE_DEVICE void multiply(int warp) {
     const Loop loop(plan_, warp, p_.tokens);
+    const Turns turns(plan_.tile_strips);
     for (int index = 0; index < tiles_; ++index) {
       const auto [part, strips] = tile_at(index);
       const int slots = loop.slots_for(strips.size());
-      // Thread i finishes row i of the tile. Its loads come from DRAM, so they are issued a whole tile early.
-      const int first_row = strips.begin * kAtomRows;
-      Row row(p_, part, shared_, first_row, is_understudy() ? 0 : strips.end * kAtomRows, kFormat != kPlain);
-      if constexpr (kHopper)
-        ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
-      row.fetch(2 * warp < strips.size());
-      if (p_.scales_tokens && index <= gated()) find_token_scales<kType>(p_, part, shared_, warp);
+      const bool finishes = !is_understudy() && (!is_split() || (turns.strip() & 1) == rank_);
+      Row row(p_, part, shared_, turns, strips.begin * kAtomRows, finishes ? strips.end * kAtomRows : 0, kFormat != kPlain);
+      if (index == 0) {
+        if constexpr (kHopper) ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
+        if (p_.scales_tokens) find_token_scales<kType>(p_, part, shared_, warp);
+      }
+      row.fetch_bias();
+      if constexpr (kOctets == 1) row.fetch_stream();
       typename Loop::Sums sums = {};
       const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
-      finish_tile(loop, last_stage, warp, strips, slots, sums, row);
+      if constexpr (kOctets > 1) row.fetch_stream();  // Its main loop has no registers to spare.
+      finish_tile(loop, last_stage, turns, turns.strip() < strips.size(), slots, sums, row);
       if (index + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
         Ring::release(last_stage);
@@ -210,36 +218,34 @@ class DecodeCta {
     }
   }
 
-  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, int warp, Range strips, int slots,
-                                 const typename Loop::Sums& sums, const Row& row) const {
-    const uint32_t in_strip = threadIdx.x % kAtomRows * 16;
-    // Whole warps take each branch here, or the compiler would doubt that the main loop is convergent.
-    const bool warp_has_rows = 2 * warp < strips.size(), has_row = threadIdx.x / kAtomRows < strips.size();
-    const uint32_t strip = has_row ? threadIdx.x / kAtomRows : 2 * warp;
-    // In a pair, strips are owned in turn. An inbox is [owned strip][sender][octet] of such sums.
-    const uint32_t owner = strip % 2;
-    const uint32_t inbox = shared_ + kInboxOffset + (strip - owner) * kOctets * kSumsBytes + in_strip;
-
+  /// In a pair of CTAs, strips are owned in turn. An inbox is [owned strip][sender][pair of tokens][row].
+  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, const Turns& turns, bool has_row, int slots,
+                                 const typename Loop::Sums& sums, Row& row) const {
+    constexpr int kSenderBytes = kOctets * kSumsBytes;
+    const int owner = turns.strip() & 1;
+    const uint32_t inbox = shared_ + kInboxOffset + (turns.strip() - owner) * kSenderBytes + threadIdx.x % kAtomRows * 8;
+    int pair = has_row ? turns.first_pair() : kDecodeTokens;
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       loop.share(stage, slots, sums, o);
-      if (!warp_has_rows) continue;
-      const RowSums total = loop.total(stage, strip);
-      if (!is_split()) {
-        row.store(true, o, total);
-      } else if constexpr (kHopper) {
-        const uint32_t to = inbox + (rank_ * kOctets + o) * kSumsBytes;
-        ptx::send_if(has_row, owner, to, total.quads[0], inbox_barrier());
-        ptx::send_if(has_row, owner, to + 256, total.quads[1], inbox_barrier());
-      }
+      turns.until(min(pairs(), 4 * o + 4), pair, [&](bool has_turn) {
+        const float2 total = loop.pair_total(stage, turns.strip(), pair & 3);
+        if (!is_split()) {
+          row.store(has_turn, pair, total);
+        } else if constexpr (kHopper) {
+          ptx::send_if(has_turn, owner, inbox + rank_ * kSenderBytes + pair * kPairBytes, total, inbox_barrier());
+        }
+      });
     }
     if constexpr (kHopper) {
-      if (!is_split() || !__any_sync(~0U, has_row && owner == rank_)) return;
-      ptx::barrier_wait_cluster(inbox_barrier(), 0);
-#pragma unroll
-      for (int o = 0; o < kOctets; ++o) {
-        row.store(owner == rank_, o, add_up(inbox + o * kSumsBytes, kOctets * kSumsBytes, 2));
-      }
+      if (!is_split()) return;
+      pair = has_row && owner == rank_ ? turns.first_pair() : kDecodeTokens;
+      turns.until(pairs(), pair, [&](bool has_turn) {
+        ptx::barrier_wait_cluster(inbox_barrier(), 0);
+        const float2 first = ptx::load_pair_if(has_turn, inbox + pair * kPairBytes);
+        const float2 second = ptx::load_pair_if(has_turn, inbox + kSenderBytes + pair * kPairBytes);
+        row.store(has_turn, pair, {first.x + second.x, first.y + second.y});
+      });
     }
   }
 
@@ -249,7 +255,7 @@ class DecodeCta {
   Ring ring_;
   int rank_, part_;
   Range strips_, columns_;
-  int tiles_;
+  int tiles_, least_strips_;
 };
 
 template <Format kFormat, DType kType, int kOctets, bool kHopper>

@@ -1,7 +1,8 @@
 // From a decode launch's F32 sums to its output: token scales, factor and bias, then SwiGLU or the residual.
 //
-// This is the tail of a kernel of a few microseconds, so it waits for no global load. What it needs is
-// fetched when a tile begins, into registers or into the thread's own place in the stash.
+// This is the tail of a kernel of a few microseconds, and a warp alone takes about four clocks for each
+// instruction. So the work is spread thin: half a warp has one strip's rows for a pair of tokens. Whatever
+// comes from global memory is requested a turn ahead.
 #pragma once
 
 #include "cuda/device/chunks.cuh"
@@ -20,120 +21,126 @@ NYBBLE_DEVICE uint32_t token_scales_of(int part, uint32_t shared) {
 template <DType kType>
 NYBBLE_DEVICE void find_token_scales(const DecodeParams& p, int part, uint32_t shared, int warp) {
   const SplitNorm& split = p.fusion.finished;
+  const int lane = ptx::lane_index(), parts = p.plan.epilogue == Epilogue::swiglu ? 2 : 1;
 #pragma unroll 1
   for (int token = warp; token < p.tokens; token += kDecodeWarps) {
-    float scale = 0;
-    if (kType != DType::bf16 || !split.exists()) {
-      scale = __ldcg(p.parts[part].token_scales + token);
-    } else if (part == 1 && p.plan.epilogue == Epilogue::swiglu) {
-      scale = ptx::shared<float>(token_scales_of(0, shared) + 4 * token);
-    } else {
-      scale = inverse_rms_of(split, token);
-    }
-    ptx::store_shared_if(ptx::lane_index() == 0, token_scales_of(part, shared) + 4 * token, scale);
+    const float scale = kType == DType::bf16 && split.exists()
+                            ? inverse_rms_of(split, token)
+                            : __ldcg(p.parts[part + min(lane, parts - 1)].token_scales + token);
+    ptx::store_shared_if(lane < parts, token_scales_of(part + lane, shared) + 4 * token, scale);
   }
 }
 
+/// What a thread finishes of every tile: one row, for every `step`-th pair of tokens.
+struct Turns {
+  int step;
+  uint32_t first;  // Its first pair and its strip, in one register.
+
+  NYBBLE_DEVICE explicit Turns(int tile_strips) : step(ptx::uniform(kHalves / tile_strips)) {
+    const int half = static_cast<int>(threadIdx.x) / kAtomRows;
+    first = ptx::pinned((half < step * tile_strips ? half / tile_strips : kDecodeTokens) * kHalves + half % tile_strips);
+  }
+
+  static constexpr int kHalves = kDecodeWarps * 32 / kAtomRows;
+
+  NYBBLE_DEVICE int first_pair() const { return static_cast<int>(first / kHalves); }
+  NYBBLE_DEVICE int strip() const { return static_cast<int>(first % kHalves); }
+  NYBBLE_DEVICE int row() const { return strip() * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows; }
+
+  /// Calls take(whether this thread has a turn) while any of the warp has one below `end`.
+  template <class Take>
+  NYBBLE_DEVICE void until(int end, int& pair, const Take& take) const {
+#pragma unroll 1
+    while (__any_sync(~0U, pair < end)) {
+      take(pair < end);
+      if (pair < end) pair += step;
+    }
+  }
+};
+
 /// The row of a tile that this thread finishes.
-template <DType kType, int kOctets>
+template <DType kType>
 class DecodeRow {
  public:
   /// Loads what does not depend on the previous kernel.
-  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, int first, int end,
+  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, const Turns& turns, int first, int end,
                           bool has_factor)
-      : p_(p), part_(part), shared_(shared), index_(first + static_cast<int>(threadIdx.x)) {
-    live_ = index_ < min(end, p.parts[part].rows);
+      : p_(p), turns_(turns), part_(part), shared_(shared), index_(first + turns.row()) {
+    live_ = index_ < min(end, p.parts[part].rows) && 2 * turns.first_pair() < p.tokens;
     if (live_ && has_factor) factor_ = p.parts[part].factors[index_];
     if (live_ && p.fusion.started.exists()) ptx::prefetch(norm_weight());
   }
 
-  NYBBLE_DEVICE void fetch(bool warp_has_rows) {
+  NYBBLE_DEVICE void fetch_bias() {
     if (live_) bias_ = load_bias(p_.parts[part_].bias, index_);
-    if (p_.plan.epilogue != Epilogue::residual || !warp_has_rows) return;
-    const uint16_t* from = static_cast<const uint16_t*>(p_.fusion.residual.data) + index_;
+  }
+
+  NYBBLE_DEVICE void fetch_stream() {
+    if (p_.plan.epilogue != Epilogue::residual) return;
     weight_ = ptx::load_global_if(live_ && p_.fusion.started.exists(), norm_weight());
-    Chunks<kOctets, 4> residual = {};
-#pragma unroll
-    for (int i = 0; i < 8 * kOctets; ++i, from += p_.fusion.residual.stride) {
-      residual.words[i / 8][i / 2 % 4] |= ptx::load_global_if(live_ && i < p_.tokens, from) << i % 2 * 16;
-    }
-#pragma unroll
-    for (int o = 0; o < kOctets; ++o) stash<uint4>(o) = reinterpret_cast<const uint4&>(residual.words[o]);
+    fetch_residual(true, turns_.first_pair());
   }
 
   /// Called by whole warps.
-  NYBBLE_DEVICE void store(bool wanted, int octet, const RowSums& total) const {
-    const auto& [a, b] = total.quads;
-    float sums[8] = {a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w};
+  NYBBLE_DEVICE void store(bool has_turn, int pair, float2 sums) {
+    const int token = has_turn ? 2 * pair : 0, tokens = has_turn && live_ ? p_.tokens - token : 0;
     if (p_.scales_tokens) {
-      const auto scales = ptx::shared<RowSums>(token_scales_of(part_, shared_) + 32 * octet);
-#pragma unroll
-      for (int i = 0; i < 8; ++i) sums[i] *= reinterpret_cast<const float*>(&scales)[i];
+      const auto scales = ptx::shared<float2>(token_scales_of(part_, shared_) + 4 * token);
+      sums = {sums.x * scales.x, sums.y * scales.y};
     }
     const float bias = bias_value(bias_, p_.parts[part_].bias.dtype);
-    Octet y = Octet::of(kType, [&](int, int i) { return fmaf(sums[i], factor_, bias); });
-    const int tokens = wanted && live_ ? p_.tokens - 8 * octet : 0;
+    uint32_t y = encode_pair(kType, fmaf(sums.x, factor_, bias), fmaf(sums.y, factor_, bias));
 
-    if (p_.plan.epilogue == Epilogue::swiglu) {
-      if (part_ == 0) {
-        stash<uint4>(octet) = reinterpret_cast<const uint4&>(y);
-        return;
-      }
-      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, octet, y)
-                         : combined(ProducerKind::silu_product, octet, y);
-    } else if (p_.plan.epilogue == Epilogue::residual) {
-      y = combined(ProducerKind::add, octet, y);
+    if (p_.plan.epilogue == Epilogue::residual) {
+      y = combined(ProducerKind::add, residual_[0] | residual_[1] << 16, y);
+      fetch_residual(has_turn, pair + turns_.step);
+    } else if (p_.plan.epilogue == Epilogue::swiglu) {
+      const uint32_t stash = shared_ + p_.plan.stash_offset + 2 * token * p_.plan.tile_strips * kAtomRows + 4 * turns_.row();
+      if (part_ == 0) return ptx::store_shared_if(has_turn, stash, float_of(y));
+      const uint32_t gates = ptx::shared<uint32_t>(stash);
+      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, gates, y) : combined(ProducerKind::silu_product, gates, y);
     }
-    write(p_.parts[part_].y, octet, tokens, y);
-    if (kType == DType::bf16 && p_.fusion.started.exists()) start_norm(octet, tokens, y);
+    const int64_t at = token * p_.y_stride + index_;
+    write(p_.parts[part_].y + at, tokens, y);
+    const SplitNorm& split = p_.fusion.started;
+    if (kType != DType::bf16 || !split.exists()) return;
+    const float values[] = {decode_half(kType, y, 0), decode_half(kType, y, 1)};
+    const float factor = split.factor(decode_half(kType, weight_, 0));
+    write(static_cast<uint16_t*>(split.weighted.data) + at, tokens, encode_pair(kType, values[0] * factor, values[1] * factor));
+    add_squares(split, tokens, token, index_, values);
   }
 
  private:
-  using Octet = Chunks<1, 4>;
-
   NYBBLE_DEVICE const uint16_t* norm_weight() const {
     return static_cast<const uint16_t*>(p_.fusion.started.norm.weight.data) + index_;
   }
 
-  template <class T>
-  NYBBLE_DEVICE T& stash(int slot) const {
-    return ptx::shared<T>(shared_ + p_.plan.stash_offset + threadIdx.x * stash_bytes(kOctets) + 16 * slot);
-  }
-
-  NYBBLE_DEVICE Octet combined(ProducerKind kind, int octet, const Octet& y) const {
-    const uint4 words = stash<uint4>(octet);
-    const Octet first{{{words.x, words.y, words.z, words.w}}};
-    return Octet::of(
-        kType, [&](int, int i) { return produced(kind, kType, first.at(kType, 0, i), y.at(kType, 0, i)); });
-  }
-
-  NYBBLE_DEVICE void start_norm(int octet, int tokens, const Octet& y) const {
-    const SplitNorm& split = p_.fusion.started;
-    const float factor = split.factor(decode_half(kType, weight_, 0));
-    write(static_cast<uint16_t*>(split.weighted.data), octet, tokens,
-          Octet::of(kType, [&](int, int i) { return y.at(kType, 0, i) * factor; }));
+  NYBBLE_DEVICE void fetch_residual(bool wanted, int pair) {
+    const Matrix& residual = p_.fusion.residual;
+    const uint16_t* from = static_cast<const uint16_t*>(residual.data) + 2 * pair * residual.stride + index_;
 #pragma unroll
-    for (int i = 0; i < 8; ++i) {
-      if (i == 1 && p_.tokens == 1) break;
-      add_square(split, i < tokens, 8 * octet + i, index_, y.at(kType, 0, i));
-    }
+    for (int i = 0; i < 2; ++i, from += residual.stride)
+      residual_[i] = ptx::load_global_if(wanted && live_ && 2 * pair + i < p_.tokens, from, residual_[i]);
   }
 
-  NYBBLE_DEVICE void write(uint16_t* to, int octet, int tokens, const Octet& values) const {
-    to += 8 * octet * p_.y_stride + index_;
-#pragma unroll
-    for (int i = 0; i < 8; ++i, to += p_.y_stride) {
-      ptx::store_global_if(i < tokens, to, static_cast<uint16_t>(values.words[0][i / 2] >> i % 2 * 16));
-    }
+  NYBBLE_DEVICE static uint32_t combined(ProducerKind kind, uint32_t first, uint32_t second) {
+    const auto half = [&](int i) { return produced(kind, kType, decode_half(kType, first, i), decode_half(kType, second, i)); };
+    return encode_pair(kType, half(0), half(1));
+  }
+
+  NYBBLE_DEVICE void write(uint16_t* to, int tokens, uint32_t pair) const {
+    ptx::store_global_if(tokens > 0, to, static_cast<uint16_t>(pair));
+    ptx::store_global_if(tokens > 1, to + p_.y_stride, static_cast<uint16_t>(pair >> 16));
   }
 
   const DecodeParams& p_;
+  const Turns& turns_;
   int part_;
   uint32_t shared_;
   int index_;
   bool live_;
   float factor_ = 1;
-  uint32_t bias_ = 0, weight_ = 0;
+  uint32_t bias_ = 0, weight_ = 0, residual_[2] = {};
 };
 
 }  // namespace nybble::cuda

@@ -25,8 +25,11 @@ struct Range {
   NYBBLE_DEVICE int size() const { return end - begin; }
 
   /// Piece `index` of `count` nearly equal ones; the longer ones come first.
-  NYBBLE_DEVICE Range piece(int index, int count) const {
-    const int each = size() / count, longer = size() - each * count;
+  NYBBLE_DEVICE Range piece(int index, int count) const { return piece(index, count, size() / count); }
+
+  /// For a caller that has done the division.
+  NYBBLE_DEVICE Range piece(int index, int count, int each) const {
+    const int longer = size() - each * count;
     const int first = begin + index * each + min(index, longer);
     return {first, first + each + (index < longer)};
   }
@@ -139,6 +142,18 @@ class DecodeLoop {
   NYBBLE_DEVICE RowSums total(uint32_t stage, uint32_t strip) const {
     return add_up(stage + strip * plan_.step_columns * kAtomBytes + threadIdx.x % kAtomRows * 16, kAtomBytes,
                   plan_.step_columns);
+  }
+
+  /// The same for one of the octet's pairs of tokens.
+  NYBBLE_DEVICE float2 pair_total(uint32_t stage, uint32_t strip, uint32_t pair) const {
+    const uint32_t first = stage + strip * plan_.step_columns * kAtomBytes + threadIdx.x % kAtomRows * 16 + pair / 2 * 256 + pair % 2 * 8;
+    float2 sum = {};
+#pragma unroll
+    for (int column = 0; column < kDecodeWarps; ++column) {
+      const float2 part = ptx::load_pair_if(column < plan_.step_columns, first + column * kAtomBytes);
+      sum = {sum.x + part.x, sum.y + part.y};
+    }
+    return sum;
   }
 
   /// The same for one token.
