@@ -67,6 +67,9 @@ TASKS = {
 
 
 def seconds(work: Callable[[], object]) -> float:
+    if torch.cuda.is_available():  # A model keeps only the graphs of its last settings.
+        work()
+        torch.cuda.synchronize()
     start = time.perf_counter()
     work()
     if torch.cuda.is_available():

@@ -9,7 +9,7 @@ namespace nybble {
 
 constexpr int kPageTokens = 16;  ///< Pages are multiples of this, so that a tile of keys lies in one.
 
-/// Keys and values in pages, in the model's type or in FP8. Strides count elements, and are multiples of 8.
+/// Keys and values in pages, in the model's type or in FP8. Strides count elements, and are multiples of 8, or in FP8 of 16.
 ///
 /// A sequence with fewer slots than the cache's capacity uses them as a ring. That needs a window, and
 /// window + n - 1 slots for a call that brings n tokens.
@@ -96,5 +96,8 @@ size_t workspace_bytes(const DecoderArgs& args);
 
 /// On a GPU the call only enqueues work, and can be captured in a graph.
 void run_decoder(const DecoderArgs& args, std::span<std::byte> workspace);
+
+/// The same with the workspace that allocate(bytes) returns, which spares going through the model once more.
+void run_decoder_with(const DecoderArgs& args, const std::function<std::span<std::byte>(size_t)>& allocate);
 
 }  // namespace nybble

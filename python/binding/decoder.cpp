@@ -67,7 +67,9 @@ class DecoderCall {
                    integers(batch->second, "the sequences", runs)};
   }
 
-  void run() { call_.run(run_decoder, args_); }
+  void run() {
+    run_in([&](size_t bytes) { return call_.workspace(bytes); });
+  }
 
   /// The callbacks get tensors that lie in the workspace. `attend` also gets its sublayer's index.
   void run_with(const std::optional<Attend>& attend, const std::optional<AllReduce>& all_reduce) {
@@ -89,14 +91,22 @@ class DecoderCall {
     }
     if (all_reduce)
       args_.all_reduce = [&](const Matrix& own) { return call_back(own, results[1], *all_reduce); };
-    const size_t bytes = workspace_bytes(args_);
-    memory = nb::cast<TorchTensor>(output_.attr("new_empty")(bytes / size_of(args_.x.dtype)));
-    first = call_.array(memory, "the workspace", bytes);
-    const nb::gil_scoped_release released;
-    run_decoder(args_, {first, bytes});
+    run_in([&](size_t bytes) {
+      memory = nb::cast<TorchTensor>(output_.attr("new_empty")(bytes / size_of(args_.x.dtype)));
+      first = call_.array(memory, "the workspace", bytes);
+      return std::span(first, bytes);
+    });
   }
 
  private:
+  void run_in(const auto& allocate) {
+    const nb::gil_scoped_release released;  // A launch blocks when the GPU's queue is full.
+    run_decoder_with(args_, [&](size_t bytes) {
+      const nb::gil_scoped_acquire acquired;
+      return allocate(bytes);
+    });
+  }
+
   const int32_t* integers(const TorchTensor& tensor, const char* role, int64_t count) const {
     if (TensorView(tensor, role).stored_type() != "I32") fail("expected {} in torch.int32", role);
     return call_.array<int32_t>(tensor, role, count);

@@ -25,14 +25,12 @@ class Arena {
 
   template <class Work>
   static void run(std::span<std::byte> workspace, const Work& work) {
-    if (const size_t bytes = measure(work); workspace.size() < bytes) {
-      fail("expected a workspace of {} bytes, found {}", bytes, workspace.size());
-    }
-    work(in(workspace));
+    work(in(workspace, measure(work)));
   }
 
-  /// For work that has been measured, and fits.
-  static Arena in(std::span<std::byte> workspace) {
+  /// For work that has been measured at so many bytes.
+  static Arena in(std::span<std::byte> workspace, size_t bytes = 0) {
+    if (workspace.size() < bytes) fail("expected a workspace of {} bytes, found {}", bytes, workspace.size());
     return {round_up(reinterpret_cast<uintptr_t>(workspace.data()), kWorkspaceAlignment), nullptr};
   }
 

@@ -17,7 +17,13 @@ size_t workspace_bytes(const DecoderArgs& args) {
 }
 
 void run_decoder(const DecoderArgs& args, std::span<std::byte> workspace) {
-  const auto run = [&] { Arena::run(workspace, [&](Arena arena) { Chain(args, arena).run(); }); };
+  run_decoder_with(args, [&](size_t) { return workspace; });
+}
+
+void run_decoder_with(const DecoderArgs& args, const std::function<std::span<std::byte>(size_t)>& allocate) {
+  const size_t bytes = workspace_bytes(args);
+  const Arena arena = Arena::in(allocate(bytes), bytes);
+  const auto run = [&] { Chain(args, arena).run(); };
   // The caller's attention and its collectives need the threads for themselves.
   args.attend || args.all_reduce ? run() : backend_of(args.device).run_step(run);
 }

@@ -25,6 +25,7 @@ class Ring {
   NYBBLE_DEVICE uint32_t full() const { return stage_ - 16; }
   NYBBLE_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), parity_); }
   NYBBLE_DEVICE void wait_until_empty() const { ptx::barrier_wait(stage_ - 8, parity_ ^ 1); }
+  NYBBLE_DEVICE bool is_full() const { return ptx::barrier_test(full(), parity_); }
   NYBBLE_DEVICE bool is_empty() const { return ptx::barrier_test(stage_ - 8, parity_ ^ 1); }
 
   NYBBLE_DEVICE void advance() {

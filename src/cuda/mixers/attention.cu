@@ -170,8 +170,10 @@ class AttendCta {
   using Bits = typename Stored::Bits;
 
   static constexpr DType kOperand = Stored::kOperand;
+  static constexpr int kElementBytes = sizeof(Bits) / 8;
   static constexpr int kSlices = head_slices(kDim), kHeads = attention_heads(kDim);
   static constexpr int kKeyChunks = kDim / kSlices / 32, kValueChunks = kDim / kSlices / 64;
+  static constexpr bool kHasValuePairs = kFp8 && kValueChunks == 2;
   static constexpr int kRoundKeys = kAttentionWarps / kSlices * kTileKeys;  // A tile for every warp.
 
   /// A short context has code of its own, which loads nothing ahead. For sliced heads that would spill more.
@@ -259,25 +261,42 @@ class AttendCta {
     return {first, ptx::uniform(chunks_)};
   }
 
-  /// Eight channels of a token: its chunk `own` + `common`. What is not seen could be NaN, and reads as
-  /// zeros.
-  NYBBLE_DEVICE Bits load(const void* cache, const Tile& tile, int key, int own, int common) const {
+  /// Which chunk of eight channels, within its slice, a lane holds as its chunk c. FP8 comes two at a time.
+  NYBBLE_DEVICE static int key_chunk(int c) { return kFp8 ? c / 2 * 8 + 2 * t() + c % 2 : 4 * c + t(); }
+  NYBBLE_DEVICE static int value_chunk(int c) { return kHasValuePairs ? 2 * g() + c : 8 * c + g(); }
+
+  /// From a token's chunk `own` + `common` on. What is not seen could be NaN, and reads as zeros.
+  template <class Loaded>
+  NYBBLE_DEVICE Loaded load(const void* cache, const Tile& tile, int key, int own, int common) const {
     const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() &&
                         first_channel() + 8 * (own + common) < a_.head_dim;
     const uint32_t at = tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + own;
-    return wanted ? (static_cast<const Bits*>(cache) + at)[common] : Bits{};
+    return wanted ? *reinterpret_cast<const Loaded*>(static_cast<const Bits*>(cache) + at + common) : Loaded{};
   }
+
+  NYBBLE_DEVICE static void split(uint4 pair, uint2* to) { to[0] = {pair.x, pair.y}, to[1] = {pair.z, pair.w}; }
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
 #pragma unroll
-    for (int c = 0; c < kKeyChunks; ++c)
-      keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
+    for (int c = 0; c < kKeyChunks; c += kFp8 ? 2 : 1) {
+      const auto loaded = load<uint4>(a_.cache.keys, tile, 8 * octet + g(), key_chunk(0), 4 * c);
+      if constexpr (kFp8) {
+        split(loaded, &keys_[octet][c]);
+      } else {
+        keys_[octet][c] = loaded;
+      }
+    }
   }
 
   NYBBLE_DEVICE void load_values(const Tile& tile, int chunk) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j)
-      values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
+    for (int j = 0; j < 4; ++j) {
+      if constexpr (!kHasValuePairs) {
+        values_[j][chunk] = load<Bits>(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
+      } else if (chunk == 0) {
+        split(load<uint4>(a_.cache.values, tile, key_in_tile(j), value_chunk(0), 0), values_[j]);
+      }
+    }
   }
 
   /// Into L2: half of the lanes take a key each, and the others its value.
@@ -287,7 +306,7 @@ class AttendCta {
     const Bits* const head = static_cast<const Bits*>(ptx::lane_index() < kTileKeys ? a_.cache.keys : a_.cache.values) +
                              (tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8));
 #pragma unroll
-    for (int chunk = 0; chunk < 4 * kKeyChunks; chunk += 64 / sizeof(Bits)) ptx::prefetch(head + chunk);
+    for (int chunk = 0; chunk < 4 * kKeyChunks; chunk += 128 / sizeof(Bits)) ptx::prefetch(head + chunk);
   }
 
   /// Where the next keys follow each other in memory.
@@ -296,8 +315,7 @@ class AttendCta {
     if (first >= end_ || a_.cache.token_stride != a_.head_dim) return;
     const int keys =
         min(min(end_ - first, 2 * kRoundKeys), a_.cache.page_tokens - first % a_.cache.page_tokens);
-    const Bits* const from = static_cast<const Bits*>(cache) + (a_.cache_offset(place_.sequence, kv_head_, first) >> 3);
-    if (reinterpret_cast<uintptr_t>(from) % 16 == 0) prefetch_range(from, keys * a_.head_dim / 8 * sizeof(Bits));
+    prefetch_range(static_cast<const char*>(cache) + a_.cache_offset(place_.sequence, kv_head_, first) * kElementBytes, keys * a_.head_dim * kElementBytes);
   }
 
   /// Beside the sums there are registers for three quarters of a tile, so each quarter is loaded as another
@@ -327,7 +345,7 @@ class AttendCta {
   NYBBLE_DEVICE void multiply_keys(int newest, float (&products)[2][4]) {
 #pragma unroll
     for (int c = 0; c < kKeyChunks; ++c) {
-      const int at = first_channel() / 8 + 4 * c + t();
+      const int at = first_channel() / 8 + key_chunk(c);
       const uint4 q = shared_.heads[g() % kHeads][at];
 #pragma unroll
       for (int o = 0; o < 2; ++o) {
@@ -377,7 +395,7 @@ class AttendCta {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       values[j] = Stored::operand(values_[j][chunk]);
-      if (key_in_tile(j) == newest) values[j] = shared_.heads[Shared::kValue][first_channel() / 8 + 8 * chunk + g()];
+      if (key_in_tile(j) == newest) values[j] = shared_.heads[Shared::kValue][first_channel() / 8 + value_chunk(chunk)];
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
@@ -396,7 +414,7 @@ class AttendCta {
       const int c = i / 4, w = i & 2, h = i % 2;
       const auto& s = sums_[c];
       if (2 * t() + h >= heads_) continue;
-      shared_.sums[warp][2 * t() + h][16 * c + 2 * g() + w / 2] = {s[w][h], s[w][2 + h], s[w + 1][h],
+      shared_.sums[warp][2 * t() + h][2 * value_chunk(c) + w / 2] = {s[w][h], s[w][2 + h], s[w + 1][h],
                                                                    s[w + 1][2 + h]};
     }
   }
@@ -487,7 +505,7 @@ class AttendCta {
   int begin_ = 0, end_ = 0;  // Its tiles' keys.
 
   Bits keys_[2][kKeyChunks], values_[4][kValueChunks];
-  float sums_[kValueChunks][4][4] = {};  // [c][w][2 r + h]: channel 64 c + 8 g + 2 w + r of head 2 t + h.
+  float sums_[kValueChunks][4][4] = {};  // [c][w][2 r + h]: channel 2 w + r of chunk c, of head 2 t + h.
   float top_ = -INFINITY, total_ = 0;    // Of head g; the total is this lane's part.
 };
 

@@ -101,7 +101,10 @@ class TileLoader : TileLayout<kDim> {
  private:
   using TileLayout<kDim>::kKeys, TileLayout<kDim>::kPanels, TileLayout<kDim>::kKeyPanel;
   using Bits = typename Cached<kType, kFp8>::Bits;
-  static constexpr int kPages = kKeys / kPageTokens;
+  static constexpr int kPages = kKeys / kPageTokens, kLines = ceil_div(kDim * int{sizeof(Bits)} / 8, 128);
+
+  NYBBLE_DEVICE static int key() { return static_cast<int>(threadIdx.x) % kGroupThreads / 8; }
+  NYBBLE_DEVICE static int piece() { return static_cast<int>(threadIdx.x) % 8; }
 
   /// Lane i gets where keys 16 i and on begin, in chunks of eight channels.
   NYBBLE_DEVICE uint32_t pages_from(int first) const {
@@ -114,40 +117,57 @@ class TileLoader : TileLayout<kDim> {
     ptx::barrier_arrive_if(full != 0, full);
   }
 
-  /// A thread has one chunk of each panel, for one key of every 16. What no row sees could be NaN, and is
-  /// loaded as zeros.
-  NYBBLE_DEVICE void load(const void* cache, int first, uint32_t pages) {
-    const int key = static_cast<int>(threadIdx.x) % kGroupThreads / 8, chunk = static_cast<int>(threadIdx.x) % 8;
-    const Bits* const own = static_cast<const Bits*>(cache) + key * (a_.cache.token_stride / 8) + chunk;
-    const uint32_t to = ring_.stage() + swizzled(key, chunk);
-    const auto for_each_chunk = [&](const auto& visit) {
+  /// Calls visit(page, line, address, whether it is wanted) for 16 bytes of every 128, of one key in each 16. What no row
+  /// sees could be NaN, and is to be loaded as zeros.
+  template <class Visit>
+  NYBBLE_DEVICE void for_each_load(const void* cache, int first, uint32_t pages, const Visit& visit) const {
+    constexpr int kChunks = 16 / sizeof(Bits);
+    const Bits* const own = static_cast<const Bits*>(cache) + key() * (a_.cache.token_stride / 8) + kChunks * piece();
 #pragma unroll
-      for (int i = 0; i < kPages; ++i) {
-        const int position = first + i * kPageTokens + key;
-        const Bits* const from = own + __shfl_sync(~0U, pages, i);
+    for (int page = 0; page < kPages; ++page) {
+      const int position = first + page * kPageTokens + key();
+      const Bits* const from = own + __shfl_sync(~0U, pages, page);
 #pragma unroll
-        for (int panel = 0; panel < kPanels; ++panel) {
-          const bool wanted = position >= tile_.first_key && position < tile_.end_key && panel * kPanelChannels + 8 * chunk < a_.head_dim;
-          visit(i * kPanels + panel, to + panel * kKeyPanel + i * kPageTokens * 128, from + 8 * panel, wanted);
-        }
+      for (int line = 0; line < kLines; ++line) {
+        const bool has_channels = 8 * kChunks * (8 * line + piece()) < a_.head_dim;
+        visit(page, line, from + 8 * kChunks * line, position >= tile_.first_key && position < tile_.end_key && has_channels);
       }
-    };
+    }
+  }
+
+  NYBBLE_DEVICE void load(const void* cache, int first, uint32_t pages) {
     if constexpr (kFp8) {
-      Bits codes[kPages * kPanels];
-      for_each_chunk([&](int i, uint32_t, const Bits* from, bool wanted) { codes[i] = wanted ? __ldcg(from) : Bits{}; });
-      ring_.wait_until_empty();
-#pragma unroll
-      for (int i = 0; i < kPages * kPanels; ++i)
-        ptx::shared<uint4>(to + i % kPanels * kKeyPanel + i / kPanels * kPageTokens * 128) = Cached<kType, kFp8>::operand(codes[i]);
-      announce(ring_.full());
+      expand(cache, first, pages);
     } else {
+      const uint32_t to = ring_.stage() + swizzled(key(), piece());
       ring_.wait_until_empty();
-      for_each_chunk([&](int, uint32_t at, const Bits* from, bool wanted) { ptx::copy_16_async(at, from, wanted ? 16 : 0); });
+      for_each_load(cache, first, pages, [&](int page, int panel, const Bits* from, bool wanted) {
+        ptx::copy_16_async(to + panel * kKeyPanel + page * kPageTokens * 128, from, wanted ? 16 : 0);
+      });
       ptx::commit_copies();
       ptx::wait_for_copies<1>(1), announce(landing_);
       landing_ = ring_.full();
     }
     ring_.advance();
+  }
+
+  /// A line of codes fills two panels. Those of the second store their later chunk first, to use other banks.
+  NYBBLE_DEVICE void expand(const void* cache, int first, uint32_t pages) const {
+    uint4 codes[kPages][kLines];
+    for_each_load(cache, first, pages, [&](int page, int line, const Bits* from, bool wanted) {
+      codes[page][line] = wanted ? __ldcg(reinterpret_cast<const uint4*>(from)) : uint4{};
+    });
+    const int panel = piece() / 4;
+    const uint32_t to = ring_.stage() + panel * kKeyPanel + swizzled(key(), piece() % 4 * 2 + panel);
+    ring_.wait_until_empty();
+#pragma unroll
+    for (int i = 0; i < 2 * kPages * kLines; ++i) {
+      const int page = i / 2 / kLines, line = i / 2 % kLines;
+      const auto [a, b, c, d] = codes[page][line];
+      const uint4 values = Cached<kType, true>::operand(i % 2 == panel ? uint2{a, b} : uint2{c, d});
+      if (panel < kPanels) ptx::shared<uint4>((to ^ i % 2 * 16) + 2 * line * kKeyPanel + page * kPageTokens * 128) = values;
+    }
+    announce(ring_.full());
   }
 
   const AttentionJob& a_;

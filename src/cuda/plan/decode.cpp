@@ -65,24 +65,28 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
   const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
-  const bool coarse_trigger = plan.trigger_lead != kTriggerAtOnce && plan.step_columns == 8;
+  const bool coarse_trigger = plan.trigger_lead != kTriggerAtOnce && plan.trigger_lead < share.steps && plan.step_columns == 8;
   const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
   return atom_clocks * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
          (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
          (plan.stages < 3 ? 5000 : 0);
 }
 
-/// When to let the next kernel start filling its ring (bench/sweep_decode, H100).
+/// When to let the next kernel start filling its ring. It was fitted to whole steps and to bench/sweep_decode
+/// on an H100.
 ///
-/// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us.
-/// But a short kernel must trigger at once, or the launch is not done in time. So must a long one, whose CTAs
-/// drift apart: if one ends before another has triggered, its SM takes two CTAs of the next kernel.
+/// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us. Down
+/// follows SwiGLU, and must have its whole ring before that tail, or its loads hold up our last stores.
+/// But a short kernel must trigger at once, or the launch is not done in time. A long one triggers as it
+/// begins, since its CTAs drift apart: if one ends before another has triggered, its SM takes two CTAs of the
+/// next kernel.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
-  constexpr int64_t kLeadBytes = 50'000, kLongBytes = 400'000;
+  const bool is_gated = plan.epilogue == Epilogue::swiglu;
+  const int64_t lead_bytes = is_gated ? 132'000 : 50'000, long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
-  const bool is_short = 2 * share.steps <= 3 * int64_t{plan.stages};
-  if (is_short || share.steps * share.step_bytes > kLongBytes) return kTriggerAtOnce;
-  return static_cast<int>((kLeadBytes + share.step_bytes / 2) / share.step_bytes);
+  if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;
+  if (share.steps * share.step_bytes > long_bytes) return static_cast<int>(share.steps);
+  return static_cast<int>((lead_bytes + share.step_bytes / 2) / share.step_bytes);
 }
 
 /// Empty if these choices do not fit the problem or the GPU.

@@ -1,4 +1,7 @@
-"""The parts that Transformers' families name alike. Each raises Error for what the decoder cannot do."""
+"""The parts that Transformers' families name alike. Each raises Error for what the decoder cannot do.
+
+Every call of `generate` comes through here, so they read a module's dictionaries: its attributes are slow.
+"""
 
 from typing import Any
 
@@ -11,8 +14,8 @@ FUNCTIONS = {"SiLU": "silu", "SiLUActivation": "silu", "GELUTanh": "gelu_tanh"}
 
 
 def norm(module: Any, style: str) -> Norm:
-    fields = vars(module)
-    return Norm(module.weight, fields["eps" if "eps" in fields else "variance_epsilon"], style)
+    fields = module.__dict__
+    return Norm(module._parameters["weight"], fields["eps" if "eps" in fields else "variance_epsilon"], style)
 
 
 def attention(module: Any, style: str, **fields: Any) -> Attention:
@@ -24,12 +27,12 @@ def attention(module: Any, style: str, **fields: Any) -> Attention:
         raise Error("expected no dropout, found a model in training mode")
     if not module.is_causal or not getattr(config, "is_causal", True):
         raise Error("expected causal attention, found is_causal=False")
-    own = module._modules
+    own, heads = module._modules, config.num_attention_heads
     usual = {
         "qkv": [layer for name in ("qkv_proj", "q_proj", "k_proj", "v_proj") if (layer := own.get(name))],
-        "out": module.o_proj,
-        "heads": config.num_attention_heads,
-        "kv_heads": config.num_attention_heads // module.num_key_value_groups,
+        "out": own["o_proj"],
+        "heads": heads,
+        "kv_heads": heads // module.num_key_value_groups,
         "head_dim": head_dim,
         "query_norm": norm(own["q_norm"], style) if "q_norm" in own else None,
         "key_norm": norm(own["k_norm"], style) if "k_norm" in own else None,
@@ -44,9 +47,8 @@ def function(activation: Any) -> str:
 
 
 def mlp(module: Any) -> Mlp:
-    return Mlp(
-        gate_up=(module.gate_proj, module.up_proj), down=module.down_proj, function=function(module.act_fn)
-    )
+    own = module._modules
+    return Mlp(gate_up=(own["gate_proj"], own["up_proj"]), down=own["down_proj"], function=function(own["act_fn"]))
 
 
 def moe(

@@ -13,10 +13,11 @@ def _sublayers(
     layers: list[Any], feed_forward: Callable[[Any], Mlp | Moe] = common.mlp, has_one_window: bool = False
 ) -> Iterator[Sublayer]:
     for index, layer in enumerate(layers):
-        window = {"window": layer.self_attn.config.sliding_window or 0} if has_one_window else {}
-        attention = common.attention(layer.self_attn, "llama", cache=index, **window)
-        yield Sublayer(common.norm(layer.input_layernorm, "llama"), attention)
-        yield Sublayer(common.norm(layer.post_attention_layernorm, "llama"), feed_forward(layer.mlp))
+        own = layer._modules
+        window = {"window": own["self_attn"].config.sliding_window or 0} if has_one_window else {}
+        attention = common.attention(own["self_attn"], "llama", cache=index, **window)
+        yield Sublayer(common.norm(own["input_layernorm"], "llama"), attention)
+        yield Sublayer(common.norm(own["post_attention_layernorm"], "llama"), feed_forward(own["mlp"]))
 
 
 def _phi3_mlp(mlp: Any) -> Mlp:
