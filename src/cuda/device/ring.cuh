@@ -25,7 +25,6 @@ class Ring {
   NYBBLE_DEVICE uint32_t full() const { return stage_ - 16; }
   NYBBLE_DEVICE void wait_until_full() const { ptx::barrier_wait(full(), parity_); }
   NYBBLE_DEVICE void wait_until_empty() const { ptx::barrier_wait(stage_ - 8, parity_ ^ 1); }
-  NYBBLE_DEVICE bool is_full() const { return ptx::barrier_test(full(), parity_); }
   NYBBLE_DEVICE bool is_empty() const { return ptx::barrier_test(stage_ - 8, parity_ ^ 1); }
 
   NYBBLE_DEVICE void advance() {
@@ -62,12 +61,6 @@ NYBBLE_DEVICE void copy_rows_in_bulk(RowCopy c, uint32_t full) {
   for (int row = 0; row < c.rows; ++row, c.to += c.to_pitch, c.from += c.from_pitch) {
     ptx::copy_bulk(c.to, c.from, c.bytes, full);
   }
-}
-
-NYBBLE_DEVICE void load_in_bulk(const RowCopy& c, uint32_t full) {
-  if (!ptx::elect_one()) return;
-  ptx::barrier_expect(full, c.rows * c.bytes);
-  copy_rows_in_bulk(c, full);
 }
 
 /// By one warp's 16-byte copies (sm_80).

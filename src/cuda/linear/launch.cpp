@@ -58,10 +58,11 @@ const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue) 
   const int index = args.device.cuda_index;
   const DecodeProblem problem{
       args.weight.shape, args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
-      kernel == Kernel::decode_sm90, epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue};
+      kernel == Kernel::decode_sm90, epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue,
+      epilogue == Epilogue::swiglu && parts[1].x.data != args.x.data};
   const auto& [format, rows, cols] = problem.shape;
   return cached(
-      std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue, index},
+      std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue, problem.has_two_inputs, index},
       [&] { return plan_decode(problem, gpu(index)); });
 }
 

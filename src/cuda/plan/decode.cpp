@@ -45,14 +45,16 @@ int max_strips_in(const PartCounts& strips, const DecodePlan& plan) {
   return static_cast<int>(most);
 }
 
+/// How many parts a tile has strips of.
+int ways_of(const DecodePlan& plan) { return plan.epilogue == Epilogue::swiglu ? 2 : 1; }
+
 /// What the busiest CTA of a plan has to do.
 struct Share {
-  int64_t passes, strips, tiles, columns, steps, step_bytes;
+  int64_t strips, tiles, columns, steps, step_bytes;
 
   Share(const DecodeProblem& problem, const DecodePlan& plan)
-      : passes(plan.epilogue == Epilogue::swiglu ? 2 : 1),
-        strips(passes * max_strips_in(strips_of(problem), plan)),
-        tiles(passes * ceil_div(strips / passes, plan.tile_strips)),
+      : strips(int64_t{ways_of(plan)} * max_strips_in(strips_of(problem), plan)),
+        tiles(ceil_div(strips, plan.tile_strips)),
         columns(ceil_div(PackedLayout(problem.shape).columns, plan.split)),
         steps(tiles * ceil_div(columns, plan.step_columns)),
         step_bytes(int64_t{plan.tile_strips} * plan.step_columns * atom_bytes(problem.shape.format)) {}
@@ -108,20 +110,20 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   // A tile is bounded by the warps' slots, and by one finishing thread a row.
   const int tallest =
       std::min({max_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
-  const int tiles = ceil_div(strips, tallest);
-  if (plan.split > 1 && tiles > 1) return {};
-  plan.tile_strips = ceil_div(strips, tiles);
+  const int ways = ways_of(plan), tiles = ceil_div(strips, tallest / ways);
+  if ((plan.split > 1 && tiles > 1) || ways * step_columns > kDecodeWarps) return {};
+  plan.tile_strips = ways * ceil_div(strips, tiles);
 
   const int octets = ceil_div(problem.tokens, 8);
-  const int stash_rows = plan.epilogue == Epilogue::swiglu ? plan.tile_strips * kAtomRows : 0;
   plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
-  plan.stash_offset =
+  const int inbox_end =
       kInboxOffset + (plan.split > 1 ? round_up(plan.tile_strips, plan.split) * octets * kSumsBytes : 0);
   const int alignment = layout.format == kPlain ? 1024 : 128;  // The swizzle repeats after that.
-  plan.ring_offset = round_up(plan.stash_offset + stash_rows * 2 * round_up(problem.tokens, 2) + 16, alignment);
+  plan.ring_offset = round_up(inbox_end + 16, alignment);
   plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
   plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;  // The 16 put each token's row in different banks.
-  plan.stage_bytes = round_up(plan.x_offset + problem.tokens * plan.x_pitch + 16, alignment);
+  plan.second_x = problem.has_two_inputs ? round_up(problem.tokens * plan.x_pitch, 128) : 0;
+  plan.stage_bytes = round_up(plan.x_offset + plan.second_x + problem.tokens * plan.x_pitch + 16, alignment);
   plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
   if (plan.stages < 2) return {};
   plan.trigger_lead = trigger_lead(problem, plan);

@@ -35,19 +35,20 @@ struct DecodePlan {
   int step_columns;  // and a tile in steps of 2, 4 or 8 atom columns.
   int trigger_lead;  // The next kernel may start when this many steps are left to load, or kTriggerAtOnce.
 
-  // A cluster keeps to one part. With SwiGLU all take the first, and follow each tile by that of the second.
+  // A cluster keeps to one part. With SwiGLU all take the first, and a tile has each of its strips followed by
+  // that of the second. A step is then 2 or 4 columns, so that a warp keeps to one part too.
   Epilogue epilogue;
   int first_clusters[kMostParts + 1];
 
-  // Shared memory: the inbox's barrier | token scales | inbox | stash | stages. The stash has a tile's gates for
-  // SwiGLU, as [pair of tokens][row]. A stage holds one step: its atoms, then its activations.
+  // Shared memory: the inbox's barrier | token scales | inbox | stages. A stage holds one step: its
+  // atoms, then its activations.
   int shared_bytes;
-  int stash_offset;
   int ring_offset;
   int stages;
   int stage_bytes;
   int x_offset;
   int x_pitch;
+  int second_x;  // From the first, if SwiGLU's parts have different inputs. Otherwise zero.
 
   int group_shift;  // For experts: a stage has rows for 2^this tokens.
 
@@ -60,6 +61,7 @@ struct DecodeProblem {
   bool hopper;
   MoreRows more_rows{};  // Not SwiGLU's second part, which is as tall as the first.
   Epilogue epilogue = Epilogue::none;
+  bool has_two_inputs = false;
 };
 
 /// Every plan worth considering. plan_decode() takes the one that its cost model likes best.

@@ -25,8 +25,8 @@ class DecodeCta {
         strips_(Range{0, part_strips()}.piece(cluster_in_part() % part_strips(),
                                               plan_.first_clusters[part_ + 1] - plan_.first_clusters[part_])),
         columns_(Range{0, p_.columns}.piece(rank_, plan_.split)),
-        tiles_(ceil_div(strips_.size(), plan_.tile_strips) << gated()),
-        least_strips_(ptx::uniform(strips_.size() / (tiles_ >> gated()))) {}
+        tiles_(ceil_div(strips_.size() << gated(), plan_.tile_strips)),
+        least_strips_(ptx::uniform(strips_.size() / tiles_)) {}
 
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
@@ -55,11 +55,6 @@ class DecodeCta {
 
   static constexpr int kPairBytes = kSumsBytes / 4;  // A strip's sums for a pair of tokens.
 
-  struct Tile {
-    int part;
-    Range strips;
-  };
-
   NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
   NYBBLE_DEVICE int cluster() const { return static_cast<int>(is_split() ? blockIdx.x / 2 : blockIdx.x); }
   NYBBLE_DEVICE int cluster_in_part() const { return cluster() - plan_.first_clusters[part_]; }
@@ -68,9 +63,8 @@ class DecodeCta {
 
   NYBBLE_DEVICE int pairs() const { return (p_.tokens + 1) >> 1; }  // Of tokens.
 
-  NYBBLE_DEVICE Tile tile_at(int index) const {
-    return {part_ + (index & gated()), strips_.piece(index >> gated(), tiles_ >> gated(), least_strips_)};
-  }
+  /// The strips that it has of each part.
+  NYBBLE_DEVICE Range tile_at(int index) const { return strips_.piece(index, tiles_, least_strips_); }
 
   /// With fewer strips than clusters, the spare ones repeat another's work and store nothing. That holds
   /// their place on the SM for as long as the others do; ending early made the next layers up to 30% slower.
@@ -101,7 +95,7 @@ class DecodeCta {
   template <class Load>
   NYBBLE_DEVICE void for_each_step(Load load) {
     for (int index = 0; index < tiles_; ++index) {
-      const Tile tile = tile_at(index);
+      const Range tile = tile_at(index);
       for (int column = columns_.begin; column < columns_.end; column += plan_.step_columns) {
         ring_.wait_until_empty();
         load(tile, Range{column, min(column + plan_.step_columns, columns_.end)});
@@ -113,19 +107,20 @@ class DecodeCta {
   /// Weights do not depend on the previous kernel, so this warp never waits for it.
   NYBBLE_DEVICE void load_weights() {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
+    const int pitch = plan_.step_columns * kAtomBytes;
     LaneLoader lanes(ring_, plan_.stages);
-    for_each_step([&](Tile tile, Range columns) {
-      const RowCopy copy{
-          ring_.stage(),
-          plan_.step_columns * kAtomBytes,
-          p_.parts[tile.part].atoms + tile.strips.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes,
-          strip_bytes,
-          tile.strips.size(),
-          columns.size() * kAtomBytes};
-      if constexpr (kHopper) {
-        load_in_bulk(copy, ring_.full());
-      } else {
-        lanes.load(copy);
+    for_each_step([&](Range tile, Range columns) {
+      const auto copy_of = [&](int way) -> RowCopy {
+        const char* atoms = p_.parts[part_ + way].atoms + tile.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes;
+        return {ring_.stage() + way * pitch, pitch << gated(), atoms, strip_bytes, tile.size(), columns.size() * kAtomBytes};
+      };
+      if constexpr (!kHopper) {
+        if (gated()) load_by_lanes(copy_of(1));
+        lanes.load(copy_of(0));
+      } else if (ptx::elect_one()) {
+        ptx::barrier_expect(ring_.full(), (tile.size() << gated()) * columns.size() * kAtomBytes);
+        copy_rows_in_bulk(copy_of(0), ring_.full());
+        if (gated()) copy_rows_in_bulk(copy_of(1), ring_.full());
       }
     });
     lanes.finish();
@@ -135,48 +130,51 @@ class DecodeCta {
   NYBBLE_DEVICE void load_plain_weights() {
     const int box_bytes = plan_.step_columns * kAtomBytes;
     if (p_.fusion.is_alone) ptx::wait_for_previous_kernel();
-    for_each_step([&](Tile tile, Range columns) {
+    for_each_step([&](Range tile, Range columns) {
       if (!ptx::elect_one()) return;
-      ptx::barrier_expect(ring_.full(), tile.strips.size() * box_bytes);
+      ptx::barrier_expect(ring_.full(), (tile.size() << gated()) * box_bytes);
 #pragma unroll 1
-      for (int i = 0; i < tile.strips.size(); ++i) {
-        ptx::stream_box(ring_.stage() + i * box_bytes, &p_.weight_maps[tile.part], 0,
-                        (tile.strips.begin + i) * kAtomRows, columns.begin, ring_.full());
+      for (int i = 0; i < tile.size() << gated(); ++i) {
+        ptx::stream_box(ring_.stage() + i * box_bytes, &p_.weight_maps[part_ + (i & gated())], 0,
+                        (tile.begin + (i >> gated())) * kAtomRows, columns.begin, ring_.full());
       }
     });
   }
 
   NYBBLE_DEVICE void load_activations() {
+    const int second = plan_.second_x != 0;
     int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
     LaneLoader lanes(ring_, plan_.stages);
     if constexpr (kHopper) {
-      if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + gated()]);
+      if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + second]);
     }
-    for_each_step([&](Tile tile, Range columns) {
-      if constexpr (kHopper) {
-        ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
-        if (!p_.has_x_map) {
-          copy_activations(p_.parts[tile.part], columns, lanes);
-        } else if (ptx::elect_one()) {
-          ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch);
-          ptx::copy_box(ring_.stage() + plan_.x_offset, &p_.x_maps[tile.part],
-                        columns.begin * kColumnBytes / 8, 0, ring_.full());
+    for_each_step([&](Range /*tile*/, Range columns) {
+      const uint32_t to = ring_.stage() + plan_.x_offset;
+      if constexpr (kHopper) ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
+      if (!kHopper || !p_.has_x_map) {
+#pragma unroll 1
+        for (int i = 0; i <= second; ++i) copy_activations(p_.parts[part_ + i], to + i * plan_.second_x, columns);
+        lanes.end_stage();
+      } else if constexpr (kHopper) {
+        if (ptx::elect_one()) {
+          ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch << second);
+          ptx::copy_box(to, &p_.x_maps[part_], columns.begin * kColumnBytes / 8, 0, ring_.full());
+          if (second) ptx::copy_box(to + plan_.second_x, &p_.x_maps[1], columns.begin * kColumnBytes / 8, 0, ring_.full());
         }
+      }
+      if constexpr (kHopper) {
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
-      } else {
-        copy_activations(p_.parts[tile.part], columns, lanes);
       }
     });
     lanes.finish();
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
-  NYBBLE_DEVICE void copy_activations(const DecodePart& part, Range columns, LaneLoader& lanes) const {
-    const uint32_t to = ring_.stage() + plan_.x_offset;
+  NYBBLE_DEVICE void copy_activations(const DecodePart& part, uint32_t to, Range columns) const {
     const int copyable = max(min(columns.end, p_.copyable_columns) - columns.begin, 0);
     copy_by_elements(part, to + copyable * kColumnBytes, {columns.begin + copyable, columns.end});
-    lanes.load({to, plan_.x_pitch, reinterpret_cast<const char*>(part.x + columns.begin * kAtomCols),
-                part.x_stride * 2, p_.tokens, copyable * kColumnBytes});
+    load_by_lanes({to, plan_.x_pitch, reinterpret_cast<const char*>(part.x + columns.begin * kAtomCols),
+                   part.x_stride * 2, p_.tokens, copyable * kColumnBytes});
   }
 
   /// For a last, partial column and for misaligned input. Padding must be zero: the weights there are, but
@@ -197,20 +195,20 @@ class DecodeCta {
     const Loop loop(plan_, warp, p_.tokens);
     const Turns turns(plan_.tile_strips);
     for (int index = 0; index < tiles_; ++index) {
-      const auto [part, strips] = tile_at(index);
-      const int slots = loop.slots_for(strips.size());
-      const bool finishes = !is_understudy() && (!is_split() || (turns.strip() & 1) == rank_);
-      Row row(p_, part, shared_, turns, strips.begin * kAtomRows, finishes ? strips.end * kAtomRows : 0, kFormat != kPlain);
+      const Range tile = tile_at(index);
+      const int strips = tile.size() << gated(), slots = loop.slots_for(strips);
+      const bool finishes = turns.strip() < strips && !is_understudy() && (!is_split() || (turns.strip() & 1) == rank_);
+      Row row(p_, part_ + (turns.strip() & gated()), shared_, turns, tile.begin + (turns.strip() >> gated()), finishes, kFormat != kPlain);
       if (index == 0) {
         if constexpr (kHopper) ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
-        if (p_.scales_tokens) find_token_scales<kType>(p_, part, shared_, warp);
+        if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, warp);
       }
       row.fetch_bias();
       if constexpr (kOctets == 1) row.fetch_stream();
       typename Loop::Sums sums = {};
       const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
       if constexpr (kOctets > 1) row.fetch_stream();  // Its main loop has no registers to spare.
-      finish_tile(loop, last_stage, turns, turns.strip() < strips.size(), slots, sums, row);
+      finish_tile(loop, last_stage, turns, turns.strip() < strips, slots, sums, row);
       if (index + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
         Ring::release(last_stage);

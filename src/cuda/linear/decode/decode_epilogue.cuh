@@ -45,7 +45,6 @@ struct Turns {
 
   NYBBLE_DEVICE int first_pair() const { return static_cast<int>(first / kHalves); }
   NYBBLE_DEVICE int strip() const { return static_cast<int>(first % kHalves); }
-  NYBBLE_DEVICE int row() const { return strip() * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows; }
 
   /// Calls take(whether this thread has a turn) while any of the warp has one below `end`.
   template <class Take>
@@ -63,10 +62,9 @@ template <DType kType>
 class DecodeRow {
  public:
   /// Loads what does not depend on the previous kernel.
-  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, const Turns& turns, int first, int end,
-                          bool has_factor)
-      : p_(p), turns_(turns), part_(part), shared_(shared), index_(first + turns.row()) {
-    live_ = index_ < min(end, p.parts[part].rows) && 2 * turns.first_pair() < p.tokens;
+  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, const Turns& turns, int strip, bool finishes, bool has_factor)
+      : p_(p), turns_(turns), part_(part), shared_(shared), index_(strip * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows) {
+    live_ = finishes && index_ < p.parts[part].rows && 2 * turns.first_pair() < p.tokens;
     if (live_ && has_factor) factor_ = p.parts[part].factors[index_];
     if (live_ && p.fusion.started.exists()) ptx::prefetch(norm_weight());
   }
@@ -83,7 +81,8 @@ class DecodeRow {
 
   /// Called by whole warps.
   NYBBLE_DEVICE void store(bool has_turn, int pair, float2 sums) {
-    const int token = has_turn ? 2 * pair : 0, tokens = has_turn && live_ ? p_.tokens - token : 0;
+    const int token = has_turn ? 2 * pair : 0;
+    int tokens = has_turn && live_ ? p_.tokens - token : 0;
     if (p_.scales_tokens) {
       const auto scales = ptx::shared<float2>(token_scales_of(part_, shared_) + 4 * token);
       sums = {sums.x * scales.x, sums.y * scales.y};
@@ -95,9 +94,8 @@ class DecodeRow {
       y = combined(ProducerKind::add, residual_[0] | residual_[1] << 16, y);
       fetch_residual(has_turn, pair + turns_.step);
     } else if (p_.plan.epilogue == Epilogue::swiglu) {
-      const uint32_t stash = shared_ + p_.plan.stash_offset + 2 * token * p_.plan.tile_strips * kAtomRows + 4 * turns_.row();
-      if (part_ == 0) return ptx::store_shared_if(has_turn, stash, float_of(y));
-      const uint32_t gates = ptx::shared<uint32_t>(stash);
+      const uint32_t gates = __shfl_xor_sync(~0U, y, kAtomRows);  // The warp's first half has them.
+      if (part_ == 0) tokens = 0;
       y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, gates, y) : combined(ProducerKind::silu_product, gates, y);
     }
     const int64_t at = token * p_.y_stride + index_;

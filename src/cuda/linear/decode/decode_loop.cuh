@@ -71,13 +71,13 @@ class DecodeLoop {
   /// A stage has rows for this many `tokens`. The last one stands in for the rest, whose sums nobody stores.
   NYBBLE_DEVICE DecodeLoop(const DecodePlan& plan, int warp, int tokens)
       : plan_(plan), warp_(warp), column_(warp & (plan.step_columns - 1)) {
-    const int lane = ptx::lane_index();
+    const int lane = ptx::lane_index(), x_offset = plan.x_offset + ((warp & plan.step_columns) != 0 ? plan.second_x : 0);
     codes_ = ptx::pinned(warp * kAtomBytes + Operand::codes_offset(lane));
     scales_ = ptx::pinned(warp * kAtomBytes + Operand::scales_offset(lane));
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
       const int token = min(8 * o + lane % 8, tokens - 1);
-      x_[o] = ptx::pinned(plan.x_offset + token * plan.x_pitch + column_ * kColumnBytes + lane / 8 * 16);
+      x_[o] = ptx::pinned(x_offset + token * plan.x_pitch + column_ * kColumnBytes + lane / 8 * 16);
     }
   }
 
@@ -92,52 +92,27 @@ class DecodeLoop {
     if constexpr (kSlots > 0) {
       if (slots < kSlots) return multiply<kSlots - 1>(ring, columns_left, slots, sums);
     }
-    uint32_t stage = 0, x[kOctets][2][4];
-    Operand atoms[kDecodeSlots];
-    const auto load_x = [&] {
-#pragma unroll
-      for (int i = 0; i < 2 * kOctets; ++i) ptx::load_matrices(x[i / 2][i % 2], stage + x_[i / 2] + i % 2 * 64);
-    };
-    const auto load_atom = [&](int slot) {
-      atoms[slot].load(&ptx::shared<char>(stage + codes_) + slot * kSlotBytes, &ptx::shared<char>(stage + scales_) + slot * kSlotBytes);
-    };
-    const auto next_stage = [&] {
+    uint32_t stage = 0;
+#pragma unroll 1
+    while (column_ < columns_left) {
       ring.wait_until_full();
-      stage = ring.stage(), ring.advance(), columns_left -= plan_.step_columns;
-    };
-    if constexpr (kLoadsAhead && kSlots > 0) {
-      bool has_step = column_ < columns_left;
-      if (has_step) next_stage(), load_atom(0);
-#pragma unroll 1
-      while (has_step) {
-        load_x();
+      stage = ring.stage();
+      uint32_t x[kOctets][2][4];
 #pragma unroll
-        for (int slot = 1; slot < kSlots; ++slot) load_atom(slot);
-        const uint32_t own = stage;
-        const bool releases = columns_left > 0;
-        has_step = column_ < columns_left;
-        const bool is_ready = has_step && ring.is_full();
+      for (int i = 0; i < 2 * kOctets; ++i)
+        ptx::load_matrices(x[i / 2][i % 2], stage + x_[i / 2] + i % 2 * 64);
+      const char* codes = &ptx::shared<char>(stage + codes_);
+      const char* scales = &ptx::shared<char>(stage + scales_);
+      Operand atoms[kDecodeSlots];
 #pragma unroll
-        for (int slot = 0; slot + 1 < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
-        const Operand last = atoms[kSlots - 1];
-        if (has_step) {
-          if (!is_ready) ring.wait_until_full();
-          stage = ring.stage(), ring.advance(), columns_left -= plan_.step_columns;
-        }
-        load_atom(0);
-        multiply_atom(last, x, sums[kSlots - 1]);
-        Ring::release(own, releases);
+      for (int slot = 0; slot < kSlots; ++slot) {
+        atoms[slot].load(codes + slot * kSlotBytes, scales + slot * kSlotBytes);
       }
-    } else {
-#pragma unroll 1
-      while (column_ < columns_left) {
-        next_stage(), load_x();
+      ring.advance();
+      columns_left -= plan_.step_columns;
 #pragma unroll
-        for (int slot = 0; slot < kSlots; ++slot) load_atom(slot);
-#pragma unroll
-        for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
-        Ring::release(stage, columns_left > 0);
-      }
+      for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
+      Ring::release(stage, columns_left > 0);
     }
     if (columns_left > 0) {  // The last step is too short to reach this warp's column.
       ring.wait_until_full();
@@ -196,7 +171,6 @@ class DecodeLoop {
   using Operand = Atom<kFormat, kType>;
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
-  static constexpr bool kLoadsAhead = kOctets == 1 && kFormat == Format::nvfp4;
   static constexpr int kSlotBytes = kDecodeWarps * kAtomBytes;
 
   NYBBLE_DEVICE static void multiply_atom(const Operand& atom, const uint32_t (&x)[kOctets][2][4],
