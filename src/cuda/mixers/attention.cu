@@ -10,6 +10,8 @@
 // is read while the previous kernel still runs. The CTA with the newest keys collects the others' results
 // from their mailboxes.
 //
+// FP8 has half the bytes for as much arithmetic, so two tiles must be in flight. They go through shared memory.
+//
 // Heads of more than 128 channels are cut into slices. Neighbouring warps then take the same keys, and add up
 // their scores through shared memory.
 //
@@ -60,14 +62,17 @@ struct Partial {
   }
 };
 
-template <int kDim>
+template <int kDim, bool kFp8>
 struct AttendShared {
   static constexpr int kKey = attention_heads(kDim), kValue = kKey + 1;
   static constexpr int kHeadLanes = greater(kDim, kSliceChannels) / 8;
 
   HeadConstants constants;
   uint4 heads[kValue + 1][kHeadLanes + 4];  // The queries, then the new key and value.
-  float4 sums[kAttentionWarps][kKey][kSliceChannels / 4 + 1];
+  union {
+    float4 sums[kAttentionWarps][kKey][kSliceChannels / 4 + 1];
+    uint4 codes[kFp8 ? 2 : 1][kFp8 ? 8 : 1][kAttentionThreads];  // Each thread's four of keys and four of values.
+  };
   float4 products[2][kAttentionThreads];  // A slice's part of the scores, for tiles in turn.
   float2 weights[kAttentionWarps][kAttentionWarps];
   float sinks[kAttentionWarps];
@@ -108,7 +113,7 @@ enum class Call : uint8_t { plain, by_length, draft };
 template <DType kType, int kDim, Call kCall, bool kFp8>
 class AttendCta {
  public:
-  using Shared = AttendShared<kDim>;
+  using Shared = AttendShared<kDim, kFp8>;
   static constexpr bool kByLength = kCall == Call::by_length, kDraft = kCall == Call::draft;
 
   NYBBLE_DEVICE AttendCta(const AttendParams& params, Shared& shared)
@@ -159,7 +164,7 @@ class AttendCta {
     if (tile.first < end_) take_tile<Turn::first>(tile, 1);
 #pragma unroll 1
     for (int next = 2; tile.first < end_; ++next) {
-      if (next == 32) tile = look_ahead(tile.first), next = 1;
+      if (next == 31) tile = look_ahead(tile.first), next = 1;
       take_tile<Turn::later>(tile, next);
     }
     finish(warp);
@@ -206,8 +211,12 @@ class AttendCta {
   }
 
   NYBBLE_DEVICE void load_first(const Tile& tile) {
-    load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
-    if constexpr (kValueChunks > 1) load_values(tile, 1);
+    if constexpr (kFp8) {
+      request_codes(tile.first, 0), request_codes(tile.first + kRoundKeys, 1);
+    } else {
+      load_keys(tile, 0), load_keys(tile, 1), load_values(tile, 0);
+      if constexpr (kValueChunks > 1) load_values(tile, 1);
+    }
   }
 
   NYBBLE_DEVICE void fetch_constants(int warp) const {
@@ -265,46 +274,65 @@ class AttendCta {
   NYBBLE_DEVICE static int key_chunk(int c) { return kFp8 ? c / 2 * 8 + 2 * t() + c % 2 : 4 * c + t(); }
   NYBBLE_DEVICE static int value_chunk(int c) { return kHasValuePairs ? 2 * g() + c : 8 * c + g(); }
 
-  /// From a token's chunk `own` + `common` on. What is not seen could be NaN, and reads as zeros.
-  template <class Loaded>
-  NYBBLE_DEVICE Loaded load(const void* cache, const Tile& tile, int key, int own, int common) const {
-    const bool wanted = is_seen(tile.first + key) && tile.first + key != newest() &&
-                        first_channel() + 8 * (own + common) < a_.head_dim;
-    const uint32_t at = tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + own;
-    return wanted ? *reinterpret_cast<const Loaded*>(static_cast<const Bits*>(cache) + at + common) : Loaded{};
+  /// What is not seen could be NaN, and is to be read as zeros.
+  NYBBLE_DEVICE bool is_wanted(int position, int chunk) const {
+    return is_seen(position) && position != newest() && first_channel() + 8 * chunk < a_.head_dim;
   }
 
-  NYBBLE_DEVICE static void split(uint4 pair, uint2* to) { to[0] = {pair.x, pair.y}, to[1] = {pair.z, pair.w}; }
+  NYBBLE_DEVICE const Bits* address(const void* cache, const Tile& tile, int key, int chunk) const {
+    return static_cast<const Bits*>(cache) + (tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + chunk);
+  }
+
+  /// A token's chunk `own` + `common`.
+  NYBBLE_DEVICE Bits load(const void* cache, const Tile& tile, int key, int own, int common) const {
+    return is_wanted(tile.first + key, own + common) ? address(cache, tile, key, own)[common] : Bits{};
+  }
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
 #pragma unroll
-    for (int c = 0; c < kKeyChunks; c += kFp8 ? 2 : 1) {
-      const auto loaded = load<uint4>(a_.cache.keys, tile, 8 * octet + g(), key_chunk(0), 4 * c);
-      if constexpr (kFp8) {
-        split(loaded, &keys_[octet][c]);
-      } else {
-        keys_[octet][c] = loaded;
-      }
-    }
+    for (int c = 0; c < kKeyChunks; ++c) keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
   }
 
   NYBBLE_DEVICE void load_values(const Tile& tile, int chunk) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) {
-      if constexpr (!kHasValuePairs) {
-        values_[j][chunk] = load<Bits>(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
-      } else if (chunk == 0) {
-        split(load<uint4>(a_.cache.values, tile, key_in_tile(j), value_chunk(0), 0), values_[j]);
-      }
+    for (int j = 0; j < 4; ++j) values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
+  }
+
+  /// Of the tile at `first`. They take the two buffers in turn.
+  NYBBLE_DEVICE uint4& codes(int first, int index) const {
+    return shared_.codes[static_cast<uint32_t>(first - begin_) / kRoundKeys % 2][index][threadIdx.x];
+  }
+
+  /// The `lane` knows where that tile is.
+  NYBBLE_DEVICE void request_codes(int first, int lane) const {
+    const Tile tile{first, __shfl_sync(~0U, chunks_, lane)};
+    const auto request = [&](int index, const void* cache, int key, int chunk) {
+      ptx::copy_16_async(ptx::shared_address(&codes(first, index)), address(cache, tile, key, chunk), is_wanted(first + key, chunk) ? 16 : 0);
+    };
+#pragma unroll
+    for (int i = 0; i < kKeyChunks; ++i) request(i, a_.cache.keys, i % 2 * 8 + g(), key_chunk(i & 2));
+#pragma unroll
+    for (int j = 0; j < 4; ++j) request(4 + j, a_.cache.values, key_in_tile(j), value_chunk(0) & ~1);
+    ptx::commit_copies();
+  }
+
+  NYBBLE_DEVICE void receive_codes(int first) {
+    ptx::wait_for_copies<1>(1);
+#pragma unroll
+    for (int i = 0; i < kKeyChunks; ++i) {
+      const uint4 pair = codes(first, i);
+      keys_[i % 2][i & 2] = {pair.x, pair.y}, keys_[i % 2][(i & 2) + 1] = {pair.z, pair.w};
     }
+#pragma unroll
+    for (int i = 0; i < 4 * kValueChunks; ++i)
+      values_[i % 4][i / 4] = reinterpret_cast<const uint2*>(&codes(first, 4 + i % 4))[kHasValuePairs ? i / 4 : g() % 2];
   }
 
   /// Into L2: half of the lanes take a key each, and the others its value.
   NYBBLE_DEVICE void prefetch_tile(const Tile& tile) const {
     const int key = ptx::lane_index() % kTileKeys;
     if (tile.first + key >= end_) return;
-    const Bits* const head = static_cast<const Bits*>(ptx::lane_index() < kTileKeys ? a_.cache.keys : a_.cache.values) +
-                             (tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8));
+    const Bits* const head = address(ptx::lane_index() < kTileKeys ? a_.cache.keys : a_.cache.values, tile, key, 0);
 #pragma unroll
     for (int chunk = 0; chunk < 4 * kKeyChunks; chunk += 128 / sizeof(Bits)) ptx::prefetch(head + chunk);
   }
@@ -322,23 +350,22 @@ class AttendCta {
   /// is done. The lane `next` knows where the next tile is.
   template <Turn kTurn>
   NYBBLE_DEVICE void take_tile(Tile& tile, int next) {
+    constexpr bool kLoadsAhead = kTurn != Turn::only && !kFp8;
     const int first = tile.first;
     float products[2][4] = {};
+    if constexpr (kFp8) receive_codes(first);
     multiply_keys(newest() - first, products);
-    if constexpr (kValueChunks > 1 && kTurn == Turn::later) load_values(tile, 1);
+    if constexpr (kLoadsAhead && kValueChunks > 1 && kTurn == Turn::later) load_values(tile, 1);
     tile = {first + kRoundKeys, __shfl_sync(~0U, chunks_, next)};
-    if constexpr (kTurn != Turn::only) load_keys(tile, 0);
-    if constexpr (kTurn == Turn::later && kFp8) {  // Half the bytes in flight would not keep the memory busy.
-      const Tile later{first + 3 * kRoundKeys, __shfl_sync(~0U, chunks_, next + 2)};
-      if (next + 2 < 32) prefetch_tile(later);
-    }
+    if constexpr (kLoadsAhead) load_keys(tile, 0);
     if constexpr (kSlices > 1) add_slices((first - begin_) / kRoundKeys % 2, products);
     uint32_t weights[2];
     weigh(first, products, weights);
     add_values(newest() - first, 0, weights);
-    if constexpr (kTurn != Turn::only) load_keys(tile, 1);
+    if constexpr (kLoadsAhead) load_keys(tile, 1);
     if constexpr (kValueChunks > 1) add_values(newest() - first, 1, weights);
-    if constexpr (kTurn != Turn::only) load_values(tile, 0);
+    if constexpr (kLoadsAhead) load_values(tile, 0);
+    if constexpr (kFp8 && kTurn != Turn::only) request_codes(first + 2 * kRoundKeys, next + 1);
   }
 
   /// `newest` is the new token's place in the tile, if it has one there.
@@ -427,6 +454,7 @@ class AttendCta {
     Four gates = {};
     if (a_.gated && is_live)
       gates = Four::load(a_.qkv, {token_, a_.column_of(first_head_ + head) + a_.head_dim + channel});
+    if constexpr (kFp8) ptx::wait_for_copies<0>(0), __syncthreads();
     publish(warp);
     __syncthreads();
     if (!is_live) return;
@@ -514,7 +542,7 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
     attend_step(const __grid_constant__ AttendParams params) {
   extern __shared__ __align__(16) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
   release_next_kernel();
-  AttendCta<kType, kDim, kCall, kFp8>(params, *reinterpret_cast<AttendShared<kDim>*>(shared)).run();
+  AttendCta<kType, kDim, kCall, kFp8>(params, *reinterpret_cast<AttendShared<kDim, kFp8>*>(shared)).run();
 }
 
 template <DType kType, int kDim, bool kFp8>
@@ -522,7 +550,7 @@ void launch_step(const AttendParams& params, const Device& device) {
   void (*const kernel)(AttendParams) = params.plan.spare_slots > 0 ? attend_step<kType, kDim, Call::by_length, kFp8>
                                        : params.appends && !params.a.tokens.is_step() ? attend_step<kType, kDim, Call::draft, kFp8>
                                        : attend_step<kType, kDim, Call::plain, kFp8>;
-  const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim>)};
+  const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim, kFp8>)};
   launch(reinterpret_cast<const void*>(kernel), in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
 }
 

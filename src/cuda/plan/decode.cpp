@@ -84,7 +84,7 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
 /// next kernel.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   const bool is_gated = plan.epilogue == Epilogue::swiglu;
-  const int64_t lead_bytes = is_gated ? 132'000 : 50'000, long_bytes = is_gated ? 600'000 : 400'000;
+  const int64_t ring_bytes = kDecodeSharedBytes, lead_bytes = is_gated && problem.tokens <= 8 ? ring_bytes : 50'000, long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
   if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;
   if (share.steps * share.step_bytes > long_bytes) return static_cast<int>(share.steps);
