@@ -164,7 +164,7 @@ class AttendCta {
     if (tile.first < end_) take_tile<Turn::first>(tile, 1);
 #pragma unroll 1
     for (int next = 2; tile.first < end_; ++next) {
-      if (next == 31) tile = look_ahead(tile.first), next = 1;
+      if (next == (kFp8 ? 31 : 32)) tile = look_ahead(tile.first), next = 1;
       take_tile<Turn::later>(tile, next);
     }
     finish(warp);
@@ -285,7 +285,9 @@ class AttendCta {
 
   /// A token's chunk `own` + `common`.
   NYBBLE_DEVICE Bits load(const void* cache, const Tile& tile, int key, int own, int common) const {
-    return is_wanted(tile.first + key, own + common) ? address(cache, tile, key, own)[common] : Bits{};
+    const bool wanted = is_wanted(tile.first + key, own + common);
+    const Bits* const from = address(cache, tile, key, own);
+    return wanted ? from[common] : Bits{};
   }
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {

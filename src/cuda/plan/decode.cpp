@@ -68,9 +68,11 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
   const bool coarse_trigger = plan.trigger_lead != kTriggerAtOnce && plan.trigger_lead < share.steps && plan.step_columns == 8;
+  // Beside the activations of several tokens, few stages of gate and up would leave much of the ring unused.
+  const bool coarse_ring = plan.epilogue == Epilogue::swiglu && problem.tokens > 1 && plan.stages < 5;
   const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
   return atom_clocks * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
-         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
+         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) + (coarse_ring ? 3000 : 0) +
          (plan.stages < 3 ? 5000 : 0);
 }
 
@@ -84,7 +86,7 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
 /// next kernel.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   const bool is_gated = plan.epilogue == Epilogue::swiglu;
-  const int64_t ring_bytes = kDecodeSharedBytes, lead_bytes = is_gated && problem.tokens <= 8 ? ring_bytes : 50'000, long_bytes = is_gated ? 600'000 : 400'000;
+  const int64_t ring_bytes = kDecodeSharedBytes, lead_bytes = is_gated && problem.tokens == 1 ? ring_bytes : 50'000, long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
   if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;
   if (share.steps * share.step_bytes > long_bytes) return static_cast<int>(share.steps);
