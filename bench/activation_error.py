@@ -1,4 +1,4 @@
-"""What each mode of activations costs a real model, beside the same packed weights with 16-bit activations.
+"""What each mode of activations and an FP8 cache cost a real model, beside the same packed weights without.
 
 python bench/activation_error.py MODEL TEXT_FILE
 """
@@ -6,6 +6,7 @@ python bench/activation_error.py MODEL TEXT_FILE
 import copy
 import sys
 from pathlib import Path
+from typing import Any
 
 import nybble
 import torch
@@ -36,21 +37,24 @@ def main() -> None:
     ids = transformers.AutoTokenizer.from_pretrained(name)(text, return_tensors="pt").input_ids
     batch = ids[0, :2048].view(4, 512).to(device)
 
-    def log_probabilities(model: torch.nn.Module) -> torch.Tensor:
-        return torch.log_softmax(model(batch).logits.float(), -1)
+    def log_probabilities(model: Any, cache: str = "auto") -> torch.Tensor:
+        if cache == "auto":
+            return torch.log_softmax(model(batch).logits.float(), -1)
+        decoder = nybble.Decoder.from_model(model, capacity=batch.shape[1])
+        decoder.cache = decoder.new_cache(len(batch), dtype=cache)
+        hidden = torch.stack(decoder.prefill(list(model.get_input_embeddings()(batch))))
+        return torch.log_softmax(model.lm_head(hidden).float(), -1)
 
     expected = log_probabilities(original)
 
-    def divergence(format: str, mode: str) -> str:
-        found = log_probabilities(packed(original, format, mode))
+    def divergence(format: str, mode: str, cache: str) -> str:
+        found = log_probabilities(packed(original, format, mode), cache)
         return f"{(expected.exp() * (expected - found)).sum(-1).mean():.4f}"
 
-    rows = [
-        [format, mode, divergence(format, mode)]
-        for format, modes in MODES.items()
-        for mode in ("auto", *modes)
-    ]
-    print_table(["Weights", "Activations", "KL from the original"], rows)
+    cases = [(format, mode, "auto") for format, modes in MODES.items() for mode in ("auto", *modes)]
+    cases += [("nvfp4", mode, "fp8") for mode in ("auto", "w8a8")]
+    rows = [[*case, divergence(*case)] for case in cases]
+    print_table(["Weights", "Activations", "Cache", "KL from the original"], rows)
 
 
 if __name__ == "__main__":

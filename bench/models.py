@@ -10,9 +10,8 @@ import nybble
 import shapes
 import torch
 import transformers
-from generate import seconds
 from shapes import NEW_TOKENS, PROMPT
-from timing import print_header, print_launches, print_row
+from timing import median_seconds, print_header, print_launches, print_row
 
 BANDWIDTH = 3.0e12  # What a copy reaches on an H100.
 PLAIN = ("lm_head", "in_proj_a", "in_proj_b")
@@ -26,14 +25,16 @@ COLUMNS = (
 )
 
 
-def random_model(name: str) -> Any:
+def random_model(name: str, format: str = "nvfp4") -> Any:
     """Layers of one shape have copies of the same packed weights. Each router has its own."""
     config = shapes.config_of(name)
     with torch.device("meta"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
-    format, made, packed = "mxfp4" if shapes.is_gpt_oss(name) else "nvfp4", {}, {}
+    format, made, packed = "mxfp4" if shapes.is_gpt_oss(name) else format, {}, {}
     for path, module in list(model.named_modules()):
-        is_linear = isinstance(module, torch.nn.Linear) and not path.endswith(PLAIN) and format == "nvfp4"
+        is_linear = (
+            isinstance(module, torch.nn.Linear) and not path.endswith(PLAIN) and not shapes.is_gpt_oss(name)
+        )
         if not is_linear and not path.endswith(".experts"):
             continue
         if (shape := tuple(parameter.shape for parameter in module.parameters())) not in made:
@@ -56,7 +57,7 @@ def random_model(name: str) -> Any:
 
 
 def bytes_of_a_token(model: Any) -> float:
-    """Its weights, the keys and values at the mean length, and each delta state read and written."""
+    """Its weights with half of the head, the keys and values at the mean length, and each delta state twice."""
     config, total = model.config, 0.0
     for path, module in model.named_modules():
         own = sum(tensor.nbytes for tensor in (*module.parameters(False), *module.buffers(False)))
@@ -65,7 +66,7 @@ def bytes_of_a_token(model: Any) -> float:
                 config.num_experts_per_tok
                 / model.get_submodule(path.partition(".experts")[0]).experts.num_experts
             )
-        total += 0 if path.endswith("embed_tokens") else own
+        total += 0 if path.endswith("embed_tokens") else own / 2 if path == "lm_head" else own
         if path.endswith("self_attn"):
             tokens = min(
                 PROMPT + NEW_TOKENS // 2, getattr(module, "sliding_window", None) or PROMPT + NEW_TOKENS
@@ -81,7 +82,7 @@ def measure(name: str, model: Any, generate: Any, batch: int, runs: int = 3) -> 
         return generate(shapes.prompts(batch).cuda(), max_new_tokens=tokens, eos_token_id=None)
 
     distinct = len(run(NEW_TOKENS if runs > 1 else 4)[:, -1].unique())
-    whole, first = (seconds(partial(run, tokens), runs) for tokens in (NEW_TOKENS, 1))
+    whole, first = (median_seconds(partial(run, tokens), runs) for tokens in (NEW_TOKENS, 1))
     share = f"{bytes_of_a_token(model) / BANDWIDTH * NEW_TOKENS / whole:.0%}" if batch == 1 else ""
     step = (whole - first) / (NEW_TOKENS - 1)
     figures = f"{batch * NEW_TOKENS / whole:.0f}", share, f"{first * 1e3:.1f}", f"{step * 1e6:.0f}"

@@ -1,6 +1,8 @@
 """What speculation gains on real weights, and what it costs: the tables of docs/speculation.md.
 
 python bench/speculation.py MODEL [--assistant MODEL] [--activations int8]
+
+The name of a shape in bench/shapes.py gives only the costs: random weights repeat themselves.
 """
 
 import argparse
@@ -12,9 +14,13 @@ from typing import Any
 from unittest import mock
 
 import nybble
+import shapes
 import torch
 import transformers
+from models import random_model
+from nybble._runtime.head import Head
 from nybble._runtime.network import Network
+from nybble._runtime.settings import Settings
 from nybble._runtime.speculation.lookup import Lookup
 from nybble._runtime.speculation.pacer import Pacer
 from timing import print_table
@@ -113,11 +119,16 @@ def print_step_costs(model: Any) -> None:
     network, decoder = Network(model), nybble.Decoder.from_model(model, capacity=CONTEXT + 16)
     x = model.get_input_embeddings()(torch.randint(1000, (1, CONTEXT), device=model.device))
     decoder.prefill(list(x))
-    lengths = decoder.cache.lengths.clone()
+    lengths, head = (
+        decoder.cache.lengths.clone(),
+        Head(network, Settings(model, {"max_new_tokens": NEW_TOKENS, "do_sample": False}, 0), 1),
+    )
+    head.prepare()
 
     def step(tokens: int) -> None:
-        network.logits(decoder.step(x[:, :tokens]))
-        decoder.cache.truncate(lengths)
+        head.logits(decoder.step(x[:, :tokens]), None)
+        decoder.cache.lengths.copy_(lengths)
+        decoder.cache.longest = CONTEXT
 
     def replayed(tokens: int) -> Callable[[], object]:
         step(tokens)
@@ -160,18 +171,21 @@ def print_cost_of_wrong_drafts(model: Any, ids: Tensor, options: dict[str, Any])
 @torch.no_grad()
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("model", help="a packed checkpoint with a chat template")
+    parser.add_argument("model", help="a packed checkpoint with a chat template, or a shape")
     parser.add_argument("--assistant", help="drafts in place of prompt lookup")
     parser.add_argument("--activations", default="auto")
     arguments = parser.parse_args()
+    lookup = {"prompt_lookup_num_tokens": 11}
+    if arguments.model in shapes.SHAPES:
+        print_step_costs(model := random_model(arguments.model))
+        print_cost_of_wrong_drafts(model, shapes.prompts(1).cuda(), lookup)
+        return
     transformers.logging.disable_progress_bar()
     device = "cuda" if torch.cuda.is_available() else "cpu"
     load = partial(nybble.from_pretrained, device_map=device, activations=arguments.activations)
     model, tokenizer = load(arguments.model), transformers.AutoTokenizer.from_pretrained(arguments.model)
     options: dict[str, Any] = (
-        {"assistant_model": load(arguments.assistant)}
-        if arguments.assistant
-        else {"prompt_lookup_num_tokens": 11}
+        {"assistant_model": load(arguments.assistant)} if arguments.assistant else lookup
     )
 
     def encoded(prompt: str) -> Tensor:

@@ -32,6 +32,19 @@ def host_microseconds(work: Callable[[], object]) -> float:
     return median_of_seven(run)
 
 
+def median_seconds(work: Callable[[], object], runs: int) -> float:
+    """By the wall clock, until the GPU is done."""
+
+    def run() -> float:
+        torch.cuda.synchronize()
+        start = time.perf_counter()
+        work()
+        torch.cuda.synchronize()
+        return time.perf_counter() - start
+
+    return statistics.median(run() for _ in range(runs))
+
+
 def graph_microseconds(work: Callable[[], object]) -> float:
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph):

@@ -44,7 +44,15 @@ ALLOWED = {
     **chain([*CORE, "ops", "ops/weights"], CHECKPOINT),
     "bench": [*CUDA, "ops", "ops/weights"],
     "cli": [*CORE, *CHECKPOINT, "bench"],
-    "python/binding": [*CORE, "backend/choose", "backend/product.h", "ops", "ops/weights", *CHECKPOINT, "cli"],
+    "python/binding": [
+        *CORE,
+        "backend/choose",
+        "backend/product.h",
+        "ops",
+        "ops/weights",
+        *CHECKPOINT,
+        "cli",
+    ],
     "include/nybble": [],
 }
 MOST_FILES = 20

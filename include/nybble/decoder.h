@@ -9,7 +9,8 @@ namespace nybble {
 
 constexpr int kPageTokens = 16;  ///< Pages are multiples of this, so that a tile of keys lies in one.
 
-/// Keys and values in pages, in the model's type or in FP8. Strides count elements, and are multiples of 8, or in FP8 of 16.
+/// Keys and values in pages, in the model's type or in FP8. Strides count elements, and are multiples of 8,
+/// or in FP8 of 16.
 ///
 /// A sequence with fewer slots than the cache's capacity uses them as a ring. That needs a window, and
 /// window + n - 1 slots for a call that brings n tokens.
@@ -21,8 +22,8 @@ struct KvCache {
   int page_tokens = 0;                  ///< A multiple of 16.
   const int32_t* page_table = nullptr;  ///< [sequences][table_width]. If null, sequence i has page i alone.
   int table_width = 1;
-  /// If given, an element is the E4M3 code of its value over a scale, and saturates. They are [2][kv_heads] on the
-  /// device, the keys' first, and positive.
+  /// If given, an element is the E4M3 code of its value over a scale, and saturates. They are [2][kv_heads]
+  /// on the device, the keys' first, and positive.
   const float* scales = nullptr;
 };
 
@@ -81,8 +82,8 @@ struct DecoderArgs {
   MutableMatrix y;  ///< Like x. A token that does not fit the cache stores nothing, and gets NaN.
   Device device{};
   bool batch_invariant = false;
-  /// Unless attends_long_prompts(), ours is made for a few tokens of each sequence. So the caller may bring the
-  /// attention, with its scale, window and sinks. It returns a matrix shaped like the queries.
+  /// Unless attends_long_prompts(), ours is made for a few tokens of each sequence. So the caller may bring
+  /// the attention, with its scale, window and sinks. It returns a matrix shaped like the queries.
   std::function<Matrix(const PendingAttention&)> attend{};
   /// For tensor parallelism, where the sublayers are one rank's shards. It gets each operation's result, and
   /// returns the sum over all ranks, which has to last until it is next called.

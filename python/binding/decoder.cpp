@@ -140,8 +140,10 @@ class DecoderCall {
     const bool is_fp8 = !all.scales.empty();
     const auto memory = [&](const TensorView& view) {
       view.place().expect_beside(call_.place());
-      if (is_fp8 ? view.stored_type() != "U8" : view.stored_type() == "U8" || view.matrix().dtype != call_.input().dtype)
-        fail("expected {} in {}", view.place().role, is_fp8 ? "FP8, like the rest of their cache" : "the blocks' type");
+      if (is_fp8 ? view.stored_type() != "U8"
+                 : view.stored_type() == "U8" || view.matrix().dtype != call_.input().dtype)
+        fail("expected {} in {}", view.place().role,
+             is_fp8 ? "FP8, like the rest of their cache" : "the blocks' type");
       return view.data();
     };
     const auto stride = [&](int i) { return sizes[i] > 1 ? strides[i] : 0; };
@@ -153,7 +155,8 @@ class DecoderCall {
                   static_cast<int>(sizes[0]),
                   static_cast<int>(sizes[2])};
     if (is_fp8)
-      cache.scales = call_.array<float>(all.scales.at(attention.cache), "the cache's scales", size_t{2} * attention.kv_heads);
+      cache.scales = call_.array<float>(all.scales.at(attention.cache), "the cache's scales",
+                                        size_t{2} * attention.kv_heads);
     if (!table) return cache;
     const size_t entries = TensorView(*table, "the page table").size_in_bytes() / sizeof(int32_t);
     cache.table_width = static_cast<int>(entries / std::max(sequences_, 1));
@@ -223,8 +226,9 @@ void bind_decoder(nb::module_& m) {
   m.attr("MAX_JOIN_COLS") = kMaxJoinCols, m.attr("PAGE_TOKENS") = kPageTokens;
   m.attr("CONVOLUTION_TAPS") = kConvolutionTaps, m.attr("FEW_CPU_TOKENS") = kFewCpuTokens;
   nb::class_<CacheValue>(m, "Cache")
-      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int, std::vector<TorchTensor>>(), "attention"_a,
-           "delta"_a, "lengths"_a, "capacity"_a, "scales"_a = nb::list());
+      .def(nb::init<std::vector<PagesValue>, std::vector<StatesValue>, TorchTensor, int,
+                    std::vector<TorchTensor>>(),
+           "attention"_a, "delta"_a, "lengths"_a, "capacity"_a, "scales"_a = nb::list());
   nb::class_<ModelValue>(m, "Model")
       .def(
           "__init__",
@@ -237,7 +241,12 @@ void bind_decoder(nb::module_& m) {
       .def_prop_ro(
           "signature",
           [](const ModelValue& model) { return nb::bytes(model.signature.data(), model.signature.size()); })
-      .def("attends_long_prompts", [](const ModelValue& model, const TorchTensor& x) { return !batch_invariant && attends_long_prompts(model.sublayers, Call(x).device()); }, "x"_a)
+      .def(
+          "attends_long_prompts",
+          [](const ModelValue& model, const TorchTensor& x) {
+            return !batch_invariant && attends_long_prompts(model.sublayers, Call(x).device());
+          },
+          "x"_a)
       .def("run", run_model, "cache"_a, "x"_a, "y"_a, "side"_a.none(), "batch"_a = nb::none(),
            "attend"_a = nb::none(), "all_reduce"_a = nb::none());
 }

@@ -131,7 +131,9 @@ class Backend {
   virtual void begin_call(std::span<std::byte> /*scratch*/, const Device& /*device*/) const {}
 
   /// Whether attend() shares the reading of a key among many tokens, if a call has them.
-  virtual bool attends_in_tiles(const AttentionHeads& /*heads*/, const Device& /*device*/) const { return false; }
+  virtual bool attends_in_tiles(const AttentionHeads& /*heads*/, const Device& /*device*/) const {
+    return false;
+  }
 
   /// Both store the tokens' keys and values. The first then only leaves their queries and gates.
   virtual void append_to_cache(const AttentionJob& job, const Device& device) const = 0;

@@ -47,14 +47,16 @@ class CachedHead {
  public:
   /// `index` counts through the keys' heads and then the values'.
   CachedHead(const AttentionJob& a, int sequence, int index, int position)
-      : a_(a), scale_(a.key_scale(index)),
+      : a_(a),
+        scale_(a.key_scale(index)),
         data_(static_cast<uint8_t*>(index < a.kv_heads ? a.cache.keys : a.cache.values) +
               a.cache_offset(sequence, index % a.kv_heads, position) * a.element_bytes()) {}
 
   void write(const Head& head) const {
     if (!a_.is_fp8()) return write_floats(matrix(), 0, 0, a_.head_dim, head.data());
     const auto at = [&](int d) { return round_to(a_.qkv.dtype, head[d]) / scale_; };
-    for (int d = 0; d < a_.head_dim; d += 4) store(data_, d / 4, encode_e4m3x4(at(d), at(d + 1), at(d + 2), at(d + 3)));
+    for (int d = 0; d < a_.head_dim; d += 4)
+      store(data_, d / 4, encode_e4m3x4(at(d), at(d + 1), at(d + 2), at(d + 3)));
   }
 
   Tile tile(int rows) const {
@@ -62,7 +64,8 @@ class CachedHead {
     if (!a_.is_fp8()) return {matrix(), 0, rows, 0, dim};
     float values[Tile::kRows * kMaxHeadDim];
     for (int64_t row = 0; row < rows; ++row) {
-      for (int d = 0; d < dim; ++d) values[row * dim + d] = decode_e4m3(data_[row * a_.cache.token_stride + d]) * scale_;
+      for (int d = 0; d < dim; ++d)
+        values[row * dim + d] = decode_e4m3(data_[row * a_.cache.token_stride + d]) * scale_;
     }
     return {{values, DType::f32, rows, dim}, 0, rows, 0, dim};
   }

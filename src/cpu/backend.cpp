@@ -91,7 +91,9 @@ class CpuBackend final : public Backend {
   }
 
   bool can_screen(const Matrix& /*head*/, const Device& /*device*/) const override { return true; }
-  void make_screen(const Screen& screen, const Device& /*device*/) const override { cpu::make_screen(screen); }
+  void make_screen(const Screen& screen, const Device& /*device*/) const override {
+    cpu::make_screen(screen);
+  }
 
   void multiply_screened(const ScreenedProduct& job, const Device& /*device*/) const override {
     with_crew([&] { cpu::multiply_screened(job); });

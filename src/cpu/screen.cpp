@@ -60,7 +60,8 @@ std::vector<uint32_t> bound_logits(const ScreenedProduct& job) {
       uint32_t highest = 0;
       for (int r = 0; r < rows; ++r) {
         const LogitBounds bounds = screen.rows()[first + r].bounds(job.y.dtype, dots[i][r], inputs[i]);
-        uppers[r] = bounds.upper, highest = greater(highest, job.is_seen(i, first + r) ? 0 : bounds.lower_rank);
+        uppers[r] = bounds.upper,
+        highest = greater(highest, job.is_seen(i, first + r) ? 0 : bounds.lower_rank);
       }
       write_floats(job.y, i, first, rows, uppers), maxima[i * strips + strip] = highest;
     }
@@ -100,8 +101,9 @@ void make_screen(const Screen& screen) {
         }
         memcpy(screen.code(row, col), codes, sizeof codes);
       }
-      screen.rows()[row] = ScreenRow::of(step, dot(values.data(), values.data(), head.cols),
-                                         dot(errors.data(), errors.data(), head.cols), static_cast<int>(head.cols));
+      screen.rows()[row] =
+          ScreenRow::of(step, dot(values.data(), values.data(), head.cols),
+                        dot(errors.data(), errors.data(), head.cols), static_cast<int>(head.cols));
     }
   });
 }
@@ -111,14 +113,18 @@ void multiply_screened(const ScreenedProduct& job) {
   const Matrix& head = job.screen.head;
   const std::vector<int> rows = undecided_rows(job, bound_logits(job));
   const auto count = std::ssize(rows);
-  if (count > head.rows / 8) return add_dense_product(job.x, head, {}, job.y);
+  const bool are_many = count > head.rows / 8;
+  *job.screen.undecided() += are_many ? head.rows : count;
+  if (are_many) return add_dense_product(job.x, head, {}, job.y);
   const int64_t row_bytes = head.cols * size_of(head.dtype);
   std::vector<std::byte> weights(count * row_bytes);
   std::vector<float> logits(job.x.rows * count);
-  for (int64_t i = 0; i < count; ++i) memcpy(&weights[i * row_bytes], element_address(head, rows[i], 0), row_bytes);
+  for (int64_t i = 0; i < count; ++i)
+    memcpy(&weights[i * row_bytes], element_address(head, rows[i], 0), row_bytes);
   add_dense_product(job.x, {weights.data(), head.dtype, count, head.cols}, {},
                     {logits.data(), DType::f32, job.x.rows, count});
-  for (int64_t i = 0; i < std::ssize(logits); ++i) write_floats(job.y, i / count, rows[i % count], 1, &logits[i]);
+  for (int64_t i = 0; i < std::ssize(logits); ++i)
+    write_floats(job.y, i / count, rows[i % count], 1, &logits[i]);
 }
 
 }  // namespace nybble::cpu

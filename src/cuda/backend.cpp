@@ -156,10 +156,13 @@ class CudaBackend final : public Backend {
   }
 
   bool can_screen(const Matrix& head, const Device& device) const override {
-    return head.dtype != DType::f32 && decodes_plain({.weight = {{kPlain, head.rows, head.cols}, head.data}}, gpu_of(device));
+    return head.dtype != DType::f32 &&
+           decodes_plain({.weight = {{kPlain, head.rows, head.cols}, head.data}}, gpu_of(device));
   }
 
-  void make_screen(const Screen& screen, const Device& device) const override { cuda::make_screen(screen, device); }
+  void make_screen(const Screen& screen, const Device& device) const override {
+    cuda::make_screen(screen, device);
+  }
 
   void multiply_screened(const ScreenedProduct& job, const Device& device) const override {
     const Product full{{.weight = {{kPlain, job.y.cols, job.x.cols}}, .x = job.x, .device = device}};

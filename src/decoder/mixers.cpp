@@ -67,7 +67,8 @@ void check_pages(const AttentionJob& job, const Cache& all) {
   check_pointer("the values", cache.values, 16);
   const int step = job.is_fp8() ? 16 : 8;
   for (const int64_t stride : {cache.page_stride, cache.head_stride, cache.token_stride}) {
-    if (stride < 0 || stride % step != 0) fail("expected a cache with strides in steps of {}, found {}", step, stride);
+    if (stride < 0 || stride % step != 0)
+      fail("expected a cache with strides in steps of {}, found {}", step, stride);
   }
   const auto reach = [](int count, int64_t stride) { return (count - 1.0) * static_cast<double>(stride); };
   const double elements = reach(cache.pages, cache.page_stride) + reach(job.kv_heads, cache.head_stride) +

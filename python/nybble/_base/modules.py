@@ -48,9 +48,19 @@ def has_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] = lambda _: 
     if "forward" in module.__dict__:
         return True
     # `generate` asks this of every module in each call, and nearly none has any.
-    if not (module._forward_hooks or module._forward_pre_hooks or module._backward_hooks or module._backward_pre_hooks):
+    if not (
+        module._forward_hooks
+        or module._forward_pre_hooks
+        or module._backward_hooks
+        or module._backward_pre_hooks
+    ):
         return False
-    kinds = module._forward_hooks, module._forward_pre_hooks, module._backward_hooks, module._backward_pre_hooks
+    kinds = (
+        module._forward_hooks,
+        module._forward_pre_hooks,
+        module._backward_hooks,
+        module._backward_pre_hooks,
+    )
     return any(not is_harmless(hook) for hooks in kinds for hook in hooks.values())
 
 

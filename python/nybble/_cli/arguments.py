@@ -55,7 +55,10 @@ def _add_answering(command: argparse.ArgumentParser, max_new_tokens: int, by_def
         help="The most tokens in an answer (%(default)s)",
     )
     command.add_argument(
-        "--kv-cache-dtype", choices=["auto", "fp8"], default="auto", help="fp8 halves the cache, and speeds up long contexts (%(default)s)"
+        "--kv-cache-dtype",
+        choices=["auto", "fp8"],
+        default="auto",
+        help="fp8 halves the cache, and speeds up long contexts (%(default)s)",
     )
     sampling = command.add_argument_group("sampling", f"Without any of the first four, {by_default}.")
     for option, kind, name, meaning in (

@@ -48,7 +48,10 @@ def attend(spec: Attention, cache: DecoderCache, chunks: Sequence[Chunk], querie
         (_, (sequence, start, end, masks)), *others = neighbours
         count, first = 1 + len(others), max(start + 1 - (spec.window or end), 0)
         own = queries[row : row + count * (end - start)].view(count, -1, spec.heads, spec.head_dim)
-        keys, values = (part.to(own.dtype) for part in cache.between(spec.cache, slice(sequence, sequence + count), first, end))
+        keys, values = (
+            part.to(own.dtype)
+            for part in cache.between(spec.cache, slice(sequence, sequence + count), first, end)
+        )
         mask = masks[spec.kind][:, first:] if masks and spec.kind in masks else None
         parts.append(
             _attend(spec, own.transpose(1, 2), keys, values, mask).transpose(1, 2).flatten(2).flatten(0, 1)

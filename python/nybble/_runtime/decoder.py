@@ -77,7 +77,9 @@ class Decoder:
     def capacity(self) -> int:
         return self._capacity
 
-    def new_cache(self, sequences: int = 1, *, rollback: int = 0, chunk: int = CHUNK, dtype: str = "auto") -> DecoderCache:
+    def new_cache(
+        self, sequences: int = 1, *, rollback: int = 0, chunk: int = CHUNK, dtype: str = "auto"
+    ) -> DecoderCache:
         """An empty one, to be assigned to `cache`. It can always be cut back by `rollback` tokens.
 
         A window keeps its keys in a ring, with room for `chunk` new ones. The `dtype` may be "fp8".

@@ -8,7 +8,7 @@ import math
 import os
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,12 +16,17 @@ from torch import Tensor
 from nybble import _core
 from nybble._ops.dispatcher import as_rows
 from nybble._runtime.network import Network
+from nybble._runtime.replay import NamedStep
 from nybble._runtime.settings import Settings
 
 # The least bytes of a head, and the fewest new tokens, for which it pays.
 _PAYS_FROM = {"cuda": (64 << 20, 8), "cpu": (4 << 20, 32)}
+_MOST_UNDECIDED = 0.25  # Of the rows. Beyond that, reading them all is faster.
 
-T = TypeVar("T")
+
+def _undecided(codes: Tensor) -> Tensor:
+    """How many rows the screen has left to their own weights so far."""
+    return codes[-8:].view(torch.int64)
 
 
 class Head:
@@ -41,17 +46,32 @@ class Head:
             try:
                 self._codes = self._weight.new_empty(size, dtype=torch.uint8)
             except torch.OutOfMemoryError:
-                warnings.warn(f"reading the whole head in each step: its screen needs {size} bytes", stacklevel=1)
+                warnings.warn(
+                    f"reading the whole head in each step: its screen needs {size} bytes", stacklevel=1
+                )
 
     @property
     def signature(self) -> int:
         return 0 if self._codes is None else self._codes.data_ptr()
 
-    def prepared(self, steps: Iterable[T]) -> Iterator[T]:
-        """It makes the screen when the first step is drawn, so that the first token need not wait for it."""
+    def prepare(self) -> None:
         if self._codes is not None:
             _core.make_screen(self._weight, self._codes)
-        yield from steps
+            _undecided(self._codes).zero_()
+
+    def watching(self, steps: Iterable[NamedStep]) -> Iterator[NamedStep]:
+        """It prepares when the first step is drawn, so that the first token need not wait for that.
+
+        Some heads have so large a common part that little is ruled out. Their screen is dropped.
+        """
+        self.prepare()
+        next_look = 8
+        for done, (name, step) in enumerate(steps):
+            if self._codes is not None and done == next_look:
+                next_look *= 4
+                if int(_undecided(self._codes)) > _MOST_UNDECIDED * done * len(self._weight):
+                    self._codes = None
+            yield (name, self._codes is None), step
 
     def logits(self, hidden: Tensor, seen: Tensor | None) -> Tensor:
         """Those that the settings could choose are exact. The others only stay below them."""

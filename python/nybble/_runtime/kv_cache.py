@@ -57,7 +57,9 @@ def check_cache_dtype(dtype: str) -> None:
 
 def _scales_of(attention: Attention, stored: dict[tuple[int, str], Tensor]) -> Tensor:
     """[2, KV heads]. They are 1 only for a checkpoint that has none at all."""
-    rows = [stored.get((attention.cache, kind), torch.ones(0 if stored else 1, device="cpu")) for kind in "kv"]
+    rows = [
+        stored.get((attention.cache, kind), torch.ones(0 if stored else 1, device="cpu")) for kind in "kv"
+    ]
     for kind, row in zip("kv", rows, strict=True):
         if len(row) not in (1, attention.kv_heads) or not (row.isfinite() & (row > 0)).all():
             raise Error(
@@ -105,7 +107,10 @@ class DecoderCache:
                     shape = 2, sequences, own.kv_heads, slots, own.head_dim
                     self.attention.append(Pages(*like.new_empty(shape, dtype=dtype)))
                     if fp8_scales is not None:
-                        self.scales = [*self.scales, _scales_of(own, fp8_scales).to(like.device, torch.float32)]
+                        self.scales = [
+                            *self.scales,
+                            _scales_of(own, fp8_scales).to(like.device, torch.float32),
+                        ]
                     self._windows.append(window)
                 elif isinstance(own, GatedDelta):
                     states = (sequences, rollback + 1, own.value_heads, own.value_dim, own.key_dim)
@@ -173,4 +178,6 @@ class DecoderCache:
         if not self.scales:
             return keys, values
         key_scales, value_scales = self.scales[index][:, :, None, None]
-        return keys.view(torch.float8_e4m3fn).float() * key_scales, values.view(torch.float8_e4m3fn).float() * value_scales
+        return keys.view(torch.float8_e4m3fn).float() * key_scales, values.view(
+            torch.float8_e4m3fn
+        ).float() * value_scales

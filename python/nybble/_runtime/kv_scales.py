@@ -11,7 +11,9 @@ from nybble._runtime.network import Network
 from nybble._runtime.spec import Attention
 
 # A tower's blocks and a draft block have other names.
-_NAME = re.compile(r"(?:(?:model|language_model|text_model)\.)*layers\.(\d+)\.self_attn\.(?:attn\.|[kv]_proj\.)?([kv])(?:_scale)?")
+_NAME = re.compile(
+    r"(?:(?:model|language_model|text_model)\.)*layers\.(\d+)\.self_attn\.(?:attn\.|[kv]_proj\.)?([kv])(?:_scale)?"
+)
 
 
 def stored_scales(network: Network) -> dict[tuple[int, str], Tensor]:
@@ -21,7 +23,9 @@ def stored_scales(network: Network) -> dict[tuple[int, str], Tensor]:
     stored = Unused.of(network.model).tensors | settings.get("kv_scales", {})
     blocks = [index for index, layer in enumerate(network.body.layers) if "self_attn" in layer._modules]
     attentions = [own for sublayer in network.sublayers if isinstance(own := sublayer.operation, Attention)]
-    caches = {block: own.cache for block, own in zip(blocks, attentions, strict=False) if own.source != "cached"}
+    caches = {
+        block: own.cache for block, own in zip(blocks, attentions, strict=False) if own.source != "cached"
+    }
     return {
         (caches[int(found[1])], found[2]): torch.as_tensor(scale, dtype=torch.float32, device="cpu").flatten()
         for name, scale in stored.items()

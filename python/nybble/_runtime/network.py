@@ -27,7 +27,11 @@ def _modules_in(*roots: Any) -> list[Any]:
     found = [root for root in roots if root is not None]
     for module in found:
         if children := module._modules:
-            found += [children["base_layer"]] if is_adapted(module) else [c for c in children.values() if c is not None]
+            found += (
+                [children["base_layer"]]
+                if is_adapted(module)
+                else [c for c in children.values() if c is not None]
+            )
     return found
 
 

@@ -25,7 +25,9 @@ class Choice(NamedTuple):
     @classmethod
     def empty(cls, scratch: Tensor) -> Self:
         """`scratch` is [rows, 2] zeros in int64, and stays so."""
-        return cls(scratch.new_empty(len(scratch)), scratch.new_empty(len(scratch), dtype=torch.float32), scratch)
+        return cls(
+            scratch.new_empty(len(scratch)), scratch.new_empty(len(scratch), dtype=torch.float32), scratch
+        )
 
 
 def choose(settings: Settings, logits: Tensor, seen: Tensor | None, keys: Tensor | None, out: Choice) -> None:

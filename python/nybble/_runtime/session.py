@@ -91,7 +91,7 @@ def _plain_steps(
         x = network.body.embed_tokens(sampler.tokens)
         sampler.choose(head.logits(decoder.step(x, network.side(x, sampler.tokens)), sampler.seen))
 
-    with closing(loop.run(head.prepared(repeat((None, step), count - 1)), sampler.outbox)) as outboxes:
+    with closing(loop.run(head.watching(repeat((None, step), count - 1)), sampler.outbox)) as outboxes:
         yield from map(sampler.read, outboxes)
 
 

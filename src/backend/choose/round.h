@@ -25,19 +25,20 @@ struct Acceptance {
   static constexpr int kReportFields = sizeof(Report) / sizeof(int64_t);
 
   Texts texts;
-  const int64_t* draft;  // [sequences][1 + guesses]: the newest token, and the guesses at what follows it.
+  const int64_t* draft;   // [sequences][1 + guesses]: the newest token, and the guesses at what follows it.
   const int64_t* chosen;  // [sequences][verified], like the scores: what follows each token of the draft.
   const float* scores;
   int guesses, verified, vocabulary, report_stride;
-  const bool* stops;  // [vocabulary]
-  bool* seen;         // Null, or [sequences][vocabulary].
-  int64_t* left;      // The most tokens that each sequence may still get.
+  const bool* stops;          // [vocabulary]
+  bool* seen;                 // Null, or [sequences][vocabulary].
+  int64_t* left;              // The most tokens that each sequence may still get.
   int32_t *cached, *reached;  // The cache's lengths, and the most that they have been.
   int64_t* reports;
 
   template <class Team>
   NYBBLE_HD void operator()(int sequence, Team& team, Memory& /*memory*/) const {
-    const int64_t *own = chosen + int64_t{sequence} * verified, *guessed = draft + int64_t{sequence} * (1 + guesses) + 1;
+    const int64_t *own = chosen + int64_t{sequence} * verified,
+                  *guessed = draft + int64_t{sequence} * (1 + guesses) + 1;
     const int64_t length = texts.lengths[sequence], allowed = left[sequence];
     // Counted from the end, so that the first is the highest.
     uint32_t wrong = 0, stop = 0;
@@ -45,14 +46,16 @@ struct Acceptance {
       if (i >= guesses || guessed[i] != own[i]) wrong = greater<uint32_t>(wrong, verified - i);
       if (stops[own[i]]) stop = greater<uint32_t>(stop, verified - i);
     }
-    const int right = verified - static_cast<int>(team.max(wrong)), before_stop = verified - static_cast<int>(team.max(stop));
+    const int right = verified - static_cast<int>(team.max(wrong)),
+              before_stop = verified - static_cast<int>(team.max(stop));
     const int64_t count = lesser<int64_t>(lesser(lesser(right, before_stop) + 1, verified), allowed);
 
     int64_t* const report = reports + int64_t{sequence} * report_stride;
     for (int i = team.rank(); i < count; i += team.size()) {
       texts.of(sequence)[length + i] = own[i];
       if (seen != nullptr) seen[int64_t{sequence} * vocabulary + own[i]] = true;
-      report[kReportFields + i] = magnitude_bits(scores[int64_t{sequence} * verified + i]) < kInfBits ? own[i] : -1;
+      report[kReportFields + i] =
+          magnitude_bits(scores[int64_t{sequence} * verified + i]) < kInfBits ? own[i] : -1;
     }
     if (team.rank() != 0) return;
     left[sequence] = count > before_stop ? 0 : allowed - count;

@@ -1,8 +1,8 @@
 // Choosing a token as Transformers' processors would, in their order, with no sort.
 //
-// Of probabilities p and noise e from Exp(1), the highest p / e is a draw from p. A token's noise is a hash of
-// the row's key and the token, so leaving other tokens out does not change it. If top-p excludes the winner,
-// then it excludes all below it too, and the race is run again among those above.
+// Of probabilities p and noise e from Exp(1), the highest p / e is a draw from p. A token's noise is a hash
+// of the row's key and the token, so leaving other tokens out does not change it. If top-p excludes the
+// winner, then it excludes all below it too, and the race is run again among those above.
 #pragma once
 
 #include <cmath>
@@ -48,7 +48,8 @@ struct Ranking {
   NYBBLE_HD void operator()(int index, Team& team, Memory& /*memory*/) const {
     const int row = index / teams(), first = index % teams() * kTeamParts;
     NYBBLE_NO_UNROLL
-    for (int part = first + team.rank(); part < lesser(first + kTeamParts, ranks.parts()); part += team.size())
+    for (int part = first + team.rank(); part < lesser(first + kTeamParts, ranks.parts());
+         part += team.size())
       ranks.maxima(row)[part] = rank_part(row, part);
   }
 
@@ -63,14 +64,16 @@ struct Ranking {
       for (int i = 0; i < kLoads; ++i) {
         const int token = lesser(first + i * Ranks::kMostParts, ranks.vocabulary - 1);
         const int64_t at = row * logits.stride + token;
-        bits[i] = logits.dtype == DType::f32 ? static_cast<const uint32_t*>(logits.data)[at] : static_cast<const uint16_t*>(logits.data)[at];
+        bits[i] = logits.dtype == DType::f32 ? static_cast<const uint32_t*>(logits.data)[at]
+                                             : static_cast<const uint16_t*>(logits.data)[at];
         is_seen[i] = seen != nullptr ? seen[row * logits.cols + token] : false;
       }
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         const int token = first + i * Ranks::kMostParts;
         if (token >= ranks.vocabulary) break;
-        const float logit = logits.dtype == DType::f32 ? float_of(bits[i]) : decode_half(logits.dtype, bits[i], 0);
+        const float logit =
+            logits.dtype == DType::f32 ? float_of(bits[i]) : decode_half(logits.dtype, bits[i], 0);
         const uint32_t rank = rank_of(!is_seen[i] ? logit : logit < 0 ? logit * penalty : logit / penalty);
         ranks.of(row)[token] = rank, highest = greater(highest, rank);
       }
@@ -98,7 +101,9 @@ struct Sampling {
   NYBBLE_HD void operator()(int row, Team& team, Memory& memory) const;
 };
 
-NYBBLE_HD int lowest_bit(uint32_t bits) { return static_cast<int>(bits_of(static_cast<float>(bits & -bits)) >> 23) - 127; }
+NYBBLE_HD int lowest_bit(uint32_t bits) {
+  return static_cast<int>(bits_of(static_cast<float>(bits & -bits)) >> 23) - 127;
+}
 
 /// SplitMix64's output function.
 NYBBLE_HD uint64_t scrambled(uint64_t z) {
@@ -143,7 +148,8 @@ class RowSampler {
     for (int first = part; first < vocabulary(); first += kLoads * Ranks::kMostParts) {
       uint32_t ranks[kLoads];
       NYBBLE_UNROLL
-      for (int i = 0; i < kLoads; ++i) ranks[i] = job_.ranks.of(row_)[lesser(first + i * Ranks::kMostParts, vocabulary() - 1)];
+      for (int i = 0; i < kLoads; ++i)
+        ranks[i] = job_.ranks.of(row_)[lesser(first + i * Ranks::kMostParts, vocabulary() - 1)];
       NYBBLE_UNROLL
       for (int i = 0; i < kLoads; ++i) {
         const int token = first + i * Ranks::kMostParts;
@@ -166,7 +172,8 @@ class RowSampler {
     NYBBLE_NO_UNROLL
     for (int group = team_.rank(); group < kGroups; group += team_.size()) {
       uint32_t parts = 0;
-      if (memory_.maxima[group] >= floor_) for_maxima(group, [&](int i, uint32_t rank) { parts |= uint32_t{rank >= floor_} << i; });
+      if (memory_.maxima[group] >= floor_)
+        for_maxima(group, [&](int i, uint32_t rank) { parts |= uint32_t{rank >= floor_} << i; });
       NYBBLE_NO_UNROLL
       for (; parts != 0; parts &= parts - 1) for_part<kLoads>(group + lowest_bit(parts) * kGroups, visit);
     }
@@ -198,7 +205,8 @@ class RowSampler {
     return floor_of_highest(k, k / 4 + 12, [&](uint32_t rank) {
       uint32_t count = 0;
       NYBBLE_NO_UNROLL
-      for (int group = team_.rank(); group < kGroups; group += team_.size()) count += memory_.maxima[group] >= rank;
+      for (int group = team_.rank(); group < kGroups; group += team_.size())
+        count += memory_.maxima[group] >= rank;
       return team_.sum(count);
     });
   }
@@ -215,7 +223,8 @@ class RowSampler {
     listed_ = memory_.listed;
   }
 
-  /// Zero if fewer are in play. On a list that is really short, comparing all pairs takes the fewest barriers.
+  /// Zero if fewer are in play. On a list that is really short, comparing all pairs takes the fewest
+  /// barriers.
   NYBBLE_HD uint32_t kth_rank(int k) const {
     constexpr int kFew = 256;
     if (listed_ <= kFew) {

@@ -14,7 +14,7 @@ namespace nybble {
 
 constexpr int kScreenTokens = 16, kMaxScreenedTopK = 128;
 constexpr int kMaxScreenInputs = 1 << 16;  // Tokens times channels.
-constexpr int kScreenGroups = 640;         // Of rows. The k-th highest of their maxima stands in for that of all.
+constexpr int kScreenGroups = 640;  // Of rows. The k-th highest of their maxima stands in for that of all.
 
 /// A vector is its step times integers of at most this magnitude. An input's split into two signed bytes.
 constexpr float kMaxScreenCode = 127, kMaxScreenInput = 127 * 256;
@@ -63,7 +63,8 @@ struct alignas(8) ScreenRow {
   }
 };
 
-/// The codes lie in atoms of 16 rows by 64 columns, a strip after another. The ScreenRows follow them.
+/// The codes lie in atoms of 16 rows by 64 columns, a strip after another. The ScreenRows follow them,
+/// and then a count to which each product adds the rows that it could not rule out.
 struct Screen {
   static constexpr int kAtomBytes = kAtomRows * kAtomCols;
 
@@ -73,12 +74,13 @@ struct Screen {
   NYBBLE_HD int strips() const { return static_cast<int>(ceil_div(head.rows, kAtomRows)); }
   NYBBLE_HD int columns() const { return static_cast<int>(head.cols / kAtomCols); }
   NYBBLE_HD int64_t code_bytes() const { return int64_t{strips()} * columns() * kAtomBytes; }
-  NYBBLE_HD size_t bytes() const { return code_bytes() + head.rows * sizeof(ScreenRow); }
+  NYBBLE_HD size_t bytes() const { return code_bytes() + head.rows * sizeof(ScreenRow) + sizeof(uint64_t); }
   NYBBLE_HD ScreenRow* rows() const { return reinterpret_cast<ScreenRow*>(codes + code_bytes()); }
+  NYBBLE_HD uint64_t* undecided() const { return reinterpret_cast<uint64_t*>(rows() + head.rows); }
 
   NYBBLE_HD int8_t* code(int64_t row, int64_t col) const {
-    return codes + (row / kAtomRows * columns() + col / kAtomCols) * kAtomBytes + row % kAtomRows * kAtomCols +
-           col % kAtomCols;
+    return codes + (row / kAtomRows * columns() + col / kAtomCols) * kAtomBytes +
+           row % kAtomRows * kAtomCols + col % kAtomCols;
   }
 };
 

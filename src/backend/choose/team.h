@@ -1,7 +1,8 @@
-// Jobs that give each row to a team: a CTA on a GPU, and one thread on the CPU. They are written once for both.
+// Jobs that give each row to a team: a CTA on a GPU, and one thread on the CPU. They are written once for
+// both.
 //
-// A job has a `Memory` that its team shares, and a call operator for (row, team, memory). All members of a team
-// call max() and sum() together. Each gets the result, and then sees what the others wrote before.
+// A job has a `Memory` that its team shares, and a call operator for (row, team, memory). All members of a
+// team call max() and sum() together. Each gets the result, and then sees what the others wrote before.
 #pragma once
 
 #include <variant>

@@ -1,7 +1,7 @@
 // An Argmax in one launch. Many CTAs share a row, and the last to finish writes its result.
+#include "cuda/choose/launch.h"
 #include "cuda/device/atom.cuh"
 #include "cuda/device/chain.cuh"
-#include "cuda/choose/launch.h"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {

@@ -68,7 +68,8 @@ __global__ void __launch_bounds__(kTeamThreads, 1) by_team(const __grid_constant
 }  // namespace
 
 void run_teams(const TeamJob& job, const Device& device) {
-  const Launch shape{.blocks = job.rows, .threads = kTeamThreads, .overlap = gpu(device.cuda_index).is_hopper()};
+  const Launch shape{
+      .blocks = job.rows, .threads = kTeamThreads, .overlap = gpu(device.cuda_index).is_hopper()};
   std::visit(
       [&]<class Job>(const Job& own) {
         void (*const kernel)(Job) = by_team<Job>;

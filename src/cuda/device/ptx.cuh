@@ -402,8 +402,7 @@ NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float2 value
   asm volatile(
       "{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %5, 0;"
       "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
-      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [a], {%3, %4}, [b];}" ::"r"(
-          address),
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [a], {%3, %4}, [b];}" ::"r"(address),
       "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "r"(uint32_t{wanted})
       : "memory");
 }

@@ -56,14 +56,16 @@ ExpandPlan expand_plan(const Product& args) {
 const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue) {
   const Product& args = parts[0];
   const int index = args.device.cuda_index;
-  const DecodeProblem problem{
-      args.weight.shape, args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
-      kernel == Kernel::decode_sm90, epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts), epilogue,
-      epilogue == Epilogue::swiglu && parts[1].x.data != args.x.data};
+  const DecodeProblem problem{args.weight.shape,
+                              args.batch_invariant ? kDecodeTokens : static_cast<int>(args.x.rows),
+                              kernel == Kernel::decode_sm90,
+                              epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts),
+                              epilogue,
+                              epilogue == Epilogue::swiglu && parts[1].x.data != args.x.data};
   const auto& [format, rows, cols] = problem.shape;
-  return cached(
-      std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue, problem.has_two_inputs, index},
-      [&] { return plan_decode(problem, gpu(index)); });
+  return cached(std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue,
+                           problem.has_two_inputs, index},
+                [&] { return plan_decode(problem, gpu(index)); });
 }
 
 size_t workspace_bytes(Products parts, Kernel kernel) {

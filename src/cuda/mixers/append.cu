@@ -26,7 +26,9 @@ __global__ void __launch_bounds__(kAttentionThreads) append(const __grid_constan
 
 template <int kLanes>
 void launch_append(const AttentionJob& job, const Device& device) {
-  void (*const kernels[2][2])(AttentionJob) = {{append<DType::bf16, kLanes, false>, append<DType::bf16, kLanes, true>}, {append<DType::f16, kLanes, false>, append<DType::f16, kLanes, true>}};
+  void (*const kernels[2][2])(AttentionJob) = {
+      {append<DType::bf16, kLanes, false>, append<DType::bf16, kLanes, true>},
+      {append<DType::f16, kLanes, false>, append<DType::f16, kLanes, true>}};
   launch(reinterpret_cast<const void*>(kernels[job.qkv.dtype == DType::f16][job.is_fp8()]),
          {.blocks = static_cast<int>(ceil_div(job.qkv.rows * job.new_heads() * kLanes, kAttentionThreads)),
           .threads = kAttentionThreads,

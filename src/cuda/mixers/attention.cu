@@ -10,7 +10,8 @@
 // is read while the previous kernel still runs. The CTA with the newest keys collects the others' results
 // from their mailboxes.
 //
-// FP8 has half the bytes for as much arithmetic, so two tiles must be in flight. They go through shared memory.
+// FP8 has half the bytes for as much arithmetic, so two tiles must be in flight. They go through shared
+// memory.
 //
 // Heads of more than 128 channels are cut into slices. Neighbouring warps then take the same keys, and add up
 // their scores through shared memory.
@@ -71,7 +72,8 @@ struct AttendShared {
   uint4 heads[kValue + 1][kHeadLanes + 4];  // The queries, then the new key and value.
   union {
     float4 sums[kAttentionWarps][kKey][kSliceChannels / 4 + 1];
-    uint4 codes[kFp8 ? 2 : 1][kFp8 ? 8 : 1][kAttentionThreads];  // Each thread's four of keys and four of values.
+    uint4 codes[kFp8 ? 2 : 1][kFp8 ? 8 : 1]
+               [kAttentionThreads];  // Each thread's four of keys and four of values.
   };
   float4 products[2][kAttentionThreads];  // A slice's part of the scores, for tiles in turn.
   float2 weights[kAttentionWarps][kAttentionWarps];
@@ -205,8 +207,10 @@ class AttendCta {
   NYBBLE_DEVICE uint4& own_chunk() const { return shared_.heads[role()][threadIdx.x % Shared::kHeadLanes]; }
 
   /// Threads are a query each, and after those a key and a value in turn.
-  NYBBLE_DEVICE NewHead<kType, Shared::kHeadLanes, kFp8> new_head(bool is_query, int token, AttentionJob::Place place) const {
-    const int index = is_query ? first_head_ + min(role(), heads_ - 1) : a_.heads + role() % 2 * a_.kv_heads + kv_head_;
+  NYBBLE_DEVICE NewHead<kType, Shared::kHeadLanes, kFp8> new_head(bool is_query, int token,
+                                                                  AttentionJob::Place place) const {
+    const int index =
+        is_query ? first_head_ + min(role(), heads_ - 1) : a_.heads + role() % 2 * a_.kv_heads + kv_head_;
     return {a_, token, index, place, shared_.constants};
   }
 
@@ -223,7 +227,8 @@ class AttendCta {
     if (warp >= kAttentionWarps - 2) prefetch_rest(warp % 2 == 0 ? a_.cache.keys : a_.cache.values);
     if (a_.sinks.data != nullptr && warp == kAttentionWarps - 1 && ptx::lane_index() < heads_)
       shared_.sinks[ptx::lane_index()] = float_at(a_.sinks, 0, first_head_ + ptx::lane_index()) * kLog2E;
-    if (kFp8 && threadIdx.x < 2) shared_.scales[threadIdx.x] = a_.cache.scales[threadIdx.x * a_.kv_heads + kv_head_];
+    if (kFp8 && threadIdx.x < 2)
+      shared_.scales[threadIdx.x] = a_.cache.scales[threadIdx.x * a_.kv_heads + kv_head_];
   }
 
   /// Both end with the queries in shared memory, and the first tile on its way.
@@ -280,7 +285,8 @@ class AttendCta {
   }
 
   NYBBLE_DEVICE const Bits* address(const void* cache, const Tile& tile, int key, int chunk) const {
-    return static_cast<const Bits*>(cache) + (tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + chunk);
+    return static_cast<const Bits*>(cache) +
+           (tile.chunk + key * (static_cast<uint32_t>(a_.cache.token_stride) / 8) + chunk);
   }
 
   /// A token's chunk `own` + `common`.
@@ -292,12 +298,14 @@ class AttendCta {
 
   NYBBLE_DEVICE void load_keys(const Tile& tile, int octet) {
 #pragma unroll
-    for (int c = 0; c < kKeyChunks; ++c) keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
+    for (int c = 0; c < kKeyChunks; ++c)
+      keys_[octet][c] = load(a_.cache.keys, tile, 8 * octet + g(), t(), 4 * c);
   }
 
   NYBBLE_DEVICE void load_values(const Tile& tile, int chunk) {
 #pragma unroll
-    for (int j = 0; j < 4; ++j) values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
+    for (int j = 0; j < 4; ++j)
+      values_[j][chunk] = load(a_.cache.values, tile, key_in_tile(j), g(), 8 * chunk);
   }
 
   /// Of the tile at `first`. They take the two buffers in turn.
@@ -309,7 +317,8 @@ class AttendCta {
   NYBBLE_DEVICE void request_codes(int first, int lane) const {
     const Tile tile{first, __shfl_sync(~0U, chunks_, lane)};
     const auto request = [&](int index, const void* cache, int key, int chunk) {
-      ptx::copy_16_async(ptx::shared_address(&codes(first, index)), address(cache, tile, key, chunk), is_wanted(first + key, chunk) ? 16 : 0);
+      ptx::copy_16_async(ptx::shared_address(&codes(first, index)), address(cache, tile, key, chunk),
+                         is_wanted(first + key, chunk) ? 16 : 0);
     };
 #pragma unroll
     for (int i = 0; i < kKeyChunks; ++i) request(i, a_.cache.keys, i % 2 * 8 + g(), key_chunk(i & 2));
@@ -327,14 +336,16 @@ class AttendCta {
     }
 #pragma unroll
     for (int i = 0; i < 4 * kValueChunks; ++i)
-      values_[i % 4][i / 4] = reinterpret_cast<const uint2*>(&codes(first, 4 + i % 4))[kHasValuePairs ? i / 4 : g() % 2];
+      values_[i % 4][i / 4] =
+          reinterpret_cast<const uint2*>(&codes(first, 4 + i % 4))[kHasValuePairs ? i / 4 : g() % 2];
   }
 
   /// Into L2: half of the lanes take a key each, and the others its value.
   NYBBLE_DEVICE void prefetch_tile(const Tile& tile) const {
     const int key = ptx::lane_index() % kTileKeys;
     if (tile.first + key >= end_) return;
-    const Bits* const head = address(ptx::lane_index() < kTileKeys ? a_.cache.keys : a_.cache.values, tile, key, 0);
+    const Bits* const head =
+        address(ptx::lane_index() < kTileKeys ? a_.cache.keys : a_.cache.values, tile, key, 0);
 #pragma unroll
     for (int chunk = 0; chunk < 4 * kKeyChunks; chunk += 128 / sizeof(Bits)) ptx::prefetch(head + chunk);
   }
@@ -345,7 +356,9 @@ class AttendCta {
     if (first >= end_ || a_.cache.token_stride != a_.head_dim) return;
     const int keys =
         min(min(end_ - first, 2 * kRoundKeys), a_.cache.page_tokens - first % a_.cache.page_tokens);
-    prefetch_range(static_cast<const char*>(cache) + a_.cache_offset(place_.sequence, kv_head_, first) * kElementBytes, keys * a_.head_dim * kElementBytes);
+    prefetch_range(
+        static_cast<const char*>(cache) + a_.cache_offset(place_.sequence, kv_head_, first) * kElementBytes,
+        keys * a_.head_dim * kElementBytes);
   }
 
   /// Beside the sums there are registers for three quarters of a tile, so each quarter is loaded as another
@@ -424,7 +437,8 @@ class AttendCta {
 #pragma unroll
     for (int j = 0; j < 4; ++j) {
       values[j] = Stored::operand(values_[j][chunk]);
-      if (key_in_tile(j) == newest) values[j] = shared_.heads[Shared::kValue][first_channel() / 8 + value_chunk(chunk)];
+      if (key_in_tile(j) == newest)
+        values[j] = shared_.heads[Shared::kValue][first_channel() / 8 + value_chunk(chunk)];
     }
 #pragma unroll
     for (int w = 0; w < 4; ++w) {
@@ -444,7 +458,7 @@ class AttendCta {
       const auto& s = sums_[c];
       if (2 * t() + h >= heads_) continue;
       shared_.sums[warp][2 * t() + h][2 * value_chunk(c) + w / 2] = {s[w][h], s[w][2 + h], s[w + 1][h],
-                                                                   s[w + 1][2 + h]};
+                                                                     s[w + 1][2 + h]};
     }
   }
 
@@ -476,7 +490,8 @@ class AttendCta {
     }
     if (a_.sinks.data != nullptr) all = Partial::of({all, {{}, shared_.sinks[head], 1}});
     collect(mailboxes, all);
-    const float scale = __fdividef(kFp8 ? shared_.scales[1] : 1, all.total), sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
+    const float scale = __fdividef(kFp8 ? shared_.scales[1] : 1, all.total),
+                sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
     Four result = Four::of(kType, [&](int, int i) { return sums[i] * scale; });
     if (a_.gated) {
       result = Four::of(kType, [&](int, int i) {
@@ -549,17 +564,21 @@ __global__ void __maxnreg__(kMaxRegistersBetweenDecodes)
 
 template <DType kType, int kDim, bool kFp8>
 void launch_step(const AttendParams& params, const Device& device) {
-  void (*const kernel)(AttendParams) = params.plan.spare_slots > 0 ? attend_step<kType, kDim, Call::by_length, kFp8>
-                                       : params.appends && !params.a.tokens.is_step() ? attend_step<kType, kDim, Call::draft, kFp8>
-                                       : attend_step<kType, kDim, Call::plain, kFp8>;
+  void (*const kernel)(AttendParams) =
+      params.plan.spare_slots > 0                    ? attend_step<kType, kDim, Call::by_length, kFp8>
+      : params.appends && !params.a.tokens.is_step() ? attend_step<kType, kDim, Call::draft, kFp8>
+                                                     : attend_step<kType, kDim, Call::plain, kFp8>;
   const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim, kFp8>)};
-  launch(reinterpret_cast<const void*>(kernel), in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
+  launch(reinterpret_cast<const void*>(kernel),
+         in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
 }
 
 template <int kDim>
 void launch_attention(const AttendParams& params, const Device& device) {
   constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
-  void (*const launches[2][2])(const AttendParams&, const Device&) = {{launch_step<kBf16, kDim, false>, launch_step<kBf16, kDim, true>}, {launch_step<kF16, kDim, false>, launch_step<kF16, kDim, true>}};
+  void (*const launches[2][2])(const AttendParams&, const Device&) = {
+      {launch_step<kBf16, kDim, false>, launch_step<kBf16, kDim, true>},
+      {launch_step<kF16, kDim, false>, launch_step<kF16, kDim, true>}};
   launches[params.a.qkv.dtype == kF16][params.a.is_fp8()](params, device);
 }
 

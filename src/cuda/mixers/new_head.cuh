@@ -11,7 +11,7 @@ namespace nybble::cuda {
 struct HeadConstants {
   float4 cosines[2][kAttentionThreads], sines[2][kAttentionThreads];
   Eight weights[2][kAttentionThreads];  // Of a thread's own channels, and of those that they turn with.
-  void* places[kAttentionThreads];     // In the cache.
+  void* places[kAttentionThreads];      // In the cache.
   float scales[kAttentionThreads];
 };
 
@@ -83,7 +83,9 @@ class NewHead {
   }
 
   /// These two are for a key or a value.
-  NYBBLE_DEVICE auto stored(const Eight& made) const { return Stored::of(made, constants_.scales[threadIdx.x]); }
+  NYBBLE_DEVICE auto stored(const Eight& made) const {
+    return Stored::of(made, constants_.scales[threadIdx.x]);
+  }
 
   NYBBLE_DEVICE void append(typename Stored::Bits bits) const {
     if (place_.valid && is_live()) *static_cast<decltype(bits)*>(constants_.places[threadIdx.x]) = bits;

@@ -18,7 +18,8 @@ constexpr int kRows = 128, kGroupRows = 64, kGroupThreads = 128, kPanelChannels 
 
 template <int kDim>
 struct TileLayout {
-  static constexpr int kPanels = kDim / kPanelChannels, kKeys = kDim > 128 ? 64 : 128, kStages = kDim > 128 ? 5 : 6;
+  static constexpr int kPanels = kDim / kPanelChannels, kKeys = kDim > 128 ? 64 : 128,
+                       kStages = kDim > 128 ? 5 : 6;
   static constexpr int kQueryPanel = kRows * 128, kKeyPanel = kKeys * 128, kStageBytes = kPanels * kKeyPanel;
   static constexpr int kRing = kPanels * kQueryPanel, kBarriers = kRing + kStages * kStageBytes;
   static constexpr int kBytes = kBarriers + 16 * kStages;
@@ -59,7 +60,8 @@ struct QueryTile {
   int first_key, end_key;
 
   NYBBLE_DEVICE explicit QueryTile(const AttentionJob& a) : group(a.heads / a.kv_heads) {
-    const int each = static_cast<int>(gridDim.x) / a.kv_heads, own = each - 1 - static_cast<int>(blockIdx.x) % each;
+    const int each = static_cast<int>(gridDim.x) / a.kv_heads,
+              own = each - 1 - static_cast<int>(blockIdx.x) % each;
     int low = 0;
     for (int high = a.tokens.batch.runs; high - low > 1;) {
       const int middle = (low + high) / 2;
@@ -72,7 +74,9 @@ struct QueryTile {
     first_key = a.first_seen(position(0)), end_key = position(count - 1) + 1;
   }
 
-  NYBBLE_DEVICE int position(int row) const { return run.first_position + (first + min(row, count - 1)) / group; }
+  NYBBLE_DEVICE int position(int row) const {
+    return run.first_position + (first + min(row, count - 1)) / group;
+  }
   NYBBLE_DEVICE int token(int row) const { return run.first_row + (first + row) / group; }
   NYBBLE_DEVICE int head(int row) const { return kv_head * group + (first + row) % group; }
 };
@@ -117,12 +121,13 @@ class TileLoader : TileLayout<kDim> {
     ptx::barrier_arrive_if(full != 0, full);
   }
 
-  /// Calls visit(page, line, address, whether it is wanted) for 16 bytes of every 128, of one key in each 16. What no row
-  /// sees could be NaN, and is to be loaded as zeros.
+  /// Calls visit(page, line, address, whether it is wanted) for 16 bytes of every 128, of one key in each 16.
+  /// What no row sees could be NaN, and is to be loaded as zeros.
   template <class Visit>
   NYBBLE_DEVICE void for_each_load(const void* cache, int first, uint32_t pages, const Visit& visit) const {
     constexpr int kChunks = 16 / sizeof(Bits);
-    const Bits* const own = static_cast<const Bits*>(cache) + key() * (a_.cache.token_stride / 8) + kChunks * piece();
+    const Bits* const own =
+        static_cast<const Bits*>(cache) + key() * (a_.cache.token_stride / 8) + kChunks * piece();
 #pragma unroll
     for (int page = 0; page < kPages; ++page) {
       const int position = first + page * kPageTokens + key();
@@ -130,7 +135,8 @@ class TileLoader : TileLayout<kDim> {
 #pragma unroll
       for (int line = 0; line < kLines; ++line) {
         const bool has_channels = 8 * kChunks * (8 * line + piece()) < a_.head_dim;
-        visit(page, line, from + 8 * kChunks * line, position >= tile_.first_key && position < tile_.end_key && has_channels);
+        visit(page, line, from + 8 * kChunks * line,
+              position >= tile_.first_key && position < tile_.end_key && has_channels);
       }
     }
   }
@@ -165,7 +171,8 @@ class TileLoader : TileLayout<kDim> {
       const int page = i / 2 / kLines, line = i / 2 % kLines;
       const auto [a, b, c, d] = codes[page][line];
       const uint4 values = Cached<kType, true>::operand(i % 2 == panel ? uint2{a, b} : uint2{c, d});
-      if (panel < kPanels) ptx::shared<uint4>((to ^ i % 2 * 16) + 2 * line * kKeyPanel + page * kPageTokens * 128) = values;
+      if (panel < kPanels)
+        ptx::shared<uint4>((to ^ i % 2 * 16) + 2 * line * kKeyPanel + page * kPageTokens * 128) = values;
     }
     announce(ring_.full());
   }
@@ -184,8 +191,15 @@ class TileMultiplier : TileLayout<kDim> {
   using Scores = float[TileLayout<kDim>::kKeys / 2];
   using Sums = float[kDim / 2];
 
-  NYBBLE_DEVICE TileMultiplier(const AttentionJob& a, const QueryTile& tile, uint32_t shared, int group, Scores& scores, Sums& sums)
-      : a_(a), tile_(tile), ring_(shared), queries_(shared + group * kGroupRows * 128), group_(group), scores_(scores), sums_(sums) {
+  NYBBLE_DEVICE TileMultiplier(const AttentionJob& a, const QueryTile& tile, uint32_t shared, int group,
+                               Scores& scores, Sums& sums)
+      : a_(a),
+        tile_(tile),
+        ring_(shared),
+        queries_(shared + group * kGroupRows * 128),
+        group_(group),
+        scores_(scores),
+        sums_(sums) {
     scale_ = a.scale * kLog2E * a.key_scale(tile.kv_head);
   }
 
@@ -230,7 +244,9 @@ class TileMultiplier : TileLayout<kDim> {
 
   NYBBLE_DEVICE static int thread() { return static_cast<int>(threadIdx.x) % kGroupThreads; }
   NYBBLE_DEVICE static int column() { return ptx::lane_index() % 4 * 2; }
-  NYBBLE_DEVICE int row(int r) const { return group_ * kGroupRows + thread() / 32 * 16 + ptx::lane_index() / 4 + 8 * r; }
+  NYBBLE_DEVICE int row(int r) const {
+    return group_ * kGroupRows + thread() / 32 * 16 + ptx::lane_index() / 4 + 8 * r;
+  }
 
   NYBBLE_DEVICE void await_turn() const { ptx::sync_warps<8>(2 + group_); }
   NYBBLE_DEVICE void pass_turn() const { ptx::arrive_at_warps<8>(3 - group_); }
@@ -238,7 +254,8 @@ class TileMultiplier : TileLayout<kDim> {
 
   /// Of a row's query, and then of its result.
   NYBBLE_DEVICE uint16_t* place_of(int row) const {
-    return static_cast<uint16_t*>(a_.out.data) + tile_.token(row) * a_.out.stride + tile_.head(row) * a_.head_dim;
+    return static_cast<uint16_t*>(a_.out.data) + tile_.token(row) * a_.out.stride +
+           tile_.head(row) * a_.head_dim;
   }
 
   NYBBLE_DEVICE void load_queries() const {
@@ -252,7 +269,8 @@ class TileMultiplier : TileLayout<kDim> {
     }
 #pragma unroll
     for (int i = 0; i < kDim / 16; ++i)
-      ptx::shared<uint4>(queries_ + i / 4 * kQueryPanel + swizzled(own, i % 4 * 2 + thread() % 2)) = Cached<kType, kFp8>::query(values[i]);
+      ptx::shared<uint4>(queries_ + i / 4 * kQueryPanel + swizzled(own, i % 4 * 2 + thread() % 2)) =
+          Cached<kType, kFp8>::query(values[i]);
     ptx::fence_bulk_copies();
     ptx::sync_warpgroup(group_);
   }
@@ -281,7 +299,8 @@ class TileMultiplier : TileLayout<kDim> {
     ptx::hold(sums_), ptx::hold(weights_);
     return on_next_stage([&](uint32_t values) {
 #pragma unroll
-      for (int k = 0; k < kKeys / 16; ++k) ptx::wgmma_transposed<kOperand, kKeyPanel>(sums_, weights_[k], (values + k * 16 * 128) / 16);
+      for (int k = 0; k < kKeys / 16; ++k)
+        ptx::wgmma_transposed<kOperand, kKeyPanel>(sums_, weights_[k], (values + k * 16 * 128) / 16);
     });
   }
 
@@ -314,26 +333,31 @@ class TileMultiplier : TileLayout<kDim> {
 
   NYBBLE_DEVICE void round_weights() {
 #pragma unroll
-    for (int i = 0; i < kKeys / 4; ++i) weights_[i / 4][i % 4] = encode_pair(kOperand, scores_[2 * i], scores_[2 * i + 1]);
+    for (int i = 0; i < kKeys / 4; ++i)
+      weights_[i / 4][i % 4] = encode_pair(kOperand, scores_[2 * i], scores_[2 * i + 1]);
   }
 
   NYBBLE_DEVICE void finish(int r) const {
     float total = lane_sum<4>(totals_[r]);
     if (row(r) >= tile_.count) return;
     const int token = tile_.token(row(r)), head = tile_.head(row(r));
-    if (a_.sinks.data != nullptr) total += ptx::exp2_flushing(float_at(a_.sinks, 0, head) * kLog2E - tops_[r] * scale_);
+    if (a_.sinks.data != nullptr)
+      total += ptx::exp2_flushing(float_at(a_.sinks, 0, head) * kLog2E - tops_[r] * scale_);
     const float scale = a_.value_scale(tile_.kv_head) / total;
     auto* const out = place_of(row(r)) + column();
-    const auto* const gates = static_cast<const uint16_t*>(a_.qkv.data) + token * a_.qkv.stride + a_.column_of(head) + a_.head_dim + column();
+    const auto* const gates = static_cast<const uint16_t*>(a_.qkv.data) + token * a_.qkv.stride +
+                              a_.column_of(head) + a_.head_dim + column();
     uint32_t pairs[kDim / 8];
 #pragma unroll
-    for (int j = 0; j < kDim / 8; ++j) pairs[j] = encode_pair(kType, sums_[4 * j + 2 * r] * scale, sums_[4 * j + 2 * r + 1] * scale);
+    for (int j = 0; j < kDim / 8; ++j)
+      pairs[j] = encode_pair(kType, sums_[4 * j + 2 * r] * scale, sums_[4 * j + 2 * r + 1] * scale);
     if (a_.gated) {
 #pragma unroll
       for (int j = 0; j < kDim / 8; ++j) {
         const uint32_t gate = 8 * j < a_.head_dim ? *reinterpret_cast<const uint32_t*>(gates + 8 * j) : 0;
         const auto gated = [&](int i) {
-          return produced(ProducerKind::sigmoid_gate, kType, decode_half(kType, pairs[j], i), decode_half(kType, gate, i));
+          return produced(ProducerKind::sigmoid_gate, kType, decode_half(kType, pairs[j], i),
+                          decode_half(kType, gate, i));
         };
         pairs[j] = encode_pair(kType, gated(0), gated(1));
       }
@@ -383,8 +407,9 @@ __global__ void __launch_bounds__(3 * kGroupThreads, 1) attend_tile(const __grid
 
 template <int kDim>
 void launch_tiles(const AttentionJob& job, const Device& device) {
-  void (*const kernels[2][2])(AttentionJob) = {{attend_tile<DType::bf16, kDim, false>, attend_tile<DType::bf16, kDim, true>},
-                                               {attend_tile<DType::f16, kDim, false>, attend_tile<DType::f16, kDim, true>}};
+  void (*const kernels[2][2])(AttentionJob) = {
+      {attend_tile<DType::bf16, kDim, false>, attend_tile<DType::bf16, kDim, true>},
+      {attend_tile<DType::f16, kDim, false>, attend_tile<DType::f16, kDim, true>}};
   launch(reinterpret_cast<const void*>(kernels[job.qkv.dtype == DType::f16][job.is_fp8()]),
          {.blocks = job.kv_heads * first_cta(job, job.tokens.batch.runs, job.tokens.rows),
           .threads = 3 * kGroupThreads,
@@ -396,7 +421,9 @@ void launch_tiles(const AttentionJob& job, const Device& device) {
 }  // namespace
 
 void attend_in_tiles(const AttentionJob& job, const Device& device) {
-  (job.head_dim <= 64 ? launch_tiles<64> : job.head_dim <= 128 ? launch_tiles<128> : launch_tiles<kMaxTiledDim>)(job, device);
+  (job.head_dim <= 64    ? launch_tiles<64>
+   : job.head_dim <= 128 ? launch_tiles<128>
+                         : launch_tiles<kMaxTiledDim>)(job, device);
 }
 
 }  // namespace nybble::cuda

@@ -26,7 +26,7 @@ constexpr int kMaxAttentionSplits = 17;  // Their collector then takes two round
 constexpr int kShareKeys = 128;          // Lengths are compared in such units.
 
 struct AttentionPlan {
-  bool is_tiled;  // By the kernel for prompts. The rest is for the one that takes a token at a time.
+  bool is_tiled;    // By the kernel for prompts. The rest is for the one that takes a token at a time.
   int head_groups;  // Of each KV head.
   int splits;       // The most CTAs that share one group's keys. How many do depends on the position.
   int spare_slots;  // If not zero, `splits` does not count: each token has one, and its length earns it

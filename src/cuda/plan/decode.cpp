@@ -67,26 +67,29 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
   const int64_t x_bytes = share.tiles * share.columns * problem.tokens * kAtomCols * 2;
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
-  const bool coarse_trigger = plan.trigger_lead != kTriggerAtOnce && plan.trigger_lead < share.steps && plan.step_columns == 8;
+  const bool coarse_trigger =
+      plan.trigger_lead != kTriggerAtOnce && plan.trigger_lead < share.steps && plan.step_columns == 8;
   // Beside the activations of several tokens, few stages of gate and up would leave much of the ring unused.
   const bool coarse_ring = plan.epilogue == Epilogue::swiglu && problem.tokens > 1 && plan.stages < 5;
   const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
   return atom_clocks * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
-         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) + (coarse_ring ? 3000 : 0) +
-         (plan.stages < 3 ? 5000 : 0);
+         (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
+         (coarse_ring ? 3000 : 0) + (plan.stages < 3 ? 5000 : 0);
 }
 
 /// When to let the next kernel start filling its ring. It was fitted to whole steps and to bench/sweep_decode
 /// on an H100.
 ///
-/// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us. Down
-/// follows SwiGLU, and must have its whole ring before that tail, or its loads hold up our last stores.
+/// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us.
+/// Down follows SwiGLU, and must have its whole ring before that tail, or its loads hold up our last stores.
 /// But a short kernel must trigger at once, or the launch is not done in time. A long one triggers as it
 /// begins, since its CTAs drift apart: if one ends before another has triggered, its SM takes two CTAs of the
 /// next kernel.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   const bool is_gated = plan.epilogue == Epilogue::swiglu;
-  const int64_t ring_bytes = kDecodeSharedBytes, lead_bytes = is_gated && problem.tokens == 1 ? ring_bytes : 50'000, long_bytes = is_gated ? 600'000 : 400'000;
+  const int64_t ring_bytes = kDecodeSharedBytes,
+                lead_bytes = is_gated && problem.tokens == 1 ? ring_bytes : 50'000,
+                long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
   if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;
   if (share.steps * share.step_bytes > long_bytes) return static_cast<int>(share.steps);

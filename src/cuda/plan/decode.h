@@ -35,8 +35,8 @@ struct DecodePlan {
   int step_columns;  // and a tile in steps of 2, 4 or 8 atom columns.
   int trigger_lead;  // The next kernel may start when this many steps are left to load, or kTriggerAtOnce.
 
-  // A cluster keeps to one part. With SwiGLU all take the first, and a tile has each of its strips followed by
-  // that of the second. A step is then 2 or 4 columns, so that a warp keeps to one part too.
+  // A cluster keeps to one part. With SwiGLU all take the first, and a tile has each of its strips followed
+  // by that of the second. A step is then 2 or 4 columns, so that a warp keeps to one part too.
   Epilogue epilogue;
   int first_clusters[kMostParts + 1];
 

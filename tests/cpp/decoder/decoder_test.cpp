@@ -108,7 +108,8 @@ struct Fp8Heads {
   Dense decoded(const Dense& codes) const {
     Dense values(DType::f32, codes.rows, 2 * codes.cols);
     for (int64_t i = 0; i < values.rows * values.cols; ++i)
-      values.set(i / values.cols, i % values.cols, decode_e4m3(load<uint8_t>(codes.bytes.data(), i)) * scale(i / values.cols));
+      values.set(i / values.cols, i % values.cols,
+                 decode_e4m3(load<uint8_t>(codes.bytes.data(), i)) * scale(i / values.cols));
     return values;
   }
 };
@@ -152,8 +153,8 @@ class Decoder : public Steps {
   };
 
   /// Attention for `count` new tokens of each sequence, twice, on caches that are NaN outside what they see.
-  void expect_attention(DType dtype, AttentionHeads shape, const std::vector<int32_t>& lengths,
-                        int count = 1, bool is_fp8 = false) {
+  void expect_attention(DType dtype, AttentionHeads shape, const std::vector<int32_t>& lengths, int count = 1,
+                        bool is_fp8 = false) {
     const int sequences = static_cast<int>(lengths.size()), tokens = sequences * count, dim = shape.head_dim;
     const Pages pages{sequences, shape.kv_heads, round_up(std::ranges::max(lengths) + count + 1, 16), dim};
     shape.scale = 1 / std::sqrt(static_cast<float>(dim));
@@ -177,8 +178,10 @@ class Decoder : public Steps {
     }
     std::vector<float> scales(size_t{2} * shape.kv_heads);
     std::ranges::generate(scales, [&] { return std::uniform_real_distribution(0.03F, 0.3F)(rng_); });
-    const Fp8Heads of_keys{std::span(scales).first(shape.kv_heads), pages.slots}, of_values{std::span(scales).last(shape.kv_heads), pages.slots};
-    const MutableMatrix stored[] = {put(is_fp8 ? of_keys.encoded(keys) : keys), put(is_fp8 ? of_values.encoded(values) : values)};
+    const Fp8Heads of_keys{std::span(scales).first(shape.kv_heads), pages.slots},
+        of_values{std::span(scales).last(shape.kv_heads), pages.slots};
+    const MutableMatrix stored[] = {put(is_fp8 ? of_keys.encoded(keys) : keys),
+                                    put(is_fp8 ? of_values.encoded(values) : values)};
     AttentionJob a{shape, tokens_of(lengths, count, pages.slots), pages.over(stored[0].data, stored[1].data)};
     if (is_fp8) a.cache.scales = put(scales);
     const Dense qkv = random(dtype, tokens, a.inputs());
@@ -188,7 +191,8 @@ class Decoder : public Steps {
     const Dense new_values = is_fp8 ? of_values.decoded(get(stored[1])) : get(stored[1]);
     const double rounding = 4 * step_of(dtype) + (is_fp8 ? 1.0 / 16 : 0);
     for (int i = 0; i < sequences; ++i) {
-      SCOPED_TRACE(testing::Message() << name(dtype) << ", " << shape.heads << " heads of " << dim << ", " << count << " at " << lengths[i]);
+      SCOPED_TRACE(testing::Message() << name(dtype) << ", " << shape.heads << " heads of " << dim << ", "
+                                      << count << " at " << lengths[i]);
       const int end = lengths[i] + count;
       const Rows held_keys = pages.of(new_keys, i, end + 1), held_values = pages.of(new_values, i, end);
       known.keys = pages.of(is_fp8 ? new_keys : keys, i, lengths[i]);
@@ -196,9 +200,12 @@ class Decoder : public Steps {
       for (int position = lengths[i], token = i * count; position < end; ++position, ++token) {
         const Row inputs = row_of(qkv, token), queries = known.append(inputs);
         ASSERT_TRUE(is_near({held_keys[position]}, {known.keys.back()}, rounding, rounding));
-        ASSERT_TRUE(is_fp8 ? static_cast<bool>(is_near({held_values[position]}, {known.values.back()}, rounding, rounding)) : held_values[position] == known.values.back());
+        ASSERT_TRUE(is_fp8 ? static_cast<bool>(
+                                 is_near({held_values[position]}, {known.values.back()}, rounding, rounding))
+                           : held_values[position] == known.values.back());
         if (is_fp8) known.keys.back() = held_keys[position], known.values.back() = held_values[position];
-        ASSERT_TRUE(is_near({row_of(out, token)}, {known.output(inputs, queries)}, 8 * step_of(dtype), 24 * step_of(dtype) + 1e-4));
+        ASSERT_TRUE(is_near({row_of(out, token)}, {known.output(inputs, queries)}, 8 * step_of(dtype),
+                            24 * step_of(dtype) + 1e-4));
       }
       EXPECT_TRUE(std::isnan(held_keys.back()[0]));
     }
@@ -357,8 +364,10 @@ TEST_P(Decoder, AttentionOverLongContextsAndWindows) {
 TEST_P(Decoder, AttentionOfLongPrompts) {
   for (const bool is_fp8 : {false, true}) {
     expect_attention(DType::bf16, {.heads = 4, .kv_heads = 1, .head_dim = 128}, {0, 1000}, 150, is_fp8);
-    expect_attention(DType::f16, {.heads = 2, .kv_heads = 2, .head_dim = 64, .window = 130}, {900, 0, 3}, 257, is_fp8);
-    expect_attention(DType::bf16, {.heads = 3, .kv_heads = 1, .head_dim = 256, .window = 2}, {47}, 200, is_fp8);
+    expect_attention(DType::f16, {.heads = 2, .kv_heads = 2, .head_dim = 64, .window = 130}, {900, 0, 3}, 257,
+                     is_fp8);
+    expect_attention(DType::bf16, {.heads = 3, .kv_heads = 1, .head_dim = 256, .window = 2}, {47}, 200,
+                     is_fp8);
   }
 }
 

@@ -28,7 +28,10 @@ class RoundingCache(transformers.DynamicCache):
 @torch.no_grad()
 def test_prompts_drafts_and_steps_attend_to_the_rounded_cache(device, attention, monkeypatch):
     monkeypatch.setattr("nybble._runtime.decoder._is_ours", lambda *_: attention == "ours")
-    body, x = llama(num_hidden_layers=2, num_key_value_heads=2).model.half().float(), torch.randn(2, 60, 256).half().float()
+    body, x = (
+        llama(num_hidden_layers=2, num_key_value_heads=2).model.half().float(),
+        torch.randn(2, 60, 256).half().float(),
+    )
     expected = body(inputs_embeds=x, past_key_values=RoundingCache()).last_hidden_state
     rounding = (body(inputs_embeds=x).last_hidden_state - expected).norm(dim=2).median()
 
@@ -58,7 +61,9 @@ def with_scales(folder, scales):
 
 def test_generate_takes_the_checkpoints_scales(tmp_path):
     first = {"0.self_attn.k_proj.k_scale": 0.5, "0.self_attn.v_proj.v_scale": 0.25}
-    model = with_scales(tmp_path, first | {"1.self_attn.k_scale": [[[2.0]], [[3.0]]], "1.self_attn.v_scale": [4.0]})
+    model = with_scales(
+        tmp_path, first | {"1.self_attn.k_scale": [[[2.0]], [[3.0]]], "1.self_attn.v_scale": [4.0]}
+    )
     cache, ids = nybble.Cache(), torch.tensor([[5, 6, 7]])
     for dtype, expected in (("fp8", [[[0.5, 0.5], [0.25, 0.25]], [[2, 3], [4, 4]]]), ("auto", [])):
         nybble.generate(model, ids, max_new_tokens=3, kv_cache_dtype=dtype, cache=cache)

@@ -107,3 +107,19 @@ def test_generate_gives_the_same_tokens_and_follows_a_changed_head(device, setti
     assert calls
     model.lm_head.weight.data.neg_()
     assert torch.equal(tokens("1"), tokens("0"))
+
+
+def test_a_screen_that_rules_out_too_little_is_dropped(device, monkeypatch):
+    monkeypatch.setitem(head._PAYS_FROM, device, (0, 0))
+    model, ids = (
+        llama(vocab_size=5000, tie_word_embeddings=False).to(device, torch.bfloat16),
+        torch.tensor([[5, 6]], device=device),
+    )
+    heads, prepare = [], head.Head.prepare
+    monkeypatch.setattr(head.Head, "prepare", lambda own: prepare(heads.append(own) or own))
+    nybble.generate(model, ids, max_new_tokens=40, eos_token_id=None)
+    model.lm_head.weight.data += 5 * torch.randn(256, device=device)
+    found = nybble.generate(model, ids, max_new_tokens=40, eos_token_id=None)
+    assert [own.signature != 0 for own in heads] == [True, False]
+    monkeypatch.setenv("NYBBLE_SCREEN", "0")
+    assert torch.equal(found, nybble.generate(model, ids, max_new_tokens=40, eos_token_id=None))

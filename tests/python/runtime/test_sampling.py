@@ -10,7 +10,9 @@ def sample(logits, keys, seen=None, penalty=1.0, temperature=1.0, top_k=0, top_p
     """One row of logits, with each key."""
     rows, seen = (own if own is None else own.repeat(len(keys), 1) for own in (logits, seen))
     tokens, scores = keys.new_empty(len(keys)), rows.new_empty(len(keys), dtype=torch.float32)
-    _core.sample(_core.SamplingRules(penalty, temperature, top_k, top_p, min_p), rows, seen, keys, tokens, scores)
+    _core.sample(
+        _core.SamplingRules(penalty, temperature, top_k, top_p, min_p), rows, seen, keys, tokens, scores
+    )
     return tokens.cpu(), scores.cpu()
 
 
@@ -42,9 +44,13 @@ def test_draws_follow_the_distribution(device, rules):
     expected = filtered(logits, seen, **rules).softmax(0) * draws
     counts = sample(logits, torch.arange(draws, device=device), seen, **rules)[0].bincount(minlength=2503)
     assert not counts[expected == 0].any()
-    found, wanted = (torch.cat([own[expected >= 5], own[expected < 5].sum()[None]]) for own in (counts, expected))
+    found, wanted = (
+        torch.cat([own[expected >= 5], own[expected < 5].sum()[None]]) for own in (counts, expected)
+    )
     assert len(wanted) > 5
-    assert ((found - wanted).square() / wanted.clamp(min=5)).sum() < len(wanted) + 4 * (2 * len(wanted)) ** 0.5
+    assert ((found - wanted).square() / wanted.clamp(min=5)).sum() < len(wanted) + 4 * (
+        2 * len(wanted)
+    ) ** 0.5
 
 
 @pytest.mark.parametrize("rules", RULES[1:])

@@ -205,7 +205,10 @@ def test_samples_follow_the_models_distribution(source, choice, guesses, monkeyp
 
 @pytest.mark.parametrize("source", ["lookup", "assistant"])
 def test_a_seed_gives_the_tokens_that_it_gives_without_drafts(source, lengths, pace):
-    model, inputs = of_family("qwen3_5"), batch() | FREE | {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.2}
+    model, inputs = (
+        of_family("qwen3_5"),
+        batch() | FREE | {"do_sample": True, "top_p": 0.8, "repetition_penalty": 1.2},
+    )
     found = []
     for drafting in ({}, LOOKUP if source == "lookup" else {"assistant_model": nearly(model)}):
         torch.manual_seed(3)
@@ -288,9 +291,15 @@ def test_lookup_takes_the_longest_match_and_goes_round_at_the_end():
     }
     text, drafter = Text(len(rows), 32, torch.device("cpu")), lookup.Lookup(5, torch.device("cpu"))
     text.begin(torch.tensor([list(row.rjust(20).encode()) for row in rows]), list(map(len, rows)))
-    drafter._draft, levels = torch.zeros(len(rows), 5, dtype=torch.int64), torch.zeros(len(rows), dtype=torch.int64)
+    drafter._draft, levels = (
+        torch.zeros(len(rows), 5, dtype=torch.int64),
+        torch.zeros(len(rows), dtype=torch.int64),
+    )
     drafter.look_ahead(text, levels)
-    found, levels = [bytes(row[1:]).decode() for row in drafter.guess(text, 3, None).tolist()], levels.tolist()
+    found, levels = (
+        [bytes(row[1:]).decode() for row in drafter.guess(text, 3, None).tolist()],
+        levels.tolist(),
+    )
     assert list(zip(found, levels, strict=True)) == list(rows.values())
 
 

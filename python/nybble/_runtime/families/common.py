@@ -48,7 +48,9 @@ def function(activation: Any) -> str:
 
 def mlp(module: Any) -> Mlp:
     own = module._modules
-    return Mlp(gate_up=(own["gate_proj"], own["up_proj"]), down=own["down_proj"], function=function(own["act_fn"]))
+    return Mlp(
+        gate_up=(own["gate_proj"], own["up_proj"]), down=own["down_proj"], function=function(own["act_fn"])
+    )
 
 
 def moe(

@@ -18,7 +18,9 @@ class Lookup(Drafter):
         self.priors = [(length + 0.2) / (length + 2.5) for length in range(ngram + 1)]
 
     def attach(self, memory: DraftMemory, prompts: Prompts) -> object:
-        self._draft = memory.tensor("draft", (len(prompts.sequences), MAX_DRAFT + 2), torch.int64, self._device)
+        self._draft = memory.tensor(
+            "draft", (len(prompts.sequences), MAX_DRAFT + 2), torch.int64, self._device
+        )
         return self._ngram
 
     def begin(self, text: Text, outputs: list[Tensor], kept: int, has_followed: bool) -> None:

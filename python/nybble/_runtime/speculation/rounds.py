@@ -100,7 +100,7 @@ class Rounds:
                     drafter.catch_up(self._text, paused)
                 yield length, partial(self._round, parts, length)
 
-        with closing(self._loop.run(parts.head.prepared(rounds()), self._outbox)) as outboxes:
+        with closing(self._loop.run(parts.head.watching(rounds()), self._outbox)) as outboxes:
             for outbox in outboxes:
                 rows, next_levels = (part.tolist() for part in self._opened(outbox))
                 for sequence, row in enumerate(rows):
@@ -133,7 +133,17 @@ class Rounds:
         """Row i of a sequence follows its first i guesses."""
         text, cache, (reports, levels) = self._text, parts.decoder.cache, self._opened(self._outbox)
         parts.drafter.keep(text, hidden)
-        _core.accept(text.tokens, text.lengths, draft, *chosen, self._is_stop, self._seen, self._left, *cache.counts, reports)
+        _core.accept(
+            text.tokens,
+            text.lengths,
+            draft,
+            *chosen,
+            self._is_stop,
+            self._seen,
+            self._left,
+            *cache.counts,
+            reports,
+        )
         cache.longest = 0
         parts.drafter.look_ahead(text, levels)
 

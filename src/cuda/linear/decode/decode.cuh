@@ -111,8 +111,10 @@ class DecodeCta {
     LaneLoader lanes(ring_, plan_.stages);
     for_each_step([&](Range tile, Range columns) {
       const auto copy_of = [&](int way) -> RowCopy {
-        const char* atoms = p_.parts[part_ + way].atoms + tile.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes;
-        return {ring_.stage() + way * pitch, pitch << gated(), atoms, strip_bytes, tile.size(), columns.size() * kAtomBytes};
+        const char* atoms =
+            p_.parts[part_ + way].atoms + tile.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes;
+        return {ring_.stage() + way * pitch, pitch << gated(), atoms, strip_bytes, tile.size(),
+                columns.size() * kAtomBytes};
       };
       if constexpr (!kHopper) {
         if (gated()) load_by_lanes(copy_of(1));
@@ -150,16 +152,20 @@ class DecodeCta {
     }
     for_each_step([&](Range /*tile*/, Range columns) {
       const uint32_t to = ring_.stage() + plan_.x_offset;
-      if constexpr (kHopper) ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
+      if constexpr (kHopper)
+        ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
       if (!kHopper || !p_.has_x_map) {
 #pragma unroll 1
-        for (int i = 0; i <= second; ++i) copy_activations(p_.parts[part_ + i], to + i * plan_.second_x, columns);
+        for (int i = 0; i <= second; ++i)
+          copy_activations(p_.parts[part_ + i], to + i * plan_.second_x, columns);
         lanes.end_stage();
       } else if constexpr (kHopper) {
         if (ptx::elect_one()) {
           ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch << second);
           ptx::copy_box(to, &p_.x_maps[part_], columns.begin * kColumnBytes / 8, 0, ring_.full());
-          if (second) ptx::copy_box(to + plan_.second_x, &p_.x_maps[1], columns.begin * kColumnBytes / 8, 0, ring_.full());
+          if (second)
+            ptx::copy_box(to + plan_.second_x, &p_.x_maps[1], columns.begin * kColumnBytes / 8, 0,
+                          ring_.full());
         }
       }
       if constexpr (kHopper) {
@@ -197,10 +203,13 @@ class DecodeCta {
     for (int index = 0; index < tiles_; ++index) {
       const Range tile = tile_at(index);
       const int strips = tile.size() << gated(), slots = loop.slots_for(strips);
-      const bool finishes = turns.strip() < strips && !is_understudy() && (!is_split() || (turns.strip() & 1) == rank_);
-      Row row(p_, part_ + (turns.strip() & gated()), shared_, turns, tile.begin + (turns.strip() >> gated()), finishes, kFormat != kPlain);
+      const bool finishes =
+          turns.strip() < strips && !is_understudy() && (!is_split() || (turns.strip() & 1) == rank_);
+      Row row(p_, part_ + (turns.strip() & gated()), shared_, turns, tile.begin + (turns.strip() >> gated()),
+              finishes, kFormat != kPlain);
       if (index == 0) {
-        if constexpr (kHopper) ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
+        if constexpr (kHopper)
+          ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
         if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, warp);
       }
       row.fetch_bias();
@@ -217,11 +226,12 @@ class DecodeCta {
   }
 
   /// In a pair of CTAs, strips are owned in turn. An inbox is [owned strip][sender][pair of tokens][row].
-  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, const Turns& turns, bool has_row, int slots,
-                                 const typename Loop::Sums& sums, Row& row) const {
+  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, const Turns& turns, bool has_row,
+                                 int slots, const typename Loop::Sums& sums, Row& row) const {
     constexpr int kSenderBytes = kOctets * kSumsBytes;
     const int owner = turns.strip() & 1;
-    const uint32_t inbox = shared_ + kInboxOffset + (turns.strip() - owner) * kSenderBytes + threadIdx.x % kAtomRows * 8;
+    const uint32_t inbox =
+        shared_ + kInboxOffset + (turns.strip() - owner) * kSenderBytes + threadIdx.x % kAtomRows * 8;
     int pair = has_row ? turns.first_pair() : kDecodeTokens;
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {
@@ -231,7 +241,8 @@ class DecodeCta {
         if (!is_split()) {
           row.store(has_turn, pair, total);
         } else if constexpr (kHopper) {
-          ptx::send_if(has_turn, owner, inbox + rank_ * kSenderBytes + pair * kPairBytes, total, inbox_barrier());
+          ptx::send_if(has_turn, owner, inbox + rank_ * kSenderBytes + pair * kPairBytes, total,
+                       inbox_barrier());
         }
       });
     }

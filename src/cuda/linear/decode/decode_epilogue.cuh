@@ -38,7 +38,8 @@ struct Turns {
 
   NYBBLE_DEVICE explicit Turns(int tile_strips) : step(ptx::uniform(kHalves / tile_strips)) {
     const int half = static_cast<int>(threadIdx.x) / kAtomRows;
-    first = ptx::pinned((half < step * tile_strips ? half / tile_strips : kDecodeTokens) * kHalves + half % tile_strips);
+    first = ptx::pinned((half < step * tile_strips ? half / tile_strips : kDecodeTokens) * kHalves +
+                        half % tile_strips);
   }
 
   static constexpr int kHalves = kDecodeWarps * 32 / kAtomRows;
@@ -62,8 +63,13 @@ template <DType kType>
 class DecodeRow {
  public:
   /// Loads what does not depend on the previous kernel.
-  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, const Turns& turns, int strip, bool finishes, bool has_factor)
-      : p_(p), turns_(turns), part_(part), shared_(shared), index_(strip * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows) {
+  NYBBLE_DEVICE DecodeRow(const DecodeParams& p, int part, uint32_t shared, const Turns& turns, int strip,
+                          bool finishes, bool has_factor)
+      : p_(p),
+        turns_(turns),
+        part_(part),
+        shared_(shared),
+        index_(strip * kAtomRows + static_cast<int>(threadIdx.x) % kAtomRows) {
     live_ = finishes && index_ < p.parts[part].rows && 2 * turns.first_pair() < p.tokens;
     if (live_ && has_factor) factor_ = p.parts[part].factors[index_];
     if (live_ && p.fusion.started.exists()) ptx::prefetch(norm_weight());
@@ -96,7 +102,8 @@ class DecodeRow {
     } else if (p_.plan.epilogue == Epilogue::swiglu) {
       const uint32_t gates = __shfl_xor_sync(~0U, y, kAtomRows);  // The warp's first half has them.
       if (part_ == 0) tokens = 0;
-      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, gates, y) : combined(ProducerKind::silu_product, gates, y);
+      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, gates, y)
+                         : combined(ProducerKind::silu_product, gates, y);
     }
     const int64_t at = token * p_.y_stride + index_;
     write(p_.parts[part_].y + at, tokens, y);
@@ -104,7 +111,8 @@ class DecodeRow {
     if (kType != DType::bf16 || !split.exists()) return;
     const float values[] = {decode_half(kType, y, 0), decode_half(kType, y, 1)};
     const float factor = split.factor(decode_half(kType, weight_, 0));
-    write(static_cast<uint16_t*>(split.weighted.data) + at, tokens, encode_pair(kType, values[0] * factor, values[1] * factor));
+    write(static_cast<uint16_t*>(split.weighted.data) + at, tokens,
+          encode_pair(kType, values[0] * factor, values[1] * factor));
     add_squares(split, tokens, token, index_, values);
   }
 
@@ -122,7 +130,9 @@ class DecodeRow {
   }
 
   NYBBLE_DEVICE static uint32_t combined(ProducerKind kind, uint32_t first, uint32_t second) {
-    const auto half = [&](int i) { return produced(kind, kType, decode_half(kType, first, i), decode_half(kType, second, i)); };
+    const auto half = [&](int i) {
+      return produced(kind, kType, decode_half(kType, first, i), decode_half(kType, second, i));
+    };
     return encode_pair(kType, half(0), half(1));
   }
 

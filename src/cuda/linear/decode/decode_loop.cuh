@@ -71,7 +71,8 @@ class DecodeLoop {
   /// A stage has rows for this many `tokens`. The last one stands in for the rest, whose sums nobody stores.
   NYBBLE_DEVICE DecodeLoop(const DecodePlan& plan, int warp, int tokens)
       : plan_(plan), warp_(warp), column_(warp & (plan.step_columns - 1)) {
-    const int lane = ptx::lane_index(), x_offset = plan.x_offset + ((warp & plan.step_columns) != 0 ? plan.second_x : 0);
+    const int lane = ptx::lane_index(),
+              x_offset = plan.x_offset + ((warp & plan.step_columns) != 0 ? plan.second_x : 0);
     codes_ = ptx::pinned(warp * kAtomBytes + Operand::codes_offset(lane));
     scales_ = ptx::pinned(warp * kAtomBytes + Operand::scales_offset(lane));
 #pragma unroll
@@ -146,7 +147,8 @@ class DecodeLoop {
 
   /// The same for one of the octet's pairs of tokens.
   NYBBLE_DEVICE float2 pair_total(uint32_t stage, uint32_t strip, uint32_t pair) const {
-    const uint32_t first = stage + strip * plan_.step_columns * kAtomBytes + threadIdx.x % kAtomRows * 16 + pair / 2 * 256 + pair % 2 * 8;
+    const uint32_t first = stage + strip * plan_.step_columns * kAtomBytes + threadIdx.x % kAtomRows * 16 +
+                           pair / 2 * 256 + pair % 2 * 8;
     float2 sum = {};
 #pragma unroll
     for (int column = 0; column < kDecodeWarps; ++column) {
