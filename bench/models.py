@@ -57,7 +57,7 @@ def random_model(name: str, format: str = "nvfp4") -> Any:
 
 
 def bytes_of_a_token(model: Any) -> float:
-    """Its weights with half of the head, the keys and values at the mean length, and each delta state twice."""
+    """Its weights with the head's screen, the cache at the mean length, and each delta state twice."""
     config, total = model.config, 0.0
     for path, module in model.named_modules():
         own = sum(tensor.nbytes for tensor in (*module.parameters(False), *module.buffers(False)))

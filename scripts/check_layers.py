@@ -27,7 +27,7 @@ def chain(base: list[str], parts: list[str]) -> dict[str, list[str]]:
 # The folders and headers under src/ that each folder may include, beside its own files and include/nybble.
 ALLOWED = {
     **chain([], CUDA),
-    "backend/choose": CORE,
+    "backend/choose": [*CORE, "backend/argmax.h"],
     "cpu/isa": CORE,
     "cpu": [*CORE, "backend", "backend/choose", "cpu/isa"],
     "cuda/linear": CUDA,

@@ -1,7 +1,7 @@
 // A router as the kernels see it: from the stream to logits, and from those to experts and their weights.
 #pragma once
 
-#include "backend/choose/argmax.h"
+#include "backend/argmax.h"
 #include "backend/prologue.h"
 #include "nybble/model.h"
 

@@ -194,7 +194,8 @@ class Linear(nn.Module):
 
     @property
     def packed(self) -> PackedWeight:
-        return PackedWeight(self.weight_shape, self._buffers["_packed"], self._spread)
+        data: Any = self._buffers["_packed"]  # The attribute is slow, and `generate` asks every layer.
+        return PackedWeight(self.weight_shape, data, self._spread)
 
     @property
     def extras(self) -> Extras:
@@ -223,7 +224,7 @@ class Linear(nn.Module):
         return any(self._buffers.get(name) is not None for name in ("_down", "_output_transform"))
 
     def projection(self, dtype: torch.dtype) -> Projection:
-        bias = self._parameters["bias"]
+        bias: Tensor | None = self._parameters["bias"]
         bias = None if bias is None else bias.contiguous()
         if not self._portable_extras:
             return Projection(self.packed, bias, self.activation_options())

@@ -144,9 +144,8 @@ def _route(
     if isinstance(route, _Request) and route.fused:
         route.settings.cache_dtype = dtype
     elif dtype != "auto":
-        raise Error(
-            f"an FP8 cache needs the fused decoder: {route if isinstance(route, str) else route.why_not_fused}"
-        )
+        reason = route if isinstance(route, str) else route.why_not_fused
+        raise Error(f"an FP8 cache needs the fused decoder: {reason}")
     return route
 
 

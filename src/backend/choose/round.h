@@ -1,7 +1,7 @@
 // The bookkeeping of a round of speculation. Each row is one sequence.
 #pragma once
 
-#include "backend/choose/argmax.h"
+#include "backend/argmax.h"
 
 namespace nybble {
 

@@ -7,7 +7,7 @@
 
 #include <cmath>
 
-#include "backend/choose/argmax.h"
+#include "backend/argmax.h"
 #include "formats/packed.h"
 
 namespace nybble {
