@@ -29,6 +29,8 @@ struct FusedArgs {
   bool swiglu = false;  ///< Of two parts, y is the `silu_product`.
   Matrix residual{};    ///< If given, it is added to the rounded result. It may be y itself.
   bool batch_invariant = false;
+  /// If the rows are drafts of so many tokens, the decode kernels sum as they would for one token of each.
+  int draft_tokens = 1;
 };
 
 size_t workspace_bytes(const FusedArgs& args);

@@ -133,7 +133,7 @@ void run_make_screen(const TorchTensor& head, const TorchTensor& codes) {
 }
 
 void run_screened(const TorchTensor& x, const TorchTensor& head, const TorchTensor& codes,
-                  const MaybeTensor& seen, int top_k, const TorchTensor& y) {
+                  const MaybeTensor& seen, int top_k, const TorchTensor& y, int draft_tokens) {
   Call call(x);
   const Matrix input = logits_of(call);
   const Screen screen = screen_of(call, head, codes, input.rows);
@@ -142,13 +142,16 @@ void run_screened(const TorchTensor& x, const TorchTensor& head, const TorchTens
   check_matrix("the logits", logits, input.rows, screen.head.rows, input.dtype);
   if (call.device().is_cuda() && !has_aligned_rows(input))
     fail("expected an input whose rows are aligned to 16 bytes");
-  if (top_k < 1) fail("expected to keep 1 or more logits, found {}", top_k);
+  if (top_k < 1 || draft_tokens < 1 || input.rows % draft_tokens != 0)
+    fail("expected to keep 1 or more logits, of whole drafts; found {}, and {} rows in drafts of {}", top_k,
+         input.rows, draft_tokens);
   const ScreenedProduct job{
       screen,
       input,
       logits,
       array_if<bool>(call, seen, "the seen tokens", logits.rows * logits.cols),
       top_k,
+      draft_tokens,
       reinterpret_cast<uint32_t*>(call.workspace(input.rows * kScreenGroups * sizeof(uint32_t)).data())};
   const nb::gil_scoped_release released;
   backend_of(call.device()).multiply_screened(job, call.device());
@@ -171,7 +174,8 @@ void bind_choosing(nb::module_& m) {
   m.def("screen_bytes", screen_bytes, "head"_a, "tokens"_a,
         "Zero if the head cannot be screened for so many tokens.");
   m.def("make_screen", run_make_screen, "head"_a, "codes"_a);
-  m.def("screened_logits", run_screened, "x"_a, "head"_a, "codes"_a, "seen"_a.none(), "top_k"_a, "y"_a);
+  m.def("screened_logits", run_screened, "x"_a, "head"_a, "codes"_a, "seen"_a.none(), "top_k"_a, "y"_a,
+        "draft_tokens"_a = 1);
 }
 
 }  // namespace nybble::python

@@ -156,14 +156,16 @@ MaybeTensor run_produce(std::string_view kind, const TorchTensor& x, const Maybe
 }
 
 void run_fused(const TorchTensor& x, const TorchTensor& y, const std::vector<ProjectionValue>& values,
-               bool swiglu, const MaybeTensor& residual, const std::optional<NormValue>& norm) {
+               bool swiglu, const MaybeTensor& residual, const std::optional<NormValue>& norm,
+               int draft_tokens) {
   Call call(x);
   std::vector<Projection> parts;
   for (const ProjectionValue& value : values) parts.push_back(part_of(call, value));
   const Producer producer{
       norm ? ProducerKind::rms_norm : ProducerKind::none, {}, norm_beside(call.place(), norm)};
-  call.run(fused_linear, FusedArgs{parts, call.input(), call.matrix(y, "the output"), call.device(), producer,
-                                   swiglu, call.matrix(residual, "the residual"), batch_invariant});
+  call.run(fused_linear,
+           FusedArgs{parts, call.input(), call.matrix(y, "the output"), call.device(), producer, swiglu,
+                     call.matrix(residual, "the residual"), batch_invariant, draft_tokens});
 }
 
 void run_mixture(const TorchTensor& x, const TorchTensor& y, const TorchTensor& ids,
@@ -272,7 +274,7 @@ void bind_operations(nb::module_& m) {
   m.def("produce", run_produce, "kind"_a, "x"_a, "other"_a.none(), "norm"_a.none(), "sum"_a.none(),
         "transform"_a.none(), "activations"_a, "y"_a.none());
   m.def("fused_linear", run_fused, "x"_a, "y"_a, "parts"_a, "swiglu"_a = false, "residual"_a = nb::none(),
-        "norm"_a = nb::none());
+        "norm"_a = nb::none(), "draft_tokens"_a = 1);
   m.def("experts", run_mixture, "x"_a, "y"_a, "ids"_a, "weights"_a, "first_expert"_a, "layer"_a);
   m.def(
       "watch_graphs", [](bool on) { return std::exchange(watches_graphs, on); }, "on"_a,

@@ -53,6 +53,7 @@ struct Fusion {
   Matrix residual{};
   SplitNorm started{};  // With a residual, and with the strides of y.
   SplitNorm finished{};
+  int draft_tokens = 1;
   bool gelu = false;      // Whether Epilogue::swiglu is the `gelu_product`.
   bool is_alone = false;  // Outside a decoder, where the previous kernel may have written a plain weight.
 };

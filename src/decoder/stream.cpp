@@ -32,12 +32,14 @@ ResidualStream::ResidualStream(const DecoderArgs& args, Arena& arena)
 
 FusedArgs ResidualStream::call(Projections parts, const Matrix& x, const MutableMatrix& y,
                                const Producer& producer) const {
+  const int runs = args_.batch.runs;
   return {.parts = parts,
           .x = x,
           .y = y,
           .device = args_.device,
           .producer = producer,
-          .batch_invariant = args_.batch_invariant};
+          .batch_invariant = args_.batch_invariant,
+          .draft_tokens = runs > 0 && x.rows > 0 && x.rows % runs == 0 ? static_cast<int>(x.rows / runs) : 1};
 }
 
 Producer ResidualStream::producer_for(const Norm& norm) const {

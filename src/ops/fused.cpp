@@ -76,6 +76,8 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_o
   if (args.parts.empty() || args.parts.size() > kMostParts)
     fail("expected 1 to {} parts, found {}", kMostParts, args.parts.size());
   check_input(args.x, args.device);
+  if (args.draft_tokens < 1 || args.x.rows % args.draft_tokens != 0)
+    fail("expected whole drafts of {} tokens, found {} rows", args.draft_tokens, args.x.rows);
   check_producer(args.producer, args.x);
   parts_.reserve(args.parts.size());
   for (const Projection& projection : args.parts) {
@@ -99,7 +101,7 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_o
   }
   check_outputs(args);
   finishes_in_kernel_ &= parts_.size() == 1 || !is_given(args.residual);
-  fusion_.residual = args.residual;
+  fusion_.residual = args.residual, fusion_.draft_tokens = args.draft_tokens;
 }
 
 bool FusedLayer::takes_split_norm() const {

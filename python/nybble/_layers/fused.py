@@ -83,10 +83,13 @@ def launch(
     swiglu: bool,
     residual: Tensor | None = None,
     norm: Norm | None = None,
+    draft_tokens: int = 1,
 ) -> Tensor:
     outputs = sum(part.outputs for part in parts)
     y = x.new_empty((*x.shape[:-1], outputs // 2 if swiglu else outputs))
-    _core.fused_linear(as_rows(x), y, parts, swiglu, _rows_like(residual, y.shape), norm_value(norm))
+    _core.fused_linear(
+        as_rows(x), y, parts, swiglu, _rows_like(residual, y.shape), norm_value(norm), draft_tokens
+    )
     return y
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from nybble import _core
 from nybble._ops.dispatcher import as_rows
-from nybble._runtime.network import Network
+from nybble._runtime.network import Network, draft_tokens
 from nybble._runtime.replay import NamedStep
 from nybble._runtime.settings import Settings
 
@@ -78,5 +78,7 @@ class Head:
         if self._codes is None or not _core.screen_bytes(self._weight, math.prod(hidden.shape[:-1])):
             return self._network.logits(hidden)
         logits = hidden.new_empty(*hidden.shape[:-1], len(self._weight))
-        _core.screened_logits(as_rows(hidden), self._weight, self._codes, seen, self._top_k, logits)
+        _core.screened_logits(
+            as_rows(hidden), self._weight, self._codes, seen, self._top_k, logits, draft_tokens(hidden)
+        )
         return logits

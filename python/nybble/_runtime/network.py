@@ -10,7 +10,7 @@ from nybble._base.errors import refuse
 from nybble._base.modules import has_hooks, is_idle_hook
 from nybble._core import Error
 from nybble._layers.experts import Experts
-from nybble._layers.fused import fused_linear, why_not_fusable
+from nybble._layers.fused import launch, projection, why_not_fusable
 from nybble._layers.linear import Linear
 from nybble._layers.stack import Stack
 from nybble._runtime.adapters import is_adapted, why_not_adaptable, without_wrapper
@@ -57,6 +57,10 @@ def _why_not(module: Any, home: str, device: torch.device, dtype: torch.dtype) -
         found = f"{dtype} on {device}, and {weight.dtype} on {weight.device}"
         return f"expected one device and one dtype, found {found}"
     return ""
+
+
+def draft_tokens(hidden: Tensor) -> int:
+    return hidden.shape[1] if hidden.dim() == 3 else 1
 
 
 class Network:
@@ -156,9 +160,13 @@ class Network:
         return side.flatten(-2)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """The kernel goes by the number of sequences, so drafts get the same one as single steps."""
+        """Of [sequences, width], or of drafts of [sequences, tokens, width], which are summed as single steps are."""
         head: Any = self.head
-        logits: Tensor = fused_linear(hidden, [head]) if self._reads_head(len(hidden)) else head(hidden)
+        tokens = draft_tokens(hidden)
+        if self._reads_head(len(hidden)) or (tokens > 1 and type(head) is Linear):
+            logits = launch(hidden, [projection(head, hidden.dtype)], swiglu=False, draft_tokens=tokens)
+        else:
+            logits = head(hidden)
         return logits if (cap := self._cap) is None else (logits / cap).tanh_().mul_(cap)
 
     def has_bare_head(self, sequences: int) -> bool:

@@ -258,7 +258,7 @@ class RowSampler {
   NYBBLE_HD uint64_t mass_from(uint64_t lowest) const {
     uint64_t mass = 0;
     for_candidates([&](uint64_t ranked) {
-      if (ranked >= lowest) mass += static_cast<uint64_t>(probability(ranked) * 0x1p33F + 0.5F);
+      if (ranked >= lowest) mass += llrintf(probability(ranked) * 0x1p33F);
     });
     return team_.sum(mass);
   }

@@ -90,9 +90,9 @@ struct ScreenedProduct {
   Screen screen;
   Matrix x;
   MutableMatrix y;
-  const bool* seen;  // Null, or like y.
-  int top_k;
-  uint32_t* maxima;  // Scratch of [tokens][kScreenGroups], for the ranks of lower bounds.
+  const bool* seen;         // Null, or like y.
+  int top_k, draft_tokens;  // The second is that of fused_linear().
+  uint32_t* maxima;         // Scratch of [tokens][kScreenGroups], for the ranks of lower bounds.
 
   NYBBLE_HD bool is_seen(int token, int row) const { return seen != nullptr && seen[token * y.cols + row]; }
 

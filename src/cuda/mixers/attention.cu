@@ -133,6 +133,11 @@ class AttendCta {
         shared_.first_mailbox = (share.first_slot - token_) * slot_ctas + item * (splits - 1);
     } else {
       item = cta / splits, split_ = cta % splits;
+      if constexpr (kDraft) {  // It may have more CTAs than fit at once, so those that have keys come first.
+        const int items = p_.plan.ctas / splits;
+        item = cta < p_.plan.ctas ? cta % items : items, split_ = cta / items;
+        if (threadIdx.x == 0) shared_.first_mailbox = item * splits;
+      }
       kv_head_ = item / groups % a_.kv_heads, token_ = item / groups / a_.kv_heads;
     }
     const int in_group = item % groups * kHeads;
@@ -152,7 +157,7 @@ class AttendCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
     if (begin_ >= end_) {
-      if (!kByLength || blockIdx.x < p_.placed_ctas) keep_place();
+      if (kCall == Call::plain || blockIdx.x < p_.placed_ctas) keep_place();
       return;
     }
     slice_ = warp % kSlices;
@@ -503,7 +508,8 @@ class AttendCta {
 
   /// Of this item's CTAs. Shared by length, only those that may send have one.
   NYBBLE_DEVICE float4* first_mailbox() const {
-    return p_.mail + (kByLength ? shared_.first_mailbox : int64_t{blockIdx.x} - split_) * kMailboxQuads +
+    return p_.mail +
+           (kCall != Call::plain ? shared_.first_mailbox : int64_t{blockIdx.x} - split_) * kMailboxQuads +
            threadIdx.x;
   }
 

@@ -13,12 +13,21 @@ AttentionPlan plan_attention(const AttentionJob& job, bool batch_invariant, cons
   constexpr int64_t kMaxWork = 1LL << 24;  // Times the spare slots, it must fit 32 bits.
   constexpr int64_t kLongestDraft = 16;
   const int64_t rows = job.tokens.rows;
-  const bool has_prompts = rows > kLongestDraft * job.tokens.batch.runs && rows * job.heads <= INT32_MAX / 2;
+  const bool has_prompts = !job.tokens.is_step() && rows > kLongestDraft * job.tokens.batch.runs &&
+                           rows * job.heads <= INT32_MAX / 2;
   if (has_prompts && !batch_invariant && can_tile(job, gpu)) return {.is_tiled = true};
   AttentionPlan plan{.head_groups = ceil_div(job.heads / job.kv_heads, attention_heads(job.head_dim))};
   const int tokens = job.tokens.rows, slot_ctas = job.kv_heads * plan.head_groups;
   const int at_once = std::min(gpu.sms / slot_ctas, 255);
-  plan.splits = std::clamp(at_once / (batch_invariant ? 1 : tokens), 1, kMaxAttentionSplits);
+  // A draft's keys are cut as those of single steps would be, so that its results have their bits.
+  const bool is_draft = !job.tokens.is_step() && rows <= kLongestDraft;
+  plan.splits = std::clamp(at_once / (batch_invariant ? 1
+                                      : is_draft      ? job.tokens.batch.runs
+                                                      : tokens),
+                           1, kMaxAttentionSplits);
+  if (is_draft)
+    plan.splits = std::min(plan.splits, ceil_div(job.window + kPageTokens - 1,
+                                                 kAttentionWarps / head_slices(job.head_dim) * kPageTokens));
   const bool may_be_uneven = job.tokens.is_step() && tokens > 1 && job.window > kLongWindow;
   if (may_be_uneven && !batch_invariant && int64_t{tokens} * ceil_div(job.window, kShareKeys) <= kMaxWork) {
     // Equal lengths then get what `splits` would give them.

@@ -62,6 +62,7 @@ struct DecodeProblem {
   MoreRows more_rows{};  // Not SwiGLU's second part, which is as tall as the first.
   Epilogue epilogue = Epilogue::none;
   bool has_two_inputs = false;
+  int draft_tokens = 1;  // As in FusedArgs.
 };
 
 /// Every plan worth considering. plan_decode() takes the one that its cost model likes best.

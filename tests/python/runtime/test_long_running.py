@@ -60,7 +60,7 @@ def test_four_threads_generate_at_once(device):
             (PROMPT + index).to(device),
             max_new_tokens=12,
             do_sample=index % 2 == 1,
-            top_k=1,
+            top_p=0.0,
             eos_token_id=None,
         )
 

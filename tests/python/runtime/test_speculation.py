@@ -131,10 +131,41 @@ def test_the_cpu_verifies_its_longest_draft_with_a_plain_steps_bits(case, sequen
     assert torch.equal(at_once, torch.cat([logits(one) for one in ids.split(1, 1)], 1))
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("sequences", "context"), [(1, 5), (1, 700), (2, 250), (1, 2500)])
+@pytest.mark.parametrize("packs_head", [False, True])
+@torch.no_grad()
+def test_so_does_a_gpu_for_a_dense_model(sequences, context, packs_head):
+    """It is wide enough for its layers to have other plans for other numbers of tokens."""
+    shape = {
+        "hidden_size": 2560,
+        "intermediate_size": 4096,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+    }
+    model = packed(
+        llama(**shape, head_dim=128, num_hidden_layers=2, vocab_size=20000, initializer_range=0.02), "cuda"
+    )
+    if packs_head:
+        model.lm_head = nybble.Linear.from_float(model.lm_head)
+    network, decoder = (
+        Network(model),
+        nybble.Decoder.from_model(model, capacity=context + 16, sequences=sequences),
+    )
+    x = torch.randn(sequences, context + 16 // sequences, 2560, device="cuda", dtype=torch.bfloat16)
+    decoder.prefill(list(x[:, :context]))
+    expected = torch.cat([network.logits(decoder.step(one)) for one in x[:, context:].split(1, 1)], 1)
+    for tokens in (2, 4, 7, 16 // sequences):
+        decoder.cache.truncate(torch.tensor(context))
+        assert torch.equal(
+            network.logits(decoder.step(x[:, context : context + tokens])), expected[:, :tokens]
+        )
+
+
 @pytest.mark.parametrize("source", ["lookup", "assistant", "mtp"])
 @torch.no_grad()
 def test_each_token_is_the_best_but_for_rounding(source, device, lengths, tmp_path):
-    """On a GPU a row's last bits depend on how many rows there are."""
+    """On a GPU, the last bits of a hybrid's row depend on how many rows there are."""
     model = with_mtp_block("qwen3_5_text", tmp_path, device_map=device)
     drafting = {"lookup": LOOKUP, "assistant": {"assistant_model": model}, "mtp": {"use_mtp": True}}[source]
     ids = architectures.prompt(7).to(device)

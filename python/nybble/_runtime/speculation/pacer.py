@@ -33,14 +33,14 @@ class Costs(NamedTuple):
 
     verifying: float  # One more token of each sequence.
     drafting: float = 0  # One token.
-    longest: int = MAX_DRAFT  # The CPU verifies a longer draft with other sums than a plain step's.
+    longest: int = MAX_DRAFT  # A longer draft would be verified with other sums than a plain step's.
 
     @classmethod
     def of(cls, target: Network, drafter: Network | None, sequences: int) -> Self:
         is_mixture = any(isinstance(sublayer.operation, Moe) for sublayer in target.sublayers)
         row = _ROW_COSTS[target.like.device.type][is_mixture]
         drafting = _step_bytes(drafter) / _step_bytes(target) if drafter else 0
-        longest = MAX_DRAFT if target.like.is_cuda else max(FEW_CPU_TOKENS // sequences - 1, 0)
+        longest = max((MAX_DRAFT + 1 if target.like.is_cuda else FEW_CPU_TOKENS) // sequences - 1, 0)
         return cls(sequences * row / (1 + (sequences - 1) * row), drafting, longest)
 
 
