@@ -65,12 +65,14 @@ class Head:
         Some heads have so large a common part that little is ruled out. Their screen is dropped.
         """
         self.prepare()
-        next_look = 8
+        look, counted = 4, None
         for done, (name, step) in enumerate(steps):
-            if self._codes is not None and done == next_look:
-                next_look *= 4
-                if int(_undecided(self._codes)) > _MOST_UNDECIDED * done * len(self._weight):
+            if self._codes is not None and done == look:
+                counted = _undecided(self._codes).to("cpu", non_blocking=True, copy=True)
+            if counted is not None and done == look + 2:  # By now the host has waited for a later copy.
+                if int(counted) > _MOST_UNDECIDED * look * len(self._weight):
                     self._codes = None
+                look, counted = 4 * look, None
             yield (name, self._codes is None), step
 
     def logits(self, hidden: Tensor, seen: Tensor | None) -> Tensor:

@@ -69,8 +69,9 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const int64_t preloaded_bytes = std::min<int64_t>(plan.stages, share.steps) * share.step_bytes;
   const bool coarse_trigger =
       plan.trigger_lead != kTriggerAtOnce && plan.trigger_lead < share.steps && plan.step_columns == 8;
-  // Beside the activations of several tokens, few stages of gate and up would leave much of the ring unused.
-  const bool coarse_ring = plan.epilogue == Epilogue::swiglu && problem.tokens > 1 && plan.stages < 5;
+  // With so few stages, a short gate and up leave much of their ring unused, and release down at a poor
+  // moment.
+  const bool coarse_ring = plan.epilogue == Epilogue::swiglu && share.tiles == 1 && plan.stages < 5;
   const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
   return atom_clocks * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
          (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
@@ -87,8 +88,7 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
 /// next kernel.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   const bool is_gated = plan.epilogue == Epilogue::swiglu;
-  const int64_t ring_bytes = kDecodeSharedBytes,
-                lead_bytes = is_gated && problem.tokens == 1 ? ring_bytes : 50'000,
+  const int64_t lead_bytes = is_gated && problem.tokens == 1 ? 125'000 : 50'000,
                 long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
   if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;

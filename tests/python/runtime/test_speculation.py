@@ -17,7 +17,7 @@ from nybble._runtime.speculation import lookup, models, pacer, rounds
 from nybble._runtime.speculation.text import Text
 
 import architectures
-from support import llama
+from support import llama, model_of
 
 pytestmark = pytest.mark.filterwarnings("error:generating with Transformers")
 
@@ -144,7 +144,8 @@ def test_so_does_a_gpu_for_a_dense_model(sequences, context, packs_head):
         "num_key_value_heads": 4,
     }
     model = packed(
-        llama(**shape, head_dim=128, num_hidden_layers=2, vocab_size=20000, initializer_range=0.02), "cuda"
+        model_of("Llama", **shape, head_dim=128, num_hidden_layers=2, vocab_size=20000),
+        "cuda",
     )
     if packs_head:
         model.lm_head = nybble.Linear.from_float(model.lm_head)
