@@ -193,6 +193,7 @@ def fused_linear(
     swiglu: bool = False,
     residual: torch.Tensor | None = None,
     norm: Norm | None = None,
+    draft_tokens: int = 1,
 ) -> None: ...
 def experts(
     x: torch.Tensor,
@@ -313,6 +314,7 @@ def screened_logits(
     seen: torch.Tensor | None,
     top_k: int,
     y: torch.Tensor,
+    draft_tokens: int = 1,
 ) -> None: ...
 
 class StoredActivations:
