@@ -139,21 +139,22 @@ def main() -> None:
         VLLM_ENABLE_V1_MULTIPROCESSING="0", VLLM_NO_USAGE_STATS="1", VLLM_USE_FLASHINFER_SAMPLER="0"
     )
     label = f"{arguments.model} in vLLM, {arguments.backend or 'its default'}"
-    with (Path(tempfile.gettempdir()) / "nybble-bench.lock").open("w") as lock:
-        fcntl.flock(lock, fcntl.LOCK_SH)
-        engine = start(arguments.model, arguments.backend, list(arguments.batches), not arguments.no_compile)
-        for batch in arguments.batches:
-            seconds(engine, batch, 4)
-        if arguments.stream:  # Some kernels compile at the first batch that mixes prompts and steps.
-            latencies(engine, 16)
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        for batch in arguments.batches:
-            whole = statistics.median(seconds(engine, batch, NEW_TOKENS) for _ in range(3))
-            print_row([label, str(batch), f"{batch * NEW_TOKENS / whole:.0f}"])
-        if arguments.stream:
-            print_row([label, "stream, ms", *(f"{1e3 * value:.1f}" for value in latencies(engine))])
-        for batch in arguments.launches:
-            print_launches(partial(seconds, engine, batch, 24), copies=2)
+    # The lock is never closed, so that no other engine is timed while this one shuts down.
+    lock = os.open(Path(tempfile.gettempdir()) / "nybble-bench.lock", os.O_WRONLY | os.O_CREAT, 0o644)
+    fcntl.flock(lock, fcntl.LOCK_SH)
+    engine = start(arguments.model, arguments.backend, list(arguments.batches), not arguments.no_compile)
+    for batch in arguments.batches:
+        seconds(engine, batch, 4)
+    if arguments.stream:  # Some kernels compile at the first batch that mixes prompts and steps.
+        latencies(engine, 16)
+    fcntl.flock(lock, fcntl.LOCK_EX)
+    for batch in arguments.batches:
+        whole = statistics.median(seconds(engine, batch, NEW_TOKENS) for _ in range(3))
+        print_row([label, str(batch), f"{batch * NEW_TOKENS / whole:.0f}"])
+    if arguments.stream:
+        print_row([label, "stream, ms", *(f"{1e3 * value:.1f}" for value in latencies(engine))])
+    for batch in arguments.launches:
+        print_launches(partial(seconds, engine, batch, 24), copies=2)
 
 
 if __name__ == "__main__":
