@@ -160,7 +160,7 @@ class Network:
         return side.flatten(-2)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        """Of [sequences, width], or of drafts of [sequences, tokens, width], which are summed as single steps are."""
+        """Of [sequences, width], or of drafts [sequences, tokens, width], summed as single steps are."""
         head: Any = self.head
         tokens = draft_tokens(hidden)
         if self._reads_head(len(hidden)) or (tokens > 1 and type(head) is Linear):
