@@ -135,6 +135,11 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   return plan;
 }
 
+DecodePlan cheapest(const std::vector<DecodePlan>& plans, const DecodeProblem& problem, const Gpu& gpu) {
+  if (plans.empty()) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
+  return std::ranges::min(plans, {}, [&](const DecodePlan& plan) { return decode_cost(problem, plan); });
+}
+
 }  // namespace
 
 std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gpu& gpu) {
@@ -161,15 +166,13 @@ DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu) {
   if (problem.draft_tokens > 1) {  // The order of a sum follows from the split and the step alone.
     DecodeProblem plain = problem;
     plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1;
-    const DecodePlan order = plan_decode(plain, gpu);
+    const DecodePlan order = cheapest(decode_candidates(plain, gpu), plain, gpu);
     for (const int max_strips : {16, 10, 7, 5, 3, 2}) {
       if (const auto plan = lay_out_decode(problem, order.split, order.step_columns, max_strips, gpu))
         plans.push_back(*plan);
     }
   }
-  if (plans.empty()) plans = decode_candidates(problem, gpu);
-  if (plans.empty()) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
-  return std::ranges::min(plans, {}, [&](const DecodePlan& plan) { return decode_cost(problem, plan); });
+  return cheapest(plans.empty() ? decode_candidates(problem, gpu) : plans, problem, gpu);
 }
 
 }  // namespace nybble::cuda
