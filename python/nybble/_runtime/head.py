@@ -54,6 +54,10 @@ class Head:
     def signature(self) -> int:
         return 0 if self._codes is None else self._codes.data_ptr()
 
+    @property
+    def spared_bytes(self) -> int:
+        return 0 if self._codes is None else self._weight.nbytes - self._codes.nbytes
+
     def prepare(self) -> None:
         if self._codes is not None:
             _core.make_screen(self._weight, self._codes)

@@ -358,6 +358,19 @@ def test_useless_drafts_stop_and_good_ones_grow(costs):
         assert rounds_of(costs, [0.7], lambda index: index > 500)[2] == 15
 
 
+@pytest.mark.parametrize(("screen", "pays"), [("0", True), ("1", False)])
+def test_an_assistant_must_beat_steps_that_have_a_screen(screen, pays, guesses, monkeypatch):
+    """The head is nearly all of either model, and the assistant's is half as large, as a screen is."""
+    monkeypatch.setenv("NYBBLE_SCREEN", screen)
+    monkeypatch.setitem(pacer._ROW_COSTS, "cpu", (0.05, 0.05))
+    sizes = {"vocab_size": 1 << 15, "intermediate_size": 64}
+    model, assistant = (model_of("Llama", hidden_size=width, **sizes) for width in (256, 128))
+    for own in (model, assistant):
+        nybble.quantize_(own)
+    nybble.generate(model, **batch(lengths=[5]) | FREE | {"max_new_tokens": 32}, assistant_model=assistant)
+    assert bool(guesses) == pays
+
+
 @pytest.mark.parametrize("longest", [0, 3, 7])
 def test_no_draft_is_longer_than_can_be_verified_exactly(longest):
     assert rounds_of(pacer.Costs(0.05, 0.05, longest), [0.7], lambda _: True)[2] == longest

@@ -23,7 +23,7 @@ _PROBING_SHARE = 0.03  # Of a pause's time, for finding out whether drafts pay a
 
 # What a further row adds to a step, for dense models and for mixtures. The GPU's figures are those of
 # Qwen3-4B and Qwen3-30B-A3B between batches of 1 and 16. The CPU's are SmolLM2's and a guess.
-_ROW_COSTS = {"cuda": (0.045, 0.165), "cpu": (0.25, 0.6)}
+_ROW_COSTS = {"cuda": (0.045, 0.165), "cpu": (0.38, 0.6)}
 # What Qwen3-4B's step takes beyond reading its weights, for each sublayer, as bytes.
 _SUBLAYER_BYTES = {"cuda": 20e6, "cpu": 0}
 
@@ -36,10 +36,11 @@ class Costs(NamedTuple):
     longest: int = MAX_DRAFT  # A longer draft would be verified with other sums than a plain step's.
 
     @classmethod
-    def of(cls, target: Network, drafter: Network | None, sequences: int) -> Self:
+    def of(cls, target: Network, drafter: Network | None, sequences: int, spared: int = 0) -> Self:
+        """`spared` counts the bytes of the target's head that its screen leaves unread."""
         is_mixture = any(isinstance(sublayer.operation, Moe) for sublayer in target.sublayers)
         row = _ROW_COSTS[target.like.device.type][is_mixture]
-        drafting = _step_bytes(drafter) / _step_bytes(target) if drafter else 0
+        drafting = _step_bytes(drafter) / (_step_bytes(target) - spared) if drafter else 0
         longest = max((MAX_DRAFT + 1 if target.like.is_cuda else FEW_CPU_TOKENS) // sequences - 1, 0)
         return cls(sequences * row / (1 + (sequences - 1) * row), drafting, longest)
 

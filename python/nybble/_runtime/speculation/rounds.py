@@ -87,7 +87,7 @@ class Rounds:
     def steps(self, parts: Parts) -> Generator[Step, None, None]:
         """Each has a token of every sequence, so one that is ahead waits. An ended one gives token 0."""
         sequences, drafter = len(self._left), parts.drafter
-        costs = Costs.of(parts.network, drafter.network, sequences)
+        costs = Costs.of(parts.network, drafter.network, sequences, parts.head.spared_bytes)
         pacer = Pacer(drafter.priors, costs, self._settings.max_draft)
         waiting: list[deque[int]] = [deque() for _ in range(sequences)]
         lefts, levels = [self._text.tokens.shape[1]] * sequences, [0] * sequences
