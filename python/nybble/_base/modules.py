@@ -47,21 +47,14 @@ def has_hooks(module: nn.Module, is_harmless: Callable[[Any], bool] = lambda _: 
     """Whether a call of the module does more than its class's `forward`."""
     if "forward" in module.__dict__:
         return True
-    # `generate` asks this of every module in each call, and nearly none has any.
-    if not (
-        module._forward_hooks
-        or module._forward_pre_hooks
-        or module._backward_hooks
-        or module._backward_pre_hooks
-    ):
-        return False
     kinds = (
         module._forward_hooks,
         module._forward_pre_hooks,
         module._backward_hooks,
         module._backward_pre_hooks,
     )
-    return any(not is_harmless(hook) for hooks in kinds for hook in hooks.values())
+    # `generate` asks this of every module in each call, and nearly none has any.
+    return any(kinds) and any(not is_harmless(hook) for hooks in kinds for hook in hooks.values())
 
 
 def is_idle_hook(hook: Any) -> bool:

@@ -198,13 +198,13 @@ class Decoder:
             assert isinstance(spec, Attention)
             return attend(spec, cache, call, queries)
 
-        y = x.new_empty(x.shape)
+        y, model = x.new_empty(x.shape), self._current()
         arguments = cache.value(), as_rows(x), y, None if side is None else as_rows(side), (starts, sequences)
-        if _is_ours(self._current(), call, x):
-            self._current().run(*arguments)
+        if _is_ours(model, call, x):
+            model.run(*arguments)
         else:
             with attention_settings(x.device):
-                self._current().run(*arguments, by_pytorch)
+                model.run(*arguments, by_pytorch)
         cache.lengths.index_add_(0, sequences, added)
         return y
 

@@ -177,7 +177,8 @@ class DecoderCache:
         keys, values = self.attention[index].as_stored().between(sequences, first, end)
         if not self.scales:
             return keys, values
-        key_scales, value_scales = self.scales[index][:, :, None, None]
-        return keys.view(torch.float8_e4m3fn).float() * key_scales, values.view(
-            torch.float8_e4m3fn
-        ).float() * value_scales
+        keys, values = (
+            codes.view(torch.float8_e4m3fn).float() * scales[:, None, None]
+            for codes, scales in zip((keys, values), self.scales[index], strict=True)
+        )
+        return keys, values

@@ -144,7 +144,7 @@ class Rounds:
             *cache.counts,
             reports,
         )
-        cache.longest = 0
+        cache.longest = 0  # As after `truncate`: the host no longer knows the lengths.
         parts.drafter.look_ahead(text, levels)
 
     def _seen_by_row(self, draft: Tensor) -> Tensor | None:
