@@ -47,17 +47,17 @@ else()
   set_source_files_properties(src/cuda/no_wgmma.cpp PROPERTIES SKIP_UNITY_BUILD_INCLUSION ON)
 endif()
 foreach(format nvfp4 mxfp4 mxfp8 fp8 fp8_block)
-  nybble_kernels(${format}_decode "${quick};-DNYBBLE_FORMAT=${format}"
-    src/cuda/linear/decode/decode_format.cu src/cuda/experts/experts_decode_format.cu)
-  if(NOT for_hopper)
-    continue()
-  endif()
-  # A test reads their machine code, so a quick build optimises those of two formats, and stops at PTX for the others.
+  # A test reads their machine code, so a quick build optimises those of two formats. For the others, prefill stops at PTX.
   set(options "")
   set(kind real)
   if(NYBBLE_QUICK_KERNELS AND NOT format MATCHES "nvfp4|fp8_block")
     set(options "${quick}")
     set(kind virtual)
+  endif()
+  nybble_kernels(${format}_decode "${options};-DNYBBLE_FORMAT=${format}"
+    src/cuda/linear/decode/decode_format.cu src/cuda/experts/experts_decode_format.cu)
+  if(NOT for_hopper)
+    continue()
   endif()
   nybble_kernels(${format}_prefill "${options};-DNYBBLE_FORMAT=${format}"
     src/cuda/linear/prefill/*_format.cu src/cuda/experts/experts_prefill_format.cu)

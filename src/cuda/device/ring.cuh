@@ -34,6 +34,10 @@ class Ring {
 
   /// A reading warp hands a stage back, if `done`. One lane could speak for all after a __syncwarp(), but
   /// racecheck cannot follow that.
+  ///
+  /// All that it loaded from there must have been used, or fenced. An arrival can overtake loads that queue
+  /// behind another kernel's, and the copy engine then overwrites what they were to read.
+  /// test_machine_code.py checks this.
   NYBBLE_DEVICE static void release(uint32_t stage, bool done = true) {
     ptx::barrier_arrive_if(done, stage - 8);
   }

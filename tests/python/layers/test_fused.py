@@ -94,3 +94,15 @@ def test_fused_layers_equal_separate_ones(device, tokens):
         (nybble.fused_linear(x, [q], residual=x), x + q(x)),
     ]:
         torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [8, 14])
+@torch.no_grad()
+def test_a_product_repeats_while_the_next_call_loads_its_rotations(tokens):
+    """Those loads hold up the product's own from shared memory, while its ring is refilled from L2."""
+    dense = (torch.nn.Linear(2560, 4096, False, "cuda", torch.bfloat16) for _ in range(2))
+    layers = [with_extras(nybble.Linear.from_float(layer), 8) for layer in dense]
+    x = torch.randn(tokens, 2560, device="cuda", dtype=torch.bfloat16)
+    results = torch.stack([nybble.fused_linear(x, layers, swiglu=True) for _ in range(300)])
+    assert (results == results[-1]).all()

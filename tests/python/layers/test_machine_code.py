@@ -1,7 +1,8 @@
-"""No instruction may overwrite a register that a running wgmma still reads as its A operand.
+"""Two rules that ptxas does not keep for us. A breach is wrong only if a race is lost, so tests on a GPU may miss it.
 
-ptxas is meant to see to that, but it can lose track of a wgmma across a loop's back edge. The result is wrong
-only if the race is lost, so tests on a GPU may miss it.
+No instruction may overwrite a register that a running wgmma still reads as its A operand: ptxas can lose track
+of a wgmma across a loop's back edge. And no warp may hand a stage back to the copy engine while a load from
+shared memory is still on its way.
 """
 
 import os
@@ -37,9 +38,19 @@ def registers(operand: str, count: int) -> frozenset[int]:
 
 def written(instruction: Instruction) -> frozenset[int]:
     name, operands = instruction.name, instruction.operands
+    if name.startswith("LDSM"):
+        return registers(operands[0], int(name[-1]) if name[-1] in "24" else 1)
     wide = ".64" in name or ".WIDE" in name or name == "CS2R"
     after_predicate = name.startswith(("SHFL", "LOP3")) and operands[0].startswith("P")
     return registers(operands[after_predicate], 4 if ".128" in name else 2 if wide else 1)
+
+
+def successors(address: int, instruction: Instruction) -> list[int]:
+    conditional, name, operands = instruction
+    ends = not conditional and (
+        name == "EXIT" or name.startswith("RET") or (name == "BRA" and len(operands) == 1)
+    )
+    return ([int(operands[-1], 16)] if name.startswith("BRA") else []) + ([] if ends else [address + 16])
 
 
 def hazards(code: dict[int, Instruction]) -> set[int]:
@@ -51,7 +62,7 @@ def hazards(code: dict[int, Instruction]) -> set[int]:
         if state in seen or address not in code:
             continue
         seen.add(state)
-        conditional, name, operands = instruction = code[address]
+        _, name, operands = instruction = code[address]
         if "GMMA" in name:
             groups = (*groups[:-1], groups[-1] | registers(operands[1], 4))
             groups = (*groups[-7:], frozenset()) if operands[-1] == "gsb0" else groups
@@ -59,11 +70,39 @@ def hazards(code: dict[int, Instruction]) -> set[int]:
             groups = groups[-1 - int(operands[1], 16) :]
         elif any(written(instruction) & group for group in groups):
             found.add(address)
-        if name.startswith("BRA"):
-            pending.append((int(operands[-1], 16), groups))
-        if conditional or not (name == "EXIT" or (name == "BRA" and len(operands) == 1)):
-            pending.append((address + 16, groups))
+        pending += [(after, groups) for after in successors(address, instruction)]
     return found
+
+
+def early_releases(code: dict[int, Instruction]) -> set[int]:
+    """Loads from shared memory return in order, so only the newest has to be used or fenced.
+
+    While a wgmma runs, what is released is the stage before, whose own wgmmas have been waited for.
+    """
+    found, seen = set(), set()
+    pending: list[tuple[int, frozenset[int], bool]] = [(0, frozenset(), False)]
+    while pending:
+        state = address, loading, multiplies = pending.pop()
+        if state in seen or address not in code:
+            continue
+        seen.add(state)
+        _, name, operands = instruction = code[address]
+        width = 4 if "MMA" in name or ".128" in name else 1
+        touched = [registers(one, width) for one in re.findall(r"\bR\d+", " ".join(operands))]
+        if name.startswith(("MEMBAR", "BAR")) or any(loading & one for one in touched):
+            loading = frozenset()
+        if "GMMA" in name or name.startswith("WARPGROUP.DEPBAR"):
+            multiplies = "GMMA" in name or (multiplies and int(operands[1], 16) > 0)
+        elif name.startswith("LDS") and operands[0] != "RZ":
+            loading = written(instruction)
+        elif name.startswith("SYNCS.ARRIVE") and "A1T0" in name and loading and not multiplies:
+            found.add(address)
+        pending += [(after, loading, multiplies) for after in successors(address, instruction)]
+    return found
+
+
+def listed(lines):
+    return parse("".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(lines)))
 
 
 @pytest.mark.parametrize(("register", "expected"), [("R6", {0}), ("R8", set())])
@@ -74,20 +113,45 @@ def test_the_check_follows_a_back_edge(register, expected):
         "QGMMA.64x32x32.F32.E4M3.E4M3 R24, R4, gdesc[UR4], R24, gsb0",
         "@P0 BRA 0x0",
     ]
-    assert hazards(parse("".join(f"/*{16 * i:04x}*/ {line} ;" for i, line in enumerate(loop)))) == expected
+    assert hazards(listed(loop)) == expected
 
 
-@pytest.mark.kernels
-def test_no_kernel_touches_the_operands_of_a_running_wgmma(tmp_path):
-    path = os.pathsep.join([*(f"{folder}/nvidia/cu13/bin" for folder in sys.path), os.environ["PATH"]])
+@pytest.mark.parametrize(("register", "expected"), [("R4", {48}), ("R10", set())])
+def test_the_other_wants_the_last_load_used(register, expected):
+    step = [
+        "LDSM.16.M88.4 R4, [R0]",
+        "LDSM.16.M88.4 R8, [R0+0x40]",
+        f"HMMA.16816.F32.BF16 R24, R16, {register}, R24",
+        "@P0 SYNCS.ARRIVE.TRANS64.A1T0 RZ, [R1+URZ], RZ",
+    ]
+    assert early_releases(listed(step)) == expected
+
+
+@pytest.fixture(scope="module")
+def kernels(tmp_path_factory):
+    """Those that use Hopper's wgmma or its copy engine."""
+    folder = tmp_path_factory.mktemp("cubins")
+    path = os.pathsep.join([*(f"{entry}/nvidia/cu13/bin" for entry in sys.path), os.environ["PATH"]])
 
     def cuobjdump(*arguments):
         return subprocess.check_output(
-            ["cuobjdump", *arguments], text=True, cwd=tmp_path, env=os.environ | {"PATH": path}
+            ["cuobjdump", *arguments], text=True, cwd=folder, env=os.environ | {"PATH": path}
         )
 
-    cuobjdump("--extract-elf", "sm_90a", _core.__file__)
-    listing = "".join(cuobjdump("--dump-sass", file) for file in tmp_path.iterdir())
-    kernels = {text.split()[0]: parse(text) for text in listing.split("Function : ") if "GMMA" in text}
-    assert len(kernels) > 50
+    cuobjdump("--extract-elf", "sm_90", _core.__file__)
+    texts = (
+        text for file in folder.iterdir() for text in cuobjdump("--dump-sass", file).split("Function : ")
+    )
+    return {text.split()[0]: parse(text) for text in texts if re.search("GMMA|UBLKCP|UTMALDG", text)}
+
+
+@pytest.mark.kernels
+def test_no_kernel_touches_the_operands_of_a_running_wgmma(kernels):
+    assert sum(any("GMMA" in one.name for one in code.values()) for code in kernels.values()) > 50
     assert [name for name, code in kernels.items() if hazards(code)] == []
+
+
+@pytest.mark.kernels
+def test_no_kernel_releases_a_stage_that_it_is_still_reading(kernels):
+    assert any("decode" in name for name in kernels)
+    assert [name for name, code in kernels.items() if early_releases(code)] == []

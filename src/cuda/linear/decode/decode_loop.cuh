@@ -14,26 +14,11 @@
 #pragma once
 
 #include "cuda/device/atom.cuh"
+#include "cuda/device/range.cuh"
 #include "cuda/device/ring.cuh"
 #include "cuda/plan/decode.h"
 
 namespace nybble::cuda {
-
-struct Range {
-  int begin, end;
-
-  NYBBLE_DEVICE int size() const { return end - begin; }
-
-  /// Piece `index` of `count` nearly equal ones; the longer ones come first.
-  NYBBLE_DEVICE Range piece(int index, int count) const { return piece(index, count, size() / count); }
-
-  /// For a caller that has done the division.
-  NYBBLE_DEVICE Range piece(int index, int count, int each) const {
-    const int longer = size() - each * count;
-    const int first = begin + index * each + min(index, longer);
-    return {first, first + each + (index < longer)};
-  }
-};
 
 /// One row's sums for an octet of tokens.
 struct RowSums {
@@ -61,18 +46,19 @@ NYBBLE_DEVICE RowSums add_up(uint32_t from, int pitch, int count) {
 
 constexpr int kColumnBytes = kAtomCols * 2;  // Of one token.
 
-/// One multiplying warp's part. kOctets is the number of 8-token operands: 1 or 2.
-template <Format kFormat, DType kType, int kOctets>
+/// One multiplying warp's part. kOctets is the number of 8-token operands: 1 or 2. If kHolds, the
+/// activations are not in the stages, but a HeldInput.
+template <Format kFormat, DType kType, int kOctets, bool kHolds = false>
 class DecodeLoop {
  public:
   using Sums =
       float[kDecodeSlots][kOctets][4];  // [slot][octet][2 r + i]: row g + 8 r, token 8 octet + 2 t + i.
 
   /// A stage has rows for this many `tokens`. The last one stands in for the rest, whose sums nobody stores.
-  NYBBLE_DEVICE DecodeLoop(const DecodePlan& plan, int warp, int tokens)
+  NYBBLE_DEVICE DecodeLoop(const DecodePlan& plan, int warp, int tokens, uint32_t held_origin = 0)
       : plan_(plan), warp_(warp), column_(warp & (plan.step_columns - 1)) {
     const int lane = ptx::lane_index(),
-              x_offset = plan.x_offset + ((warp & plan.step_columns) != 0 ? plan.second_x : 0);
+              x_offset = held_origin + plan.x_offset + ((warp & plan.step_columns) != 0 ? plan.second_x : 0);
     codes_ = ptx::pinned(warp * kAtomBytes + Operand::codes_offset(lane));
     scales_ = ptx::pinned(warp * kAtomBytes + Operand::scales_offset(lane));
 #pragma unroll
@@ -88,20 +74,24 @@ class DecodeLoop {
 
   /// Returns the tile's last stage, which it does not release. There is a loop for each count of slots: with
   /// two warps to a scheduler nothing hides a branch between atoms, and it cost a sixth of the speed.
+  /// A stage is released as the next step begins, since the assembler would move that ahead of this one's
+  /// work.
   template <int kSlots = kDecodeSlots>
   NYBBLE_DEVICE uint32_t multiply(Ring& ring, int columns_left, int slots, Sums& sums) const {
     if constexpr (kSlots > 0) {
       if (slots < kSlots) return multiply<kSlots - 1>(ring, columns_left, slots, sums);
     }
-    uint32_t stage = 0;
+    uint32_t stage = 0, held = 0;
 #pragma unroll 1
     while (column_ < columns_left) {
+      Ring::release(stage, stage != 0);
       ring.wait_until_full();
       stage = ring.stage();
       uint32_t x[kOctets][2][4];
 #pragma unroll
       for (int i = 0; i < 2 * kOctets; ++i)
-        ptx::load_matrices(x[i / 2][i % 2], stage + x_[i / 2] + i % 2 * 64);
+        ptx::load_matrices(x[i / 2][i % 2], (kHolds ? held : stage) + x_[i / 2] + i % 2 * 64);
+      held += plan_.step_columns * kColumnBytes;
       const char* codes = &ptx::shared<char>(stage + codes_);
       const char* scales = &ptx::shared<char>(stage + scales_);
       Operand atoms[kDecodeSlots];
@@ -113,9 +103,9 @@ class DecodeLoop {
       columns_left -= plan_.step_columns;
 #pragma unroll
       for (int slot = 0; slot < kSlots; ++slot) multiply_atom(atoms[slot], x, sums[slot]);
-      Ring::release(stage, columns_left > 0);
     }
     if (columns_left > 0) {  // The last step is too short to reach this warp's column.
+      Ring::release(stage, stage != 0);
       ring.wait_until_full();
       stage = ring.stage();
       ring.advance();

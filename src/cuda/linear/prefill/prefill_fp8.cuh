@@ -195,9 +195,12 @@ struct Fp8Loop {
 
   NYBBLE_DEVICE void multiply_scaled(Ring& ring, const Segment& segment, Sums& totals) const {
     Sums sums = {};
+    uint32_t stage = 0;
 #pragma unroll 1
     for (int step = segment.begin; step < segment.end; ++step) {
-      const uint32_t stage = ring.stage(), panels = ptx::uniform(stage / 16);
+      Ring::release(stage, stage != 0);  // Only by now have its scales been used.
+      stage = ring.stage();
+      const uint32_t panels = ptx::uniform(stage / 16);
       ring.wait_until_full();
       ring.advance();
 #pragma unroll
@@ -217,8 +220,9 @@ struct Fp8Loop {
         ptx::hold(sums);
         add_scaled(totals, sums, atoms[0].late_scale(), stage + kScalesOffset + panel * kSums * 8);
       }
-      Ring::release(stage);
     }
+    ptx::fence_bulk_copies();
+    Ring::release(stage);
   }
 
   NYBBLE_DEVICE void add_scaled(Sums& totals, const Sums& sums, float of_weight, uint32_t of_tokens) const {
