@@ -21,6 +21,7 @@ enum class Kernel : uint8_t {
   prefill_fp8,      ///< Hopper's FP8 wgmma, for the modes of activations that have E4M3 elements.
   native_cublaslt,  ///< Blackwell's block-scaled products. It has not run there, so it is only used by name.
   cpu_neon,         ///< Arm processors that have dot products.
+  cpu_amx,          ///< `cpu_avx512`, with AMX for more than a few tokens in BF16 or `int8`.
 };
 
 std::string_view name(Kernel kernel);

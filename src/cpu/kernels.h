@@ -10,6 +10,7 @@ namespace nybble::cpu {
 struct Features {
   bool avx2 = false;    // With FMA and F16C.
   bool avx512 = false;  // F, BW and DQ.
+  bool amx = false;     // With BF16 and AVX-512, and the system lets this process use it.
   bool neon = false;    // With dot products.
 };
 
@@ -17,7 +18,7 @@ Features features();
 
 struct CpuKernel : KernelTraits {
   bool Features::* needs;  // Null if it runs anywhere.
-  Loops (*loops)(Format format, bool in_integers);
+  Loops (*loops)(const Operands& operands);
 
   /// Empty if it can run.
   std::string_view why_not(const Features& found) const {

@@ -56,17 +56,18 @@ class Driver {
   void by_dots() const {
     const int64_t tokens = input_.rows;
     for_each_wide(tokens * columns_, 16 * tokens * input_.cols, [&](int64_t i) {
-      lay_out(loops_.lay_out_for_dot, i % tokens, i / tokens, x_ + i * loops_.dot_floats);
+      lay_out(loops_.dots.lay_out, i % tokens, i / tokens, x_ + i * loops_.dots.floats);
     });
     for_each_strip(1, tokens, [&](const Product& part, int64_t s) {
       float sums[kFewCpuTokens][kAtomRows];
-      loops_.dot(strip(part, s), columns_, x_, static_cast<int>(tokens), sums[0]);
+      loops_.dots.multiply(strip(part, s), columns_, x_, static_cast<int>(tokens), sums[0]);
       for (int64_t token = 0; token < tokens; ++token) finish(part, token, s * kAtomRows, sums[token]);
     });
   }
 
   void by_blocks() const {
-    const int64_t width = loops_.tile_tokens;
+    const BlockLoop& loop = loops_.blocks;
+    const int64_t width = loop.tile_tokens;
     // Even shares, so that the last does not pay a whole expansion for a few tokens.
     const int64_t share = round_up(ceil_div(input_.rows, ceil_div(input_.rows, kBlockTokens)), width);
     for (int64_t first = 0; first < input_.rows; first += share) {
@@ -74,14 +75,13 @@ class Driver {
       for_each_wide(tiles * columns_, 16 * tokens * input_.cols, [&](int64_t i) {
         const int64_t token = first + i / columns_ * width, column = i % columns_;
         for (int64_t lane = 0; lane < width; ++lane)
-          lay_out(loops_.lay_out_for_block, token + lane, column,
-                  x_ + i * loops_.block_floats * width + lane);
+          lay_out(loop.lay_out, token + lane, column, x_ + i * loop.floats * width + lane * loop.token_pitch);
       });
       for_each_strip(kBlockStrips, tokens, [&](const Product& part, int64_t s) {
         alignas(64) float sums[kBlockTokens][kBlockRows];
         const auto count =
             static_cast<int>(std::min<int64_t>(kBlockStrips, ceil_div(part.y.cols, kAtomRows) - s));
-        loops_.block(strip(part, s), count, columns_, x_, static_cast<int>(tiles), sums[0]);
+        loop.multiply(strip(part, s), count, columns_, x_, static_cast<int>(tiles), sums[0]);
         for (int64_t token = 0; token < tokens; ++token)
           finish(part, first + token, s * kAtomRows, sums[token]);
       });
@@ -110,26 +110,31 @@ class Driver {
   float* x_;
 };
 
+Operands operands_of(const Product& part) {
+  // AMX takes whatever lies under 2^-126 for zero. This leaves half of that range to the input.
+  constexpr int kWidestBf16Spread = 48;
+  const Format format = part.weight.shape.format;
+  const bool is_int8 = part.token_scales != nullptr && part.activations.mode == Activations::int8;
+  return {format, is_int8 && is_fp4(format),
+          (is_int8 || part.x.dtype == DType::bf16) && part.weight.scale_spread <= kWidestBf16Spread};
+}
+
 }  // namespace
 
 size_t workspace_bytes(const LinearArgs& args) {
   const int64_t for_dots = std::min<int64_t>(args.x.rows, kFewCpuTokens) * kMaxDotFloats;
-  const int64_t for_blocks =
-      std::min<int64_t>(round_up(args.x.rows, kMaxTileTokens), kBlockTokens) * kAtomCols;
+  const int64_t for_blocks = std::min<int64_t>(args.x.rows + kMaxTileTokens, kBlockTokens) * kAtomCols;
   return PackedLayout(args.weight.shape).columns * std::max(for_dots, for_blocks) * sizeof(float);
 }
 
 void linear(Products parts, const CpuKernel& kernel, float* workspace) {
   while (!parts.empty()) {
-    const Product& first = parts[0];
-    const Format format = first.weight.shape.format;
+    const Operands operands = operands_of(parts[0]);
     const auto differs = [&](const Product& part) {
-      return part.x.data != first.x.data || part.weight.shape.format != format;
+      return part.x.data != parts[0].x.data || operands_of(part) != operands;
     };
     const size_t count = std::ranges::find_if(parts, differs) - parts.begin();
-    const bool is_rounded = first.token_scales != nullptr;
-    const bool in_integers = is_fp4(format) && is_rounded && first.activations.mode == Activations::int8;
-    Driver(parts.first(count), kernel.loops(format, in_integers), workspace).run();
+    Driver(parts.first(count), kernel.loops(operands), workspace).run();
     parts = parts.subspan(count);
   }
 }

@@ -29,6 +29,7 @@ constexpr Spelling<Kernel> kKernels[] = {{Kernel::automatic, "automatic"},
                                          {Kernel::prefill_sm80, "prefill_sm80"},
                                          {Kernel::prefill_fp8, "prefill_fp8"},
                                          {Kernel::native_cublaslt, "native_cublaslt"},
+                                         {Kernel::cpu_amx, "cpu_amx"},
                                          {Kernel::cpu_neon, "cpu_neon"}};
 constexpr Spelling<Activations> kActivations[] = {{Activations::automatic, "auto"},
                                                   {Activations::fp8, "fp8"},

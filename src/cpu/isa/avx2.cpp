@@ -84,6 +84,6 @@ struct Avx2 {
 
 }  // namespace
 
-Loops avx2_loops(Format format, bool in_integers) { return loops_for<Avx2>(format, in_integers); }
+Loops avx2_loops(const Operands& operands) { return loops_for<Avx2>(operands); }
 
 }  // namespace nybble::cpu

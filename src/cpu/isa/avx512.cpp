@@ -1,7 +1,8 @@
-// The loops on AVX-512.
+// The loops on AVX-512, and with AMX.
 #include <immintrin.h>
 
 #include "cpu/isa/loops.h"
+#include "cpu/isa/tile_products.h"
 
 namespace nybble::cpu {
 namespace {
@@ -73,11 +74,32 @@ struct Avx512Vnni : Avx512 {
   NYBBLE_HD static Floats total(Words sums) { return _mm512_cvtepi32_ps(reinterpret_cast<__m512i>(sums)); }
 };
 
+template <Format kFormat>
+BlockLoop tile_loop() {
+  static constexpr BlockLoop kBare = LoopsOf<Avx512, kFormat, TileProducts>::block_loop();
+  BlockLoop loop = kBare;
+  loop.multiply = [](auto... arguments) {
+    const Tiles tiles;
+    kBare.multiply(arguments...);
+  };
+  return loop;
+}
+
 }  // namespace
 
-Loops avx512_loops(Format format, bool in_integers) {
-  return __builtin_cpu_supports("avx512vnni") ? loops_for<Avx512, Avx512Vnni>(format, in_integers)
-                                              : loops_for<Avx512>(format, in_integers);
+Loops avx512_loops(const Operands& operands) {
+  return __builtin_cpu_supports("avx512vnni") ? loops_for<Avx512, Avx512Vnni>(operands)
+                                              : loops_for<Avx512>(operands);
+}
+
+Loops amx_loops(const Operands& operands) {
+  Loops loops = avx512_loops(operands);
+  with_format(operands.format, [&](auto format) {
+    if constexpr (format() != Format::fp8_block) {  // Its unit weights need F32.
+      if (operands.fit_bf16) loops.blocks = tile_loop<format()>();
+    }
+  });
+  return loops;
 }
 
 }  // namespace nybble::cpu

@@ -26,7 +26,8 @@ class FloatProducts {
   }
 
  public:
-  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4;
+  static constexpr int kDotFloats = 2 * kAtomCols, kBlockFloats = kAtomCols, kPanelColumns = 4,
+                       kTokenPitch = 1;
   static constexpr int kTokens = Simd::kTileTokens;
 
   /// [plane][element][t][w]: each activation where its weight sits in a quad's words, so twice over.

@@ -76,7 +76,7 @@ class IntegerProducts {
   };
 
  public:
-  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8;
+  static constexpr int kDotFloats = 48, kBlockFloats = 18, kPanelColumns = 8, kTokenPitch = 1;
   static constexpr int kTokens = Simd::kTileTokens / 2;  // Each has its integers and its totals in registers.
 
   /// Words [part][t][w], then the scale of each w.

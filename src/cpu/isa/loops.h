@@ -1,4 +1,4 @@
-// The CPU inner loops, for either kind of product. They read the same packed bytes as the GPU.
+// The CPU inner loops, for any kind of product. They read the same packed bytes as the GPU.
 #pragma once
 
 #include "cpu/isa/float_products.h"
@@ -13,8 +13,6 @@ class LoopsOf {
   using Floats = typename Simd::Floats;
 
   static constexpr int kLanes = Simd::kLanes, kTokens = Products::kTokens, kAtomBytes = atom_bytes(kFormat);
-  static_assert(Products::kDotFloats <= kMaxDotFloats);
-  static_assert(kMaxTileTokens % kTokens == 0 && Products::kBlockFloats <= kAtomCols);
 
   // A few tokens. A vector holds consecutive words of a quad, so its lanes alternate between rows g and g +
   // 8, and the scales that they need are four consecutive floats. Nothing is shuffled until the strip ends.
@@ -104,19 +102,24 @@ class LoopsOf {
   }
 
  public:
+  static constexpr BlockLoop block_loop() {
+    static_assert(kTokens <= kMaxTileTokens && kBlockTokens % kTokens == 0 &&
+                  Products::kBlockFloats <= kAtomCols);
+    return {block, Products::lay_out_for_block, Products::kBlockFloats, kTokens, Products::kTokenPitch};
+  }
+
   static constexpr Loops loops() {
-    return {dot,    Products::lay_out_for_dot,   Products::kDotFloats,
-            block,  Products::lay_out_for_block, Products::kBlockFloats,
-            kTokens};
+    static_assert(Products::kDotFloats <= kMaxDotFloats);
+    return {{dot, Products::lay_out_for_dot, Products::kDotFloats}, block_loop()};
   }
 };
 
 template <class Simd, class IntegerSimd = Simd>
-Loops loops_for(Format format, bool in_integers) {
-  return with_format(format, [&](auto tag) {
+Loops loops_for(const Operands& operands) {
+  return with_format(operands.format, [&](auto tag) {
     constexpr Format kFormat = decltype(tag)::value;
     if constexpr (is_fp4(kFormat)) {
-      if (in_integers) return LoopsOf<IntegerSimd, kFormat, IntegerProducts>::loops();
+      if (operands.in_integers) return LoopsOf<IntegerSimd, kFormat, IntegerProducts>::loops();
     }
     return LoopsOf<Simd, kFormat, FloatProducts>::loops();
   });

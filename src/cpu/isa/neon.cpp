@@ -66,6 +66,6 @@ struct Neon {
 
 }  // namespace
 
-Loops neon_loops(Format format, bool in_integers) { return loops_for<Neon>(format, in_integers); }
+Loops neon_loops(const Operands& operands) { return loops_for<Neon>(operands); }
 
 }  // namespace nybble::cpu

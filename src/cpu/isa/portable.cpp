@@ -65,6 +65,6 @@ struct Portable {
 
 }  // namespace
 
-Loops portable_loops(Format format, bool in_integers) { return loops_for<Portable>(format, in_integers); }
+Loops portable_loops(const Operands& operands) { return loops_for<Portable>(operands); }
 
 }  // namespace nybble::cpu

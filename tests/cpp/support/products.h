@@ -82,6 +82,7 @@ inline std::string_view missing_hardware(Kernel kernel) {
   if (kernel == cpu_portable) return "";
   if (kernel == cpu_avx2) return cpu::features().avx2 ? "" : "needs AVX2";
   if (kernel == cpu_avx512) return cpu::features().avx512 ? "" : "needs AVX-512";
+  if (kernel == cpu_amx) return cpu::features().amx ? "" : "needs AMX";
   if (kernel == cpu_neon) return cpu::features().neon ? "" : "needs Arm with dot products";
   if (cuda_device_count() == 0) return "needs a GPU";
   if (kernel == native_cublaslt) return cuda::gpu(0).is_blackwell() ? "" : "needs Blackwell";
