@@ -66,7 +66,8 @@ void sweep(const WeightShape& shape, Activations mode, const std::vector<int64_t
     const cuda::PrefillPlan chosen = plan_prefill(problem, gpu);
     for (const cuda::PrefillPlan& plan : prefill_candidates(problem, gpu)) {
       const cuda::Tiling& tiling = cuda::kTilings[plan.tiling];
-      const bool sensible = tiling.tokens < 2 * tokens && tiling.tokens >= std::min<int64_t>(tokens / 4, 128);
+      const bool sensible = round_up(tokens, tiling.tokens) < 1.2 * tokens + 32 &&
+                            tiling.tokens >= std::min<int64_t>(tokens / 4, 128);
       if (!sensible && plan != chosen) continue;
       y.fill(0xFF);
       const int calls = tokens > 512 ? std::min(weights.size(), 8) : std::max(weights.size(), 8);
@@ -74,10 +75,10 @@ void sweep(const WeightShape& shape, Activations mode, const std::vector<int64_t
         product.weight.data = weights[call];
         cuda::prefill_linear({&product, 1}, plan, workspace.data() + staged.bytes());
       });
-      fmt::print("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{},{}\n", name(shape.format), shape.rows,
-                 shape.cols, tokens, tiling.groups, tiling.tokens, tiling.columns, tiling.per_sm,
+      fmt::print("{},{},{},{},{},{},{},{},{},{},{},{},{},{},{},{:.2f},{},{}\n", name(shape.format),
+                 shape.rows, shape.cols, tokens, tiling.groups, tiling.tokens, tiling.columns, tiling.per_sm,
                  plan.workers, plan.stages, plan.steps, plan.row_tiles * plan.token_tiles, plan.whole_tiles,
-                 plan.share, microseconds, plan == chosen, agree(tail_of(y, device), expected));
+                 plan.share, plan.span, microseconds, plan == chosen, agree(tail_of(y, device), expected));
       std::fflush(stdout);
     }
   }
@@ -91,7 +92,7 @@ int main(int argc, char** argv) try {
   if (argc < 5) throw nybble::Error("expected FORMAT ACTIVATIONS TOKENS,... ROWSxCOLS...");
   const Stopwatch watch(nybble::Device::cuda());
   fmt::print(
-      "format,rows,cols,tokens,groups,width,columns,per_sm,workers,stages,steps,tiles,whole_tiles,share,"
+      "format,rows,cols,tokens,groups,width,columns,per_sm,workers,stages,steps,tiles,whole_tiles,share,span,"
       "microseconds,chosen,right\n");
   for (int i = 4; i < argc; ++i) {
     const std::vector<int64_t> sizes = numbers_in(argv[i]);

@@ -49,21 +49,27 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 #define NYBBLE_NAMES_32 "%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21"
 #define NYBBLE_NAMES_64 NYBBLE_NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37"
 #define NYBBLE_NAMES_96 NYBBLE_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
-#define NYBBLE_NAMES_128 NYBBLE_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61,%62,%63,%64,%65,%66,%67,%68,%69"
+#define NYBBLE_NAMES_112 NYBBLE_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61"
+#define NYBBLE_NAMES_128 NYBBLE_NAMES_112 ",%62,%63,%64,%65,%66,%67,%68,%69"
 #define NYBBLE_NAMES_144 NYBBLE_NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77"
 #define NYBBLE_NAMES_160 NYBBLE_NAMES_144 ",%78,%79,%80,%81,%82,%83,%84,%85"
-#define NYBBLE_NAMES_192 NYBBLE_NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93,%94,%95,%96,%97,%98,%99,%100,%101"
-#define NYBBLE_NAMES_224 NYBBLE_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109,%110,%111,%112,%113,%114,%115,%116,%117"
+#define NYBBLE_NAMES_176 NYBBLE_NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93"
+#define NYBBLE_NAMES_192 NYBBLE_NAMES_176 ",%94,%95,%96,%97,%98,%99,%100,%101"
+#define NYBBLE_NAMES_208 NYBBLE_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109"
+#define NYBBLE_NAMES_224 NYBBLE_NAMES_208 ",%110,%111,%112,%113,%114,%115,%116,%117"
 #define NYBBLE_NAMES_256 NYBBLE_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133"
 #define NYBBLE_4(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
 #define NYBBLE_16(i) NYBBLE_4(i), NYBBLE_4((i) + 4), NYBBLE_4((i) + 8), NYBBLE_4((i) + 12)
 #define NYBBLE_SUMS_32 NYBBLE_16(0)
 #define NYBBLE_SUMS_64 NYBBLE_SUMS_32, NYBBLE_16(16)
 #define NYBBLE_SUMS_96 NYBBLE_SUMS_64, NYBBLE_16(32)
+#define NYBBLE_SUMS_112 NYBBLE_SUMS_96, NYBBLE_4(48), NYBBLE_4(52)
 #define NYBBLE_SUMS_128 NYBBLE_SUMS_96, NYBBLE_16(48)
 #define NYBBLE_SUMS_144 NYBBLE_SUMS_128, NYBBLE_4(64), NYBBLE_4(68)
 #define NYBBLE_SUMS_160 NYBBLE_SUMS_128, NYBBLE_16(64)
+#define NYBBLE_SUMS_176 NYBBLE_SUMS_160, NYBBLE_4(80), NYBBLE_4(84)
 #define NYBBLE_SUMS_192 NYBBLE_SUMS_160, NYBBLE_16(80)
+#define NYBBLE_SUMS_208 NYBBLE_SUMS_192, NYBBLE_4(96), NYBBLE_4(100)
 #define NYBBLE_SUMS_224 NYBBLE_SUMS_192, NYBBLE_16(96)
 #define NYBBLE_SUMS_256 NYBBLE_SUMS_224, NYBBLE_16(112)
 #define NYBBLE_IN_REGISTERS "{%0, %1, %2, %3}"
@@ -75,12 +81,13 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
                  " {" NYBBLE_NAMES_##n "}, " a ", b, p, " options ";}"              \
                  : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), NYBBLE_SUMS_##n)
 #define NYBBLE_WGMMA(...)                                                           \
-  static_assert((kSums % 16 == 0 && kSums <= 128) || kSums == 72);                  \
+  static_assert(kSums % (kSums > 48 && kSums < 112 ? 8 : 16) == 0 && kSums <= 128); \
   uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];                              \
   NYBBLE_WGMMA_AS(32, __VA_ARGS__);  NYBBLE_WGMMA_AS(64, __VA_ARGS__);              \
   NYBBLE_WGMMA_AS(96, __VA_ARGS__);  NYBBLE_WGMMA_AS(128, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(144, __VA_ARGS__);                                                \
-  NYBBLE_WGMMA_AS(160, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(144, __VA_ARGS__); NYBBLE_WGMMA_AS(160, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(176, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(112, __VA_ARGS__); NYBBLE_WGMMA_AS(208, __VA_ARGS__);             \
   NYBBLE_WGMMA_AS(224, __VA_ARGS__); NYBBLE_WGMMA_AS(256, __VA_ARGS__)
 // clang-format on
 

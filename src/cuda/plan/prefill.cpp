@@ -21,6 +21,7 @@ PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const Gpu& gpu
   }
   plan.token_tiles = static_cast<int>(ceil_div(problem.tokens, tiling.tokens));
   plan.steps = static_cast<int>(ceil_div(PackedLayout(problem.shape).columns, tiling.columns));
+  plan.span = plan.steps;
   plan.whole_tiles = plan.row_tiles * plan.token_tiles;
   const int room = (gpu.shared_limit + 1024) / tiling.per_sm - 1024,
             stage = tiling.stage_bytes(problem.shape.format);
@@ -29,11 +30,12 @@ PrefillPlan whole_tiles(const PrefillProblem& problem, int index, const Gpu& gpu
   return plan;
 }
 
-PrefillPlan sharing(PrefillPlan plan, int tiles, int share) {
+PrefillPlan sharing(PrefillPlan plan, int tiles, int share, int span) {
   const Tiling& tiling = kTilings[plan.tiling];
   plan.whole_tiles -= tiles;
   plan.share = std::max(share, ceil_div(plan.steps, kMaxShares));
-  if (plan.whole_tiles == 0) plan.workers = ceil_div(tiles * plan.steps, plan.share);
+  plan.span = span;
+  if (plan.whole_tiles == 0) plan.workers = ceil_div(tiles * span, plan.share);
   const size_t ctas = plan.workers;
   plan.sums_offset = round_up(ctas * tiling.groups * 4 * sizeof(uint64_t), 256);
   plan.workspace_bytes = plan.sums_offset + ctas * tiling.rows() * tiling.tokens * sizeof(float);
@@ -56,11 +58,12 @@ double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
   whole.rows += problem.more_rows[0] + problem.more_rows[1];
   const double reading = static_cast<double>(PackedLayout(whole).bytes()) / 2550;
   const double overlapped = std::sqrt(std::hypot(multiplying * multiplying, reading * reading));
-  const int parts = plan.share == 0 ? 0 : plan.steps / plan.share + (plan.steps % plan.share == 0 ? -1 : 1);
-  const double collecting = plan.share == 0 ? 0
-                                            : (2300 + size * (0.6 + 3.3 * parts)) * (rounds == 0 ? 1
-                                                                                     : wide      ? 0.87
-                                                                                                 : 1.45);
+  // A CTA that has parts of two tiles both hands sums on and collects some.
+  const bool straddles = plan.share > 0 && plan.span % plan.share != 0;
+  const int parts = plan.share == 0 ? 0 : plan.span / plan.share + (straddles ? 1 : -1);
+  const double after_rounds = rounds == 0 ? 1 : wide ? 0.87 : 1.45;
+  const double collecting = (plan.share == 0 ? 0 : (2300 + size * (0.6 + 3.3 * parts)) * after_rounds) +
+                            (straddles && wide ? size * (rounds == 0 ? 3.2 : 8) : 0);
   return overlapped + collecting + size * std::max(rounds, 1.0) * (wide ? 1 : 5);
 }
 
@@ -87,9 +90,11 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
     add(unshared);
     const int left = plan.whole_tiles % plan.workers;
     if (left == 0 || plan.steps == 1 || plan.steps > kMaxSharedSteps || problem.batch_invariant) continue;
-    add(sharing(plan, left, ceil_div(left * plan.steps, plan.workers)));
+    add(sharing(plan, left, ceil_div(left * plan.steps, plan.workers), plan.steps));
     for (const int ways : {2, 3, 4, 6}) {
-      if (left * ways <= plan.workers) add(sharing(plan, left, ceil_div(plan.steps, ways)));
+      const int share = ceil_div(plan.steps, ways);
+      if (left * ways <= plan.workers && share < plan.steps)
+        add(sharing(plan, left, share, round_up(plan.steps, share)));
     }
   }
   return plans;

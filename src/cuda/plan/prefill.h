@@ -55,6 +55,7 @@ struct Tiling {
     return (kHopperSharedBytes / per_sm - outbox_offset() - 1024 - 4 * stage_bytes(f)) / (rows() * 2);
   }
   NYBBLE_HD constexpr int box_tokens(Format f) const {
+    if (tokens % 32 != 0) return tokens % 48 == 0 ? 48 : 16;
     return tokens % 64 == 0 && per_sm == 1 && outbox_room(f) >= lesser(tokens, 128) ? 64 : 32;
   }
   NYBBLE_HD constexpr int boxes(Format f) const {
@@ -84,10 +85,15 @@ constexpr Tiling kTilings[] = {
     {1, 64, 2, 2, 122},
     {2, 64, 2, 1, 108},
     {2, 96, 2, 1, 141},
+    {2, 112, 2, 1, 150},
     {2, 128, 2, 1, 161},
     {3, 128, 2, 1, 161},
+    {2, 144, 2, 1, 183},
     {2, 160, 2, 1, 204},
+    {2, 176, 2, 1, 222},
     {2, 192, 1, 1, 240},
+    {2, 208, 1, 1, 257},
+    {2, 224, 1, 1, 274},
     {2, 256, 1, 1, 309},
     {1, 32, 4, 2, 72, Loop::fp8},
     {1, 64, 4, 2, 96, Loop::fp8},
@@ -117,7 +123,8 @@ struct PrefillPlan {
   int row_tiles, token_tiles;
   int steps;        // In a tile.
   int whole_tiles;  // The others are shared,
-  int share;        // this many steps to a CTA.
+  int share;        // this many steps to a CTA,
+  int span;         // which count a tile as so many. If a multiple of the share, no CTA has parts of two.
   int stages;
   int shared_bytes;
 

@@ -31,12 +31,12 @@ class Schedule {
       : plan_(plan),
         whole_(worker),
         begin_(worker * plan.share),
-        end_(min(begin_ + plan.share, (plan.row_tiles * plan.token_tiles - plan.whole_tiles) * plan.steps)) {}
+        end_(min(begin_ + plan.share, (plan.row_tiles * plan.token_tiles - plan.whole_tiles) * plan.span)) {}
 
   NYBBLE_DEVICE bool next(Segment& segment) {
-    const int shared_tile = (end_ - 1) / plan_.steps, first = shared_tile * plan_.steps;
+    const int shared_tile = (end_ - 1) / plan_.span, first = shared_tile * plan_.span;
     if (end_ > begin_ && (end_ - first < plan_.steps || whole_ >= plan_.whole_tiles)) {
-      segment = {plan_.whole_tiles + shared_tile, max(begin_ - first, 0), end_ - first};
+      segment = {plan_.whole_tiles + shared_tile, max(begin_ - first, 0), min(end_ - first, plan_.steps)};
       end_ = first;
       return true;
     }
@@ -265,7 +265,7 @@ class PrefillCta {
   /// once. They keep clear of its barriers, which the SM may write back at any time.
   NYBBLE_DEVICE void collect(int warp, int tile, Sums& sums) const {
     constexpr int kQuads = kSums / 4;
-    const int first = (tile - plan_.whole_tiles) * plan_.steps / plan_.share,
+    const int first = (tile - plan_.whole_tiles) * plan_.span / plan_.share,
               room = plan_.stages * kStageParts / kWarps;
     const auto inbox = [&](int part) {
       const int place = part * kWarps + warp;
