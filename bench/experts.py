@@ -226,10 +226,11 @@ def measure(name: str, sizes: list[int], routing: str, with_peers: bool) -> None
         calls["PyTorch BF16"] = {t: [grouped_call(model, dense, given[t])] for t in sizes}
         if not model.bias:
             check(calls["PyTorch BF16"][sizes[-1]][0], calls["nybble"][sizes[-1]][0])
-    rounded = [copy.copy(layer) for layer in layers]
-    for layer in rounded:
-        layer.set_input_mode(layer.input_mode._replace(mode="w8a8"))
-    calls[f"nybble, `{rounded[0].activations}`"] = {t: [own_call(rounded, given[t])] for t in sizes}
+    for mode in "w8a8", "fp8", model.format:
+        rounded = [copy.copy(layer) for layer in layers]
+        for layer in rounded:
+            layer.set_input_mode(layer.input_mode._replace(mode=mode))
+        calls[f"nybble, `{rounded[0].activations}`"] = {t: [own_call(rounded, given[t])] for t in sizes}
 
     def fastest(tokens: int, variants: list[Call]) -> float:
         return min(map(partial(microseconds, calls=len(given[tokens])), variants))

@@ -59,6 +59,12 @@ def main() -> None:
     for layer in packed_layers(model):
         layer.set_input_mode(InputMode.chosen("w8a8", exact_tokens=16))
     measure("And FP8 activations for the prompt", model, LONG_PROMPT, kv_cache_dtype="fp8")
+    for layer in packed_layers(model):
+        layer.set_input_mode(InputMode("nvfp4", 0, [("nvfp4", 0.01, False, 0)]))
+    measure("NVFP4 activations with a stored scale", model)
+    for layer in packed_layers(model):
+        layer.set_input_mode(InputMode.chosen("fp8", 0))
+    measure("FP8 activations", model)
     del model, layer
     model = random_model("Qwen3-4B", "mxfp4")
     measure("MXFP4", model)

@@ -93,7 +93,9 @@ struct ExpertScales {
   PairIds ids;
   int repeats = 1;
   const float* stored;  // Null, or one for each expert.
-  uint64_t* maxima;     // One for each expert, and zero at first. Null if the input is not routed.
+  uint64_t* maxima;  // For a kernel that measures in a launch of its own: one for each expert, zero at first.
+
+  NYBBLE_HD bool is_routed() const { return ids.pairs > 0; }
 
   /// Zero if it is to be fitted.
   NYBBLE_HD float of(int expert, float common) const {

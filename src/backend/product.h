@@ -6,11 +6,13 @@
 
 namespace nybble {
 
-/// Its input is already quantised, if the call asked for that. For a kernel that takes a narrow form of
-/// formats/input.h, `x` points to the codes.
+/// Its input is as a rule already quantised, if the call asked for that. For a kernel that takes a narrow
+/// form of formats/input.h, `x` points to the codes.
 struct Product : LinearArgs {
   const float* token_scales = nullptr;  // If not null, each multiplies its token's sums.
   const std::byte* block_scales = nullptr;
+  bool rounds_x = false;  // Whether the kernel is left to quantise it,
+  Transform transform{};  // or to apply this.
 
   const float* scales_from(int64_t token) const {
     return token_scales != nullptr ? token_scales + token : nullptr;
@@ -33,12 +35,15 @@ inline bool has_aligned_rows(const Matrix& matrix) {
   return reinterpret_cast<uintptr_t>(matrix.data) % 16 == 0 && (matrix.rows == 1 || matrix.stride % 8 == 0);
 }
 
+inline bool has_whole_chunks(const Matrix& x) { return has_aligned_rows(x) && x.cols % 8 == 0; }
+
 /// What follows the rounding of a result.
 enum class Epilogue : uint8_t { none, residual, swiglu };
 
 /// An RMSNorm costs no launch if it is split. The layer before it also writes its output times the norm's
 /// weight, and the sum of each strip's squares. The layer after it multiplies the first, and scales its sums
-/// by the 1 / rms of the second. For BF16 only: F16 cannot hold what is not yet normalised.
+/// by the 1 / rms of the second. One that quantises its input normalises the plain output with the second.
+/// For BF16 only: F16 cannot hold what is not yet normalised.
 struct SplitNorm {
   Norm norm;
   MutableMatrix weighted;    // Empty if there is no such norm.
@@ -49,10 +54,20 @@ struct SplitNorm {
   NYBBLE_HD float factor(float weight) const { return norm.style == NormStyle::gemma ? 1 + weight : weight; }
 };
 
+/// Two boxes in which the CTAs of a launch can mail each other their input. Its own must be full of ones. It
+/// fills the other with them, for the next launch that wants one.
+struct TurnOfMail {
+  static constexpr int kBytes = 64 << 10;
+
+  void* own = nullptr;
+  void* other = nullptr;
+};
+
 struct Fusion {
   Matrix residual{};
   SplitNorm started{};  // With a residual, and with the strides of y.
   SplitNorm finished{};
+  TurnOfMail mail{};
   int draft_tokens = 1;
   bool gelu = false;      // Whether Epilogue::swiglu is the `gelu_product`.
   bool is_alone = false;  // Outside a decoder, where the previous kernel may have written a plain weight.

@@ -2,6 +2,7 @@
 // The CPU and the GPU share its arithmetic.
 #pragma once
 
+#include "backend/product.h"
 #include "formats/exponential.h"
 #include "formats/transform.h"
 #include "nybble/fused.h"
@@ -26,6 +27,7 @@ struct Prologue {
   int count;
   bool batch_invariant;
   uint64_t* maximum;  // If given, produce_by_token() raises it to the bits of the result's finite_max().
+  SplitNorm norm;     // If it exists, x goes through it to a lone target, with no producer and no transform.
 
   /// Where a target's values go, or could go, before they are quantised.
   MutableMatrix& values_of(Target& target) {

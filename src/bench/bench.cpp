@@ -42,7 +42,7 @@ class LayerBench {
                         .activations = {mode}});
         workspace_bytes = std::max(workspace_bytes, plan_linear(args[i]).workspace_bytes);
       }
-      const Buffer workspace(workspace_bytes, watch_.device());
+      Buffer workspace(workspace_bytes, watch_.device());
       const auto measure_as = [&](std::string_view label) {
         measure(label, name(plan_linear(args[0]).kernel), tokens, weights, [&](int i, const void* weight) {
           args[i].weight.data = weight;
@@ -54,10 +54,15 @@ class LayerBench {
         continue;
       }
       measure_as(formatted("{}:{}", name(format), name(mode)));
+      if (has_tensor_scale(mode)) {  // As a calibrated checkpoint has it.
+        for (LinearArgs& call : args) call.activations.scale = 4 / scaled_range(mode);
+        measure_as(formatted("{}:{}:stored", name(format), name(mode)));
+      }
       std::vector<Buffer> inputs;
       for (LinearArgs& call : args) {
         inputs.emplace_back(quantized_input_bytes(call.x, mode, call.device), call.device);
-        call.quantized = quantize_input(call.x, {mode}, inputs.back().data(), call.device);
+        call.quantized = quantize_input(call.x, call.activations, inputs.back().data(), call.device);
+        workspace = Buffer(std::max(workspace.size(), plan_linear(call).workspace_bytes), call.device);
       }
       measure_as(formatted("{}:{}:product", name(format), name(mode)));
     }

@@ -55,6 +55,7 @@ class CudaBackend final : public Backend {
   size_t input_alignment() const override { return 256; }
 
   void quantize_input(const InputQuantizer& quantizer, const Device& device) const override {
+    if (rounds_in_step(quantizer)) return round_in_step({quantizer}, device);
     clear_for(quantizer, device);
     cuda::quantize_input(quantizer, device);
   }

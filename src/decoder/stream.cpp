@@ -97,6 +97,11 @@ bool ResidualStream::project(Projections parts, const Matrix& x, const MutableMa
   return run_launches(parts, x, {}, y, arena, product);
 }
 
+void ResidualStream::run(FusedLayer& layer, Arena arena) const {
+  layer.offer_mail(mail_);
+  layer.run(arena);
+}
+
 bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Producer& producer,
                                   const MutableMatrix& y, Arena arena, ProducerKind product) const {
   bool has_product = false;
@@ -114,7 +119,7 @@ bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Prod
       if (product == ProducerKind::gelu_product) layer.use_gelu();
     }
     if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
-    layer.run(arena);
+    run(layer, arena);
   }
   return has_product;
 }
@@ -132,15 +137,15 @@ MutableMatrix ResidualStream::add_in_kernel(const Ending& ending, Fusion& fusion
 void ResidualStream::add_product(const Projection& part, const Matrix& x, const Producer& producer,
                                  const Ending& ending, Arena arena) {
   FusedArgs args = call({&part, 1}, x, room(0), producer);
-  if (const FusedLayer alone(args); !adds_in_kernel(ending) || !alone.finishes_in_kernel()) {
-    alone.run(arena);
+  if (FusedLayer alone(args); !adds_in_kernel(ending) || !alone.finishes_in_kernel()) {
+    run(alone, arena);
     return add_terms({room(0)}, ending);
   }
   Fusion fusion;
   args.y = add_in_kernel(ending, fusion), args.residual = fusion.residual;
   FusedLayer layer(args);
   layer.start_norm(fusion.started);
-  layer.run(arena);
+  run(layer, arena);
 }
 
 void ResidualStream::add_terms(Term first, const Ending& ending, Term second, const Matrix& second_logits) {

@@ -25,6 +25,10 @@ NYBBLE_HD constexpr bool has_tensor_scale(Activations mode) {
   return mode == Activations::nvfp4 || mode == Activations::fp8_tensor;
 }
 
+NYBBLE_HD constexpr bool has_block_scales(Activations mode) {
+  return mode != Activations::fp8 && mode != Activations::w8a8 && mode != Activations::fp8_tensor;
+}
+
 NYBBLE_HD constexpr bool is_fp4(Activations mode) {
   return mode == Activations::nvfp4 || mode == Activations::mxfp4;
 }

@@ -44,7 +44,11 @@ struct Route {
 
 NYBBLE_HD void turn(float& kept, float& sent, float cosine, float sine) {
   const float old = kept;
+#ifdef __CUDA_ARCH__  // Spelled out, so that every kernel fuses the same products.
+  kept = fmaf(cosine, old, sine * sent), sent = fmaf(cosine, sent, -sine * old);
+#else
   kept = cosine * old + sine * sent, sent = cosine * sent - sine * old;
+#endif
 }
 
 struct TransformLayout {

@@ -104,19 +104,65 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_o
   fusion_.residual = args.residual, fusion_.draft_tokens = args.draft_tokens;
 }
 
+/// Whether all parts take one quantised copy of the input, with no transform.
+bool FusedLayer::rounds_alike() const {
+  const ActivationOptions& first = parts_[0].call.activations;
+  return joined_ && std::ranges::all_of(parts_, [&](const Part& part) {
+           return quantizes(part.call) && part.call.activations.scale == first.scale &&
+                  part.projection.transform.data == nullptr;
+         });
+}
+
+bool FusedLayer::rounds_in_kernel() const {
+  return args_.producer.kind == ProducerKind::none && rounds_alike() &&
+         parts_[0].kernel->would_round(parts_[0].call);
+}
+
 bool FusedLayer::takes_split_norm() const {
-  const auto takes_input_as_it_is = [](const Part& part) {
-    return !quantizes(part.call) && part.projection.transform.data == nullptr;
-  };
   const Producer& producer = args_.producer;
-  return finishes_in_kernel_ && std::ranges::all_of(parts_, takes_input_as_it_is) &&
-         producer.kind == ProducerKind::rms_norm && !is_given(producer.other) && args_.x.dtype == DType::bf16;
+  if (!finishes_in_kernel_ || producer.kind != ProducerKind::rms_norm || is_given(producer.other) ||
+      args_.x.dtype != DType::bf16) {
+    return false;
+  }
+  // A transform is linear, so the norm's scale can wait for the sums. It cannot wait for a quantiser.
+  if (!quantizes(parts_[0].call)) return true;
+  return rounds_alike() && has_whole_chunks(args_.x) && has_aligned_rows(producer.norm.weight);
+}
+
+void FusedLayer::finish_norm(const SplitNorm& split) {
+  args_.producer = {};
+  if (!quantizes(parts_[0].call)) args_.x = split.weighted;
+  (quantizes(parts_[0].call) && !rounds_in_kernel() ? prologues_norm_ : fusion_.finished) = split;
+}
+
+Epilogue FusedLayer::epilogue() const {
+  using enum Epilogue;
+  return !finishes_in_kernel_ ? none : args_.swiglu ? swiglu : is_given(args_.residual) ? residual : none;
+}
+
+/// If so, it hands them to the parts.
+bool FusedLayer::leaves_transforms_to_kernel(std::vector<Part>& parts) const {
+  if (mail_ == nullptr || !finishes_in_kernel_ || args_.producer.kind != ProducerKind::none ||
+      parts[0].kernel->transforms_x == nullptr || quantizes(parts[0].call) ||
+      parts[0].projection.transform.data == nullptr) {
+    return false;
+  }
+  std::vector<Product> calls;
+  for (const Part& part : parts) {
+    Product& call = calls.emplace_back(part.call);
+    call.x = args_.x, call.transform = part.projection.transform;
+  }
+  if (!parts[0].kernel->transforms_x(calls, epilogue())) return false;
+  for (size_t i = 0; i < parts.size(); ++i) parts[i].call = calls[i];
+  return true;
 }
 
 /// Points each part at its input. Returns the producer's plain result, if a part needs it.
 Matrix FusedLayer::prepare_inputs(std::vector<Part>& parts, Arena& arena) const {
   const Matrix& x = args_.x;
-  Prologue job{.x = x, .producer = args_.producer, .batch_invariant = args_.batch_invariant};
+  if (rounds_in_kernel() || leaves_transforms_to_kernel(parts)) return x;
+  Prologue job{
+      .x = x, .producer = args_.producer, .batch_invariant = args_.batch_invariant, .norm = prologues_norm_};
   Matrix plain = job.producer.kind == ProducerKind::none ? x : Matrix{};
   for (auto& [projection, call, kernel] : parts) {
     const bool is_plain = !quantizes(call) && projection.transform.data == nullptr;
@@ -157,17 +203,17 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
     const StagedOperands staged(part.call, kernel, true);
     std::byte* memory = arena.take(staged.bytes());
     products.push_back(arena.is_live() ? staged.prepare(part.call, memory) : part.call);
+    products.back().transform = part.call.transform;
   }
   std::byte* workspace = arena.take(backend_->workspace_bytes(products, kernel.id));
   if (!arena.is_live()) return;
-  using enum Epilogue;
-  const Epilogue epilogue = !finishes_in_kernel_       ? none
-                            : args_.swiglu             ? swiglu
-                            : is_given(args_.residual) ? residual
-                                                       : none;
-  multiply(products, kernel, workspace, epilogue, fusion_);
+  Fusion fusion = fusion_;
+  const bool transforms = products[0].transform.data != nullptr;
+  if (transforms) fusion.mail = std::exchange(*mail_, {mail_->other, mail_->own});
+  multiply(products, kernel, workspace, epilogue(), fusion);
   for (Part part : parts) {
-    if (epilogue != none || fusion_.finished.exists()) part.call.x.data = nullptr;  // y is not its product.
+    if (epilogue() != Epilogue::none || fusion.finished.exists() || transforms)
+      part.call.x.data = nullptr;  // y is not its product.
     if (!is_given(part.projection.dense)) check_if_asked(part.call);
   }
 }

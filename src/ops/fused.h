@@ -25,9 +25,10 @@ class FusedLayer {
 
   /// The first half, for a layer with a residual that finishes in its kernel.
   void start_norm(const SplitNorm& split) { fusion_.started = split; }
-  void finish_norm(const SplitNorm& split) {
-    fusion_.finished = split, args_.x = split.weighted, args_.producer = {};
-  }
+  void finish_norm(const SplitNorm& split);
+
+  /// Lets the product transform its own input. Each launch that does so swaps the boxes.
+  void offer_mail(TurnOfMail& mail) { mail_ = &mail; }
 
   /// In place of SwiGLU, for a layer that finishes in its kernel.
   void use_gelu() { fusion_.gelu = true; }
@@ -44,6 +45,10 @@ class FusedLayer {
     const KernelTraits* kernel;  // Null for a dense one that is left to multiply_dense().
   };
 
+  bool rounds_alike() const;
+  bool rounds_in_kernel() const;
+  bool leaves_transforms_to_kernel(std::vector<Part>& parts) const;
+  Epilogue epilogue() const;
   Matrix prepare_inputs(std::vector<Part>& parts, Arena& arena) const;
   void multiply_packed(std::span<const Part> parts, Arena arena) const;
   void multiply_dense(const Matrix& x, const Matrix& weight, const Matrix& addend, const MutableMatrix& y,
@@ -54,6 +59,8 @@ class FusedLayer {
   std::vector<Part> parts_;
   bool joined_ = true, finishes_in_kernel_ = true;
   Fusion fusion_;
+  TurnOfMail* mail_ = nullptr;
+  SplitNorm prologues_norm_{};  // If the prologue finishes it, and not the product.
 };
 
 }  // namespace nybble

@@ -8,13 +8,14 @@
 namespace nybble {
 
 StagedOperands::StagedOperands(const LinearArgs& args, const KernelTraits& kernel, bool in_form)
-    : layout_{kernel.form, args.activations.mode, args.x.dtype, args.x.rows, args.x.cols} {
+    : layout_{kernel.form, args.activations.mode, args.x.dtype, args.x.rows, args.x.cols},
+      kernel_rounds_(kernel.would_round(args)) {
   const bool usable =
       quantizes(args)
           ? args.quantized.mode != Activations::automatic &&
                 (in_form || backend_of(args.device).shared_form(layout_.mode, args.device) == layout_.form)
           : kernel.can_read == nullptr || kernel.can_read(args.x);
-  if (!usable) input_bytes_ = layout_.bytes();
+  if (!usable && !kernel_rounds_) input_bytes_ = layout_.bytes();
   if (const WeightShape shape = kernel.weight_for(args); shape.format != args.weight.shape.format) {
     weight_bytes_ = round_up(PackedLayout(shape).bytes(), kWorkspaceAlignment);
   }
@@ -44,7 +45,9 @@ Product StagedOperands::prepare(const LinearArgs& args, std::byte* workspace) co
     product.weight.data = folded, product.weight.shape.format = Format::fp8;
   }
   const int64_t stride = padded_channels(layout_.cols);
-  if (quantizes(args)) {
+  if (kernel_rounds_) {
+    product.rounds_x = true;
+  } else if (quantizes(args)) {
     const std::byte* input = quantized_input(args, workspace);
     product.x.data = input, product.x.stride = stride;
     product.token_scales = reinterpret_cast<const float*>(input + layout_.token_scales());

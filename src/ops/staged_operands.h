@@ -22,6 +22,7 @@ class StagedOperands {
   const std::byte* quantized_input(const LinearArgs& args, std::byte* workspace) const;
 
   InputLayout layout_;
+  bool kernel_rounds_;
   size_t input_bytes_ = 0, weight_bytes_ = 0;
 };
 

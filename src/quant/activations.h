@@ -12,8 +12,11 @@
 
 namespace nybble {
 
-constexpr int kInputRun = 32;
+constexpr int kInputRun = 32, kHalfRun = 16;
 using InputRun = float[kInputRun];
+
+/// Values below this in magnitude are tame: finite, and far from overflowing.
+constexpr float kLargestTame = 0x1p50F;
 
 NYBBLE_HD float finite_max(const float* values, int count) {
 #ifdef __CUDA_ARCH__
@@ -62,15 +65,16 @@ NYBBLE_HD float wide_value(float element, float scale, DType dtype) {
   return greater(lesser(element * scale, limit), -limit);
 }
 
-template <DType kType>
-NYBBLE_HD void store_pairs(std::byte* to, const InputRun& values) {
-  uint32_t words[kInputRun / 2];
+template <DType kType, int kCount>
+NYBBLE_HD void store_pairs(std::byte* to, const float (&values)[kCount]) {
+  uint32_t words[kCount / 2];
   NYBBLE_UNROLL
-  for (int i = 0; i < kInputRun; i += 2) words[i / 2] = encode_pair(kType, values[i], values[i + 1]);
+  for (int i = 0; i < kCount; i += 2) words[i / 2] = encode_pair(kType, values[i], values[i + 1]);
   store_words(to, words);
 }
 
-NYBBLE_HD void store_wide(std::byte* to, DType dtype, const InputRun& values) {
+template <int kCount>
+NYBBLE_HD void store_wide(std::byte* to, DType dtype, const float (&values)[kCount]) {
 #ifndef __CUDA_ARCH__
   if (dtype == DType::f32) {
     memcpy(to, values, sizeof values);
@@ -132,6 +136,11 @@ struct InputQuantizer {
     return fitted_scale(*input_max());
   }
 
+  /// The same from the maximum of whatever the scale spans.
+  NYBBLE_HD float scale_for(float max) const {
+    return measures_input() ? fitted_scale(bits_of(max)) : token_scale(max);
+  }
+
   NYBBLE_HD float fitted_scale(uint64_t max_bits) const {
     const float top = float_of(static_cast<uint32_t>(max_bits));
     const float scale = greater(top / (is_fp4(layout.mode) ? kE2m1Max * kE4m3Max : kE4m3Max), pow2(-100));
@@ -163,10 +172,15 @@ struct InputQuantizer {
       if constexpr (kForm == InputForm::native) {
         write_native(token, col, values, scales, outer);
       } else {
-        is_fp4(layout.mode) ? write_wide<true>(to, values, scales, outer)
-                            : write_wide<false>(to, values, scales, outer);
+        write_wide(to, values, scales, outer, are_tame(values));
       }
     }
+  }
+
+  /// Half a run in the wide form, without the token's scale. `max` is over the block that holds it.
+  NYBBLE_HD void write_half(std::byte* to, float (&values)[kHalfRun], float max, float outer,
+                            bool is_tame) const {
+    write_wide(to, values, {block_scale(max, outer)}, outer, is_tame);
   }
 
   NYBBLE_HD void write_any(int64_t token, int64_t col, InputRun& values, float outer, float piece_max) const {
@@ -185,7 +199,7 @@ struct InputQuantizer {
 
   NYBBLE_HD float block_scale(float max, float outer) const {
     switch (layout.mode) {
-      case Activations::nvfp4: return decode_e4m3(encode_e4m3(max / kE2m1Max / outer));
+      case Activations::nvfp4: return round_to_e4m3(Divider<false>(outer)(Divider<true>(kE2m1Max)(max)));
       case Activations::mxfp8: return decode_e8m0(encode_e8m0_covering(greater(max, 1e-10F), kE4m3Max));
       case Activations::mxfp4: return decode_e8m0(greater((bits_of(max) + 0x200000) >> 23, 2U) - 2);
       case Activations::fp8_block: return greater(max, 1e-4F) * (1 / kE4m3Max);
@@ -218,38 +232,53 @@ struct InputQuantizer {
     return is_fp4(layout.mode) ? encode_e2m1(scaled) : encode_e4m3(scaled);
   }
 
-  /// Nearly every run is finite and far from the ends of F32, and is a third of the work without the guards.
-  NYBBLE_HD bool is_ordinary(const InputRun& values, const float (&scales)[2], float outer) const {
+  /// Nearly every run is tame and has ordinary scales. On a GPU it is then a third of the work, without
+  /// guards.
+  NYBBLE_HD static bool are_tame([[maybe_unused]] const InputRun& values) {
+#ifdef __CUDA_ARCH__
     float squares = 0;
     NYBBLE_UNROLL
     for (const float value : values) squares = fmaf(value, value, squares);
-    const float largest = greater(scales[0], scales[1]) * (is_fp4(layout.mode) ? kE2m1Max : kE4m3Max);
-    return squares < 0x1p100F && lesser(scales[0], scales[1]) * outer > 0x1p-64F &&
-           largest * outer < 0x1p64F && wide_value(largest, 1, x.dtype) == largest;
+    return squares < kLargestTame * kLargestTame;
+#else
+    return false;
+#endif
   }
 
-  template <bool kFp4, bool kOrdinary>
-  NYBBLE_HD void round_wide(InputRun& values, const float (&scales)[2], float outer) const {
-    const Divider<kOrdinary> divide[] = {Divider<kOrdinary>(scales[0] * outer),
-                                         Divider<kOrdinary>(scales[1] * outer)};
+  NYBBLE_HD bool is_ordinary(float scale, float outer) const {
+    const float largest = scale * (is_fp4(layout.mode) ? kE2m1Max : kE4m3Max);
+    return (scale == 0 || scale * outer > 0x1p-64F) && largest * outer < 0x1p64F &&
+           wide_value(largest, 1, x.dtype) == largest;
+  }
+
+  template <bool kFp4, bool kOrdinary, int kHalves>
+  NYBBLE_HD void round_wide(float (&values)[kHalves * kHalfRun], const float (&scales)[kHalves],
+                            float outer) const {
     NYBBLE_UNROLL
-    for (int i = 0; i < kInputRun; ++i) {
-      const float scale = scales[i / 16], scaled = divide[i / 16](values[i]);
-      const float element = kFp4 ? round_to_e2m1(scaled) : round_to_e4m3(scaled);
-      if (kOrdinary || magnitude_bits(values[i]) < kInfBits) {
-        values[i] = kOrdinary ? element * scale : wide_value(element, scale, x.dtype);
+    for (int half = 0; half < kHalves; ++half) {
+      const float scale = scales[half];
+      const Divider<kOrdinary> divide(kOrdinary && scale == 0 ? 1 : scale * outer);
+      NYBBLE_UNROLL
+      for (int i = half * kHalfRun; i < (half + 1) * kHalfRun; ++i) {
+        const float element = kFp4 ? round_to_e2m1(divide(values[i])) : round_to_e4m3(divide(values[i]));
+        if (kOrdinary || magnitude_bits(values[i]) < kInfBits) {
+          values[i] = kOrdinary ? element * scale : wide_value(element, scale, x.dtype);
+        }
       }
     }
   }
 
-  template <bool kFp4>
-  NYBBLE_HD void write_wide(std::byte* to, InputRun& values, const float (&scales)[2], float outer) const {
-#ifdef __CUDA_ARCH__
-    const bool ordinary = is_ordinary(values, scales, outer);
-#else
-    const bool ordinary = false;
-#endif
-    ordinary ? round_wide<kFp4, true>(values, scales, outer) : round_wide<kFp4, false>(values, scales, outer);
+  template <int kHalves>
+  NYBBLE_HD void write_wide(std::byte* to, float (&values)[kHalves * kHalfRun],
+                            const float (&scales)[kHalves], float outer, bool is_tame) const {
+    const bool ordinary = is_tame && is_ordinary(scales[0], outer) && is_ordinary(scales[kHalves - 1], outer);
+    if (is_fp4(layout.mode)) {
+      ordinary ? round_wide<true, true>(values, scales, outer)
+               : round_wide<true, false>(values, scales, outer);
+    } else {
+      ordinary ? round_wide<false, true>(values, scales, outer)
+               : round_wide<false, false>(values, scales, outer);
+    }
     store_wide(to, x.dtype, values);
   }
 

@@ -108,6 +108,12 @@ def fused_logits(model, ids=None, prompt=5):
         )
 
 
+def set_activations(model, mode):
+    for layer in model.modules():
+        if isinstance(layer, nybble.Linear | nybble.Experts):
+            layer.set_input_mode(layer.input_mode._replace(mode=mode))
+
+
 def with_extras(layer, rotations=2, rank=0):
     """Gives a packed layer random rotations and channel scales, and perhaps a correction."""
     cols = layer.in_features

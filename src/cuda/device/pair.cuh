@@ -37,6 +37,16 @@ struct Pair {
     return bits(__hmul2_rn(native(a), native(b)));
   }
 
+  /// The greater magnitudes, or NaN.
+  NYBBLE_DEVICE static uint32_t largest(uint32_t a, uint32_t b) {
+    return bits(__hmax2_nan(__habs2(native(a)), __habs2(native(b))));
+  }
+
+  /// The greater of `tops` and the magnitudes of `pair`, in which NaN and Inf count for nothing.
+  NYBBLE_DEVICE static uint32_t finite_max(uint32_t tops, uint32_t pair) {
+    return bits(__hmax2(native(tops), __habs2(__hfma2(native(pair), native(0), native(pair)))));
+  }
+
  private:
   NYBBLE_DEVICE static Native native(uint32_t pair) { return reinterpret_cast<const Native&>(pair); }
   NYBBLE_DEVICE static uint32_t bits(const Native& pair) { return reinterpret_cast<const uint32_t&>(pair); }

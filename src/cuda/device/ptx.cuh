@@ -67,6 +67,15 @@ NYBBLE_DEVICE uint32_t load_global_if(bool wanted, const uint16_t* address, uint
   return value;
 }
 
+/// Zeros unless it is wanted.
+NYBBLE_DEVICE void load_global_if(bool wanted, const uint16_t* address, uint32_t (&words)[4]) {
+  words[0] = words[1] = words[2] = words[3] = 0;
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(words[0]), "+r"(words[1]), "+r"(words[2]), "+r"(words[3])
+               : "l"(address), "r"(static_cast<uint32_t>(wanted))
+               : "memory");
+}
+
 NYBBLE_DEVICE void store_global_if(bool wanted, uint16_t* address, uint16_t value) {
   asm volatile("{.reg .pred p; setp.ne.u32 p, %2, 0; @p st.global.u16 [%0], %1;}" ::"l"(address), "h"(value),
                "r"(uint32_t{wanted})
@@ -152,6 +161,16 @@ NYBBLE_DEVICE float4 load_relaxed(const float4* from) {
   asm volatile("ld.relaxed.gpu.global.v4.f32 {%0, %1, %2, %3}, [%4];"
                : "=f"(v.x), "=f"(v.y), "=f"(v.z), "=f"(v.w)
                : "l"(from)
+               : "memory");
+  return v;
+}
+
+/// Zeros unless it is wanted.
+NYBBLE_DEVICE uint4 load_relaxed_if(bool wanted, const void* from) {
+  uint4 v = {};
+  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
+               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
+               : "l"(from), "r"(static_cast<uint32_t>(wanted))
                : "memory");
   return v;
 }

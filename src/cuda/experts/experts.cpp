@@ -45,14 +45,15 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
          &params, device);
 }
 
-void token_experts(const GroupedProduct& product, const TokenRouting& routing, const DecodePlan& plan,
-                   const Device& device) {
+void token_experts(const GroupedProduct& product, const TokenRouting& routing, const TokenRounding& rounding,
+                   const DecodePlan& plan, const Device& device) {
   const TokenExpertsParams params{params_of(product), routing, plan,
                                   product.gated     ? 2
                                   : product.is_down ? product.ids.pairs
-                                                    : 1};
+                                                    : 1,
+                                  rounding};
   const void* kernel = with_format(product.parts[0].weight.shape.format, [&](auto format) {
-    return token_experts_kernel<format()>(product.y.dtype);
+    return token_experts_kernel<format()>(product.y.dtype, plan.holds_x);
   });
   launch(kernel,
          {.blocks = plan.clusters,

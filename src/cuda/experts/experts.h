@@ -27,10 +27,17 @@ struct TokenRouting {
   Fusion fusion;        // Down adds its residual, and starts its norm.
 };
 
+/// For a plan that holds x.
+struct TokenRounding {
+  ActivationOptions options;
+  ExpertScales scales;
+};
+
 struct TokenExpertsParams : ExpertsParams {
   TokenRouting routing;
   DecodePlan plan;
   int ways;
+  TokenRounding rounding;
 };
 
 struct PrefillExpertsParams : ExpertsParams {
@@ -47,7 +54,7 @@ template <Format kFormat>
 const void* decode_experts_kernel(DType dtype, bool hopper);
 
 template <Format kFormat>
-const void* token_experts_kernel(DType dtype);
+const void* token_experts_kernel(DType dtype, bool holds_x);
 
 template <Format kFormat>
 const void* prefill_experts_kernel(DType dtype, Loop loop);

@@ -5,6 +5,6 @@
 namespace nybble::cuda {
 
 template const void* decode_experts_kernel<Format::NYBBLE_FORMAT>(DType, bool);
-template const void* token_experts_kernel<Format::NYBBLE_FORMAT>(DType);
+template const void* token_experts_kernel<Format::NYBBLE_FORMAT>(DType, bool);
 
 }  // namespace nybble::cuda

@@ -123,7 +123,7 @@ void mix_experts(const Mixture& mixture, bool follows_decode, const Device& devi
   // After decode it must take decode's places, or some SMs would get two CTAs of the next such launch.
   const Launch shape{follows_decode ? card.sms : 4 * card.sms, kMixThreads};
   launch(reinterpret_cast<const void*>(kernels[mixture.y.dtype == DType::f16]),
-         in_decode_slots(shape, follows_decode ? 1 : kDecodeTokens + 1, card), &mixture, device);
+         between_products(shape, follows_decode ? 1 : kDecodeTokens + 1, card), &mixture, device);
 }
 
 }  // namespace nybble::cuda

@@ -16,10 +16,11 @@
 #include "cuda/experts/choice.cuh"
 #include "cuda/experts/experts.cuh"
 #include "cuda/linear/decode/decode_loop.cuh"
+#include "cuda/linear/decode/held_input.cuh"
 
 namespace nybble::cuda {
 
-template <Format kFormat, DType kType>
+template <Format kFormat, DType kType, bool kHolds>
 class TokenExpertsCta {
  public:
   NYBBLE_DEVICE TokenExpertsCta(const TokenExpertsParams& params, uint32_t shared)
@@ -32,7 +33,7 @@ class TokenExpertsCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index(), cta = static_cast<int>(blockIdx.x), pairs = job_.ids.pairs;
     if (warp == 0) {
-      ring_.init(2, kDecodeWarps * 32);
+      ring_.init(kHolds ? 1 : 2, kDecodeWarps * 32);
       ptx::fence_barrier_init();
       chooses() ? WarpChoice::prefetch(p_.routing.choice)
                 : (ptx::prefetch(job_.ids.data), ptx::prefetch(p_.routing.weights.data));
@@ -56,12 +57,12 @@ class TokenExpertsCta {
     // Down starts only after gate and up have waited, and so finds the ids or the logits ready.
     if (!job_.is_down) ptx::wait_for_previous_kernel();
     if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
-    if (warp > kDecodeWarps) return load_activations();
+    if (warp > kDecodeWarps) return kHolds ? void() : load_activations();
     if (chooses()) {
       if (warp < kDecodeWarps) choose_together(p_.routing.choice, tables());
       ptx::sync_second_group<(kDecodeWarps + 1) * 32>();
     }
-    const int expert = chooses() ? tables().chosen[pair_] : job_.ids.expert(pair_);
+    const int expert = expert_of(pair_);
     if (warp == kDecodeWarps) return load_weights(expert);
     float weight = 0;
     if (job_.is_down && chooses()) {
@@ -74,7 +75,7 @@ class TokenExpertsCta {
   }
 
  private:
-  using Loop = DecodeLoop<kFormat, kType, 1>;
+  using Loop = DecodeLoop<kFormat, kType, 1, kHolds>;
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
 
@@ -82,6 +83,10 @@ class TokenExpertsCta {
   NYBBLE_DEVICE const ExpertStack& stack() const { return job_.parts[job_.gated ? way_ : 0]; }
 
   NYBBLE_DEVICE ChoiceTables& tables() const { return ptx::shared<ChoiceTables>(shared_ + kMixingBytes); }
+
+  NYBBLE_DEVICE int expert_of(int pair) const {
+    return chooses() ? tables().chosen[pair] : job_.ids.expert(pair);
+  }
 
   /// Calls visit(first strip, strips of each way).
   template <class Visit>
@@ -131,9 +136,25 @@ class TokenExpertsCta {
     });
   }
 
+  /// A scale over an expert's whole input spans one row: if it has two, they are equal.
+  NYBBLE_DEVICE void hold_input(const HeldInput<kType>& input) const {
+    const auto& [options, scales] = p_.rounding;
+    InputQuantizer q{job_.x, {InputForm::wide, options.mode}, options.scale};
+    q.x.dtype = kType;
+    const bool has_own_scales = scales.stored != nullptr;
+    const bool is_measured = q.measures_tokens() || q.measures_input() || has_own_scales;
+    if (has_own_scales) q.stored_scale = scales.of(max(expert_of(job_.is_down ? input.row() : pair_), 0), 0);
+    const float scale = input.round(q, {}, is_measured, false, [] {});
+    ptx::store_shared_if(input.is_first_of_row() && ptx::lane_index() == 0, input.scales() + 4 * input.row(),
+                         scale);
+  }
+
   /// Thread i finishes row i of the tile.
   NYBBLE_DEVICE void multiply(int warp, int expert, float weight) {
-    const Loop loop(plan_, warp, static_cast<int>(job_.x.rows));
+    const int x_rows = static_cast<int>(job_.x.rows), x_row = job_.is_down ? way_ : 0;
+    const HeldInput<kType> held(plan_, shared_, warp, x_rows, {0, p_.columns});
+    const Loop loop(plan_, warp, x_rows, kHolds ? held.origin() : 0);
+    if constexpr (kHolds) hold_input(held);
     const Fusion& fusion = p_.routing.fusion;
     const bool adds = job_.is_down && fusion.residual.data != nullptr,
                weighs = adds && fusion.started.exists();
@@ -149,8 +170,8 @@ class TokenExpertsCta {
       typename Loop::Sums sums = {};
       const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
       loop.share(stage, slots, sums, 0);
-      const float total =
-          loop.total_of(stage, strip_ < strips ? threadIdx.x / kAtomRows : 0, job_.is_down ? way_ : 0);
+      float total = loop.total_of(stage, strip_ < strips ? threadIdx.x / kAtomRows : 0, x_row);
+      if constexpr (kHolds) total *= ptx::shared<float>(held.scales() + 4 * x_row);
       if (first + strips < share_.end) ptx::fence_bulk_copies(), Ring::release(stage);
 
       uint32_t value =
@@ -199,7 +220,7 @@ class TokenExpertsCta {
   int tile_strips_ = 0, strip_ = 0, way_ = 0, pair_ = 0;
 };
 
-template <Format kFormat, DType kType>
+template <Format kFormat, DType kType, bool kHolds>
 __global__ void __launch_bounds__(kDecodeExpertsThreads, 2)
     experts_token(const __grid_constant__ TokenExpertsParams params) {
   extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
@@ -207,16 +228,17 @@ __global__ void __launch_bounds__(kDecodeExpertsThreads, 2)
   if constexpr (__CUDA_ARCH__ < 900) {
     __trap();  // A build without sm_90 code, on Hopper.
   } else {
-    TokenExpertsCta<kFormat, kType>(params, ptx::uniform(ptx::shared_address(shared))).run();
+    TokenExpertsCta<kFormat, kType, kHolds>(params, ptx::uniform(ptx::shared_address(shared))).run();
   }
 #endif
 }
 
 template <Format kFormat>
-const void* token_experts_kernel(DType dtype) {
-  void (*const kernels[])(TokenExpertsParams) = {experts_token<kFormat, DType::bf16>,
-                                                 experts_token<kFormat, DType::f16>};
-  return reinterpret_cast<const void*>(kernels[dtype == DType::f16]);
+const void* token_experts_kernel(DType dtype, bool holds_x) {
+  void (*const kernels[2][2])(TokenExpertsParams) = {
+      {experts_token<kFormat, DType::bf16, false>, experts_token<kFormat, DType::bf16, true>},
+      {experts_token<kFormat, DType::f16, false>, experts_token<kFormat, DType::f16, true>}};
+  return reinterpret_cast<const void*>(kernels[dtype == DType::f16][holds_x]);
 }
 
 }  // namespace nybble::cuda

@@ -161,7 +161,7 @@ bool score_at_once(const Scoring& job, bool launches, const Device& device) {
         static_cast<int>(count * std::min(all, kPrefetchedBytes) / all / params.ctas / 16 * 16);
   }
   launch(job.x.dtype == DType::f16 ? score_kernel<DType::f16>(job) : score_kernel<DType::bf16>(job),
-         in_decode_slots({params.ctas, kTokenThreads, bytes}, job.x.rows, card), &params, device);
+         between_products({params.ctas, kTokenThreads, bytes}, job.x.rows, card), &params, device);
   return true;
 }
 
@@ -170,7 +170,7 @@ void choose_experts(const ExpertChoice& choice, const Chosen& chosen, const Devi
   const ChooseParams params{choice, chosen};
   const int64_t tokens = choice.logits.rows;
   const Launch shape{static_cast<int>(std::max<int64_t>(ceil_div(tokens, kWarps), card.sms)), kTokenThreads};
-  launch(reinterpret_cast<const void*>(choose), in_decode_slots(shape, tokens, card), &params, device);
+  launch(reinterpret_cast<const void*>(choose), between_products(shape, tokens, card), &params, device);
 }
 
 }  // namespace nybble::cuda

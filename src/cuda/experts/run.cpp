@@ -52,6 +52,12 @@ ExpertsProblem problem_of(const ExpertsArgs& args, const GroupedProduct& product
   return problem;
 }
 
+/// Null unless each expert has its own.
+const float* stored_scales(const ExpertsArgs& args, const GroupedProduct& product) {
+  if (args.input_scales == nullptr || !has_tensor_scale(args.activations.mode)) return nullptr;
+  return args.input_scales + (product.is_down ? args.experts : 0);
+}
+
 /// The launches of a call that sorts its pairs.
 class GpuExperts {
  public:
@@ -76,8 +82,10 @@ class GpuExperts {
     const ExpertsProblem problem = problem_of(args_, product);
     const Kernel kernel = choose_experts_kernel(problem, gpu_);
     if (ids_.pairs == 0) return;
+    const bool decodes = kernel == Kernel::decode_sm90 || kernel == Kernel::decode_sm80;
     if (quantizes(problem.call)) {
-      quantize(product, row_of(kernel).form);
+      quantize(product, row_of(kernel).form,
+               decodes && ids_.pairs <= kMaxDecodePairs && has_whole_chunks(product.x));
     } else if (!has_aligned_rows(product.x) || (!product.is_down && product.x.cols % 8 != 0)) {
       // A row's last copy of 16 bytes reads only what is there, but compute-sanitizer wants room for all.
       const MutableMatrix copy = arena_.matrix(product.x.dtype, product.x.rows, product.x.cols);
@@ -85,8 +93,7 @@ class GpuExperts {
       product.x = copy;
     }
     if (arena_.is_live()) trace_experts(problem, kernel);
-    if (kernel == Kernel::decode_sm90 || kernel == Kernel::decode_sm80)
-      return decode(product, problem, kernel);
+    if (decodes) return decode(product, problem, kernel);
     const GroupTables& tables = sorted(plan_group_pairs(problem, kernel));
     if (kernel == Kernel::prefill_sm80) return multiply_parts(product, tables);
     if (arena_.is_live())
@@ -94,21 +101,21 @@ class GpuExperts {
   }
 
   /// A tensor scale is an expert's, so then each pair needs its own copy of the token.
-  void quantize(GroupedProduct& product, InputForm form) {
+  void quantize(GroupedProduct& product, InputForm form, bool in_step) {
     const auto [mode, scale, exact_tokens] = args_.activations;
     const bool by_expert = has_tensor_scale(mode) && (scale == 0 || args_.input_scales != nullptr);
     const InputLayout layout{form, mode, product.x.dtype, by_expert ? ids_.pairs : product.x.rows,
                              product.x.cols};
     const InputQuantizer quantizer{product.x, layout, by_expert ? 0 : scale, arena_.take(layout.bytes())};
-    ExpertScales scales{ids_};
-    if (by_expert) {
-      scales.repeats = std::exchange(product.repeats, 1);
-      if (args_.input_scales != nullptr)
-        scales.stored = args_.input_scales + (product.is_down ? args_.experts : 0);
+    ExpertScales scales{};
+    if (by_expert) scales = {ids_, std::exchange(product.repeats, 1), stored_scales(args_, product)};
+    if (by_expert && !in_step) {
       scales.maxima = reinterpret_cast<uint64_t*>(arena_.take(args_.experts * sizeof(uint64_t)));
       if (arena_.is_live()) fill(scales.maxima, 0, args_.experts * sizeof(uint64_t), args_.device);
     }
-    if (arena_.is_live()) quantize_input(quantizer, args_.device, &scales);
+    if (arena_.is_live())
+      in_step ? round_in_step({quantizer, scales}, args_.device)
+              : quantize_input(quantizer, args_.device, &scales);
     product.x = {quantizer.out, layout.dtype, layout.tokens, layout.cols, padded_channels(layout.cols)};
     product.token_scales = reinterpret_cast<const float*>(quantizer.out + layout.token_scales());
   }
@@ -181,7 +188,9 @@ void run_token_experts(const ExpertsArgs& args, const PairIds& ids, const TokenR
   for (const GroupedProduct& product : products_of(args, ids, inner)) {
     const ExpertsProblem problem = problem_of(args, product);
     trace_experts(problem, Kernel::decode_sm90);
-    token_experts(product, routing, plan_token_experts(problem, gpu(args.device.cuda_index)), args.device);
+    const TokenRounding rounding{args.activations, {.stored = stored_scales(args, product)}};
+    token_experts(product, routing, rounding, plan_token_experts(problem, gpu(args.device.cuda_index)),
+                  args.device);
   }
 }
 

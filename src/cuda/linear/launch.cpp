@@ -27,7 +27,7 @@ const PrefillPlan& prefill_plan(Products parts, Kernel kernel) {
   PrefillProblem problem = prefill_problem(parts[0], kernel);
   problem.more_rows = more_rows(parts);
   const auto& [format, rows, cols] = problem.shape;
-  const int64_t widths = ceil_div(problem.tokens, 32);  // Tiles are multiples of 32 wide.
+  const int64_t widths = ceil_div(problem.tokens, 16);  // Tiles are multiples of 16 wide.
   return cached(
       std::tuple{rows, cols, format, widths, problem.loop, problem.batch_invariant, problem.more_rows, index},
       [&] { return plan_prefill(problem, gpu(index)); });
@@ -61,11 +61,13 @@ const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue, 
                               kernel == Kernel::decode_sm90,
                               epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts),
                               epilogue,
-                              epilogue == Epilogue::swiglu && parts[1].x.data != args.x.data,
-                              args.batch_invariant ? 1 : draft_tokens};
+                              epilogue == Epilogue::swiglu &&
+                                  (parts[1].x.data != args.x.data || parts[1].transform != args.transform),
+                              args.batch_invariant ? 1 : draft_tokens,
+                              args.rounds_x || args.transform.data != nullptr};
   const auto& [format, rows, cols] = problem.shape;
   return cached(std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue,
-                           problem.has_two_inputs, problem.draft_tokens, index},
+                           problem.has_two_inputs, problem.draft_tokens, problem.holds_x, index},
                 [&] { return plan_decode(problem, gpu(index)); });
 }
 

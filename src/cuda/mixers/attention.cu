@@ -576,7 +576,7 @@ void launch_step(const AttendParams& params, const Device& device) {
                                                      : attend_step<kType, kDim, Call::plain, kFp8>;
   const Launch shape{params.plan.ctas, kAttentionThreads, sizeof(AttendShared<kDim, kFp8>)};
   launch(reinterpret_cast<const void*>(kernel),
-         in_decode_slots(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
+         between_products(shape, params.a.qkv.rows, gpu(device.cuda_index)), &params, device);
 }
 
 template <int kDim>

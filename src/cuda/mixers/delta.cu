@@ -481,10 +481,10 @@ void launch_delta(const DeltaParams& params, const Device& device) {
   const Launch shape{job.tokens.batch.runs * job.value_heads * kSlices, kThreads,
                      sizeof(typename DeltaCta<kType, kIsStep, kSlices, kIsNarrow>::Shared)};
   launch(reinterpret_cast<const void*>(delta<kType, kIsStep, kSlices, kIsNarrow>),
-         in_decode_slots(shape, job.in.rows, card), &params, device);
+         between_products(shape, job.in.rows, card), &params, device);
   if (kIsStep) return;
   const Launch warps{static_cast<int>(ceil_div(job.in.rows * job.value_heads, kThreads / 32)), kThreads};
-  launch(reinterpret_cast<const void*>(finish_delta<kType>), in_decode_slots(warps, job.in.rows, card), &job,
+  launch(reinterpret_cast<const void*>(finish_delta<kType>), between_products(warps, job.in.rows, card), &job,
          device);
 }
 

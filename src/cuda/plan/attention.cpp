@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "cuda/plan/decode.h"
+
 namespace nybble::cuda {
 
 bool can_tile(const AttentionHeads& heads, const Gpu& gpu) {
@@ -11,16 +13,15 @@ bool can_tile(const AttentionHeads& heads, const Gpu& gpu) {
 AttentionPlan plan_attention(const AttentionJob& job, bool batch_invariant, const Gpu& gpu) {
   constexpr int kLongWindow = 2048;        // Within this, one CTA takes about as long as a product.
   constexpr int64_t kMaxWork = 1LL << 24;  // Times the spare slots, it must fit 32 bits.
-  constexpr int64_t kLongestDraft = 16;
   const int64_t rows = job.tokens.rows;
-  const bool has_prompts = !job.tokens.is_step() && rows > kLongestDraft * job.tokens.batch.runs &&
+  const bool has_prompts = !job.tokens.is_step() && rows > int64_t{kDecodeTokens} * job.tokens.batch.runs &&
                            rows * job.heads <= INT32_MAX / 2;
   if (has_prompts && !batch_invariant && can_tile(job, gpu)) return {.is_tiled = true};
   AttentionPlan plan{.head_groups = ceil_div(job.heads / job.kv_heads, attention_heads(job.head_dim))};
   const int tokens = job.tokens.rows, slot_ctas = job.kv_heads * plan.head_groups;
   const int at_once = std::min(gpu.sms / slot_ctas, 255);
   // A draft's keys are cut as those of single steps would be, so that its results have their bits.
-  const bool is_draft = !job.tokens.is_step() && rows <= kLongestDraft;
+  const bool is_draft = !job.tokens.is_step() && rows <= kDecodeTokens;
   plan.splits = std::clamp(at_once / (batch_invariant ? 1
                                       : is_draft      ? job.tokens.batch.runs
                                                       : tokens),

@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <optional>
 
+#include "formats/input.h"
 #include "formats/packed.h"
 #include "support/fail.h"
 
@@ -92,8 +93,10 @@ int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
                 long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
   if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;
-  if (share.steps * share.step_bytes > long_bytes) return static_cast<int>(share.steps);
-  return static_cast<int>((lead_bytes + share.step_bytes / 2) / share.step_bytes);
+  const bool is_long = share.steps * share.step_bytes > long_bytes;
+  const int64_t lead = is_long ? share.steps : (lead_bytes + share.step_bytes / 2) / share.step_bytes;
+  // With a held input it is the weights' warp that triggers, which fills the ring before any input exists.
+  return plan.holds_x && lead + plan.stages >= share.steps ? kTriggerAtOnce : static_cast<int>(lead);
 }
 
 /// Empty if these choices do not fit the problem or the GPU.
@@ -124,11 +127,19 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   const int inbox_end =
       kInboxOffset + (plan.split > 1 ? round_up(plan.tile_strips, plan.split) * octets * kSumsBytes : 0);
   const int alignment = layout.format == kPlain ? 1024 : 128;  // The swizzle repeats after that.
-  plan.ring_offset = round_up(inbox_end + 16, alignment);
-  plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
-  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;  // The 16 put each token's row in different banks.
-  plan.second_x = problem.has_two_inputs ? round_up(problem.tokens * plan.x_pitch, 128) : 0;
-  plan.stage_bytes = round_up(plan.x_offset + plan.second_x + problem.tokens * plan.x_pitch + 16, alignment);
+  const int weight_bytes = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
+  int used = inbox_end, x_bytes = 0;
+  if (problem.holds_x) {  // The second CTA of a pair may begin within a piece.
+    const int rows = problem.has_two_inputs ? 2 * problem.tokens : problem.tokens;
+    used = hold_input(plan, used, rows, ceil_div(layout.columns, split) + split - 1);
+    plan.second_x = (rows - problem.tokens) * plan.x_pitch;
+  } else {
+    plan.x_offset = weight_bytes, plan.x_pitch = x_pitch(plan.step_columns);
+    plan.second_x = problem.has_two_inputs ? round_up(problem.tokens * plan.x_pitch, 128) : 0;
+    x_bytes = plan.second_x + problem.tokens * plan.x_pitch;
+  }
+  plan.ring_offset = round_up(used + 16, alignment);
+  plan.stage_bytes = round_up(weight_bytes + x_bytes + 16, alignment);
   plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
   if (plan.stages < 2) return {};
   plan.trigger_lead = trigger_lead(problem, plan);
@@ -141,6 +152,16 @@ DecodePlan cheapest(const std::vector<DecodePlan>& plans, const DecodeProblem& p
 }
 
 }  // namespace
+
+bool can_hold(const Matrix& x) {
+  return x.rows <= kDecodeWarps && x.rows * padded_channels(x.cols) <= kMaxHeldValues && has_whole_chunks(x);
+}
+
+int hold_input(DecodePlan& plan, int used, int rows, int64_t columns) {
+  plan.holds_x = true;
+  plan.x_offset = round_up(used + kHeldHeaderBytes, 16), plan.x_pitch = x_pitch(round_up(columns, 2));
+  return plan.x_offset + rows * plan.x_pitch;
+}
 
 std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gpu& gpu) {
   std::vector<DecodePlan> plans;
@@ -162,15 +183,18 @@ std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gp
 }
 
 DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu) {
+  // The order of a sum follows from the split and the step alone. A draft keeps that of a plain step, and a
+  // held input that of one which is loaded.
+  DecodeProblem plain = problem;
+  plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1, plain.holds_x = false;
+  const DecodePlan order = cheapest(decode_candidates(plain, gpu), plain, gpu);
+  if (problem.draft_tokens == 1 && !problem.holds_x) return order;
   std::vector<DecodePlan> plans;
-  if (problem.draft_tokens > 1) {  // The order of a sum follows from the split and the step alone.
-    DecodeProblem plain = problem;
-    plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1;
-    const DecodePlan order = cheapest(decode_candidates(plain, gpu), plain, gpu);
-    for (const int max_strips : {16, 10, 7, 5, 3, 2}) {
-      if (const auto plan = lay_out_decode(problem, order.split, order.step_columns, max_strips, gpu))
-        plans.push_back(*plan);
-    }
+  for (const int max_strips : {order.tile_strips, 16, 10, 7, 5, 3, 2}) {
+    auto plan = lay_out_decode(problem, order.split, order.step_columns, max_strips, gpu);
+    if (!plan) continue;
+    if (problem.holds_x && plan->tile_strips == order.tile_strips && plan->stages >= 3) return *plan;
+    plans.push_back(*plan);
   }
   return cheapest(plans.empty() ? decode_candidates(problem, gpu) : plans, problem, gpu);
 }

@@ -27,6 +27,16 @@ constexpr int kDecodeSharedBytes = 113 * 1024 - 128;
 // restores the balance. It must be a long one, which is still there when the next is placed: gate and up.
 constexpr int kBalancingSharedBytes = 113 * 1024 + 128;
 
+// A CTA rounds an input of up to so many values itself (held_input.cuh). A float for each warp and one for
+// each token come before them.
+constexpr int kMaxHeldValues = 20480;
+constexpr int kHeldHeaderBytes = 2 * kDecodeWarps * 4;
+
+/// Of a row of activations in shared memory. The 16 put each token's in different banks.
+constexpr int x_pitch(int64_t columns) { return static_cast<int>(columns) * kAtomCols * 2 + 16; }
+
+bool can_hold(const Matrix& x);
+
 struct DecodePlan {
   bool hopper;       // Bulk copies and dependent launch, or the sm_80 form.
   int clusters;      // Strips are dealt evenly to clusters,
@@ -50,6 +60,8 @@ struct DecodePlan {
   int x_pitch;
   int second_x;  // From the first, if SwiGLU's parts have different inputs. Otherwise zero.
 
+  bool holds_x;  // If so, a stage has no activations. They come before the ring, at x_offset.
+
   int group_shift;  // For experts: a stage has rows for 2^this tokens.
 
   bool operator==(const DecodePlan&) const = default;
@@ -63,7 +75,11 @@ struct DecodeProblem {
   Epilogue epilogue = Epilogue::none;
   bool has_two_inputs = false;
   int draft_tokens = 1;  // As in FusedArgs.
+  bool holds_x = false;
 };
+
+/// Puts so many rows of held activations after `used` bytes, and returns where they end.
+int hold_input(DecodePlan& plan, int used, int rows, int64_t columns);
 
 /// Every plan worth considering. plan_decode() takes the one that its cost model likes best.
 std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gpu& gpu);

@@ -33,16 +33,27 @@ DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& 
   plan.ring_offset = round_up(table_bytes + 16, 128);
   const bool is_short = ways * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
   plan.step_columns = is_short ? 8 : 4;
-  plan.x_pitch = plan.step_columns * kAtomCols * 2 + 16;
+  if (!plan.holds_x) plan.x_pitch = x_pitch(plan.step_columns);
   int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, 16) / ways;
   for (; tallest > 0 && plan.stages < 4; --tallest) {
     plan.tile_strips = ways * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
-    plan.x_offset = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
-    plan.stage_bytes = round_up(plan.x_offset + plan.x_pitch * x_rows + 16, 128);
+    const int weight_bytes = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
+    if (!plan.holds_x) plan.x_offset = weight_bytes;
+    plan.stage_bytes = round_up(weight_bytes + (plan.holds_x ? 0 : plan.x_pitch * x_rows) + 16, 128);
     plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
   }
   if (plan.stages < 2) fail("{} has too little shared memory: {} bytes", gpu.name, gpu.shared_limit);
   return plan;
+}
+
+/// It must leave the ring room for three steps of the least tile that plan_ring() can make.
+bool can_hold_for_token(const ExpertsProblem& problem) {
+  const PackedLayout layout(problem.call.weight.shape);
+  const int rows = problem.is_down ? problem.top_k : 1, ways = std::max(rows, 2);
+  const int stage = ways * (ways <= kDecodeSlots ? 8 : 4) * atom_bytes(layout.format);
+  DecodePlan plan{};
+  return can_hold({nullptr, problem.call.x.dtype, rows, layout.columns * kAtomCols}) &&
+         hold_input(plan, kTokenTableBytes, rows, layout.columns) + 3 * (stage + 256) <= kDecodeSharedBytes;
 }
 
 }  // namespace
@@ -75,16 +86,22 @@ Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
 bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
   const LinearArgs& call = problem.call;
   return call.x.rows == 1 && problem.top_k <= kDecodeGroupPairs && call.weight.shape.cols % kAtomCols == 0 &&
-         !quantizes(call) && choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
+         (!quantizes(call) || can_hold_for_token(problem)) &&
+         choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
 }
 
 DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
   const PackedLayout layout(problem.call.weight.shape);
-  const int ways = problem.gated ? 2 : problem.is_down ? problem.top_k : 1;
+  const int ways = problem.gated     ? 2
+                   : problem.is_down ? problem.top_k
+                                     : 1,
+            x_rows = problem.is_down ? ways : 1;
   const int ctas = problem.is_down ? gpu.sms : std::max(gpu.sms / problem.top_k, 1);
   const int64_t share = ceil_div(layout.strips, ctas);
-  DecodePlan plan =
-      plan_ring(problem, {true, gpu.sms, 1}, gpu, share, ways, problem.is_down ? ways : 1, kTokenTableBytes);
+  DecodePlan plan{true, gpu.sms, 1};
+  const int used =
+      quantizes(problem.call) ? hold_input(plan, kTokenTableBytes, x_rows, layout.columns) : kTokenTableBytes;
+  plan = plan_ring(problem, plan, gpu, share, ways, x_rows, used);
   // If down filled its ring at once, gate and up would wait 3 us longer for their first weights. But no CTA
   // may end before the last has released it, or its SM takes two of down's; and long ones drift apart.
   constexpr int64_t kLeadSteps = 7, kLongBytes = 700'000;

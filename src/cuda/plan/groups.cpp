@@ -6,6 +6,12 @@
 
 namespace nybble::cuda {
 
+bool fits_registers(const Transform& transform) {
+  const TransformLayout layout(transform);
+  return transform.data != nullptr && layout.block == 0 && layout.steps <= kMaxHeldSteps &&
+         transform.cols % kTransformGroup == 0;
+}
+
 GroupPlan plan_groups(const Prologue& job, const Gpu& gpu) {
   const Matrix& x = job.x;
   int steps = 0;
@@ -13,7 +19,7 @@ GroupPlan plan_groups(const Prologue& job, const Gpu& gpu) {
   for (const Target& target : std::span(job.targets, job.count)) {
     const TransformLayout layout(target.transform);
     steps = std::max(steps, layout.steps);
-    only_tables &= target.transform.data != nullptr && layout.block == 0 && !target.is_quantized();
+    only_tables &= fits_registers(target.transform) && !target.is_quantized();
     measures_tokens |= target.is_quantized() && target.quantizer.measures_tokens();
   }
   // Few tokens are all latency: a warp takes one, and a CTA fits in a decode launch's half of an SM.
@@ -27,8 +33,7 @@ GroupPlan plan_groups(const Prologue& job, const Gpu& gpu) {
   plan.slices = ceil_div(groups, std::min(kMaxGroupWarps / (few ? 2 : 1), room / plan.warp_bytes));
   plan.warps = ceil_div(groups, plan.slices);
   plan.clustered = measures_tokens && gpu.is_hopper() && plan.slices > 1 && plan.slices <= kMaxClusterCtas;
-  plan.in_step = few && only_tables && steps <= kMaxHeldSteps && job.is_aligned() &&
-                 x.cols % kTransformGroup == 0 && job.producer.kind != ProducerKind::gated_norm;
+  plan.in_step = few && only_tables && job.is_aligned() && job.producer.kind != ProducerKind::gated_norm;
   plan.spans_token = plan.slices == 1 || plan.clustered;
 
   // A cluster of more than two finds room only in the seven or more GPCs that have 16 SMs.

@@ -9,11 +9,14 @@ constexpr int kMaxTokenCols = 32768;  // For produce_by_token.cu.
 constexpr int kGroupBatch = 8;
 constexpr int kMaxGroupWarps = 20;  // Of 96 registers.
 constexpr int kMaxClusterCtas = 8;
-constexpr int kMaxHeldSteps = 9;  // For produce_in_step.cu.
+constexpr int kMaxHeldSteps = 9;  // For a HeldTable.
 
 // Shared memory: reductions | for each warp, a tile of results and its table.
 constexpr int kReductionBytes = 5 * 1024;
 constexpr int kGroupTileBytes = 2048;
+
+/// Whether a warp can run it on whole groups with a HeldTable, and nothing more.
+bool fits_registers(const Transform& transform);
 
 struct GroupPlan {
   int batch;    // Tokens that a warp takes at a time: 1, or if all rows are aligned kGroupBatch.

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/plan/decode.h"
+#include "cuda/plan/groups.h"
 #include "formats/packed.h"
 #include "support/fail.h"
 #include "support/warn.h"
@@ -42,10 +43,28 @@ bool pairs_natively(const LinearArgs& args) {
          args.activations.mode == mode_like(args.weight.shape.format);
 }
 
-bool has_whole_chunks(const Matrix& x) { return has_aligned_rows(x) && x.cols % 8 == 0; }
+/// With more tokens, repeating their rounding in every CTA costs as much as a launch.
+bool holds_input(const LinearArgs& args) {
+  return !args.batch_invariant && args.x.rows <= 4 && can_hold(args.x);
+}
+
+bool holds_transformed_input(Products parts, Epilogue epilogue) {
+  Matrix held = parts[0].x;
+  if (2 * std::ssize(parts) * held.rows * held.cols > TurnOfMail::kBytes) return false;
+  if (epilogue == Epilogue::swiglu) held.rows *= 2;
+  return can_hold(held) && std::ranges::all_of(parts, [](const Product& part) {
+           return part.weight.shape.format != kPlain && !part.batch_invariant &&
+                  fits_registers(part.transform);
+         });
+}
 
 constexpr KernelTraits decoding(Kernel id) {
-  return {.id = id, .joined_tokens = kDecodeTokens, .epilogue_tokens = kDecodeTokens};
+  const bool holds = id == Kernel::decode_sm90;
+  return {.id = id,
+          .rounds_x = holds ? holds_input : nullptr,
+          .transforms_x = holds ? holds_transformed_input : nullptr,
+          .joined_tokens = kDecodeTokens,
+          .epilogue_tokens = kDecodeTokens};
 }
 
 constexpr GpuKernel kGpuKernels[] = {

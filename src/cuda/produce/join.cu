@@ -70,7 +70,7 @@ void launch_join(const Join& job, const Device& device) {
   void (*const kernels[])(Join) = {join_token<DType::bf16, kTurns>, join_token<DType::f16, kTurns>};
   const Launch shape{static_cast<int>(job.x.rows), kTokenThreads, sizeof(JoinShared<kTurns>)};
   launch(reinterpret_cast<const void*>(kernels[job.x.dtype == DType::f16]),
-         in_decode_slots(shape, job.x.rows, gpu(device.cuda_index)), &job, device);
+         between_products(shape, job.x.rows, gpu(device.cuda_index)), &job, device);
 }
 
 }  // namespace

@@ -3,6 +3,7 @@
 
 #include "backend/grouped.h"
 #include "backend/join.h"
+#include "cuda/plan/decode.h"
 #include "cuda/plan/groups.h"
 
 namespace nybble::cuda {
@@ -10,6 +11,20 @@ namespace nybble::cuda {
 /// The maximum must be zero, if it is measured, and so must the padding of native block scales.
 void quantize_input(const InputQuantizer& quantizer, const Device& device,
                     const ExpertScales* experts = nullptr);
+
+/// The same for few tokens in the wide form, or for experts that take a decode kernel. The input must
+/// have whole chunks, and nothing need be zero.
+struct StepRounding {
+  InputQuantizer quantizer;
+  ExpertScales experts;
+  SplitNorm norm;
+};
+
+inline bool rounds_in_step(const InputQuantizer& q) {
+  return q.layout.form == InputForm::wide && q.layout.tokens <= kDecodeTokens && has_whole_chunks(q.x);
+}
+
+void round_in_step(const StepRounding& job, const Device& device);
 
 /// For at most one target, with no transform, and aligned rows of up to kMaxTokenCols channels.
 void produce_by_token(const Prologue& job, const Device& device);

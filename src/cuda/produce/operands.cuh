@@ -15,6 +15,8 @@ class Operands {
       : x_(Values::template load<kAligned>(job.x, walk)),
         other_(Values::template load<kAligned>(job.producer.other, walk)) {}
 
+  NYBBLE_DEVICE explicit Operands(const Values& x) : x_(x), other_{} {}
+
   NYBBLE_DEVICE Values sum() const { return pairwise(Pair<kType>::sum, x_, other_); }
 
   /// What a norm measures. Chunk i goes to total i % kTotals.

@@ -315,7 +315,7 @@ void produce_by_group(const Prologue& job, const GroupPlan& plan, const Device& 
                      .shared_bytes = kReductionBytes + plan.warps * plan.warp_bytes,
                      .cluster = plan.clustered ? plan.slices : 1};
   launch(reinterpret_cast<const void*>(kernels[job.x.dtype == kF16][plan.batch > 1 ? 2 : job.is_aligned()]),
-         in_decode_slots(shape, job.x.rows, gpu(device.cuda_index)), &params, device);
+         between_products(shape, job.x.rows, gpu(device.cuda_index)), &params, device);
 }
 
 }  // namespace nybble::cuda

@@ -74,7 +74,7 @@ void produce_by_token(const Prologue& job, const Device& device) {
                      .threads = static_cast<int>(round_up(ceil_div(job.x.cols, kInputRun), 32)),
                      .shared_bytes = 64 * sizeof(float)};
   launch(reinterpret_cast<const void*>(kernels[job.x.dtype == DType::f16][job.count]),
-         in_decode_slots(shape, job.x.rows, gpu(device.cuda_index)), &job, device);
+         between_products(shape, job.x.rows, gpu(device.cuda_index)), &job, device);
 }
 
 }  // namespace nybble::cuda

@@ -12,51 +12,6 @@ namespace {
 
 constexpr int kWarps = kMaxGroupWarps / 2;
 
-/// A lane's part of a transform.
-class HeldTable {
- public:
-  NYBBLE_DEVICE HeldTable(const Transform& transform, const TransformLayout& layout, int group)
-      : count_(layout.steps) {
-    const int lane = ptx::lane_index();
-    const char* table = static_cast<const char*>(transform.data) + layout.table(group);
-    scales_ = static_cast<const float4*>(transform.data)[group * 32 + lane];
-    factors_ = reinterpret_cast<const float4*>(table)[lane];
-    channels_ = reinterpret_cast<const uint32_t*>(table + kTableChannels)[lane];
-#pragma unroll
-    for (int i = 0; i < kMaxHeldSteps; ++i) {
-      const char* step = table + kTableSteps + i * kStepBytes;
-      if (i >= count_) continue;
-      steps_[i] = {reinterpret_cast<const float4*>(step)[lane],
-                   {reinterpret_cast<const uint16_t*>(step + kStepRoutes)[lane]}};
-    }
-  }
-
-  /// `out` is the start of the group.
-  template <DType kType>
-  NYBBLE_DEVICE void apply(const Chunks<1, 2>& in, uint16_t* out) const {
-    float v[] = {in.at(kType, 0, 0) * scales_.x, in.at(kType, 0, 1) * scales_.y,
-                 in.at(kType, 0, 2) * scales_.z, in.at(kType, 0, 3) * scales_.w};
-#pragma unroll
-    for (int i = 0; i < kMaxHeldSteps; ++i) {
-      if (i >= count_) break;
-      if (i > 0) steps_[i - 1].send(v);
-      steps_[i].turn_pairs(v);
-    }
-    const uint32_t pairs[] = {encode_pair(kType, v[0] * factors_.x, v[1] * factors_.y),
-                              encode_pair(kType, v[2] * factors_.z, v[3] * factors_.w)};
-#pragma unroll
-    for (int e = 0; e < 4; ++e) {
-      out[channels_ >> 8 * e & 0xFF] = static_cast<uint16_t>(pairs[e / 2] >> e % 2 * 16);
-    }
-  }
-
- private:
-  int count_;
-  float4 scales_, factors_;
-  uint32_t channels_;
-  TableStep steps_[kMaxHeldSteps] = {};
-};
-
 /// Called by the whole CTA. `slots` has a float for each warp.
 template <DType kType>
 NYBBLE_DEVICE float measure(const Prologue& job, int token, float* slots) {
@@ -85,7 +40,7 @@ __global__ void __launch_bounds__(kWarps * 32, 2) in_step(const __grid_constant_
   const int wanted = cta % plan.slices * plan.warps + ptx::warp_index();
   const int group = min(wanted, layouts[part].groups - 1);
   const int col = group * kTransformGroup + 4 * ptx::lane_index();
-  const HeldTable table(job.targets[part].transform, layouts[part], group);
+  const HeldTable table(job.targets[part].transform.data, layouts[part], group);
   const auto weights = Chunks<1, 2>::load(norm.weight, {0, col});
   const MutableMatrix out = job.targets[part].values;
   wait_for_input();
@@ -110,7 +65,7 @@ void produce_in_step(const Prologue& job, const GroupPlan& plan, const Device& d
   const Launch shape{.blocks = plan.slices * job.count * plan.workers,
                      .threads = 32 * plan.warps,
                      .shared_bytes = kDecodeTokens * 32 * sizeof(float)};
-  launch(reinterpret_cast<const void*>(kernel), in_decode_slots(shape, job.x.rows, gpu(device.cuda_index)),
+  launch(reinterpret_cast<const void*>(kernel), between_products(shape, job.x.rows, gpu(device.cuda_index)),
          &params, device);
 }
 

@@ -21,6 +21,13 @@ bool normalises_apart(const Prologue& job) {
          !job.batch_invariant;
 }
 
+bool only_rounds_in_step(const Prologue& job) {
+  const Target& target = job.targets[0];
+  return job.count == 1 && job.producer.kind == ProducerKind::none && job.plain.data == nullptr &&
+         target.transform.data == nullptr && target.values.data == nullptr && target.is_quantized() &&
+         rounds_in_step(target.quantizer);
+}
+
 void launch_prologue(Prologue job, const std::optional<GroupPlan>& plan, const Device& device) {
   if (plan && plan->in_step) return produce_in_step(job, *plan, device);
   if (plan) return job.count = std::max(job.count, 1), produce_by_group(job, *plan, device);
@@ -38,6 +45,10 @@ MutableMatrix in_place(const InputQuantizer& quantizer) {
 }  // namespace
 
 void run_prologue(const Backend& backend, Prologue job, Arena arena, const Device& device) {
+  if (only_rounds_in_step(job)) {
+    if (arena.is_live()) round_in_step({job.targets[0].quantizer, {}, job.norm}, device);
+    return;
+  }
   if (normalises_apart(job)) {
     const MutableMatrix plain =
         job.plain.data != nullptr ? job.plain : arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
@@ -46,24 +57,26 @@ void run_prologue(const Backend& backend, Prologue job, Arena arena, const Devic
     job.x = plain, job.producer = {}, job.plain = {};
   }
   const std::optional<GroupPlan> plan = group_plan(job, device);
-  std::vector<InputQuantizer> later;
+  std::vector<std::pair<InputQuantizer, bool>> later;
   for (Target& target : std::span(job.targets, job.count)) {
     InputQuantizer& quantizer = target.quantizer;
     if (!target.is_quantized()) continue;
-    if (arena.is_live()) backend.clear_for(quantizer, device);
+    const bool in_step = job.is_aligned() && rounds_in_step(quantizer);
+    if (arena.is_live() && !in_step) backend.clear_for(quantizer, device);
     if (!quantizer.measures_input() && (!plan || plan->spans_token || !quantizer.measures_tokens())) continue;
     MutableMatrix& values = job.values_of(target);
-    if (!plan) {  // The only target, which waits for the maximum of all tokens.
+    if (!plan && !in_step) {  // The only target, which waits for the maximum of all tokens.
       job.maximum = quantizer.input_max(), quantizer.is_measured = true;
       if (values.data == nullptr) values = in_place(quantizer);
     }
     if (values.data == nullptr) values = arena.matrix(job.x.dtype, job.x.rows, job.x.cols);
     quantizer.x = values;
-    later.push_back(std::exchange(quantizer, {}));
+    later.emplace_back(std::exchange(quantizer, {}), in_step);
   }
   if (!arena.is_live()) return;
   launch_prologue(job, plan, device);
-  for (const InputQuantizer& quantizer : later) quantize_input(quantizer, device);
+  for (const auto& [quantizer, in_step] : later)
+    in_step ? round_in_step({quantizer}, device) : quantize_input(quantizer, device);
 }
 
 }  // namespace nybble::cuda

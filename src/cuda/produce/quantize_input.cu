@@ -67,7 +67,7 @@ NYBBLE_DEVICE float token_max(const Matrix& x, int64_t token, InputRun& values) 
 __global__ void __launch_bounds__(kMaxThreads) measure(const __grid_constant__ Params params) {
   const auto& [q, experts] = params;
   uint64_t* maximum = q.input_max();
-  if (experts.maxima != nullptr) {
+  if (experts.is_routed()) {
     const int expert = experts.ids.expert(blockIdx.x);
     if (expert < 0 || experts.of(expert, q.stored_scale) > 0) return;
     maximum = experts.maxima + expert;
@@ -83,12 +83,12 @@ __global__ void __launch_bounds__(kMaxThreads, 2) quantize(const __grid_constant
   const int token = static_cast<int>(q.layout.tokens - 1 - blockIdx.x), source = token / experts.repeats;
   const auto cols = static_cast<int>(padded_channels(q.x.cols));
   release_next_kernel();
+  if (token < 0) return keep_place();
   wait_for_input();
-  if (token < 0) return;
   InputRun values;
   if (!q.measures_tokens()) read_run(q.x, source, first_col(), values);
   float outer;
-  if (experts.maxima == nullptr) {
+  if (!experts.is_routed()) {
     outer = q.token_scale(q.measures_tokens() ? token_max(q.x, source, values) : 0);
   } else {
     const int expert = experts.ids.expert(token);
@@ -121,7 +121,7 @@ void quantize_input(const InputQuantizer& quantizer, const Device& device, const
   if (quantizer.measures_input() && !quantizer.is_measured)
     launch(reinterpret_cast<const void*>(measure), shape, &params, device);
   launch(reinterpret_cast<const void*>(kernels[static_cast<int>(quantizer.layout.form)]),
-         in_decode_slots(shape, tokens, gpu(device.cuda_index)), &params, device);
+         between_products(shape, tokens, gpu(device.cuda_index)), &params, device);
 }
 
 }  // namespace nybble::cuda

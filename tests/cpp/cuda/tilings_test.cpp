@@ -42,6 +42,37 @@ TEST_P(Decode, EveryTiling) {
   EXPECT_GE(tilings, 12);
 }
 
+class HeldInput : public Linear {};
+
+INSTANTIATE_TEST_SUITE_P(Kernel, HeldInput, testing::Values(Kernel::decode_sm90), kernel_name);
+
+/// The second CTA of a pair begins in the middle of a block of 128.
+TEST_P(HeldInput, EveryTiling) {
+  Rng rng(12);
+  cuda::Gpu gpu = cuda::gpu(0);
+  gpu.sms = 2;
+  std::set<int> splits;
+  for (const auto& [format, mode, rows, tokens] : {std::tuple{Format::nvfp4, Activations::nvfp4, 140, 4},
+                                                   {Format::mxfp4, Activations::fp8, 490, 1},
+                                                   {Format::fp8_block, Activations::fp8_block, 70, 3}}) {
+    const HostWeight weight = HostWeight({format, rows, 4192}).randomize(rng);
+    const OwnedPacked packed = pack_on(device(), weight);
+    const Dense x = Dense(DType::bf16, tokens, 4192).randomize(rng);
+    const ReferenceProduct expected = reference_linear(weight.view(), rounded(x, {mode}).view(), {});
+    for (const auto& plan : cuda::decode_candidates(
+             {.shape = weight.shape, .tokens = tokens, .hopper = true, .holds_x = true}, gpu)) {
+      splits.insert(plan.split);
+      const Launcher holding = [&](LinearArgs args) {
+        args.activations = {mode};
+        cuda::decode_linear(std::array{Product{args}}, plan);
+      };
+      ASSERT_TRUE(matches(run(packed.weight, x, nullptr, holding), expected))
+          << name(format) << ", split " << plan.split << ", " << plan.step_columns << " columns";
+    }
+  }
+  EXPECT_EQ(splits, std::set({1, 2}));
+}
+
 class Prefill : public Linear {};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Prefill, testing::Values(Kernel::prefill_sm90), kernel_name);

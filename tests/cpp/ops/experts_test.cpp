@@ -398,6 +398,24 @@ TEST_P(Experts, EveryModeOfActivations) {
   }
 }
 
+/// Hopper's kernel for one token rounds its inputs itself.
+TEST_P(ExactExperts, FewTokensInEveryMode) {
+  using enum Activations;
+  Rng rng(14);
+  for (const Activations mode : {nvfp4, mxfp4, fp8, fp8_tensor, mxfp8, fp8_block}) {
+    Layer layer(rng, Format::mxfp4, 4, 320, 192);
+    layer.activations = {mode};
+    for (const auto& [tokens, top_k] : {std::pair{1, 3}, {1, 8}, {5, 8}, {1, 1}}) {
+      if (has_tensor_scale(mode) && top_k == 8)
+        layer.input_scales = {0.003F, 0, 0.02F, NAN, 0.01F, 0.002F, 0, 0.05F};
+      std::vector ids = random_ids(rng, tokens * top_k, -1, 3);
+      ids[0] = 2;
+      EXPECT_TRUE(follows_mode(layer, {rng, dtypes()[rng() % 2], 320, top_k, ids}))
+          << tokens << " x " << top_k;
+    }
+  }
+}
+
 TEST_P(Experts, AnUnusableInputScaleIsFittedToItsExpertsTokens) {
   Rng rng(9);
   Layer layer(rng, Format::mxfp4, 5, 64, 96);

@@ -118,6 +118,23 @@ TEST_P(Fused, PartsWithTheirOwnRotationsAndModes) {
   }
 }
 
+TEST_P(Fused, QuantisedInputsWithEveryEnding) {
+  using enum Activations;
+  for (const Activations mode : {nvfp4, fp8, mxfp8}) {
+    const auto part = [&](int64_t rows) {
+      return projection(Format::mxfp4, DType::bf16, rows, 1536, true, mode);
+    };
+    std::vector three{part(64), part(48), part(41)}, two{part(72), part(72)};
+    for (const int tokens : {1, 6, 16}) {
+      SCOPED_TRACE(name(mode));
+      if (mode == nvfp4 && tokens > 1) two[1].projection.activations.scale = 0.004F;
+      EXPECT_TRUE(is_right(three, DType::bf16, tokens));
+      EXPECT_TRUE(is_right(two, DType::bf16, tokens, Ending::swiglu));
+      EXPECT_TRUE(is_right({two[0]}, DType::bf16, tokens, Ending::residual, tokens == 6));
+    }
+  }
+}
+
 /// A GPU then gives the norm a launch of its own. The correction needs its result too.
 TEST_P(Fused, ManyTokensForSeveralRotations) {
   std::vector parts(2, projection(Format::mxfp4, DType::bf16, 16, 128, true));

@@ -12,8 +12,9 @@ namespace {
 
 INSTANTIATE_TEST_SUITE_P(Kernel, Linear,
                          testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
-                                         Kernel::cpu_neon, Kernel::decode_sm80, Kernel::decode_sm90,
-                                         Kernel::expand_cublaslt, Kernel::prefill_sm90, Kernel::prefill_sm80),
+                                         Kernel::cpu_amx, Kernel::cpu_neon, Kernel::decode_sm80,
+                                         Kernel::decode_sm90, Kernel::expand_cublaslt, Kernel::prefill_sm90,
+                                         Kernel::prefill_sm80),
                          kernel_name);
 
 TEST_P(Linear, RandomShapes) {
@@ -254,6 +255,32 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
   }
 }
 
+/// Hopper's decode kernel rounds a small input itself, and a larger one has a launch that does only that.
+TEST_P(Linear, SoAreThoseOfADecodeStep) {
+  Rng rng(23);
+  for (const auto& [cols, tokens] :
+       {std::pair{40, 1}, {2568, 2}, {4352, 3}, {1216, 7}, {9728, 1}, {4104, 13}}) {
+    const HostWeight weight =
+        HostWeight({cols % 32 == 0 ? Format::mxfp4 : Format::fp8, 20, cols}).randomize(rng);
+    const OwnedPacked packed = pack_on(device(), weight);
+    for (int mode = 1; mode < static_cast<int>(Activations::w8a8); ++mode) {
+      ActivationOptions options{static_cast<Activations>(mode)};
+      if (has_tensor_scale(options.mode) && tokens % 2 == 0) options.scale = 0.013F;
+      const Launcher quantising = [&](LinearArgs args) { args.activations = options, launch(args); };
+      Dense x = Dense(dtypes()[rng() % 2], tokens, cols, 8).randomize(rng, 3);
+      x.set(0, 5, 0), x.set(tokens - 1, cols - 1, 40);
+      const Dense y = run(packed.weight, x, nullptr, quantising);
+      EXPECT_TRUE(matches(y, reference_linear(weight.view(), rounded(x, options).view(), {})))
+          << name(options.mode) << ", " << tokens << " x " << cols;
+
+      x.set(0, 5, mode % 2 == 0 ? NAN : INFINITY);
+      const Dense spoilt = run(packed.weight, x, nullptr, quantising);
+      EXPECT_FALSE(std::isfinite(spoilt.at(0, 0))) << name(options.mode);
+      for (int token = 1; token < tokens; ++token) EXPECT_EQ(spoilt.at(token, 0), y.at(token, 0));
+    }
+  }
+}
+
 /// All sums are at their largest in the last case, where 16 bits would be too few for anything more.
 TEST_P(Linear, Int8ActivationsAreMultipliedExactlyOnTheCpu) {
   Rng rng(19);
@@ -341,7 +368,7 @@ class CpuLinear : public Linear {};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, CpuLinear,
                          testing::Values(Kernel::cpu_portable, Kernel::cpu_avx2, Kernel::cpu_avx512,
-                                         Kernel::cpu_neon),
+                                         Kernel::cpu_amx, Kernel::cpu_neon),
                          kernel_name);
 
 TEST_P(CpuLinear, EachOfAFewTokensGetsTheBitsThatItWouldAlone) {

@@ -50,6 +50,7 @@ TEST(Choose, ByTokensAndArchitecture) {
   without_blas.has_blas = [] { return false; };
   EXPECT_EQ(cuda::choose_kernel(call(4096), without_blas), Kernel::prefill_sm80);
 #ifdef __x86_64__
+  EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, true, true}).id, Kernel::cpu_amx);
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, true}).id, Kernel::cpu_avx512);
   EXPECT_EQ(cpu::choose_kernel(Kernel::automatic, {true, false}).id, Kernel::cpu_avx2);
 #elif defined(__aarch64__)
@@ -157,6 +158,36 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
   }
 }
 
+TEST(Choose, AHeldInputLeavesARingAndTheOrderOfTheSums) {
+  Rng rng(4);
+  for (int round = 0; round < 5000; ++round) {
+    const bool gated = round % 2 == 0;
+    cuda::DecodeProblem problem{any_shape(rng),
+                                static_cast<int>(uniform(rng, 1, 4)),
+                                true,
+                                {},
+                                gated ? Epilogue::swiglu : Epilogue::none,
+                                round % 4 == 0};
+    const int rows = problem.has_two_inputs ? 2 * problem.tokens : problem.tokens;
+    problem.shape.cols = 32 * uniform(rng, 1, cuda::kMaxHeldValues / rows / 128 * 4);
+    const cuda::DecodePlan loaded = plan_decode(problem, h100());
+    problem.holds_x = true;
+    const cuda::DecodePlan plan = plan_decode(problem, h100());
+    ASSERT_EQ(std::pair(plan.split, plan.step_columns), std::pair(loaded.split, loaded.step_columns));
+    ASSERT_GE(plan.x_pitch, 2 * padded_channels(problem.shape.cols) / plan.split);
+    ASSERT_LE(plan.x_offset + rows * plan.x_pitch + 16, plan.ring_offset);
+    ASSERT_GE(plan.stages, 2);
+    ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes, plan.shared_bytes);
+
+    cuda::ExpertsProblem experts{call(1), 64, static_cast<int>(uniform(rng, 1, 8)), gated, !gated};
+    experts.call.weight.shape = problem.shape, experts.call.activations = {Activations::fp8};
+    if (!takes_token_kernel(experts, h100())) continue;
+    const cuda::DecodePlan token = plan_token_experts(experts, h100());
+    ASSERT_GE(token.stages, 3);
+    ASSERT_LE(token.x_offset + (gated ? 1 : experts.top_k) * token.x_pitch + 16, token.ring_offset);
+  }
+}
+
 TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
   Rng rng(3);
   for (int round = 0; round < 2000; ++round) {
@@ -175,8 +206,9 @@ TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
       ASSERT_GE(plan.stages * tiling.stage_parts(problem.shape.format),
                 4 * tiling.groups);  // Another CTA's sums land there.
       ASSERT_LE(plan.workers, h100().sms * tiling.per_sm);
-      ASSERT_LE(int64_t{plan.row_tiles * plan.token_tiles - plan.whole_tiles} * plan.steps,
+      ASSERT_LE(int64_t{plan.row_tiles * plan.token_tiles - plan.whole_tiles} * plan.span,
                 int64_t{plan.workers} * plan.share);
+      ASSERT_TRUE(plan.span == plan.steps || plan.span == round_up(plan.steps, plan.share));
       ASSERT_TRUE(plan.share == 0 || plan.steps <= 31 * plan.share);
       ASSERT_LE(plan.workspace_bytes, size_t{17} << 20);
     }

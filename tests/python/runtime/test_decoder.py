@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional
 
 import architectures
-from support import fused_logits, logits, model_of, relative_error, with_extras
+from support import fused_logits, logits, model_of, relative_error, set_activations, with_extras
 
 SIZES = {"hidden_size": 256, "intermediate_size": 384, "num_hidden_layers": 2}
 LLAMA3 = {
@@ -56,6 +56,18 @@ def test_rotated_layers(device, family):
         if isinstance(layer, nybble.Linear):
             with_extras(layer, 8)
     assert_agrees(fused_logits(model), logits(model))
+
+
+@pytest.mark.parametrize("family", ["qwen3", "qwen3_moe", "gemma3_text"])
+@torch.no_grad()
+def test_quantised_activations(device, family):
+    """A last bit can move an input by a whole step, so the two only come nearer than the exact model."""
+    model, ids = on(device, architectures.build(family), "mxfp4"), architectures.prompt(24).to(device)
+    exact = model(ids).logits
+    set_activations(model, "mxfp4")
+    expected, found = model(ids).logits, fused_logits(model, ids)
+    error, loss = ((other - expected).float().norm(dim=-1).median() for other in (found, exact))
+    assert error < 0.7 * loss
 
 
 @torch.no_grad()

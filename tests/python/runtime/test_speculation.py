@@ -17,7 +17,7 @@ from nybble._runtime.speculation import lookup, models, pacer, rounds
 from nybble._runtime.speculation.text import Text
 
 import architectures
-from support import llama, model_of
+from support import llama, model_of, set_activations, with_extras
 
 pytestmark = pytest.mark.filterwarnings("error:generating with Transformers")
 
@@ -133,9 +133,12 @@ def test_the_cpu_verifies_its_longest_draft_with_a_plain_steps_bits(case, sequen
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("sequences", "context"), [(1, 5), (1, 700), (2, 250), (1, 2500)])
-@pytest.mark.parametrize("packs_head", [False, True])
+@pytest.mark.parametrize(
+    ("packs_head", "mode"),
+    [(False, "auto"), (True, "auto"), (False, "fp8"), (False, "mxfp4"), (False, "rotated")],
+)
 @torch.no_grad()
-def test_so_does_a_gpu_for_a_dense_model(sequences, context, packs_head):
+def test_so_does_a_gpu_for_a_dense_model(sequences, context, packs_head, mode):
     """It is wide enough for its layers to have other plans for other numbers of tokens."""
     shape = {
         "hidden_size": 2560,
@@ -147,6 +150,12 @@ def test_so_does_a_gpu_for_a_dense_model(sequences, context, packs_head):
         model_of("Llama", **shape, head_dim=128, num_hidden_layers=2, vocab_size=20000),
         "cuda",
     )
+    if mode == "rotated":
+        for layer in model.modules():
+            if isinstance(layer, nybble.Linear):
+                with_extras(layer, 8)
+    else:
+        set_activations(model, mode)
     if packs_head:
         model.lm_head = nybble.Linear.from_float(model.lm_head)
     network, decoder = (
@@ -160,7 +169,7 @@ def test_so_does_a_gpu_for_a_dense_model(sequences, context, packs_head):
         decoder.cache.truncate(torch.tensor(context))
         assert torch.equal(
             network.logits(decoder.step(x[:, context : context + tokens])), expected[:, :tokens]
-        )
+        ), tokens
 
 
 @pytest.mark.parametrize("source", ["lookup", "assistant", "mtp"])

@@ -9,10 +9,11 @@
 
 #include "cuda/linear/decode/decode.h"
 #include "cuda/linear/decode/decode_epilogue.cuh"
+#include "cuda/linear/decode/held_input.cuh"
 
 namespace nybble::cuda {
 
-template <Format kFormat, DType kType, int kOctets, bool kHopper>
+template <Format kFormat, DType kType, int kOctets, bool kHopper, DecodeInput kInput = DecodeInput::loaded>
 class DecodeCta {
  public:
   NYBBLE_DEVICE DecodeCta(const DecodeParamsOf<kFormat>& params, uint32_t shared)
@@ -31,15 +32,18 @@ class DecodeCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
     if (warp == 0) init_barriers();
+    if (kInput == DecodeInput::transformed && warp == kDecodeWarps)
+      HeldInput<kType>::prefetch_table(p_.transforms);
     __syncthreads();
     if constexpr (kHopper) {
-      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+      if (plan_.trigger_lead == kTriggerAtOnce && !triggers_after_input()) ptx::launch_dependents();
       if (is_split()) open_inbox(warp);
     }
     if (warp < kDecodeWarps) {
       multiply(warp);
     } else if (warp > kDecodeWarps) {
-      load_activations();
+      if constexpr (!kHolds) load_activations();
+      if constexpr (kInput == DecodeInput::transformed) empty_other_box(p_.fusion.mail);
     } else if constexpr (kFormat == kPlain) {
       load_plain_weights();
     } else {
@@ -48,7 +52,9 @@ class DecodeCta {
   }
 
  private:
-  using Loop = DecodeLoop<kFormat, kType, kOctets>;
+  static constexpr bool kHolds = kInput != DecodeInput::loaded;
+
+  using Loop = DecodeLoop<kFormat, kType, kOctets, kHolds>;
   using Row = DecodeRow<kType>;
 
   static constexpr int kAtomBytes = atom_bytes(kFormat);
@@ -63,6 +69,14 @@ class DecodeCta {
 
   NYBBLE_DEVICE int pairs() const { return (p_.tokens + 1) >> 1; }  // Of tokens.
 
+  /// The next kernel's loads would hold up each round trip that a held input takes after its first.
+  NYBBLE_DEVICE bool triggers_after_input() const {
+    return kInput == DecodeInput::transformed ||
+           (kInput == DecodeInput::rounded && p_.fusion.finished.exists());
+  }
+
+  NYBBLE_DEVICE int steps() const { return tiles_ * ceil_div(columns_.size(), plan_.step_columns); }
+
   /// The strips that it has of each part.
   NYBBLE_DEVICE Range tile_at(int index) const { return strips_.piece(index, tiles_, least_strips_); }
 
@@ -73,7 +87,7 @@ class DecodeCta {
   NYBBLE_DEVICE uint32_t inbox_barrier() const { return shared_; }
 
   NYBBLE_DEVICE void init_barriers() const {
-    ring_.init(arrivals(kHopper) + arrivals(kHopper && p_.has_x_map), kDecodeWarps * 32);
+    ring_.init(arrivals(kHopper) + (kHolds ? 0 : arrivals(kHopper && p_.has_x_map)), kDecodeWarps * 32);
     if constexpr (kHopper) {
       if (ptx::lane_index() == 0) ptx::barrier_init(inbox_barrier(), 1);
       ptx::fence_barrier_init();
@@ -108,8 +122,12 @@ class DecodeCta {
   NYBBLE_DEVICE void load_weights() {
     const int64_t strip_bytes = int64_t{p_.columns} * kAtomBytes;
     const int pitch = plan_.step_columns * kAtomBytes;
+    [[maybe_unused]] int steps_left = steps();
     LaneLoader lanes(ring_, plan_.stages);
     for_each_step([&](Range tile, Range columns) {
+      if constexpr (kHolds) {
+        if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
+      }
       const auto copy_of = [&](int way) -> RowCopy {
         const char* atoms =
             p_.parts[part_ + way].atoms + tile.begin * strip_bytes + int64_t{columns.begin} * kAtomBytes;
@@ -145,7 +163,7 @@ class DecodeCta {
 
   NYBBLE_DEVICE void load_activations() {
     const int second = plan_.second_x != 0;
-    int steps_left = tiles_ * ceil_div(columns_.size(), plan_.step_columns);
+    int steps_left = steps();
     LaneLoader lanes(ring_, plan_.stages);
     if constexpr (kHopper) {
       if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + second]);
@@ -197,8 +215,30 @@ class DecodeCta {
     }
   }
 
+  NYBBLE_DEVICE void hold_input(const HeldInput<kType>& input, int warp, Row& row) const {
+    const auto fetch = [&] { row.fetch_bias(), row.fetch_stream(); };
+    if constexpr (kInput == DecodeInput::transformed) {
+      input.transform(p_.transforms, p_.fusion.mail, part_ * p_.tokens, [&] {
+        fetch();
+        if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, kDecodeWarps - 1 - warp);
+      });
+    } else {
+      InputQuantizer q = p_.rounding;
+      q.x.dtype = kType, q.layout.form = InputForm::wide;
+      const float scale =
+          input.round(q, p_.fusion.finished, q.measures_tokens() || q.measures_input(), true, fetch);
+      ptx::store_shared_if(input.is_first_of_row() && ptx::lane_index() < 2,
+                           token_scales_of(ptx::lane_index(), shared_) + 4 * input.row(), scale);
+    }
+    if constexpr (kHolds) {
+      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
+    }
+  }
+
   NYBBLE_DEVICE void multiply(int warp) {
-    const Loop loop(plan_, warp, p_.tokens);
+    const HeldInput<kType> held(plan_, shared_, warp, plan_.second_x != 0 ? 2 * p_.tokens : p_.tokens,
+                                columns_);
+    const Loop loop(plan_, warp, p_.tokens, kHolds ? held.origin() : 0);
     const Turns turns(plan_.tile_strips);
     for (int index = 0; index < tiles_; ++index) {
       const Range tile = tile_at(index);
@@ -207,13 +247,17 @@ class DecodeCta {
           turns.strip() < strips && !is_understudy() && (!is_split() || (turns.strip() & 1) == rank_);
       Row row(p_, part_ + (turns.strip() & gated()), shared_, turns, tile.begin + (turns.strip() >> gated()),
               finishes, kFormat != kPlain);
-      if (index == 0) {
-        if constexpr (kHopper)
-          ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
-        if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, warp);
+      if (kHolds && index == 0) {
+        hold_input(held, warp, row);
+      } else {
+        if (index == 0) {
+          if constexpr (kHopper)
+            ptx::wait_for_previous_kernel();  // It may have written the bias, or be reading y.
+          if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, warp);
+        }
+        row.fetch_bias();
+        if constexpr (kOctets == 1) row.fetch_stream();
       }
-      row.fetch_bias();
-      if constexpr (kOctets == 1) row.fetch_stream();
       typename Loop::Sums sums = {};
       const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
       if constexpr (kOctets > 1) row.fetch_stream();  // Its main loop has no registers to spare.
@@ -267,27 +311,33 @@ class DecodeCta {
   int tiles_, least_strips_;
 };
 
-template <Format kFormat, DType kType, int kOctets, bool kHopper>
+template <Format kFormat, DType kType, int kOctets, bool kHopper, DecodeInput kInput = DecodeInput::loaded>
 __global__ void __launch_bounds__(kDecodeThreads, 2) decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
 #ifdef __CUDA_ARCH__
   if constexpr (kHopper && __CUDA_ARCH__ < 900) {
     __trap();  // A build without sm_90 code, on Hopper: better no result than a wrong one.
   } else {
-    DecodeCta<kFormat, kType, kOctets, kHopper>(params, ptx::uniform(ptx::shared_address(shared))).run();
+    DecodeCta<kFormat, kType, kOctets, kHopper, kInput>(params, ptx::uniform(ptx::shared_address(shared)))
+        .run();
   }
 #endif
 }
 
 template <Format kFormat>
-const void* decode_kernel(DType dtype, int tokens, bool hopper) {
+const void* decode_kernel(DType dtype, int tokens, bool hopper, DecodeInput input) {
+  using enum DecodeInput;
   constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
   void (*const kernels[2][2][2])(DecodeParams) = {
       {{decode<kFormat, kBf16, 1, false>, decode<kFormat, kBf16, 1, true>},
        {decode<kFormat, kBf16, 2, false>, decode<kFormat, kBf16, 2, true>}},
       {{decode<kFormat, kF16, 1, false>, decode<kFormat, kF16, 1, true>},
        {decode<kFormat, kF16, 2, false>, decode<kFormat, kF16, 2, true>}}};
-  return reinterpret_cast<const void*>(kernels[dtype == kF16][tokens > 8][hopper]);
+  void (*const holding[2][2])(DecodeParams) = {
+      {decode<kFormat, kBf16, 1, true, rounded>, decode<kFormat, kBf16, 1, true, transformed>},
+      {decode<kFormat, kF16, 1, true, rounded>, decode<kFormat, kF16, 1, true, transformed>}};
+  return reinterpret_cast<const void*>(input == loaded ? kernels[dtype == kF16][tokens > 8][hopper]
+                                                       : holding[dtype == kF16][input == transformed]);
 }
 
 }  // namespace nybble::cuda
