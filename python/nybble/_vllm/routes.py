@@ -13,6 +13,7 @@ from vllm.logger import init_logger
 from nybble._base.errors import refuse
 from nybble._core import Error
 from nybble._vllm.families import FAMILIES, ON_TRANSFORMERS
+from nybble._vllm.schedules import skip_schedules
 from nybble._vllm.step import Step
 
 log = init_logger("vllm.nybble")  # vLLM shows only the loggers under its own.
@@ -52,7 +53,11 @@ class Dispatcher:
     def __init__(self, entry: Any, body: Any, config: Any) -> None:
         self._entry, self._body, self._config = entry, body, config
         self._step: Step | None = None
-        self._is_refused = self._has_run = False
+        self._is_refused = self._has_run = self._has_unfused_graphs = False
+
+    def fuses_steps(self) -> bool:
+        """Whether it has run one, and no whole graph holds vLLM's layers, which read all their metadata."""
+        return self._has_run and not self._has_unfused_graphs
 
     def __call__(
         self,
@@ -76,6 +81,10 @@ class Dispatcher:
                 other is None for other in others.values()
             )
             if not is_plain or not self._step.takes(context.attn_metadata, positions.shape[-1]):
+                is_recorded = positions.is_cuda and torch.cuda.is_current_stream_capturing()
+                self._has_unfused_graphs |= (
+                    is_recorded and context.cudagraph_runtime_mode != CUDAGraphMode.PIECEWISE
+                )
                 return None
             x = self._entry.embed_input_ids(input_ids) if inputs_embeds is None else inputs_embeds
             side = self._step.side(x, input_ids if inputs_embeds is None else None, per_layer_inputs)
@@ -115,6 +124,8 @@ def add_fused_route(model: nn.Module, config: Any) -> None:
         _say_why_not(f"{type(model).__name__} is of no family that the fused decoder runs")
         return
     dispatcher, stock = Dispatcher(*found, config), type(found[0])
+    if not config.speculative_config:  # A drafter may share the model's metadata.
+        skip_schedules(found[1], dispatcher.fuses_steps)
 
     def call(entry: Any, *args: Any, **kwargs: Any) -> Any:
         y = None if torch.compiler.is_compiling() else dispatcher(*args, **kwargs)
