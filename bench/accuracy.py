@@ -164,8 +164,7 @@ def main() -> None:
         label: partial(ours, original, windows, options) for label, options in rows(original).items()
     }
     for (label, scheme), recipe in product(PEER_SCHEMES.items(), PEER_RECIPES if arguments.peer else ()):
-        if recipe != "AutoRound" or not scheme.endswith("A16"):  # It refuses FP4 weights alone.
-            makers[label.format(recipe)] = partial(peer, arguments.peer, folder, windows, recipe, scheme)
+        makers[label.format(recipe)] = partial(peer, arguments.peer, folder, windows, recipe, scheme)
     for label in filter(partial(re.search, arguments.rows), makers):
         start = time.perf_counter()
         model, bits = makers[label]()
