@@ -10,10 +10,11 @@ struct KernelTraits {
   Kernel id;
   InputForm form = InputForm::wide;           // In which it takes a quantised input.
   bool (*can_read)(const Matrix&) = nullptr;  // Null if any plain input will do. Others are copied first.
-  bool (*rounds_x)(const LinearArgs&) =
-      nullptr;  // Whether it would quantise this input itself. Null if never.
-  bool (*transforms_x)(Products, Epilogue) = nullptr;  // The same for their transforms, given a TurnOfMail.
-  bool rounds_weight = false;                          // For w8a8. The other kernels get a rounded copy.
+  bool rounds_weight = false;                 // For w8a8. The other kernels get a rounded copy.
+
+  // Whether it would quantise this input itself; or transform it, given a TurnOfMail. Null if it never does.
+  bool (*rounds_x)(const LinearArgs&) = nullptr;
+  bool (*transforms_x)(Products, Epilogue) = nullptr;
 
   // Up to so many tokens, one launch can take several parts; and apply an Epilogue or a Fusion.
   int64_t joined_tokens = 0, epilogue_tokens = 0;

@@ -6,8 +6,8 @@
 
 namespace nybble {
 
-/// Its input is as a rule already quantised, if the call asked for that. For a kernel that takes a narrow
-/// form of formats/input.h, `x` points to the codes.
+/// If the call quantises its input, that has been done, unless it is left to the kernel. For a kernel that
+/// takes a narrow form of formats/input.h, `x` points to the codes.
 struct Product : LinearArgs {
   const float* token_scales = nullptr;  // If not null, each multiplies its token's sums.
   const std::byte* block_scales = nullptr;

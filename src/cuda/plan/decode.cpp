@@ -191,7 +191,7 @@ DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu) {
   if (problem.draft_tokens == 1 && !problem.holds_x) return order;
   std::vector<DecodePlan> plans;
   for (const int max_strips : {order.tile_strips, 16, 10, 7, 5, 3, 2}) {
-    auto plan = lay_out_decode(problem, order.split, order.step_columns, max_strips, gpu);
+    const auto plan = lay_out_decode(problem, order.split, order.step_columns, max_strips, gpu);
     if (!plan) continue;
     if (problem.holds_x && plan->tile_strips == order.tile_strips && plan->stages >= 3) return *plan;
     plans.push_back(*plan);

@@ -27,8 +27,8 @@ constexpr int kDecodeSharedBytes = 113 * 1024 - 128;
 // restores the balance. It must be a long one, which is still there when the next is placed: gate and up.
 constexpr int kBalancingSharedBytes = 113 * 1024 + 128;
 
-// A CTA rounds an input of up to so many values itself (held_input.cuh). A float for each warp and one for
-// each token come before them.
+// A CTA can hold an input of up to so many values (held_input.cuh). A float for each warp and one for each
+// row come before them.
 constexpr int kMaxHeldValues = 20480;
 constexpr int kHeldHeaderBytes = 2 * kDecodeWarps * 4;
 

@@ -43,9 +43,10 @@ bool pairs_natively(const LinearArgs& args) {
          args.activations.mode == mode_like(args.weight.shape.format);
 }
 
-/// With more tokens, repeating their rounding in every CTA costs as much as a launch.
+/// With more tokens, repeating their rounding in every CTA costs as much as a launch. A rounded
+/// copy of the weight needs that launch behind it, since the kernel reads weights early.
 bool holds_input(const LinearArgs& args) {
-  return !args.batch_invariant && args.x.rows <= 4 && can_hold(args.x);
+  return !args.batch_invariant && !rounds_weight(args) && args.x.rows <= 4 && can_hold(args.x);
 }
 
 bool holds_transformed_input(Products parts, Epilogue epilogue) {

@@ -4,6 +4,7 @@
 #include <optional>
 
 #include "cuda/produce/launch.h"
+#include "support/fail.h"
 
 namespace nybble::cuda {
 namespace {
@@ -49,6 +50,7 @@ void run_prologue(const Backend& backend, Prologue job, Arena arena, const Devic
     if (arena.is_live()) round_in_step({job.targets[0].quantizer, {}, job.norm}, device);
     return;
   }
+  if (job.norm.exists()) fail("expected a split norm only before a lone quantiser");
   if (normalises_apart(job)) {
     const MutableMatrix plain =
         job.plain.data != nullptr ? job.plain : arena.matrix(job.x.dtype, job.x.rows, job.x.cols);

@@ -1,8 +1,8 @@
-"""Two rules that ptxas does not keep for us. A breach is wrong only if a race is lost, so tests on a GPU may miss it.
+"""Two rules that ptxas does not keep. A breach shows only if a race is lost, so tests on a GPU may miss it.
 
-No instruction may overwrite a register that a running wgmma still reads as its A operand: ptxas can lose track
-of a wgmma across a loop's back edge. And no warp may hand a stage back to the copy engine while a load from
-shared memory is still on its way.
+No instruction may overwrite a register that a running wgmma still reads as its A operand: ptxas can lose
+track of a wgmma across a loop's back edge. And no warp may hand a stage back to the copy engine while a load
+from shared memory is still on its way.
 """
 
 import os
