@@ -26,6 +26,17 @@ inline bool rounds_in_step(const InputQuantizer& q) {
 
 void round_in_step(const StepRounding& job, const Device& device);
 
+/// Of the two kernels that take a GroupPlan.
+struct GroupParams {
+  Prologue job;
+  GroupPlan plan;
+  TransformLayout layouts[kMostParts];
+
+  GroupParams(const Prologue& production, const GroupPlan& group_plan) : job(production), plan(group_plan) {
+    for (int i = 0; i < job.count; ++i) layouts[i] = TransformLayout(job.targets[i].transform);
+  }
+};
+
 /// For at most one target, with no transform, and aligned rows of up to kMaxTokenCols channels.
 void produce_by_token(const Prologue& job, const Device& device);
 void produce_by_group(const Prologue& job, const GroupPlan& plan, const Device& device);

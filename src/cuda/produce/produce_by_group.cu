@@ -7,8 +7,8 @@
 //
 // Each CTA sums a token's squares for itself. A token's maximum is only known after the transform, so the
 // CTAs that share a token are then a cluster.
+#include "cuda/device/table.cuh"
 #include "cuda/produce/launch.h"
-#include "cuda/produce/table.cuh"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {

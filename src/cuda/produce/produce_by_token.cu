@@ -3,8 +3,8 @@
 //
 // Four lanes share 128 channels. For the quantiser each takes 32 in a row; otherwise they take turns of 8, so
 // that every access fills whole sectors.
+#include "cuda/device/operands.cuh"
 #include "cuda/produce/launch.h"
-#include "cuda/produce/operands.cuh"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {

@@ -3,8 +3,8 @@
 //
 // The work is divided as in produce_by_group.cu. But a warp has its whole table in registers before the
 // previous kernel ends, loads each input once, and stores its results from where the table leaves them.
+#include "cuda/device/table.cuh"
 #include "cuda/produce/launch.h"
-#include "cuda/produce/table.cuh"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {

@@ -2,8 +2,8 @@
 //
 // A CTA takes a slice of one token at a time. It measures all that its scale spans, also where that is other
 // tokens, so there is one launch and nothing to clear.
+#include "cuda/device/rounding.cuh"
 #include "cuda/produce/launch.h"
-#include "cuda/produce/rounding.cuh"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {

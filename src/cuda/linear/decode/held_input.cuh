@@ -3,9 +3,9 @@
 #pragma once
 
 #include "cuda/device/mail.cuh"
+#include "cuda/device/rounding.cuh"
+#include "cuda/device/table.cuh"
 #include "cuda/linear/decode/decode.h"
-#include "cuda/produce/rounding.cuh"
-#include "cuda/produce/table.cuh"
 
 namespace nybble::cuda {
 

@@ -1,20 +1,10 @@
-// What the kernels that run a transform's tables (formats/transform.h) share.
+// Running a transform's tables (formats/transform.h) on a warp.
 #pragma once
 
+#include "cuda/device/operands.cuh"
 #include "cuda/plan/groups.h"
-#include "cuda/produce/operands.cuh"
 
 namespace nybble::cuda {
-
-struct GroupParams {
-  Prologue job;
-  GroupPlan plan;
-  TransformLayout layouts[kMostParts];
-
-  GroupParams(const Prologue& production, const GroupPlan& group_plan) : job(production), plan(group_plan) {
-    for (int i = 0; i < job.count; ++i) layouts[i] = TransformLayout(job.targets[i].transform);
-  }
-};
 
 /// A lane's part of a step. Its four values are two pairs of (kept, sent).
 struct TableStep {

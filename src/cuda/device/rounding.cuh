@@ -2,9 +2,9 @@
 // time from the input's arrival to the last store, so the work is spread thin: a lane takes 16 channels.
 #pragma once
 
+#include "cuda/device/operands.cuh"
 #include "cuda/device/range.cuh"
 #include "cuda/device/split_norm.cuh"
-#include "cuda/produce/operands.cuh"
 
 namespace nybble::cuda {
 
