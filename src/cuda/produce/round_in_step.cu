@@ -27,7 +27,7 @@ NYBBLE_DEVICE float shared_max(const StepRounding& job, int expert) {
     for (uint32_t members = __ballot_sync(~0U, shares); members != 0; members &= members - 1) {
       if (found++ % kWarps != ptx::warp_index()) continue;
       const InputToken<kType> member(q.x, (first + __ffs(members) - 1) / experts.repeats, norm);
-      top = fmaxf(top, member.warp_max({ptx::lane_index(), 32}, member.inverse_rms()));
+      top = fmaxf(top, member.warp_max(Team{ptx::lane_index(), 32}, member.inverse_rms()));
     }
   }
   return top;
