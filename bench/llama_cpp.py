@@ -14,7 +14,6 @@ from typing import Any
 import nybble
 import shapes
 import torch
-import transformers
 from timing import print_table
 
 PROMPT = 512
@@ -66,22 +65,10 @@ def ours(model: Any, steps: int, runs: int) -> list[float]:
     return [prompt, early, late]
 
 
-def save_random(shape: str, tokenizer: str, folder: Path) -> None:
-    with torch.device("meta"):
-        model = transformers.AutoModelForCausalLM.from_config(shapes.config_of(shape))
-    for name, parameter in model.to_empty(
-        device="cuda" if torch.cuda.is_available() else "cpu"
-    ).named_parameters():
-        shapes.draw(name, parameter.data)
-    model.tie_weights()
-    model.save_pretrained(folder)
-    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
-
-
 def prepare(options: argparse.Namespace, folder: Path, file: Path, format: str) -> None:
     with tempfile.TemporaryDirectory() as scratch:
         if options.shape:
-            save_random(options.shape, options.model, Path(scratch))
+            shapes.save_random(shapes.config_of(options.shape), options.model, Path(scratch))
         for words in (
             ["quantize", scratch if options.shape else options.model, folder, "--format", format],
             ["gguf", folder, file, "--llama-cpp", options.llama_cpp],

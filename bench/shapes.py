@@ -1,5 +1,6 @@
 """The shapes of some published models, and the request on which they are timed."""
 
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -69,6 +70,17 @@ def draw(name: str, tensor: torch.Tensor) -> None:
         tensor.fill_(1)
     else:
         tensor.normal_(std=1 if "embed" in name else WEIGHT_STD)
+
+
+def save_random(config: Any, tokenizer: str, folder: Path) -> None:
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config)
+    model.to_empty(device="cuda" if torch.cuda.is_available() else "cpu")
+    for name, parameter in model.named_parameters():
+        draw(name, parameter.data)
+    model.tie_weights()
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
 
 
 def prompts(batch: int) -> torch.Tensor:

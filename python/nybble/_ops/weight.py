@@ -22,6 +22,17 @@ def with_codes(weight: Weight, codes: Tensor) -> Weight:
     return with_arrays(weight, [codes, weight.block_scales, weight.row_scales])
 
 
+def split_rows(weight: Weight, heights: Sequence[int]) -> list[Weight]:
+    """For a format in which no two rows share a scale."""
+    parts = (
+        array.split(list(heights)) if array.numel() else [array] * len(heights) for array in arrays(weight)
+    )
+    return [
+        with_arrays(weight, own, WeightShape(weight.shape.format, rows, weight.shape.cols))
+        for rows, *own in zip(heights, *parts, strict=True)
+    ]
+
+
 def moved(weight: Weight, device: torch.device | str) -> Weight:
     """Contiguous, too."""
     return with_arrays(weight, [array.to(device).contiguous() for array in arrays(weight)])

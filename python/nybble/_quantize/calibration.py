@@ -10,6 +10,7 @@ that block has just been rounded or comes from the journal of an earlier run.
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import suppress
 from functools import partial
 
 import torch
@@ -173,10 +174,11 @@ class Calibration:
 
         def run_all() -> None:
             for batch, x in enumerate(states):
-                block.run(rounded, batch, x)
+                with suppress(Enough):
+                    block.run(rounded, batch, x)
 
         for wave in self._waves([group for group in groups if group not in aligned]):
-            self._round_wave(wave, run_all, tensors, rounded, outcome)
+            self._round_wave(wave, run_all, tensors, rounded, outcome, stops_at_experts=True)
         return outcome
 
     @tf32(False)
@@ -299,6 +301,7 @@ class Calibration:
         tensors: Tensors,
         rounded: Tensors,
         outcome: Outcome,
+        stops_at_experts: bool = False,
     ) -> None:
         """For layers whose tokens may differ from the original's. `tensors` is empty outside blocks."""
         moments = {group[0]: Moments() for group in wave}
@@ -310,6 +313,8 @@ class Calibration:
                 parts = [part.reshape(-1, part.shape[-1]) for part in (x, *routing)]
                 chosen = (parts[1] >= 0).any(1)
                 routed.append([self._parked(part[chosen]) for part in parts])
+                if stops_at_experts:
+                    raise Enough
             else:
                 with naming(name):
                     moments[name].add(x.to(self._device or self._layers[name].get_parameter("weight").device))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from nybble import _core
 from nybble._core import Recipe
-from nybble._ops.weight import dense, round_trip, shared_maximum
+from nybble._ops.weight import dense, round_trip, shared_maximum, split_rows
 from nybble._quantize.guidance import Guidance
 from nybble._quantize.rounding import sensitivity
 from nybble._quantize.rounding.moments import Moments
@@ -32,7 +32,8 @@ def test_later_rows_make_up_for_earlier_ones_also_in_another_layer(format, devic
         pull[:, rows] = torch.randn(3, len(rows), device=device)  # Few directions matter in each run.
     moments = [pull[:, rows].T @ pull[:, rows] for pull, rows in zip(pulls, runs, strict=True)]
     round_rows = partial(_core.quantize, format=format, tensor_max=2 * shared_maximum([weight], format))
-    layers = Sensitivity({"gate": 40, "up": 27}, moments, torch.ones(1)).round(weight, round_rows)
+    sensitivity = Sensitivity({"gate": 40, "up": 27}, moments, torch.ones(1))
+    layers = split_rows(sensitivity.round(weight, round_rows), [40, 27])
     guided = torch.cat(list(map(dense, layers)))
 
     def cost(found):

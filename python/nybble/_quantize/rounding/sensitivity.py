@@ -50,7 +50,7 @@ class Sensitivity(NamedTuple):
         parts = zip(self.runs, (weight[rows] for rows in self._rows_of_runs(weight.device)), strict=True)
         return torch.stack([(run.to(part) @ part * part).sum(0) for run, part in parts]).sum(0).clamp(min=0)
 
-    def round(self, target: Tensor, round_rows: Callable[[Tensor], Weight]) -> list[Weight]:
+    def round(self, target: Tensor, round_rows: Callable[[Tensor], Weight]) -> Weight:
         """In turns, each of which takes the most sensitive of the rows that are left in every run."""
         orders, factors = zip(*(_factored(run.to(target.device)) for run in self.runs), strict=True)
         rows = [own[order] for own, order in zip(self._rows_of_runs(target.device), orders, strict=True)]
@@ -66,14 +66,9 @@ class Sensitivity(NamedTuple):
                 errors = torch.linalg.solve_triangular(factor[now, now].T, part[now] - stored, upper=False)
                 part[now.stop :].addmm_(factor[now, now.stop :].T, errors, alpha=-1)
         joined = [torch.cat(parts) for parts in zip(*map(arrays, turns), strict=True)]
-        return [
-            with_arrays(
-                turns[0],
-                [array[own] if array.numel() else array for array in joined],
-                WeightShape(turns[0].shape.format, len(own), target.shape[1]),
-            )
-            for own in torch.cat(places).argsort().split(list(self.heights.values()))
-        ]
+        order = torch.cat(places).argsort()
+        in_order = [array[order] if array.numel() else array for array in joined]
+        return with_arrays(turns[0], in_order, WeightShape(turns[0].shape.format, *target.shape))
 
 
 def _in_runs(layers: Sequence[Tensor], count: int) -> list[Tensor]:

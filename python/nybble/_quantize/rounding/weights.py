@@ -11,7 +11,7 @@ from torch.nn import functional
 from nybble import _core
 from nybble._core import Error, Recipe, Weight
 from nybble._ops.extras import Extras
-from nybble._ops.weight import dense, shared_maximum
+from nybble._ops.weight import dense, shared_maximum, split_rows
 from nybble._quantize.rounding import corrections, transforms
 from nybble._quantize.rounding.feedback import Feedback
 from nybble._quantize.rounding.moments import Moments
@@ -73,18 +73,19 @@ def round_together(
         transform = transforms.hadamard(recipe.hadamard, target.device)
     elif recipe.rotations:
         transform = transforms.learned_rotations(values, hessian, recipe.rotations, format)
-    parts = (transform.of_weight(values) if transform else values).split(heights)
+    values = transform.of_weight(values) if transform else values
+    parts = values.split(heights)
     if hessian is None:
         stored = one_by_one(parts)
     else:
         feedback = Feedback(transform.of_hessian(hessian) if transform else hessian, format)
         largest = _tensor_max(parts, format, agreed_max, 2)  # Feedback and the search both need room above.
         round_rows = partial(feedback.round, tensor_max=largest)
-        has_free_rows = _core.Format(format).scale_tile[0] == 1  # Rows that share scales must stay together.
-        if sensitivity and has_free_rows:
-            stored = sensitivity.round(torch.cat(parts), round_rows)
-        else:
+        if _core.Format(format).scale_tile[0] > 1:  # Rows that share scales must stay together.
             stored = list(map(round_rows, parts))
+        else:  # A GPU takes as long for a few rows as for many.
+            whole = sensitivity.round(values, round_rows) if sensitivity else round_rows(values)
+            stored = split_rows(whole, heights)
 
     results = []
     for weight, wanted in zip(stored, target.split(heights), strict=True):
