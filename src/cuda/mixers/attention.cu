@@ -16,20 +16,18 @@
 // Heads of more than 128 channels are cut into slices. Neighbouring warps then take the same keys, and add up
 // their scores through shared memory.
 //
-// Where contexts can be long, the sequences of a step share the CTAs by their lengths.
-//
 // In a draft, a CTA that needs the keys of earlier new tokens makes them itself, stores them and reads them
 // back. Several CTAs then store the same bits. With more tokens, a launch before this one appends them all.
-#include "cuda/device/mail.cuh"
 #include "cuda/mixers/launch.h"
 #include "cuda/mixers/new_head.cuh"
+#include "cuda/mixers/partial.cuh"
+#include "cuda/mixers/shares.cuh"
 #include "cuda/runtime/runtime.h"
 
 namespace nybble::cuda {
 namespace {
 
 constexpr int kTileKeys = kPageTokens;
-constexpr int kMailboxQuads = kMailboxBytes / sizeof(float4);
 
 struct AttendParams {
   AttentionJob a;
@@ -37,30 +35,6 @@ struct AttendParams {
   float4* mail;
   bool appends;
   unsigned placed_ctas;  // One on each SM. Idle ones past these would hold up the next kernel.
-};
-
-/// A softmax over some keys: four channels of its weighted sum, in units of 2^top, and the sum of the
-/// weights.
-struct Partial {
-  float4 sum;
-  float top, total;
-
-  /// All at once, since adding one at a time would be a chain of exponentials.
-  template <int kCount>
-  NYBBLE_DEVICE static Partial of(const Partial (&parts)[kCount]) {
-    Partial all{{}, parts[0].top, 0};
-#pragma unroll
-    for (int i = 1; i < kCount; ++i) all.top = fmaxf(all.top, parts[i].top);
-#pragma unroll
-    for (int i = 0; i < kCount; ++i) {
-      const auto [sum, top, total] = parts[i];
-      const float share = ptx::exp2_flushing(top - all.top);
-      all.sum = {fmaf(share, sum.x, all.sum.x), fmaf(share, sum.y, all.sum.y), fmaf(share, sum.z, all.sum.z),
-                 fmaf(share, sum.w, all.sum.w)};
-      all.total = fmaf(share, total, all.total);
-    }
-    return all;
-  }
 };
 
 template <int kDim, bool kFp8>
@@ -81,34 +55,6 @@ struct AttendShared {
   float scales[2];  // Of FP8 keys and values.
   int first_mailbox;
 };
-
-/// A slot is a CTA for each group of heads. A token has `splits` neighbouring slots.
-struct Share {
-  int token, first_slot, splits;
-};
-
-/// By a whole warp. Each token has one slot, and a part of the spare ones that follows its length.
-NYBBLE_DEVICE Share share_by_length(const AttentionJob& a, int spare, int slot) {
-  const int tokens = a.tokens.rows, lane = ptx::lane_index();
-  const auto work_of = [&](int token) -> uint32_t {
-    if (token >= tokens) return 0;
-    return static_cast<uint32_t>(min(max(a.tokens.lengths[token], 0), a.window - 1)) / kShareKeys + 1;
-  };
-  uint32_t total = 0;
-  for (int first = 0; first < tokens; first += 32) total += work_of(first + lane);
-  total = __reduce_add_sync(~0U, total);
-#pragma unroll 1
-  for (int first = 0, before = 0; first < tokens; first += 32) {
-    const uint32_t work = work_of(first + lane);
-    const int splits = work == 0 ? 0 : min(static_cast<int>(work * spare / total) + 1, kMaxAttentionSplits);
-    const int end = before + running_sum(splits),
-              owner = __ffs(static_cast<int>(__ballot_sync(~0U, end > slot))) - 1;
-    if (owner >= 0)
-      return {first + owner, __shfl_sync(~0U, end - splits, owner), __shfl_sync(~0U, splits, owner)};
-    before = __shfl_sync(~0U, end, 31);
-  }
-  return {tokens, slot, 1};
-}
 
 enum class Call : uint8_t { plain, by_length, draft };
 
@@ -488,13 +434,9 @@ class AttendCta {
     }
     Partial all = Partial::of(of_warps);
     float4* const mailboxes = first_mailbox();
-    if (!is_last()) {
-      ptx::store_relaxed(mailboxes + split_ * kMailboxQuads, all.sum);
-      ptx::store_relaxed(mailboxes + split_ * kMailboxQuads + kAttentionThreads, {all.top, all.total, 0, 0});
-      return;
-    }
+    if (!is_last()) return all.send(mailboxes, split_);
     if (a_.sinks.data != nullptr) all = Partial::of({all, {{}, shared_.sinks[head], 1}});
-    collect(mailboxes, all);
+    all.collect(mailboxes, split_);
     const float scale = __fdividef(kFp8 ? shared_.scales[1] : 1, all.total),
                 sums[] = {all.sum.x, all.sum.y, all.sum.z, all.sum.w};
     Four result = Four::of(kType, [&](int, int i) { return sums[i] * scale; });
@@ -511,39 +453,6 @@ class AttendCta {
     return p_.mail +
            (kCall != Call::plain ? shared_.first_mailbox : int64_t{blockIdx.x} - split_) * kMailboxQuads +
            threadIdx.x;
-  }
-
-  /// Polling is on every block's critical path, so its addresses must be constant offsets.
-  NYBBLE_DEVICE void collect(float4* mailboxes, Partial& all) const {
-    constexpr int kAtOnce = 8;
-    const auto mailbox = [&](int64_t split) { return mailboxes + split * kMailboxQuads; };
-#pragma unroll 1
-    for (int first = 0; first < split_; first += kAtOnce) {
-      Partial mail[kAtOnce + 1];
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) mail[i] = {{}, -INFINITY, 0};
-      for (bool waiting = true; waiting;) {
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          if (first + i >= split_) continue;
-          const float4 weights = ptx::load_relaxed(mailbox(first + i) + kAttentionThreads);
-          mail[i] = {ptx::load_relaxed(mailbox(first + i)), weights.x, weights.y};
-        }
-        uint32_t highest = 0;
-#pragma unroll
-        for (int i = 0; i < kAtOnce; ++i) {
-          const auto [sum, top, total] = mail[i];
-          highest = max(max(highest, max(bits_of(top), bits_of(total))), highest_bits(sum));
-        }
-        waiting = highest == kNoMail;
-      }
-      mail[kAtOnce] = all, all = Partial::of(mail);
-#pragma unroll
-      for (int i = 0; i < kAtOnce; ++i) {
-        if (first + i >= split_) break;
-        mailbox(first + i)[0] = mailbox(first + i)[kAttentionThreads] = no_mail();
-      }
-    }
   }
 
   const AttendParams& p_;
