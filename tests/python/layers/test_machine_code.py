@@ -53,25 +53,32 @@ def successors(address: int, instruction: Instruction) -> list[int]:
     return ([int(operands[-1], 16)] if name.startswith("BRA") else []) + ([] if ends else [address + 16])
 
 
-def hazards(code: dict[int, Instruction]) -> set[int]:
-    """Follows every path, with what is running on it."""
-    found, seen = set(), set()
-    pending: list[tuple[int, Groups]] = [(0, (frozenset(),))]
+def breaches(code: dict[int, Instruction], start, step) -> set[int]:
+    """Follows every path. step(state, instruction) gives the next state, and whether a rule is broken."""
+    found, seen, pending = set(), set(), [(0, start)]
     while pending:
-        state = address, groups = pending.pop()
-        if state in seen or address not in code:
+        place = address, state = pending.pop()
+        if place in seen or address not in code:
             continue
-        seen.add(state)
-        _, name, operands = instruction = code[address]
+        seen.add(place)
+        state, is_broken = step(state, code[address])
+        if is_broken:
+            found.add(address)
+        pending += [(after, state) for after in successors(address, code[address])]
+    return found
+
+
+def hazards(code: dict[int, Instruction]) -> set[int]:
+    def step(groups: Groups, instruction: Instruction):
+        _, name, operands = instruction
         if "GMMA" in name:
             groups = (*groups[:-1], groups[-1] | registers(operands[1], 4))
-            groups = (*groups[-7:], frozenset()) if operands[-1] == "gsb0" else groups
-        elif name.startswith("WARPGROUP.DEPBAR"):
-            groups = groups[-1 - int(operands[1], 16) :]
-        elif any(written(instruction) & group for group in groups):
-            found.add(address)
-        pending += [(after, groups) for after in successors(address, instruction)]
-    return found
+            return (*groups[-7:], frozenset()) if operands[-1] == "gsb0" else groups, False
+        if name.startswith("WARPGROUP.DEPBAR"):
+            return groups[-1 - int(operands[1], 16) :], False
+        return groups, any(written(instruction) & group for group in groups)
+
+    return breaches(code, (frozenset(),), step)
 
 
 def early_releases(code: dict[int, Instruction]) -> set[int]:
@@ -79,14 +86,9 @@ def early_releases(code: dict[int, Instruction]) -> set[int]:
 
     While a wgmma runs, what is released is the stage before, whose own wgmmas have been waited for.
     """
-    found, seen = set(), set()
-    pending: list[tuple[int, frozenset[int], bool]] = [(0, frozenset(), False)]
-    while pending:
-        state = address, loading, multiplies = pending.pop()
-        if state in seen or address not in code:
-            continue
-        seen.add(state)
-        _, name, operands = instruction = code[address]
+
+    def step(state: tuple[frozenset[int], bool], instruction: Instruction):
+        (loading, multiplies), (_, name, operands) = state, instruction
         width = 4 if "MMA" in name or ".128" in name else 1
         touched = [registers(one, width) for one in re.findall(r"\bR\d+", " ".join(operands))]
         if name.startswith(("MEMBAR", "BAR")) or any(loading & one for one in touched):
@@ -95,10 +97,10 @@ def early_releases(code: dict[int, Instruction]) -> set[int]:
             multiplies = "GMMA" in name or (multiplies and int(operands[1], 16) > 0)
         elif name.startswith("LDS") and operands[0] != "RZ":
             loading = written(instruction)
-        elif name.startswith("SYNCS.ARRIVE") and "A1T0" in name and loading and not multiplies:
-            found.add(address)
-        pending += [(after, loading, multiplies) for after in successors(address, instruction)]
-    return found
+        releases = name.startswith("SYNCS.ARRIVE") and "A1T0" in name
+        return (loading, multiplies), releases and bool(loading) and not multiplies
+
+    return breaches(code, (frozenset(), False), step)
 
 
 def listed(lines):
