@@ -108,13 +108,13 @@ def seconds(engine: Any, batch: int, tokens: int) -> float:
     return time.perf_counter() - began
 
 
-def latencies(llm: Any, count: int = STREAM) -> list[float]:
+def latencies(llm: Any) -> list[float]:
     """The median and 99th percentile to the first token, and between tokens, as requests come at random."""
-    engine, draw, prompts = llm.llm_engine, random.Random(0), requests(count)
+    engine, draw, prompts = llm.llm_engine, random.Random(0), requests(STREAM)
     arrivals = list(accumulate((draw.expovariate(STREAM_RATE) for _ in prompts), initial=time.perf_counter()))
     times: list[list[float]] = []
-    while len(times) < count or engine.has_unfinished_requests():
-        while (index := len(times)) < count and arrivals[index] <= time.perf_counter():
+    while len(times) < STREAM or engine.has_unfinished_requests():
+        while (index := len(times)) < STREAM and arrivals[index] <= time.perf_counter():
             engine.add_request(str(index), prompts[index], greedy(NEW_TOKENS))
             times.append([])
         for output in engine.step() if engine.has_unfinished_requests() else ():
@@ -145,8 +145,8 @@ def main() -> None:
     engine = start(arguments.model, arguments.backend, list(arguments.batches), not arguments.no_compile)
     for batch in arguments.batches:
         seconds(engine, batch, 4)
-    if arguments.stream:  # Some kernels compile at the first batch that mixes prompts and steps.
-        latencies(engine, 16)
+    if arguments.stream:  # Some kernels compile at the first batch of each size.
+        latencies(engine)
     fcntl.flock(lock, fcntl.LOCK_EX)
     for batch in arguments.batches:
         whole = statistics.median(seconds(engine, batch, NEW_TOKENS) for _ in range(3))
