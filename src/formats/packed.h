@@ -9,6 +9,10 @@
 // lane (g = lane / 4, t = lane % 4) loads 16 contiguous bytes and activations keep their natural order.
 // Word w belongs to row g + 8 (w % 2); element_k() says where in that row each of its elements lies.
 //
+// fp8_block has the same words in another order, which wgmma can read as its B operand: [row / 8][plane][w /
+// 2] of "core matrices", each 8 rows g of 4 words t. ldmatrix gives a lane the words that it has in other
+// formats.
+//
 // Kernels do not compute with the true weight but with a "unit" weight, its multiple by a constant of the
 // row, chosen so that it is exact in 16 bits and cheap to make. The row's factor undoes that in F32.
 //
@@ -31,6 +35,7 @@ namespace nybble {
 constexpr int kAtomRows = 16;
 constexpr int kAtomCols = 64;
 constexpr int kPlaneBytes = 512;
+constexpr int kCoreBytes = 128;
 constexpr int kMaxScaleSpread = 125;  // Keeps 126 - d positive.
 
 NYBBLE_HD constexpr int planes(Format f) { return is_fp4(f) ? 1 : 2; }
@@ -51,7 +56,8 @@ NYBBLE_HD constexpr int atom_bytes(Format f) {
 }
 
 /// The byte in an atom at which word `w` of lane (g, t) starts.
-NYBBLE_HD constexpr int word_offset(int plane, int g, int t, int w) {
+NYBBLE_HD constexpr int word_offset(Format f, int plane, int g, int t, int w) {
+  if (f == Format::fp8_block) return (4 * (w % 2) + 2 * plane + w / 2) * kCoreBytes + 16 * g + 4 * t;
   return plane * kPlaneBytes + (4 * g + t) * 16 + 4 * w;
 }
 

@@ -51,7 +51,7 @@ struct AtomRow {
     NYBBLE_UNROLL
     for (int i = 0; i < kWords; ++i) {
       const int plane = i / 8, t = i / 2 % 4, w = i % 2 * 2;
-      f(word_offset(plane, row % 8, t, w + row / 8), plane, t, w);
+      f(word_offset(kFormat, plane, row % 8, t, w + row / 8), plane, t, w);
     }
   }
 };

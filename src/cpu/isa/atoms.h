@@ -54,10 +54,37 @@ struct Atoms {
     alignas(64) Scales scales_;
   };
 
+  /// An atom's planes, with each lane's four words together. They are stored so, except for fp8_block.
+  class Codes {
+   public:
+    NYBBLE_HD explicit Codes(const char* atom) : atom_(atom) {
+      if constexpr (kFormat == Format::fp8_block) {
+        NYBBLE_UNROLL
+        for (int i = 0; i < 64; i += kLanes) {
+          const auto word = [&](int w) {
+            return load<Words>(atom + word_offset(kFormat, i / 32, i % 32 / 4, 0, w));
+          };
+          const Words words[] = {word(0), word(1), word(2), word(3)};
+          transpose<4 * kLanes, 2>(words, copy_ + 4 * i);
+        }
+      }
+    }
+
+    NYBBLE_HD const char* data() const {
+      return kFormat == Format::fp8_block ? reinterpret_cast<const char*>(copy_) : atom_;
+    }
+
+   private:
+    const char* atom_;
+    alignas(64) uint32_t copy_[atom_code_bytes(kFormat) / 4];
+  };
+
   /// The words of one of an atom's planes, with a row in each lane.
   class WordsByRow {
    public:
-    NYBBLE_HD WordsByRow(const char* atom, int plane) { transpose<128>(atom + plane * kPlaneBytes, words_); }
+    NYBBLE_HD WordsByRow(const char* codes, int plane) {
+      transpose<128>(codes + plane * kPlaneBytes, words_);
+    }
 
     /// Word `w`, which is 0 or 2, in vector `v` of the atom's rows.
     NYBBLE_HD Words at(int t, int w, int v) const { return load<Words>(words_ + 8 * (4 * t + w), v); }
@@ -73,16 +100,16 @@ struct Atoms {
   }
 
   /// [g][i] to [i][g], for kCount words. Rows g and g + 8 are neighbours in i, so all 16 end up in order.
-  /// Interleaving the two halves moves an index's top bit to the bottom, and g has three bits.
-  template <int kCount>
+  /// Interleaving the two halves moves an index's top bit to the bottom, and g has kBits of them.
+  template <int kCount, int kBits = 3>
   NYBBLE_HD static void transpose(const void* from, void* to) {
     constexpr int kVectors = kCount / kLanes;
     constexpr auto kEach = std::make_integer_sequence<int, kLanes>();
-    Words rounds[4][kVectors];
+    Words rounds[kBits + 1][kVectors];
     NYBBLE_UNROLL
     for (int v = 0; v < kVectors; ++v) rounds[0][v] = load<Words>(from, v);
     NYBBLE_UNROLL
-    for (int bit = 0; bit < 3; ++bit) {
+    for (int bit = 0; bit < kBits; ++bit) {
       NYBBLE_UNROLL
       for (int v = 0; v < kVectors / 2; ++v) {
         const Words a = rounds[bit][v], b = rounds[bit][v + kVectors / 2];
@@ -91,7 +118,7 @@ struct Atoms {
       }
     }
     NYBBLE_UNROLL
-    for (int v = 0; v < kVectors; ++v) store(to, v, rounds[3][v]);
+    for (int v = 0; v < kVectors; ++v) store(to, v, rounds[kBits][v]);
   }
 };
 

@@ -47,12 +47,12 @@ class FloatProducts {
   /// Rows g and g + 8 of an atom, decoded once for all tokens.
   class Quad {
    public:
-    NYBBLE_HD void decode(const char* atom, int g, const float* scales) {
+    NYBBLE_HD void decode(const char* codes, int g, const float* scales) {
       NYBBLE_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
         NYBBLE_UNROLL
         for (int v = 0; v < kQuadVectors; ++v)
-          widen(load<Words>(atom + word_offset(plane, g, 0, 0), v), values_[plane][v]);
+          widen(load<Words>(codes + word_offset(Format::fp8, plane, g, 0, 0), v), values_[plane][v]);
       }
       NYBBLE_UNROLL
       for (int part = 0; part < kParts; ++part) factors_[part] = factors(scales, g, part);
@@ -103,9 +103,10 @@ class FloatProducts {
 
   static void expand(const char* atom, PanelColumn& out, int first_vector) {
     const typename Reader::ScalesByRow scales(atom);
+    const typename Reader::Codes codes(atom);
     NYBBLE_UNROLL
     for (int plane = 0; plane < kPlanes; ++plane) {
-      const typename Reader::WordsByRow words(atom, plane);
+      const typename Reader::WordsByRow words(codes.data(), plane);
 #pragma GCC unroll 1
       for (int i = 0; i < 4 * Reader::kAtomVectors; ++i) {
         const int t = i % 4, v = i / 4;

@@ -114,7 +114,7 @@ class IntegerProducts {
     NYBBLE_HD void decode(const char* atom, int g, const float* scales) {
       NYBBLE_UNROLL
       for (int v = 0; v < 16 / kLanes; ++v) {
-        const auto words = load<Words>(atom + word_offset(0, g, 0, 0), v);
+        const auto words = load<Words>(atom + word_offset(kFormat, 0, g, 0, 0), v);
         NYBBLE_UNROLL
         for (int part = 0; part < 2; ++part)
           bytes_[part][v] = Simd::look_up(kDoubledPlus12, part_of(words, part));

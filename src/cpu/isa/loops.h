@@ -25,6 +25,7 @@ class LoopsOf {
     for (int64_t column = 0; column < columns; ++column, strip += kAtomBytes) {
       alignas(64) typename Reader::Scales scales;
       Reader::decode_scales(strip, scales);
+      const typename Reader::Codes codes(strip);
       typename Products::DotInput inputs[kMost];
       for (int token = 0; token < tokens; ++token, x += Products::kDotFloats)
         inputs[token] = Products::dot_input(x);
@@ -37,7 +38,7 @@ class LoopsOf {
           for (int line = 0; line <= planes(kFormat); ++line) {
             __builtin_prefetch(strip + 4 * kAtomBytes + (8 * line + g) * 64);
           }
-          quads[i].decode(strip, g, scales);
+          quads[i].decode(codes.data(), g, scales);
         }
         for (int token = 0; token < tokens; ++token) {
           const auto input = inputs[token];

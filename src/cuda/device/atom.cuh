@@ -31,24 +31,43 @@ template <Format kFormat>
 class AtomWords {
  public:
   /// Where in an atom a lane finds its codes and its scales.
-  NYBBLE_DEVICE static int codes_offset(int lane) { return 16 * lane; }
+  NYBBLE_DEVICE static int codes_offset(int lane) {
+    return kFormat == Format::fp8_block ? word_offset(kFormat, 0, lane % 8, 0, lane / 8) : 16 * lane;
+  }
   NYBBLE_DEVICE static int scales_offset(int lane) {
     return atom_code_bytes(kFormat) + (has_byte_scales(kFormat) ? scale_slot(kFormat, lane / 4, 0) : 0);
   }
 
+  /// From shared memory. Called by whole warps.
   NYBBLE_DEVICE void load(const char* codes, const char* scales) {
 #pragma unroll
     for (int plane = 0; plane < planes(kFormat); ++plane) {
-      codes_[plane] = *reinterpret_cast<const uint4*>(codes + plane * kPlaneBytes);
+      const char* from = codes + word_offset(kFormat, plane, 0, 0, 0);
+      if constexpr (kFormat == Format::fp8_block) {
+        uint32_t words[4];
+        ptx::load_matrices(words, ptx::shared_address(from));
+        codes_[plane] = {words[0], words[1], words[2], words[3]};
+      } else {
+        codes_[plane] = *reinterpret_cast<const uint4*>(from);
+      }
     }
-    if constexpr (kFormat == Format::nvfp4) {
-      scales_ = *reinterpret_cast<const uint2*>(scales);
-    } else if constexpr (kFormat != Format::fp8) {
-      scales_.x = *reinterpret_cast<const uint32_t*>(scales);
-    }
+    load_scales(scales);
   }
 
-  /// From shared memory: the same lane's share of a later atom.
+  NYBBLE_DEVICE void load_global(const char* atom, int lane) {
+    const auto* aligned = static_cast<const char*>(__builtin_assume_aligned(atom, 16));
+#pragma unroll
+    for (int plane = 0; plane < planes(kFormat); ++plane) {
+      const auto word = [&](int w) {
+        return *reinterpret_cast<const uint32_t*>(aligned +
+                                                  word_offset(kFormat, plane, lane / 4, lane % 4, w));
+      };
+      codes_[plane] = {word(0), word(1), word(2), word(3)};
+    }
+    load_scales(atom + scales_offset(lane));
+  }
+
+  /// The same lane's share of a later atom.
   NYBBLE_DEVICE void load(uint32_t codes, uint32_t scales, int atoms_on) {
     load(&ptx::shared<char>(codes) + atoms_on * atom_bytes(kFormat),
          &ptx::shared<char>(scales) + atoms_on * atom_bytes(kFormat));
@@ -62,6 +81,15 @@ class AtomWords {
 
   uint4 codes_[planes(kFormat)];
   uint2 scales_;
+
+ private:
+  NYBBLE_DEVICE void load_scales(const char* scales) {
+    if constexpr (kFormat == Format::nvfp4) {
+      scales_ = *reinterpret_cast<const uint2*>(scales);
+    } else if constexpr (kFormat != Format::fp8) {
+      scales_.x = *reinterpret_cast<const uint32_t*>(scales);
+    }
+  }
 };
 
 /// With F16 operands, MX scales are exact at any spread if they come late, and to a spread of 2^16 if folded.

@@ -43,4 +43,27 @@ struct Results {
   }
 };
 
+// Where tokens are the A operand, sum 4 j + 2 r + i belongs to row 8 j + 2 t + i instead. Its token is this
+// one of a wave of 64, plus 8 r.
+NYBBLE_DEVICE int token_in_wave() {
+  return static_cast<int>(threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4);
+}
+
+/// Rounds a wave's sums for 16 rows, from `row` of a box on. `terms` has a factor and a bias for each row of
+/// the box, and `scales` the wave's token scales; both are in shared memory. Called by whole warps.
+template <class Pair>
+NYBBLE_DEVICE void put_wave(Pair pair, const float* sums, uint32_t terms, uint32_t scales, uint32_t box,
+                            int row) {
+  const int lane = ptx::lane_index();
+  uint32_t pairs[4];
+#pragma unroll
+  for (int m = 0; m < 4; ++m) {
+    const auto term = ptx::shared<float4>(terms + 8 * (row + m / 2 * 8 + lane % 4 * 2));
+    const float scale = ptx::shared<float>(scales + 4 * (token_in_wave() + m % 2 * 8));
+    pairs[m] =
+        pair.from({fmaf(sums[2 * m] * scale, term.x, term.y), fmaf(sums[2 * m + 1] * scale, term.z, term.w)});
+  }
+  ptx::store_matrices(box + in_box(token_in_wave() / 16 * 16 + lane % 16, row / 8 + lane / 16), pairs);
+}
+
 }  // namespace nybble::cuda

@@ -384,7 +384,14 @@ NYBBLE_DEVICE void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read %0;" ::"n"(kPending) : "memory");
 }
 
-/// The inverse of load_matrices, with each matrix transposed.
+/// The inverse of load_matrices.
+NYBBLE_DEVICE void store_matrices(uint32_t address, const uint32_t (&in)[4]) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address), "r"(in[0]),
+               "r"(in[1]), "r"(in[2]), "r"(in[3])
+               : "memory");
+}
+
+/// The same, with each matrix transposed.
 NYBBLE_DEVICE void store_matrices_transposed(uint32_t address, const uint32_t (&in)[4]) {
   asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(address),
                "r"(in[0]), "r"(in[1]), "r"(in[2]), "r"(in[3])
@@ -423,6 +430,16 @@ NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float2 value
       "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
       "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [a], {%3, %4}, [b];}" ::"r"(address),
       "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "r"(uint32_t{wanted})
+      : "memory");
+}
+
+NYBBLE_DEVICE void send_if(bool wanted, int rank, uint32_t address, float4 value, uint32_t barrier) {
+  asm volatile(
+      "{.reg .pred p; .reg .b32 a, b; setp.ne.u32 p, %7, 0;"
+      "mapa.shared::cluster.u32 a, %0, %2; mapa.shared::cluster.u32 b, %1, %2;"
+      "@p st.async.shared::cluster.mbarrier::complete_tx::bytes.v4.f32 [a], {%3, %4, %5, %6}, [b];}" ::"r"(
+          address),
+      "r"(barrier), "r"(rank), "f"(value.x), "f"(value.y), "f"(value.z), "f"(value.w), "r"(uint32_t{wanted})
       : "memory");
 }
 

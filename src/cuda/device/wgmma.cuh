@@ -46,7 +46,8 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 
 // The sums are an instruction's last operands, so that one list of names serves every width.
 // clang-format off
-#define NYBBLE_NAMES_32 "%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,%16,%17,%18,%19,%20,%21"
+#define NYBBLE_NAMES_16 "%6,%7,%8,%9,%10,%11,%12,%13"
+#define NYBBLE_NAMES_32 NYBBLE_NAMES_16 ",%14,%15,%16,%17,%18,%19,%20,%21"
 #define NYBBLE_NAMES_64 NYBBLE_NAMES_32 ",%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,%32,%33,%34,%35,%36,%37"
 #define NYBBLE_NAMES_96 NYBBLE_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
 #define NYBBLE_NAMES_112 NYBBLE_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61"
@@ -57,9 +58,11 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 #define NYBBLE_NAMES_192 NYBBLE_NAMES_176 ",%94,%95,%96,%97,%98,%99,%100,%101"
 #define NYBBLE_NAMES_208 NYBBLE_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109"
 #define NYBBLE_NAMES_224 NYBBLE_NAMES_208 ",%110,%111,%112,%113,%114,%115,%116,%117"
-#define NYBBLE_NAMES_256 NYBBLE_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125,%126,%127,%128,%129,%130,%131,%132,%133"
+#define NYBBLE_NAMES_240 NYBBLE_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125"
+#define NYBBLE_NAMES_256 NYBBLE_NAMES_240 ",%126,%127,%128,%129,%130,%131,%132,%133"
 #define NYBBLE_4(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
 #define NYBBLE_16(i) NYBBLE_4(i), NYBBLE_4((i) + 4), NYBBLE_4((i) + 8), NYBBLE_4((i) + 12)
+#define NYBBLE_SUMS_16 NYBBLE_4(0), NYBBLE_4(4)
 #define NYBBLE_SUMS_32 NYBBLE_16(0)
 #define NYBBLE_SUMS_64 NYBBLE_SUMS_32, NYBBLE_16(16)
 #define NYBBLE_SUMS_96 NYBBLE_SUMS_64, NYBBLE_16(32)
@@ -71,24 +74,27 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 #define NYBBLE_SUMS_192 NYBBLE_SUMS_160, NYBBLE_16(80)
 #define NYBBLE_SUMS_208 NYBBLE_SUMS_192, NYBBLE_4(96), NYBBLE_4(100)
 #define NYBBLE_SUMS_224 NYBBLE_SUMS_192, NYBBLE_16(96)
+#define NYBBLE_SUMS_240 NYBBLE_SUMS_224, NYBBLE_4(112), NYBBLE_4(116)
 #define NYBBLE_SUMS_256 NYBBLE_SUMS_224, NYBBLE_16(112)
 #define NYBBLE_IN_REGISTERS "{%0, %1, %2, %3}"
-#define NYBBLE_WGMMA_AS(n, a, types, options)                                       \
+#define NYBBLE_SWIZZLED "0x40000040"
+#define NYBBLE_WGMMA_AS(n, a, layout, types, options)                               \
   if constexpr (2 * kSums == (n))                                                   \
     asm volatile("{.reg .b64 a, b; .reg .pred p;"                                   \
-                 "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, 0x40000040};"        \
+                 "mov.b64 a, {%0, 0x40000040}; mov.b64 b, {%4, " layout "};"        \
                  "setp.ne.u32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
                  " {" NYBBLE_NAMES_##n "}, " a ", b, p, " options ";}"              \
                  : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), NYBBLE_SUMS_##n)
 #define NYBBLE_WGMMA(...)                                                           \
-  static_assert(kSums % (kSums > 48 && kSums < 112 ? 8 : 16) == 0 && kSums <= 128); \
+  static_assert(kSums % 8 == 0 && kSums <= 128 && kSums != 24 && kSums != 40);      \
   uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];                              \
   NYBBLE_WGMMA_AS(32, __VA_ARGS__);  NYBBLE_WGMMA_AS(64, __VA_ARGS__);              \
   NYBBLE_WGMMA_AS(96, __VA_ARGS__);  NYBBLE_WGMMA_AS(128, __VA_ARGS__);             \
   NYBBLE_WGMMA_AS(144, __VA_ARGS__); NYBBLE_WGMMA_AS(160, __VA_ARGS__);             \
   NYBBLE_WGMMA_AS(176, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__);             \
   NYBBLE_WGMMA_AS(112, __VA_ARGS__); NYBBLE_WGMMA_AS(208, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(224, __VA_ARGS__); NYBBLE_WGMMA_AS(256, __VA_ARGS__)
+  NYBBLE_WGMMA_AS(224, __VA_ARGS__); NYBBLE_WGMMA_AS(240, __VA_ARGS__);             \
+  NYBBLE_WGMMA_AS(16, __VA_ARGS__);  NYBBLE_WGMMA_AS(256, __VA_ARGS__)
 // clang-format on
 
 /// c += a b, with a of 64 x 16 over the warpgroup and b of 16 x (2 kSums). Each warp's a and each four sums
@@ -97,9 +103,9 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 template <DType kType, int kSums>
 NYBBLE_DEVICE void wgmma(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds = 1) {
   if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone): it cannot see into asm.
-    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.bf16.bf16", "1, 1, 0");
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, NYBBLE_SWIZZLED, "k16.f32.bf16.bf16", "1, 1, 0");
   } else {
-    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.f16.f16", "1, 1, 0");
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, NYBBLE_SWIZZLED, "k16.f32.f16.f16", "1, 1, 0");
   }
 }
 
@@ -108,9 +114,9 @@ template <DType kType, int kSums>
 NYBBLE_DEVICE void wgmma_shared(float (&c)[kSums], uint32_t rows, uint32_t b, uint32_t adds) {
   const uint32_t a[4] = {rows};
   if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone)
-    NYBBLE_WGMMA("a", "k16.f32.bf16.bf16", "1, 1, 0, 0");
+    NYBBLE_WGMMA("a", NYBBLE_SWIZZLED, "k16.f32.bf16.bf16", "1, 1, 0, 0");
   } else {
-    NYBBLE_WGMMA("a", "k16.f32.f16.f16", "1, 1, 0, 0");
+    NYBBLE_WGMMA("a", NYBBLE_SWIZZLED, "k16.f32.f16.f16", "1, 1, 0, 0");
   }
 }
 
@@ -120,16 +126,25 @@ NYBBLE_DEVICE void wgmma_transposed(float (&c)[kSums], const uint32_t (&a)[4], u
   uint32_t adds = 1;
   b += kPanelBytes / 16 << 16;
   if constexpr (kType == DType::bf16) {  // NOLINT(bugprone-branch-clone)
-    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.bf16.bf16", "1, 1, 1");
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, NYBBLE_SWIZZLED, "k16.f32.bf16.bf16", "1, 1, 1");
   } else {
-    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k16.f32.f16.f16", "1, 1, 1");
+    NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, NYBBLE_SWIZZLED, "k16.f32.f16.f16", "1, 1, 1");
   }
 }
 
 /// The same on E4M3, with 32 k. Unless it `adds`, c = a b.
 template <int kSums>
 NYBBLE_DEVICE void wgmma_e4m3(float (&c)[kSums], const uint32_t (&a)[4], uint32_t b, uint32_t adds) {
-  NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, "k32.f32.e4m3.e4m3", "1, 1");
+  NYBBLE_WGMMA(NYBBLE_IN_REGISTERS, NYBBLE_SWIZZLED, "k32.f32.e4m3.e4m3", "1, 1");
+}
+
+/// The same with a in shared memory, and b in core matrices of 8 rows x 16 bytes. Those follow each other
+/// along k, and every 8 rows take 512 bytes.
+template <int kSums>
+NYBBLE_DEVICE void wgmma_e4m3_unswizzled(float (&c)[kSums], uint32_t rows, uint32_t b, uint32_t adds) {
+  const uint32_t a[4] = {rows};
+  b += 128 / 16 << 16;
+  NYBBLE_WGMMA("a", "32", "k32.f32.e4m3.e4m3", "1, 1");
 }
 
 template <int kRegisters>

@@ -44,16 +44,20 @@ PrefillPlan sharing(PrefillPlan plan, int tiles, int share, int span) {
 
 /// In nanoseconds, fitted to bench/sweep_prefill on an H100: over its 150 cases, the cheapest plan averages
 /// 2% behind the fastest.
-double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan) {
+double prefill_cost(const PrefillProblem& problem, const PrefillPlan& plan, const Gpu& gpu) {
   const Tiling& tiling = kTilings[plan.tiling];
   const bool wide = tiling.loop == Loop::wide;
-  const double rounds = ceil_div(plan.whole_tiles, plan.workers), size = tiling.groups * tiling.tokens;
+  const double rounds = ceil_div(plan.whole_tiles, plan.workers), size = 2 * tiling.groups * tiling.sums();
   // Sharing CTAs are at different k, so they only find each other's activations in L2 if all of those fit.
   const int64_t band = std::min<int64_t>(problem.tokens, kBandTokens) * problem.shape.cols;
   const bool fits = band * (wide ? 2 : 1) <= 24 << 20;
   const double share_cost = fits ? 1 : 1.5;
-  const double multiplying = (rounds * plan.steps + plan.share * share_cost) * tiling.columns *
-                             tiling.groups * tiling.per_sm * tiling.atom_ns;
+  // Idle SMs leave their power to the others, which then run faster.
+  const double mean_steps =
+      static_cast<double>(plan.row_tiles) * plan.token_tiles * plan.steps / (gpu.sms * tiling.per_sm);
+  const double idle_steps = wide ? rounds * plan.steps + plan.share - mean_steps : 0;
+  const double multiplying = (rounds * plan.steps + plan.share * share_cost - 0.15 * idle_steps) *
+                             tiling.columns * tiling.groups * tiling.per_sm * tiling.atom_ns;
   WeightShape whole = problem.shape;
   whole.rows += problem.more_rows[0] + problem.more_rows[1];
   const double reading = static_cast<double>(PackedLayout(whole).bytes()) / 2550;
@@ -83,6 +87,7 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
   };
   for (int index = 0; index < std::ssize(kTilings); ++index) {
     if (kTilings[index].loop != problem.loop) continue;
+    if (kTilings[index].by_tokens && problem.shape.format != Format::fp8_block) continue;
     if (problem.batch_invariant && kTilings[index].splits_totals()) continue;  // It rounds differently.
     const PrefillPlan plan = whole_tiles(problem, index, gpu);
     PrefillPlan unshared = plan;
@@ -102,7 +107,7 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
 
 PrefillPlan plan_prefill(const PrefillProblem& problem, const Gpu& gpu) {
   return std::ranges::min(prefill_candidates(problem, gpu), {},
-                          [&](const PrefillPlan& plan) { return prefill_cost(problem, plan); });
+                          [&](const PrefillPlan& plan) { return prefill_cost(problem, plan, gpu); });
 }
 
 }  // namespace nybble::cuda

@@ -20,15 +20,16 @@ enum class Loop : uint8_t {
 
 /// What one compiled kernel is made for.
 struct Tiling {
-  int groups;   // Warpgroups that multiply, each with its own rows.
+  int groups;   // Warpgroups that multiply.
   int tokens;   // A tile's width.
   int columns;  // Atom columns in a step.
   int per_sm;   // CTAs that fit on an SM.
   int atom_ns;  // A warpgroup's time for one atom column on a busy H100 (bench/sweep_prefill).
   Loop loop = Loop::wide;
+  bool by_tokens = false;  // Each group has its own tokens, and not its own rows: see prefill_block.cuh.
 
-  NYBBLE_HD constexpr int rows() const { return groups * kGroupRows; }
-  NYBBLE_HD constexpr int sums() const { return tokens / 2; }  // Of one thread.
+  NYBBLE_HD constexpr int rows() const { return by_tokens ? kScaleTile : groups * kGroupRows; }
+  NYBBLE_HD constexpr int sums() const { return rows() * tokens / (groups * 128); }  // Of one thread.
 
   /// With this many sums, the loading warps are a whole warpgroup, which gives up its registers.
   NYBBLE_HD constexpr bool trades_registers() const { return sums() >= 64; }
@@ -39,26 +40,30 @@ struct Tiling {
     return loop == Loop::fp8 && (groups == 3 || tokens > 192);
   }
 
-  // Shared memory: fold table | token scales | outboxes | stages. A stage is panels of x, 128 bytes of each
-  // token in a panel, then their block scales, then the atoms.
-  NYBBLE_HD constexpr int table_bytes() const { return loop == Loop::wide ? 0 : 2048; }
+  // Shared memory: fold table, or each group's row terms | token scales | outboxes | stages. A stage is
+  // panels of x, 128 bytes of each token in a panel, then their block scales, then the atoms.
+  NYBBLE_HD constexpr int table_bytes() const {
+    return by_tokens ? groups * rows() * 8 : loop == Loop::wide ? 0 : 2048;
+  }
   NYBBLE_HD constexpr int outbox_offset() const {
     return table_bytes() + round_up(groups * tokens * 4, 1024);
   }
   NYBBLE_HD constexpr int ring_offset(Format f) const {
-    return outbox_offset() + boxes(f) * box_tokens(f) * rows() * 2 + 1024;
+    return outbox_offset() + groups * boxes(f) * box_tokens(f) * kGroupRows * 2 + 1024;
   }
 
   // All CTAs finish their tiles together, and L2 takes microseconds to swallow that. So the outboxes hold as
-  // much of a tile as four stages leave room for.
+  // much of a tile as four stages leave room for; by tokens, all of it.
   NYBBLE_HD constexpr int outbox_room(Format f) const {
     return (kHopperSharedBytes / per_sm - outbox_offset() - 1024 - 4 * stage_bytes(f)) / (rows() * 2);
   }
   NYBBLE_HD constexpr int box_tokens(Format f) const {
+    if (by_tokens) return kGroupRows;
     if (tokens % 32 != 0) return tokens % 48 == 0 ? 48 : 16;
     return tokens % 64 == 0 && per_sm == 1 && outbox_room(f) >= lesser(tokens, 128) ? 64 : 32;
   }
   NYBBLE_HD constexpr int boxes(Format f) const {
+    if (by_tokens) return 2 * sums() / box_tokens(f);
     return lesser(tokens / box_tokens(f), greater(outbox_room(f) / box_tokens(f), 2));
   }
 
@@ -94,6 +99,7 @@ constexpr Tiling kTilings[] = {
     {2, 192, 1, 1, 240},
     {2, 208, 1, 1, 257},
     {2, 224, 1, 1, 274},
+    {2, 240, 1, 1, 292},
     {2, 256, 1, 1, 309},
     {1, 32, 4, 2, 72, Loop::fp8},
     {1, 64, 4, 2, 96, Loop::fp8},
@@ -108,11 +114,18 @@ constexpr Tiling kTilings[] = {
     {2, 64, 4, 1, 120, Loop::fp8_scaled},
     {2, 128, 2, 1, 165, Loop::fp8_scaled},
     {2, 160, 2, 1, 195, Loop::fp8_scaled},
+    {2, 128, 2, 1, 138, Loop::fp8_scaled, true},
+    {3, 192, 2, 1, 116, Loop::fp8_scaled, true},
+    {2, 256, 2, 1, 212, Loop::fp8_scaled, true},
 };
 
 /// NVFP4 meets FP8 only with a scale for each token, and F32 block scales need their own loop.
 constexpr bool is_compiled(Loop loop, Format format) {
   return loop == Loop::wide || format != (loop == Loop::fp8 ? Format::fp8_block : Format::nvfp4);
+}
+
+constexpr bool is_compiled(const Tiling& tiling, Format format) {
+  return tiling.by_tokens ? format == Format::fp8_block : is_compiled(tiling.loop, format);
 }
 
 /// CTAs take whole tiles in turn. The last tiles, which would leave some idle, are cut along k into equal

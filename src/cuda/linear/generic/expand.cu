@@ -43,9 +43,8 @@ __global__ void __launch_bounds__(kWarps * 32) expand(const ExpandParams p) {
   if (index >= p.atom_count) return;
 
   using Operand = Atom<kFormat, kType, MxScales::folded>;
-  const char* source = p.atoms + index * atom_bytes(kFormat);
   Operand atom;
-  atom.load(source + Operand::codes_offset(lane), source + Operand::scales_offset(lane));
+  atom.load_global(p.atoms + index * atom_bytes(kFormat), lane);
   const int64_t first_row = index / p.columns * kAtomRows, column = index % p.columns;
 
   for (int term = 0; term < (kFormat == Format::fp8_block ? 2 : 1); ++term) {

@@ -26,6 +26,15 @@ CUtensorMap map_of_scales(const Product& args, const Tiling& tiling) {
 CUtensorMap map_of(const PackedWeight& weight, const Tiling& tiling) {
   const PackedLayout layout(weight.shape);
   const int atom = atom_bytes(layout.format);
+  if (tiling.by_tokens) {  // The codes alone, a column after another, so that their rows lie evenly apart.
+    const int codes = atom_code_bytes(layout.format) / 8;
+    return tensor_map({.data = weight.data,
+                       .element_bytes = 8,
+                       .sizes = {codes, layout.strips, layout.columns},
+                       .pitches = {layout.atom(1, 0), atom},
+                       .box = {codes, tiling.rows() / kAtomRows, tiling.columns},
+                       .prefetches = true});
+  }
   return tensor_map({weight.data,
                      8,
                      {atom / 8, layout.columns, layout.strips},
@@ -46,6 +55,7 @@ PrefillPart part_of(const Product& args, const Tiling& tiling, const PrefillPara
       .last_x_map = last_tokens > 0 ? map_of(x, last_tokens) : CUtensorMap{},
       .scale_map = params.has_scale_map ? map_of_scales(args, tiling) : CUtensorMap{},
       .y_map = params.has_y_map ? map_of(args.y, tiling.box_tokens(args.weight.shape.format)) : CUtensorMap{},
+      .atoms = static_cast<const char*>(args.weight.data),
       .factors = row_factors(args.weight),
       .token_scales = args.token_scales,
       .bias = args.bias,
@@ -65,6 +75,7 @@ void prefill_linear(std::span<const Product> parts, const PrefillPlan& plan, std
                        .flags = reinterpret_cast<uint64_t*>(workspace),
                        .sums = reinterpret_cast<float4*>(workspace + plan.sums_offset),
                        .tokens = static_cast<int>(args.x.rows),
+                       .columns = static_cast<int>(PackedLayout(args.weight.shape).columns),
                        .y_dtype = args.y.dtype,
                        .has_token_scales = args.token_scales != nullptr,
                        .has_scale_map = !wide && args.block_scales != nullptr,

@@ -93,7 +93,7 @@ class PrefillCta {
   static constexpr int kStageBytes = kTiling.stage_bytes(kFormat), kRingOffset = kTiling.ring_offset(kFormat);
   static constexpr int kBoxTokens = kTiling.box_tokens(kFormat), kBoxes = kTiling.boxes(kFormat);
   static constexpr int kOutboxOffset = kTiling.outbox_offset(), kStageParts = kTiling.stage_parts(kFormat);
-  static constexpr bool kTradesRegisters = kTiling.trades_registers();
+  static constexpr bool kTradesRegisters = kTiling.trades_registers(), kByTokens = kTiling.by_tokens;
 
   static constexpr bool kFetchesLate =
       kTiling.loop == Loop::fp8 && kTokens >= 192;  // It has no register to spare.
@@ -146,9 +146,19 @@ class PrefillCta {
   /// Weights do not depend on the previous kernel, so this warp never waits for it.
   NYBBLE_DEVICE void load_weights() {
     for_each_step([&](Corner corner, int step) {
-      ptx::barrier_expect(ring_.full(), kWeightBytes);
-      ptx::copy_box(ring_.stage() + kAtomsOffset, &p_.parts[corner.part].weight_map, 0, step * kColumns,
-                    corner.row / kAtomRows, ring_.full());
+      const PrefillPart& part = p_.parts[corner.part];
+      const uint32_t to = ring_.stage() + kAtomsOffset;
+      const int strip = corner.row / kAtomRows, column = step * kColumns;
+      if constexpr (kByTokens) {  // The codes, and then the one scale that all these atoms have.
+        constexpr int kCodeBytes = kRows * kColumns * kAtomCols, kScaleBytes = atom_scale_bytes(kFormat);
+        const char* next_atom = part.atoms + (int64_t{strip} * p_.columns + column + 1) * kAtomBytes;
+        ptx::barrier_expect(ring_.full(), kCodeBytes + kScaleBytes);
+        ptx::copy_box(to, &part.weight_map, 0, strip, column, ring_.full());
+        ptx::copy_bulk<false>(to + kCodeBytes, next_atom - kScaleBytes, kScaleBytes, ring_.full());
+      } else {
+        ptx::barrier_expect(ring_.full(), kWeightBytes);
+        ptx::copy_box(to, &part.weight_map, 0, column, strip, ring_.full());
+      }
     });
   }
 
@@ -197,7 +207,7 @@ class PrefillCta {
         finishing = fetch(corner, warp);
       }
       Sums sums = {};
-      loop.multiply(ring_, segment, corner.row / kGroupRows + warp / 4, sums);
+      loop.multiply(ring_, segment, (kByTokens ? 0 : corner.row / kGroupRows) + warp / 4, sums);
       if (segment.end < plan_.steps) {
         hand_on(warp, sums);
         continue;
@@ -233,10 +243,12 @@ class PrefillCta {
 
   NYBBLE_DEVICE Finishing fetch(Corner corner, int warp) const {
     const PrefillPart& part = p_.parts[corner.part];
-    Finishing finishing;
+    Finishing finishing{};
 #pragma unroll
-    for (int r = 0; r < 2; ++r) {
-      const int row = min(corner.row + warp * kAtomRows + 8 * r + ptx::lane_index() / 4, part.rows - 1);
+    for (int r = 0; r < (kByTokens ? 1 : 2); ++r) {
+      const int own =
+          kByTokens ? static_cast<int>(threadIdx.x % 128) : warp * kAtomRows + 8 * r + ptx::lane_index() / 4;
+      const int row = min(corner.row + own, part.rows - 1);
       finishing.factors[r] = part.factors[row];
       finishing.biases[r] = load_bias(part.bias, row);
     }
@@ -305,32 +317,41 @@ class PrefillCta {
   /// Results leave in boxes of [tokens][64 rows], through the warpgroup's outboxes in turn.
   NYBBLE_DEVICE void store(int warp, Corner corner, const Finishing& finishing, Sums& sums) const {
     const int group = warp / 4;
-    ptx::wait_for_copies<0>(0);
-    if (warp % 4 == 0) ptx::wait_for_stores();
-    ptx::sync_warpgroup(group);
-    if (p_.has_token_scales) scale_tokens(token_scales(group), sums);
     const float factors[] = {finishing.factors[0] * MainLoop::kUnit, finishing.factors[1] * MainLoop::kUnit};
     const DType bias_type = p_.parts[corner.part].bias.dtype;
     const float biases[] = {bias_value(finishing.biases[0], bias_type),
                             bias_value(finishing.biases[1], bias_type)};
+    const uint32_t terms = shared_ + group * kRows * 8;
+    if constexpr (kByTokens) ptx::shared<float2>(terms + threadIdx.x % 128 * 8) = {factors[0], biases[0]};
+    ptx::wait_for_copies<0>(0);
+    if (warp % 4 == 0) ptx::wait_for_stores();
+    ptx::sync_warpgroup(group);
+    if (!kByTokens && p_.has_token_scales) scale_tokens(token_scales(group), sums);
+    constexpr int kPieces = 2 * kSums / kBoxTokens;
 #pragma unroll
-    for (int token = 0; token < kTokens; token += kBoxTokens) {
-      const uint32_t box =
-          shared_ + kOutboxOffset + (kBoxes * group + token / kBoxTokens % kBoxes) * kBoxTokens * 128;
+    for (int piece = 0; piece < kPieces; ++piece) {
+      const uint32_t box = shared_ + kOutboxOffset + (kBoxes * group + piece % kBoxes) * kBoxTokens * 128;
+      const int row = (kByTokens ? piece % 2 : group) * kGroupRows,
+                token = (kByTokens ? group * kPieces / 2 + piece / 2 : piece) * kBoxTokens;
       MainLoop::with_output_type(p_.y_dtype, [&](auto pair) {
 #pragma unroll
-        for (int t = 0; t < kBoxTokens; t += 16) {
-          Results::of(pair, &sums[(token + t) / 2], factors, biases).put(box, t, warp);
+        for (int i = 0; i < kBoxTokens; i += 16) {
+          const float* own = &sums[(piece * kBoxTokens + i) / 2];
+          if constexpr (kByTokens) {
+            put_wave(pair, own, terms + 8 * row, token_scales(group) + 4 * token, box, i);
+          } else {
+            Results::of(pair, own, factors, biases).put(box, i, warp);
+          }
         }
       });
       // One barrier says both that this box is written and that the next has been read.
       ptx::fence_bulk_copies();
-      const bool reuses_next = token / kBoxTokens + 1 >= kBoxes && token != kTokens - kBoxTokens;
+      const bool reuses_next = piece + 1 >= kBoxes && piece + 1 < kPieces;
       if (reuses_next && warp % 4 == 0) {
         ptx::wait_for_stores<greater(kBoxes - 2, 0)>();
       }
       ptx::sync_warpgroup(group);
-      send(warp, box, {corner.part, corner.row + group * kGroupRows, corner.token + token});
+      send(warp, box, {corner.part, corner.row + row, corner.token + token});
     }
   }
 

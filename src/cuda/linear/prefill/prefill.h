@@ -11,6 +11,7 @@ namespace nybble::cuda {
 
 struct PrefillPart {
   CUtensorMap weight_map, x_map, last_x_map, scale_map, y_map;
+  const char* atoms;
   const float* factors;
   const float* token_scales;
   Matrix bias;
@@ -24,7 +25,7 @@ struct PrefillParams {
   int64_t y_stride;
   uint64_t* flags;
   float4* sums;
-  int tokens;
+  int tokens, columns;
   DType y_dtype;
   bool has_token_scales, has_scale_map, has_y_map;
   PrefillPart parts[kMostParts];

@@ -240,17 +240,4 @@ struct Fp8Loop {
   }
 };
 
-template <Format kFormat>
-const void* prefill_fp8_kernel(int tiling) {
-  return with_tiling(tiling, [](auto index) -> const void* {
-    constexpr int kIndex = decltype(index)::value;
-    if constexpr (kTilings[kIndex].loop != Loop::wide && is_compiled(kTilings[kIndex].loop, kFormat)) {
-      void (*const kernel)(PrefillParams) = prefill<kFormat, kIndex, Fp8Loop<kFormat, DenseTiling<kIndex>>>;
-      return reinterpret_cast<const void*>(kernel);
-    } else {
-      return nullptr;
-    }
-  });
-}
-
 }  // namespace nybble::cuda
