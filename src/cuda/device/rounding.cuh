@@ -51,9 +51,10 @@ class InputToken {
     return warp_max(tops);
   }
 
-  /// The same, if the team's first half runs are all of them.
-  NYBBLE_DEVICE float warp_max(const Loaded<2>& all, float inverse_rms) const {
-    const auto chunks = normalised(all, inverse_rms);
+  /// The same, given the first_half_run() of `cols`. That may spare loading them again.
+  NYBBLE_DEVICE float warp_max(Range cols, Team team, const Loaded<2>& first, float inverse_rms) const {
+    if (cols.begin != 0 || cols_ > kHalfRun * team.threads) return warp_max(team, inverse_rms);
+    const auto chunks = normalised(first, inverse_rms);
     uint32_t tops[4] = {};
 #pragma unroll
     for (int i = 0; i < 8; ++i) tops[i % 4] = Two::finite_max(tops[i % 4], chunks.words[i / 4][i % 4]);

@@ -25,8 +25,9 @@ CUtensorMap map_of(const PackedWeight& stack, int experts, int columns) {
                      .prefetches = true});
 }
 
-int shared_bytes_of(const GroupedProduct& product, const DecodePlan& plan) {
-  return plan.hopper && !product.is_down ? kBalancingSharedBytes : plan.shared_bytes;
+int shared_bytes_of(const GroupedProduct& product, const DecodePlan& plan, const Device& device) {
+  const bool balances = plan.hopper && !product.is_down && !fills_sms(plan, gpu(device.cuda_index));
+  return balances ? kBalancingSharedBytes : plan.shared_bytes;
 }
 
 }  // namespace
@@ -40,25 +41,23 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
   launch(kernel,
          {.blocks = plan.clusters,
           .threads = kDecodeExpertsThreads,
-          .shared_bytes = shared_bytes_of(product, plan),
+          .shared_bytes = shared_bytes_of(product, plan, device),
           .overlap = plan.hopper},
          &params, device);
 }
 
-void token_experts(const GroupedProduct& product, const TokenRouting& routing, const TokenRounding& rounding,
-                   const DecodePlan& plan, const Device& device) {
-  const TokenExpertsParams params{params_of(product), routing, plan,
-                                  product.gated     ? 2
-                                  : product.is_down ? product.ids.pairs
-                                                    : 1,
-                                  rounding};
+void token_experts(const GroupedProduct& product, const ExpertsProblem& problem, const TokenRouting& routing,
+                   const TokenRounding& rounding) {
+  const Device& device = problem.call.device;
+  const DecodePlan plan = plan_token_experts(problem, gpu(device.cuda_index));
+  const TokenExpertsParams params{params_of(product), routing, plan, problem.ways(), rounding};
   const void* kernel = with_format(product.parts[0].weight.shape.format, [&](auto format) {
     return token_experts_kernel<format()>(product.y.dtype, plan.holds_x);
   });
   launch(kernel,
          {.blocks = plan.clusters,
           .threads = kDecodeExpertsThreads,
-          .shared_bytes = shared_bytes_of(product, plan),
+          .shared_bytes = shared_bytes_of(product, plan, device),
           .overlap = true},
          &params, device);
 }

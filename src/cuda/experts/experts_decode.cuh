@@ -1,7 +1,8 @@
 // Experts with a few tokens each, at the speed at which the chosen ones can be read.
 //
 // A launch to sort the pairs would take longer than sorting them, so every CTA does that for itself. The
-// strips of all groups then make one long run, of which it takes an equal share. The main loop is decode's.
+// strips of all groups then make one long run, of which it takes an equal share. The main loop is decode's,
+// with a second octet of tokens only for a "wide" group, which has more than 8 pairs.
 // With two parts, a tile's strips are gate's and up's in turn, so a warp finishes both rows of an output.
 #pragma once
 
@@ -36,7 +37,7 @@ class DecodeExpertsCta {
       if (!p_.follows_decode) ptx::wait_for_previous_kernel();
       ptx::launch_dependents();
     }
-    take_share(ptx::uniform(find_groups()));
+    take_share(find_groups());
     if (warp == kDecodeWarps) return load_weights();
     find_members(min(warp, kDecodeWarps));
     if constexpr (kHopper) ptx::wait_for_previous_kernel();
@@ -44,8 +45,6 @@ class DecodeExpertsCta {
   }
 
  private:
-  using Loop = DecodeLoop<kFormat, kType, 1>;
-
   static constexpr int kAtomBytes = atom_bytes(kFormat);
 
   /// It has its expert's pairs from this many on, in their own order.
@@ -67,7 +66,9 @@ class DecodeExpertsCta {
     return &ptx::shared<T>(shared_ + offset);
   }
 
-  NYBBLE_DEVICE int find_groups() const {
+  /// Wide groups fill the table from its end, and the others from its start. Returns how many there are in
+  /// all.
+  NYBBLE_DEVICE int find_groups() {
     int* counts = table<int>(layout_.counts);
 #pragma unroll 2
     for (int pair = thread(); pair < round_up(job_.ids.pairs, 32); pair += kDecodeExpertsThreads) {
@@ -77,32 +78,50 @@ class DecodeExpertsCta {
     }
     __syncthreads();
     const int shift = plan_.group_shift;
-    const int groups = number_groups(
-        job_.ids.experts, table<int>(0),
-        [&](int expert) { return (counts[expert] + (1 << shift) - 1) >> shift; },
-        [&](int expert, int first, int count) {
+    const auto groups_of = [&](int expert) {  // The narrow ones are counted in the upper half.
+      const int all = (counts[expert] + (1 << shift) - 1) >> shift;
+      const int wide = 1 << shift > 8 ? (counts[expert] + 7) >> shift : 0;
+      return (all - wide) << 16 | wide;
+    };
+    const int both =
+        number_groups(job_.ids.experts, table<int>(0), groups_of, [&](int expert, int first, int own) {
+          const int wide = own & 0xFFFF;
 #pragma unroll 1
-          for (int i = 0; i < count; ++i) {
-            table<SortedGroup>(layout_.groups)[first + i] = {static_cast<int16_t>(expert),
-                                                             static_cast<int16_t>(i << shift)};
+          for (int i = 0; i < wide + (own >> 16); ++i) {
+            const int at = i < wide ? job_.ids.pairs - 1 - (first & 0xFFFF) - i : (first >> 16) + i - wide;
+            table<SortedGroup>(layout_.groups)[at] = {static_cast<int16_t>(expert),
+                                                      static_cast<int16_t>(i << shift)};
           }
         });
     __syncthreads();
-    return groups;
+    wide_groups_ = ptx::uniform(both & 0xFFFF);
+    return wide_groups_ + ptx::uniform(both >> 16);
+  }
+
+  /// The wide ones come first.
+  NYBBLE_DEVICE SortedGroup group_at(int index) const {
+    const int at = index < wide_groups_ ? job_.ids.pairs - 1 - index : index - wide_groups_;
+    return table<SortedGroup>(layout_.groups)[at];
   }
 
   /// A share that lies in two groups has an extra tile. So CTAs keep to one, unless that gives some more to
   /// do.
   NYBBLE_DEVICE void take_share(int groups) {
     const int cta = static_cast<int>(blockIdx.x), ctas = plan_.clusters, all = groups * p_.strips;
-    if (groups > 0 && ctas / groups * ceil_div(all, ctas) >= p_.strips) {
+    if (groups > 0 && wide_groups_ == 0 && ctas / groups * ceil_div(all, ctas) >= p_.strips) {
       first_group_ = cta % groups;
       share_ = Range{0, p_.strips}.piece(cta / groups, ceil_div(ctas - first_group_, groups));
-    } else {
-      const Range run = Range{0, all}.piece(cta, ctas);
-      first_group_ = run.begin / p_.strips;
-      share_ = {run.begin - first_group_ * p_.strips, run.end - first_group_ * p_.strips};
+      return;
     }
+    constexpr int kWideCost = 5, kNarrowCost = 4;  // A strip's time.
+    const int wide = wide_groups_ * p_.strips;
+    const auto strip_at = [&](int cost) {
+      return cost < wide * kWideCost ? cost / kWideCost : wide + (cost - wide * kWideCost) / kNarrowCost;
+    };
+    const Range costs = Range{0, wide * kWideCost + (all - wide) * kNarrowCost}.piece(cta, ctas);
+    const Range run{strip_at(costs.begin), strip_at(costs.end)};
+    first_group_ = run.begin / p_.strips;
+    share_ = {run.begin - first_group_ * p_.strips, run.end - first_group_ * p_.strips};
   }
 
   /// By all warps but the one that is already fetching weights.
@@ -110,7 +129,7 @@ class DecodeExpertsCta {
     const int lane = ptx::lane_index();
 #pragma unroll 1
     for (int index = warp; index * p_.strips < share_.end; index += kDecodeWarps + 1) {
-      const SortedGroup group = table<SortedGroup>(layout_.groups)[first_group_ + index];
+      const SortedGroup group = group_at(first_group_ + index);
       int* members = table<int>(layout_.members) + index * kDecodeGroupPairs;
       if (lane < kDecodeGroupPairs) members[lane] = -1;
       __syncwarp();
@@ -135,7 +154,7 @@ class DecodeExpertsCta {
     for (Range left = share_; left.size() > 0;) {
       const int in_group = min(left.end, p_.strips) - left.begin;
       const int strips = in_group <= tallest ? in_group : ceil_div(in_group, ceil_div(in_group, tallest));
-      visit(Tile{ptx::uniform<int>(table<SortedGroup>(layout_.groups)[first_group_ + index].expert),
+      visit(Tile{ptx::uniform<int>(group_at(first_group_ + index).expert),
                  table<int>(layout_.members) + index * kDecodeGroupPairs,
                  {left.begin, left.begin + strips}});
       left.begin += strips;
@@ -185,29 +204,20 @@ class DecodeExpertsCta {
     lanes.finish();
   }
 
-  /// Four lanes take a token. Zeros follow a row's end: the weights there are zero, but stale bytes could be
-  /// NaN.
+  /// Four lanes take a token of each octet.
   NYBBLE_DEVICE void load_activations() {
-    const int token = ptx::lane_index() / 4, piece = ptx::lane_index() % 4 * 16;
+    const int token = ptx::lane_index() / 4;
     const int row_bytes = 2 * static_cast<int>(job_.x.cols), step_bytes = plan_.step_columns * kColumnBytes;
     LaneLoader lanes(ring_, plan_.stages);
     for_each_tile([&](const Tile& tile) {
-      const int pair = tile.members[token];
-      const char* row = static_cast<const char*>(job_.x.data) + 2 * job_.x.stride * (pair / job_.repeats);
+      const char* const rows[] = {row_of(tile.members[token]), row_of(tile.members[8 + token])};
 #pragma unroll 1
       for (int first = 0; first < row_bytes; first += step_bytes) {
         lanes.wait_until_empty(ring_);
-        const uint32_t to = ring_.stage() + plan_.x_offset + token * plan_.x_pitch - first;
-        if (pair >= 0 && first + step_bytes <= row_bytes) {
-#pragma unroll 1
-          for (int at = first + piece; at < first + step_bytes; at += 256) {
 #pragma unroll
-            for (int i = 0; i < 256; i += 64) ptx::copy_16_async(to + at + i, row + at + i);
-          }
-        } else if (pair >= 0) {
-#pragma unroll 4
-          for (int at = first + piece; at < first + step_bytes; at += 64)
-            ptx::copy_16_async(to + at, row + (at < row_bytes ? at : 0), max(min(row_bytes - at, 16), 0));
+        for (int o = 0; o < 2; ++o) {
+          const uint32_t to = ring_.stage() + plan_.x_offset + (8 * o + token) * plan_.x_pitch;
+          if (rows[o] != nullptr) copy_step(to - first, rows[o], {first, first + step_bytes}, row_bytes);
         }
         lanes.end_stage();
         ring_.advance();
@@ -216,30 +226,61 @@ class DecodeExpertsCta {
     lanes.finish();
   }
 
-  /// Thread i finishes row i of the tile.
-  NYBBLE_DEVICE void multiply(int warp) {
-    const Loop loop(plan_, warp, 1 << plan_.group_shift);
-    for_each_tile([&](const Tile& tile) {
-      const int strips = tile.strips.size() << gated(), slots = loop.slots_for(strips);
-      const int strip = thread() / kAtomRows,
-                row = (tile.strips.begin + (strip >> gated())) * kAtomRows + thread() % kAtomRows;
-      const ExpertStack& stack = job_.parts[strip & gated()];
-      const RowTerms terms = RowTerms::of(p_, stack, tile.expert, row);
-      typename Loop::Sums sums = {};
-      const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
-      loop.share(stage, slots, sums, 0);
-      RowSums total = {};
-      if (2 * warp < strips) total = loop.total(stage, min(strip, strips - 1));
-      if constexpr (kHopper) ptx::fence_bulk_copies();
-      Ring::release(stage);
-      if (2 * warp >= strips) return;
-      const float bias = bias_value(terms.bias, stack.bias.dtype);
+  NYBBLE_DEVICE const char* row_of(int pair) const {
+    return pair < 0 ? nullptr
+                    : static_cast<const char*>(job_.x.data) + 2 * job_.x.stride * (pair / job_.repeats);
+  }
+
+  /// Zeros follow a row's end: the weights there are zero, but stale bytes could be NaN.
+  NYBBLE_DEVICE static void copy_step(uint32_t to, const char* row, Range bytes, int row_bytes) {
+    const int first = bytes.begin + ptx::lane_index() % 4 * 16;
+    if (bytes.end <= row_bytes) {
 #pragma unroll 1
-      for (int quad = 0; quad < 2 && ptx::uniform(tile.members[4 * quad]) >= 0; ++quad) {
-        store(reinterpret_cast<const int4*>(tile.members)[quad], strip < strips && row < job_.y.cols, row,
-              quad == 0 ? total.quads[0] : total.quads[1], terms.factor, bias);
+      for (int at = first; at < bytes.end; at += 256) {
+#pragma unroll
+        for (int i = 0; i < 256; i += 64) ptx::copy_16_async(to + at + i, row + at + i);
       }
+    } else {
+#pragma unroll 4
+      for (int at = first; at < bytes.end; at += 64)
+        ptx::copy_16_async(to + at, row + (at < row_bytes ? at : 0), max(min(row_bytes - at, 16), 0));
+    }
+  }
+
+  NYBBLE_DEVICE void multiply(int warp) {
+    for_each_tile([&](const Tile& tile) {
+      ptx::uniform(tile.members[8]) < 0 ? multiply_tile<1>(warp, tile) : multiply_tile<2>(warp, tile);
     });
+  }
+
+  /// Thread i finishes row i of the tile.
+  template <int kOctets>
+  NYBBLE_DEVICE void multiply_tile(int warp, const Tile& tile) {
+    using Loop = DecodeLoop<kFormat, kType, kOctets>;
+    const Loop loop(plan_, warp, 1 << plan_.group_shift);
+    const int strips = tile.strips.size() << gated(), slots = loop.slots_for(strips);
+    const int strip = thread() / kAtomRows,
+              row = (tile.strips.begin + (strip >> gated())) * kAtomRows + thread() % kAtomRows;
+    const ExpertStack& stack = job_.parts[strip & gated()];
+    const RowTerms terms = RowTerms::of(p_, stack, tile.expert, row);
+    typename Loop::Sums sums = {};
+    const uint32_t stage = loop.multiply(ring_, p_.columns, slots, sums);
+    RowSums totals[2] = {};
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      loop.share(stage, slots, sums, o);
+      if (2 * warp < strips) totals[o] = loop.total(stage, min(strip, strips - 1));
+    }
+    if constexpr (kHopper) ptx::fence_bulk_copies();
+    Ring::release(stage);
+    if (2 * warp >= strips) return;
+    const float bias = bias_value(terms.bias, stack.bias.dtype);
+#pragma unroll 1
+    for (int quad = 0; quad < 2 * kOctets && ptx::uniform(tile.members[4 * quad]) >= 0; ++quad) {
+      store(reinterpret_cast<const int4*>(tile.members)[quad], strip < strips && row < job_.y.cols, row,
+            totals[0].quads[0], terms.factor, bias);
+      totals[0] = {totals[0].quads[1], totals[1].quads[0]}, totals[1].quads[0] = totals[1].quads[1];
+    }
   }
 
   /// Called by whole warps.
@@ -277,7 +318,7 @@ class DecodeExpertsCta {
   uint32_t shared_;
   SortLayout layout_;
   Ring ring_;
-  int first_group_ = 0;
+  int wide_groups_ = 0, first_group_ = 0;
   Range share_{};  // Strips, counted from those of the first group on.
 };
 

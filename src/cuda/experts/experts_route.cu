@@ -121,9 +121,9 @@ void mix_experts(const Mixture& mixture, bool follows_decode, const Device& devi
   void (*const kernels[])(Mixture) = {mix<DType::bf16>, mix<DType::f16>};
   const Gpu& card = gpu(device.cuda_index);
   // After decode it must take decode's places, or some SMs would get two CTAs of the next such launch.
-  const Launch shape{follows_decode ? card.sms : 4 * card.sms, kMixThreads};
-  launch(reinterpret_cast<const void*>(kernels[mixture.y.dtype == DType::f16]),
-         between_products(shape, follows_decode ? 1 : kDecodeTokens + 1, card), &mixture, device);
+  const Launch shape = follows_decode ? between_decodes({card.sms, kMixThreads}, card)
+                                      : between_prefills({4 * card.sms, kMixThreads}, card);
+  launch(reinterpret_cast<const void*>(kernels[mixture.y.dtype == DType::f16]), shape, &mixture, device);
 }
 
 }  // namespace nybble::cuda

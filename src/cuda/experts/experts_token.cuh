@@ -202,7 +202,7 @@ class TokenExpertsCta {
     ptx::sync_group<kDecodeWarps * 32>();
     float sum = 0;
 #pragma unroll
-    for (int way = 0; way < kDecodeGroupPairs; ++way) {
+    for (int way = 0; way < kMaxTokenChoices; ++way) {
       if (way >= p_.ways || way_ != 0 || strip_ >= tile_strips_) break;
       const float2 other = ptx::shared<float2>(mine + way * kAtomRows * sizeof(float2));
       sum = fmaf(other.x, other.y, sum);

@@ -15,8 +15,8 @@ void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool 
                     const Device& device);
 
 /// The same for one token, on Hopper. Down's y is the weighted sum.
-void token_experts(const GroupedProduct& product, const TokenRouting& routing, const TokenRounding& rounding,
-                   const DecodePlan& plan, const Device& device);
+void token_experts(const GroupedProduct& product, const ExpertsProblem& problem, const TokenRouting& routing,
+                   const TokenRounding& rounding);
 
 /// prefill_experts() and mma_experts() take their pairs from these tables.
 void sort_pairs(const PairIds& ids, const GroupTables& tables, const Device& device);

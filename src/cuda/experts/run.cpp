@@ -72,7 +72,8 @@ class GpuExperts {
     if (!first.gated && !first.squares) apply_gating(inner, {});
     project(second);
     if (arena_.is_live() && ids_.pairs > 0)
-      mix_experts({ids_, args_.routing.weights, second.y, args_.y}, has_decoded_, args_.device);
+      mix_experts({ids_, args_.routing.weights, second.y, args_.y},
+                  has_decoded_ && args_.x.rows <= kDecodeTokens, args_.device);
   }
 
  private:
@@ -189,8 +190,7 @@ void run_token_experts(const ExpertsArgs& args, const PairIds& ids, const TokenR
     const ExpertsProblem problem = problem_of(args, product);
     trace_experts(problem, Kernel::decode_sm90);
     const TokenRounding rounding{args.activations, {.stored = stored_scales(args, product)}};
-    token_experts(product, routing, rounding, plan_token_experts(problem, gpu(args.device.cuda_index)),
-                  args.device);
+    token_experts(product, problem, routing, rounding);
   }
 }
 

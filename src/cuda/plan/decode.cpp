@@ -74,7 +74,7 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   // moment.
   const bool coarse_ring = plan.epilogue == Epilogue::swiglu && share.tiles == 1 && plan.stages < 5;
   const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
-  return atom_clocks * atoms + 20 * (copies + share.steps) + 200 * (share.tiles + plan.split) +
+  return atom_clocks * atoms + 20 * (copies + share.steps) + 600 * share.tiles + 200 * plan.split +
          (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
          (coarse_ring ? 3000 : 0) + (plan.stages < 3 ? 5000 : 0);
 }
@@ -84,17 +84,17 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
 ///
 /// Ideally just before our last loads, so that DRAM stays busy through our tail: that saves about 1.3 us.
 /// Down follows SwiGLU, and must have its whole ring before that tail, or its loads hold up our last stores.
-/// But a short kernel must trigger at once, or the launch is not done in time. A long one triggers as it
-/// begins, since its CTAs drift apart: if one ends before another has triggered, its SM takes two CTAs of the
-/// next kernel.
+/// But a short kernel must trigger at once, or the launch is not done in time. So must a long one, whose CTAs
+/// drift apart: if one ends before another has triggered, its SM takes two CTAs of the next kernel. Even
+/// waiting for its input first would cost 2 us, since the next launch is then not ready when the last ends.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   const bool is_gated = plan.epilogue == Epilogue::swiglu;
   const int64_t lead_bytes = is_gated && problem.tokens == 1 ? 125'000 : 50'000,
                 long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
-  if (2 * share.steps <= 3 * int64_t{plan.stages}) return kTriggerAtOnce;
-  const bool is_long = share.steps * share.step_bytes > long_bytes;
-  const int64_t lead = is_long ? share.steps : (lead_bytes + share.step_bytes / 2) / share.step_bytes;
+  const bool is_short = 2 * share.steps <= 3 * int64_t{plan.stages};
+  if (is_short || share.steps * share.step_bytes > long_bytes) return kTriggerAtOnce;
+  const int64_t lead = (lead_bytes + share.step_bytes / 2) / share.step_bytes;
   // With a held input it is the weights' warp that triggers, which fills the ring before any input exists.
   return plan.holds_x && lead + plan.stages >= share.steps ? kTriggerAtOnce : static_cast<int>(lead);
 }
@@ -117,7 +117,7 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   const int strips = max_strips_in(parts, plan);
   // A tile is bounded by the warps' slots, and by one finishing thread a row.
   const int tallest =
-      std::min({max_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kDecodeWarps * 32 / kAtomRows});
+      std::min({max_strips, kDecodeSlots * kDecodeWarps / plan.step_columns, kFinishedStrips});
   const int ways = ways_of(plan), tiles = ceil_div(strips, tallest / ways);
   if ((plan.split > 1 && tiles > 1) || ways * step_columns > kDecodeWarps) return {};
   plan.tile_strips = ways * ceil_div(strips, tiles);
@@ -143,6 +143,8 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   plan.stages = std::min((plan.shared_bytes - plan.ring_offset) / plan.stage_bytes, kMaxStages);
   if (plan.stages < 2) return {};
   plan.trigger_lead = trigger_lead(problem, plan);
+  const int turns = ceil_div(ceil_div(std::min(problem.tokens, 8), 2), kFinishedStrips / plan.tile_strips);
+  plan.finishes_octets = turns > 1 && !plan.holds_x && plan.epilogue != Epilogue::residual;
   return plan;
 }
 

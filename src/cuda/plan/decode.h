@@ -12,6 +12,7 @@ namespace nybble::cuda {
 constexpr int kDecodeTokens = 16;
 constexpr int kDecodeWarps = 8;  // Those that multiply; two more load.
 constexpr int kDecodeSlots = 5;  // Strips per warp and tile. Their sums must fit in 96 registers.
+constexpr int kFinishedStrips = 2 * kDecodeWarps;  // At once, with half a warp for each.
 constexpr int kMaxStages = 32;
 constexpr int kSumsBytes = 512;  // A strip's F32 sums for 8 tokens.
 constexpr int kTokenScalesOffset = 16;
@@ -59,6 +60,8 @@ struct DecodePlan {
   int x_offset;
   int x_pitch;
   int second_x;  // From the first, if SwiGLU's parts have different inputs. Otherwise zero.
+
+  bool finishes_octets;  // A thread finishes eight tokens of its row at once, and not two.
 
   bool holds_x;  // If so, a stage has no activations. They come before the ring, at x_offset.
 

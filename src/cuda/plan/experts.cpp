@@ -11,11 +11,11 @@
 namespace nybble::cuda {
 namespace {
 
-/// Decode reads an expert once for every 8 of its pairs, and the counts scatter about their mean.
+/// The counts scatter about their mean, and decode reads an expert once for every 16 of its pairs.
 bool is_large(const ExpertsProblem& problem) {
   const int64_t tokens = problem.call.x.rows, pairs = tokens * problem.top_k;
   return problem.call.batch_invariant || pairs > kMaxDecodePairs ||
-         (tokens > kDecodeGroupPairs && pairs > 6 * problem.experts);
+         (tokens > 8 && pairs > (tokens > kDecodeTokens ? 8 : 6) * problem.experts);
 }
 
 std::string why_not_for_experts(Kernel kernel, const LinearArgs& call, const Gpu& gpu) {
@@ -34,8 +34,8 @@ DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& 
   const bool is_short = ways * share <= kDecodeSlots && layout.columns >= 16 && !problem.call.batch_invariant;
   plan.step_columns = is_short ? 8 : 4;
   if (!plan.holds_x) plan.x_pitch = x_pitch(plan.step_columns);
-  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, 16) / ways;
-  for (; tallest > 0 && plan.stages < 4; --tallest) {
+  int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, kFinishedStrips) / ways;
+  for (const int enough = fills_sms(plan, gpu) ? 3 : 4; tallest > 0 && plan.stages < enough; --tallest) {
     plan.tile_strips = ways * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
     const int weight_bytes = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
     if (!plan.holds_x) plan.x_offset = weight_bytes;
@@ -49,7 +49,7 @@ DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& 
 /// It must leave the ring room for three steps of the least tile that plan_ring() can make.
 bool can_hold_for_token(const ExpertsProblem& problem) {
   const PackedLayout layout(problem.call.weight.shape);
-  const int rows = problem.is_down ? problem.top_k : 1, ways = std::max(rows, 2);
+  const int rows = problem.is_down ? problem.top_k : 1, ways = std::max(problem.ways(), 2);
   const int stage = ways * (ways <= kDecodeSlots ? 8 : 4) * atom_bytes(layout.format);
   DecodePlan plan{};
   return can_hold({nullptr, problem.call.x.dtype, rows, layout.columns * kAtomCols}) &&
@@ -78,24 +78,21 @@ Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
   const Kernel wide = gpu.is_hopper() ? Kernel::prefill_sm90 : Kernel::prefill_sm80;
   if (why_not(wide).empty()) return wide;
   const auto [format, rows, cols] = call.weight.shape;
-  warn("experts of {} x {} in {} take 8 tokens at a time, which is exact but slower: kernel {} {}", rows,
+  warn("experts of {} x {} in {} take 16 tokens at a time, which is exact but slower: kernel {} {}", rows,
        cols, name(format), name(wide), why_not(wide));
   return decode;
 }
 
 bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu) {
   const LinearArgs& call = problem.call;
-  return call.x.rows == 1 && problem.top_k <= kDecodeGroupPairs && call.weight.shape.cols % kAtomCols == 0 &&
+  return call.x.rows == 1 && problem.top_k <= kMaxTokenChoices && call.weight.shape.cols % kAtomCols == 0 &&
          (!quantizes(call) || can_hold_for_token(problem)) &&
          choose_experts_kernel(problem, gpu) == Kernel::decode_sm90;
 }
 
 DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
   const PackedLayout layout(problem.call.weight.shape);
-  const int ways = problem.gated     ? 2
-                   : problem.is_down ? problem.top_k
-                                     : 1,
-            x_rows = problem.is_down ? ways : 1;
+  const int ways = problem.ways(), x_rows = problem.is_down ? ways : 1;
   const int ctas = problem.is_down ? gpu.sms : std::max(gpu.sms / problem.top_k, 1);
   const int64_t share = ceil_div(layout.strips, ctas);
   DecodePlan plan{true, gpu.sms, 1};
@@ -112,15 +109,19 @@ DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
 
 DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const Gpu& gpu) {
   const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
-  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms, .split = 1};
-  while (1 << plan.group_shift < std::min(tokens, kDecodeGroupPairs)) ++plan.group_shift;
+  // Among decode launches a CTA must leave half of its SM to the next one. With more tokens, the model's
+  // other launches are prefill's, and a second CTA can multiply while the first finishes a tile.
+  const bool is_batch = tokens > kDecodeTokens;
+  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms * (hopper && is_batch ? 2 : 1), .split = 1};
+  while (1 << plan.group_shift < (is_batch ? kDecodeGroupPairs : std::min(tokens, 8))) ++plan.group_shift;
 
   // If tokens choose evenly and at random.
   const double missed = std::pow(1 - std::min(1.0, static_cast<double>(problem.top_k) / experts), tokens);
   const int64_t strips =
       std::llround(experts * (1 - missed)) * PackedLayout(problem.call.weight.shape).strips;
-  return plan_ring(problem, plan, gpu, std::max<int64_t>(ceil_div(strips, gpu.sms), 1), problem.gated ? 2 : 1,
-                   1 << plan.group_shift, SortLayout(experts, tokens * problem.top_k, gpu.sms).bytes);
+  return plan_ring(problem, plan, gpu, std::max<int64_t>(ceil_div(strips, plan.clusters), 1),
+                   problem.gated ? 2 : 1, 1 << plan.group_shift,
+                   SortLayout(experts, tokens * problem.top_k, plan.clusters).bytes);
 }
 
 int plan_group_pairs(const ExpertsProblem& problem, Kernel kernel) {

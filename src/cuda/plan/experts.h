@@ -17,7 +17,8 @@ NYBBLE_HD constexpr int max_groups(int experts, int pairs, int group_pairs) {
 // ---- Decode: each CTA sorts the pairs for itself, before its ring. ----
 
 constexpr int kMaxDecodePairs = 1024;
-constexpr int kDecodeGroupPairs = 8;
+constexpr int kDecodeGroupPairs = kDecodeTokens;
+constexpr int kMaxTokenChoices = 8;  // For the kernels of a single token.
 
 /// Shared memory: a sum for each warp | each expert's count | each pair's expert | groups | the pairs of this
 /// CTA's groups.
@@ -29,14 +30,14 @@ struct SortLayout {
         experts_of_pairs(counts + 4 * experts),
         groups(experts_of_pairs + 2 * round_up(pairs, 32)),
         members(round_up(groups + 4 * pairs, 16)),
-        bytes(members + 4 * kDecodeGroupPairs * (pairs / ctas + 3)) {}
+        bytes(members + 4 * kDecodeGroupPairs * (2 * pairs / ctas + 3)) {}
 };
 
 /// Where a CTA chooses a single token's experts.
 struct alignas(16) ChoiceTables {
   uint32_t bests[kDecodeWarps];
   uint64_t candidates[kMaxRoutedExperts];  // Each is a ranked_index().
-  int chosen[kDecodeGroupPairs];
+  int chosen[kMaxTokenChoices];
   int count;
 };
 
@@ -59,7 +60,7 @@ struct GroupTables {
 };
 
 /// A wgmma tile is 128 rows by the least of these widths that holds its group.
-constexpr int kExpertWidths[] = {32, 64, 96, 128, 144, 160};
+constexpr int kExpertWidths[] = {16, 32, 64, 96, 128, 144, 160};
 constexpr int kMaxExpertTileWidth = 160;
 constexpr int kExpertStages = 4;
 constexpr int kExpertStageBytes = 51 * 1024;
@@ -80,7 +81,13 @@ struct ExpertsProblem {
   int64_t experts;
   int top_k;
   bool gated, is_down;
+
+  /// How many matrices a single token's tile has strips of.
+  int ways() const { return gated ? 2 : is_down ? top_k : 1; }
 };
+
+/// Whether a decode launch takes both halves of each SM.
+inline bool fills_sms(const DecodePlan& plan, const Gpu& gpu) { return plan.clusters > gpu.sms; }
 
 Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu);
 DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const Gpu& gpu);

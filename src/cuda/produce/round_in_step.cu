@@ -49,9 +49,8 @@ NYBBLE_DEVICE void round_slice(const StepRounding& job, int token, int first, fl
   const float inverse_rms = input.inverse_rms();
   float top = 0;
   if (q.measures_tokens() || q.measures_input()) {
-    top = q.measures_input()   ? shared_max<kType>(job, expert)
-          : q.x.cols <= kSlice ? input.warp_max(loaded, inverse_rms)
-                               : input.warp_max(team, inverse_rms);
+    top =
+        q.measures_input() ? shared_max<kType>(job, expert) : input.warp_max(cols, team, loaded, inverse_rms);
     top = float_of(__reduce_max_sync(~0U, bits_of(of_every_warp(slots, top))));
   }
   const float scale = q.scale_for(top);
@@ -82,8 +81,8 @@ void round_in_step(const StepRounding& job, const Device& device) {
   const Gpu& card = gpu(device.cuda_index);
   const Params params{job, static_cast<int>(ceil_div(layout.cols, kSlice))};
   const auto ctas = static_cast<int>(std::min<int64_t>(layout.tokens * params.slices, card.sms));
-  launch(reinterpret_cast<const void*>(kernel),
-         between_products({ctas, kThreads, 32 * sizeof(float)}, 1, card), &params, device);
+  launch(reinterpret_cast<const void*>(kernel), between_decodes({ctas, kThreads, 32 * sizeof(float)}, card),
+         &params, device);
 }
 
 }  // namespace nybble::cuda

@@ -57,20 +57,29 @@ struct Launch {
   bool overlap = false;  // Programmatic dependent launch: the kernel must execute griddepcontrol.wait.
 };
 
-/// For a short kernel between two products on Hopper.
-///
-/// Between decode launches it takes their place, half of every SM, so that the next one again finds one free
-/// place on each. Its spare CTAs must wait for the previous kernel. Between prefill launches, a small grid
-/// asks for memory that it does not use: or all its CTAs would crowd onto the first few SMs to come free.
-inline Launch between_products(Launch shape, int64_t tokens, const Gpu& gpu) {
+/// A short kernel between decode launches on Hopper takes their place, half of every SM, so that the next one
+/// again finds one free place on each. Its spare CTAs must wait for the previous kernel.
+inline Launch between_decodes(Launch shape, const Gpu& gpu) {
   shape.overlap = gpu.is_hopper();
-  const bool decodes = tokens <= kDecodeTokens;
-  if (!gpu.is_hopper() || (!decodes && shape.blocks > 2 * gpu.sms)) return shape;
-  if (decodes) shape.blocks = std::max(shape.blocks, gpu.sms / shape.cluster * shape.cluster);
-  const bool has_whole_sms = !decodes && shape.blocks <= gpu.sms && shape.cluster == 1;
+  if (!gpu.is_hopper()) return shape;
+  shape.blocks = std::max(shape.blocks, gpu.sms / shape.cluster * shape.cluster);
+  shape.shared_bytes = std::max(shape.shared_bytes, kDecodeSharedBytes);
+  return shape;
+}
+
+/// Between prefill launches, a small grid asks for memory that it does not use. Or all its CTAs would crowd
+/// onto the first few SMs to come free.
+inline Launch between_prefills(Launch shape, const Gpu& gpu) {
+  shape.overlap = gpu.is_hopper();
+  if (!gpu.is_hopper() || shape.blocks > 2 * gpu.sms) return shape;
+  const bool has_whole_sms = shape.blocks <= gpu.sms && shape.cluster == 1;
   shape.shared_bytes =
       std::max(shape.shared_bytes, has_whole_sms ? kBalancingSharedBytes : kDecodeSharedBytes);
   return shape;
+}
+
+inline Launch between_products(const Launch& shape, int64_t tokens, const Gpu& gpu) {
+  return tokens <= kDecodeTokens ? between_decodes(shape, gpu) : between_prefills(shape, gpu);
 }
 
 /// Launches a kernel that takes one struct.

@@ -42,6 +42,35 @@ TEST_P(Decode, EveryTiling) {
   EXPECT_GE(tilings, 12);
 }
 
+TEST_P(Decode, OctetsOfSwiGluHaveTheBitsOfPairs) {
+  Rng rng(14);
+  cuda::Gpu gpu = cuda::gpu(0);
+  gpu.sms = 2;
+  const WeightShape shape{Format::nvfp4, 200, 1088};
+  const OwnedPacked gate = pack_on(device(), HostWeight(shape).randomize(rng)),
+                    up = pack_on(device(), HostWeight(shape).randomize(rng));
+  const Dense bias = Dense(DType::f32, 1, shape.rows).randomize(rng);
+  const Buffer scales = upload(Dense(DType::f32, 2, 16).randomize(rng, 0.01F).bytes, device());
+  for (const int tokens : {3, 6, 8, 9, 13, 16}) {
+    const Dense x = Dense(tokens % 2 == 0 ? DType::bf16 : DType::f16, tokens, shape.cols).randomize(rng);
+    const auto result = [&](cuda::DecodePlan plan, bool by_octets) {
+      plan.finishes_octets = by_octets;
+      return run(gate.weight, x, &bias, [&](const LinearArgs& args) {
+        std::array parts{Product{args}, Product{args}};
+        parts[1].weight = up.weight, parts[1].bias = {};
+        parts[0].token_scales = reinterpret_cast<const float*>(scales.data());
+        parts[1].token_scales = parts[0].token_scales + 16;
+        cuda::decode_linear(parts, plan, {.gelu = tokens > 8, .is_alone = true});
+      });
+    };
+    const bool hopper = GetParam() == Kernel::decode_sm90;
+    const auto plans = cuda::decode_candidates({shape, tokens, hopper, {}, Epilogue::swiglu}, gpu);
+    EXPECT_GE(plans.size(), 3);
+    for (const auto& plan : plans)
+      ASSERT_EQ(result(plan, true).bytes, result(plan, false).bytes) << tokens << " " << plan.tile_strips;
+  }
+}
+
 class HeldInput : public Linear {};
 
 INSTANTIATE_TEST_SUITE_P(Kernel, HeldInput, testing::Values(Kernel::decode_sm90), kernel_name);

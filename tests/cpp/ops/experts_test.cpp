@@ -291,12 +291,13 @@ TEST_P(Experts, WithoutAGateEachProductTakesItsOwnInputScales) {
   EXPECT_TRUE(follows_mode(layer, {rng, DType::bf16, 160, 2, random_ids(rng, 60, 0, 2)}));
 }
 
-/// Each width of a tile at both its ends, experts of several groups, and empty ones between. That is also
-/// more pairs than one decode launch takes.
+/// Each width of a tile or a group at both its ends, experts of several groups, and empty ones between. That
+/// is also more pairs than one decode launch takes.
 Ids uneven_ids(Rng& rng) {
   Ids ids;
   int expert = 0;
-  for (const int count : {0, 1, 32, 33, 64, 65, 96, 97, 0, 128, 129, 144, 145, 160, 161, 345, 0})
+  for (const int count :
+       {0, 1, 1, 8, 9, 16, 17, 24, 25, 32, 33, 64, 65, 96, 97, 0, 128, 129, 144, 145, 160, 161, 345, 0})
     ids.insert(ids.end(), count, expert++);
   std::ranges::shuffle(ids, rng);
   return ids;
@@ -305,7 +306,7 @@ Ids uneven_ids(Rng& rng) {
 TEST_P(ExactExperts, GroupsOfEverySize) {
   Rng rng(3);
   for (const Format format : {Format::mxfp4, Format::fp8_block}) {
-    EXPECT_TRUE(is_right({rng, format, 17, 288, 32}, {rng, DType::bf16, 288, 4, uneven_ids(rng)}));
+    EXPECT_TRUE(is_right({rng, format, 24, 288, 32}, {rng, DType::bf16, 288, 4, uneven_ids(rng)}));
   }
 }
 
@@ -317,13 +318,14 @@ TEST_P(ExactExperts, OneHotExpertAmongMany) {
   EXPECT_TRUE(is_right(layer, {rng, DType::bf16, 16, 2, ids}));
 }
 
-/// A CTA has several tall tiles, and the ring goes round.
+/// A CTA has several tall tiles, and the ring goes round. With 17 tokens, some groups have a second octet.
 TEST_P(ExactExperts, LargeExperts) {
   Rng rng(5);
   const int64_t hidden = device().is_cuda() ? 2880 : 288;
   const Layer layer(rng, Format::nvfp4, 6, hidden, 1104);
   for (const int64_t tokens : {1, 7})
     EXPECT_TRUE(is_right(layer, {rng, DType::bf16, hidden, 4, random_ids(rng, 4 * tokens, 0, 5)}));
+  EXPECT_TRUE(is_right(layer, {rng, DType::bf16, hidden, 3, random_ids(rng, 51, 0, 5)}));
 }
 
 /// Hopper has a kernel for it, if the widths are multiples of 64.
@@ -428,7 +430,7 @@ TEST_P(Experts, AnUnusableInputScaleIsFittedToItsExpertsTokens) {
 
 TEST_P(Experts, ATokenHasTheSameBitsOnEveryRunAndIfAskedInAnyBatch) {
   Rng rng(10);
-  Layer layer(rng, Format::mxfp4, 17, 1088, 32);
+  Layer layer(rng, Format::mxfp4, 24, 1088, 32);
   layer.activations = {Activations::fp8}, layer.batch_invariant = true;
   const Batch batch(rng, DType::bf16, 1088, 4, uneven_ids(rng));
   const Dense y = run(layer, batch);
@@ -443,7 +445,7 @@ TEST_P(Experts, ATokenHasTheSameBitsOnEveryRunAndIfAskedInAnyBatch) {
 TEST_P(Experts, QuantisedGroupsOfEverySize) {
   Rng rng(11);
   for (const Format format : {Format::mxfp4, Format::mxfp8}) {
-    Layer layer(rng, format, 17, 288, 32);
+    Layer layer(rng, format, 24, 288, 32);
     layer.activations = {Activations::fp8};
     EXPECT_TRUE(follows_mode(layer, {rng, DType::f16, 288, 4, uneven_ids(rng)}));
   }

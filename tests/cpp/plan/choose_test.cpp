@@ -223,6 +223,7 @@ TEST(Choose, ExpertsByTheirMeanNumberOfPairs) {
   };
   EXPECT_EQ(kernel(64, 128, h100()), Kernel::decode_sm90);
   EXPECT_EQ(kernel(8, 4, rtx4090()), Kernel::decode_sm80);
+  EXPECT_EQ(kernel(64, 32, h100()), Kernel::decode_sm90);
   EXPECT_EQ(kernel(64, 8, h100()), Kernel::prefill_sm90);
   EXPECT_EQ(kernel(4096, 4096, h100()), Kernel::prefill_sm90);
   EXPECT_EQ(kernel(4096, 128, h100(), Activations::fp8), Kernel::prefill_fp8);
@@ -243,6 +244,7 @@ TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
     ASSERT_GE(plan.stages, 2);
     ASSERT_GE(plan.x_offset,
               plan.tile_strips * plan.step_columns * atom_bytes(problem.call.weight.shape.format));
+    ASSERT_EQ(fills_sms(plan, gpu), plan.hopper && problem.call.x.rows > cuda::kDecodeTokens);
     ASSERT_LE(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, plan.stage_bytes);
     ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
               std::min(plan.shared_bytes, gpu.shared_limit));

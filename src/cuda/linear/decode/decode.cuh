@@ -9,7 +9,7 @@
 
 #include "cuda/linear/decode/decode.h"
 #include "cuda/linear/decode/decode_epilogue.cuh"
-#include "cuda/linear/decode/held_input.cuh"
+#include "cuda/linear/decode/mailed_input.cuh"
 
 namespace nybble::cuda {
 
@@ -33,7 +33,7 @@ class DecodeCta {
     const int warp = ptx::warp_index();
     if (warp == 0) init_barriers();
     if (kInput == DecodeInput::transformed && warp == kDecodeWarps)
-      HeldInput<kType>::prefetch_table(p_.transforms);
+      MailedInput<kType>::prefetch_table(p_.transforms);
     __syncthreads();
     if constexpr (kHopper) {
       if (plan_.trigger_lead == kTriggerAtOnce && !triggers_after_input()) ptx::launch_dependents();
@@ -60,6 +60,7 @@ class DecodeCta {
   static constexpr int kAtomBytes = atom_bytes(kFormat);
 
   static constexpr int kPairBytes = kSumsBytes / 4;  // A strip's sums for a pair of tokens.
+  static constexpr int kSenderBytes = kOctets * kSumsBytes;
 
   NYBBLE_DEVICE bool is_split() const { return kHopper && plan_.split > 1; }
   NYBBLE_DEVICE int cluster() const { return static_cast<int>(is_split() ? blockIdx.x / 2 : blockIdx.x); }
@@ -100,7 +101,8 @@ class DecodeCta {
     ptx::cluster_arrive();
     const int owned_strips = (strips_.size() + 1 - rank_) / 2;
     if (warp == 0 && ptx::elect_one()) {
-      ptx::barrier_expect(inbox_barrier(), owned_strips * 2 * pairs() * kPairBytes);
+      ptx::barrier_expect(inbox_barrier(),
+                          owned_strips * 2 * (plan_.finishes_octets ? 4 * kOctets : pairs()) * kPairBytes);
     }
     ptx::cluster_wait();
   }
@@ -218,7 +220,7 @@ class DecodeCta {
   NYBBLE_DEVICE void hold_input(const HeldInput<kType>& input, int warp, Row& row) const {
     const auto fetch = [&] { row.fetch_bias(), row.fetch_stream(); };
     if constexpr (kInput == DecodeInput::transformed) {
-      input.transform(p_.transforms, p_.fusion.mail, part_ * p_.tokens, [&] {
+      MailedInput(input, warp).transform(p_.transforms, p_.fusion.mail, part_ * p_.tokens, [&] {
         fetch();
         if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, kDecodeWarps - 1 - warp);
       });
@@ -239,7 +241,7 @@ class DecodeCta {
     const HeldInput<kType> held(plan_, shared_, warp, plan_.second_x != 0 ? 2 * p_.tokens : p_.tokens,
                                 columns_);
     const Loop loop(plan_, warp, p_.tokens, kHolds ? held.origin() : 0);
-    const Turns turns(plan_.tile_strips);
+    const Turns turns(plan_);
     for (int index = 0; index < tiles_; ++index) {
       const Range tile = tile_at(index);
       const int strips = tile.size() << gated(), slots = loop.slots_for(strips);
@@ -261,7 +263,12 @@ class DecodeCta {
       typename Loop::Sums sums = {};
       const uint32_t last_stage = loop.multiply(ring_, columns_.size(), slots, sums);
       if constexpr (kOctets > 1) row.fetch_stream();  // Its main loop has no registers to spare.
-      finish_tile(loop, last_stage, turns, turns.strip() < strips, slots, sums, row);
+      if (!kHolds && plan_.finishes_octets) {
+        const bool has_row = turns.strip() < strips && turns.first_pair() == 0;
+        finish_octets(loop, last_stage, turns.strip(), has_row, slots, sums, row);
+      } else {
+        finish_pairs(loop, last_stage, turns, turns.strip() < strips, slots, sums, row);
+      }
       if (index + 1 < tiles_) {
         if constexpr (kHopper) ptx::fence_bulk_copies();
         Ring::release(last_stage);
@@ -269,13 +276,41 @@ class DecodeCta {
     }
   }
 
-  /// In a pair of CTAs, strips are owned in turn. An inbox is [owned strip][sender][pair of tokens][row].
-  NYBBLE_DEVICE void finish_tile(const Loop& loop, uint32_t stage, const Turns& turns, bool has_row,
-                                 int slots, const typename Loop::Sums& sums, Row& row) const {
-    constexpr int kSenderBytes = kOctets * kSumsBytes;
+  /// In a pair of CTAs, strips are owned in turn. This is where a strip's sums land, from both senders.
+  NYBBLE_DEVICE uint32_t inbox_of(int strip) const {
+    return shared_ + kInboxOffset + (strip & ~1) * kSenderBytes;
+  }
+
+  /// A sender's sums are [quad of tokens][row].
+  NYBBLE_DEVICE void finish_octets(const Loop& loop, uint32_t stage, int strip, bool has_row, int slots,
+                                   const typename Loop::Sums& sums, const Row& row) const {
+    const uint32_t inbox = inbox_of(strip) + threadIdx.x % kAtomRows * 16;
+#pragma unroll
+    for (int o = 0; o < kOctets; ++o) {
+      loop.share(stage, slots, sums, o);
+      if (!__any_sync(~0U, has_row)) continue;
+      const RowSums total = loop.total(stage, has_row ? strip : 0);
+      if (!is_split()) {
+        row.store(o, total);
+      } else if constexpr (kHopper) {
+        const uint32_t to = inbox + rank_ * kSenderBytes + o * kSumsBytes;
+        ptx::send_if(has_row, strip & 1, to, total.quads[0], inbox_barrier());
+        ptx::send_if(has_row, strip & 1, to + kSumsBytes / 2, total.quads[1], inbox_barrier());
+      }
+    }
+    if constexpr (kHopper) {
+      if (!is_split() || !__any_sync(~0U, has_row && (strip & 1) == rank_)) return;
+      ptx::barrier_wait_cluster(inbox_barrier(), 0);
+#pragma unroll 1
+      for (int o = 0; o < kOctets; ++o) row.store(o, add_up(inbox + o * kSumsBytes, kSenderBytes, 2));
+    }
+  }
+
+  /// A sender's sums are [pair of tokens][row].
+  NYBBLE_DEVICE void finish_pairs(const Loop& loop, uint32_t stage, const Turns& turns, bool has_row,
+                                  int slots, const typename Loop::Sums& sums, Row& row) const {
     const int owner = turns.strip() & 1;
-    const uint32_t inbox =
-        shared_ + kInboxOffset + (turns.strip() - owner) * kSenderBytes + threadIdx.x % kAtomRows * 8;
+    const uint32_t inbox = inbox_of(turns.strip()) + threadIdx.x % kAtomRows * 8;
     int pair = has_row ? turns.first_pair() : kDecodeTokens;
 #pragma unroll
     for (int o = 0; o < kOctets; ++o) {

@@ -1,8 +1,9 @@
 // From a decode launch's F32 sums to its output: token scales, factor and bias, then SwiGLU or the residual.
 //
 // This is the tail of a kernel of a few microseconds, and a warp alone takes about four clocks for each
-// instruction. So the work is spread thin: half a warp has one strip's rows for a pair of tokens. Whatever
-// comes from global memory is requested a turn ahead.
+// instruction. So the work is spread thin: half a warp has one strip's rows for a pair of tokens. A tall
+// tile would need several such turns, and takes eight tokens in one instead. Whatever comes from global
+// memory is requested a turn ahead.
 #pragma once
 
 #include "cuda/device/chunks.cuh"
@@ -36,16 +37,15 @@ struct Turns {
   int step;
   uint32_t first;  // Its first pair and its strip, in one register.
 
-  NYBBLE_DEVICE explicit Turns(int tile_strips) : step(ptx::uniform(kHalves / tile_strips)) {
-    const int half = static_cast<int>(threadIdx.x) / kAtomRows;
-    first = ptx::pinned((half < step * tile_strips ? half / tile_strips : kDecodeTokens) * kHalves +
+  NYBBLE_DEVICE explicit Turns(const DecodePlan& plan)
+      : step(ptx::uniform(plan.finishes_octets ? 1 : kFinishedStrips / plan.tile_strips)) {
+    const int half = static_cast<int>(threadIdx.x) / kAtomRows, tile_strips = plan.tile_strips;
+    first = ptx::pinned((half < step * tile_strips ? half / tile_strips : kDecodeTokens) * kFinishedStrips +
                         half % tile_strips);
   }
 
-  static constexpr int kHalves = kDecodeWarps * 32 / kAtomRows;
-
-  NYBBLE_DEVICE int first_pair() const { return static_cast<int>(first / kHalves); }
-  NYBBLE_DEVICE int strip() const { return static_cast<int>(first % kHalves); }
+  NYBBLE_DEVICE int first_pair() const { return static_cast<int>(first / kFinishedStrips); }
+  NYBBLE_DEVICE int strip() const { return static_cast<int>(first % kFinishedStrips); }
 
   /// Calls take(whether this thread has a turn) while any of the warp has one below `end`.
   template <class Take>
@@ -93,17 +93,14 @@ class DecodeRow {
       const auto scales = ptx::shared<float2>(token_scales_of(part_, shared_) + 4 * token);
       sums = {sums.x * scales.x, sums.y * scales.y};
     }
-    const float bias = bias_value(bias_, p_.parts[part_].bias.dtype);
-    uint32_t y = encode_pair(kType, fmaf(sums.x, factor_, bias), fmaf(sums.y, factor_, bias));
+    uint32_t y = rounded(sums.x, sums.y, bias_value(bias_, p_.parts[part_].bias.dtype));
 
     if (p_.plan.epilogue == Epilogue::residual) {
       y = combined(ProducerKind::add, residual_[0] | residual_[1] << 16, y);
       fetch_residual(has_turn, pair + turns_.step);
     } else if (p_.plan.epilogue == Epilogue::swiglu) {
-      const uint32_t gates = __shfl_xor_sync(~0U, y, kAtomRows);  // The warp's first half has them.
+      y = gated(__shfl_xor_sync(~0U, y, kAtomRows), y);  // The warp's first half has the gates.
       if (part_ == 0) tokens = 0;
-      y = p_.fusion.gelu ? combined(ProducerKind::gelu_product, gates, y)
-                         : combined(ProducerKind::silu_product, gates, y);
     }
     const int64_t at = token * p_.y_stride + index_;
     write(p_.parts[part_].y + at, tokens, y);
@@ -116,7 +113,46 @@ class DecodeRow {
     add_squares(split, tokens, token, index_, values);
   }
 
+  /// All of an octet's tokens in one turn, for a plan that finishes_octets. Called by whole warps.
+  NYBBLE_DEVICE void store(int octet, RowSums sums) const {
+    int token = 8 * octet;
+    const float bias = bias_value(bias_, p_.parts[part_].bias.dtype);
+    uint32_t y[4];
+#pragma unroll
+    for (int i = 0; i < 2; ++i) {
+      float4& quad = sums.quads[i];
+      if (p_.scales_tokens) {
+        const auto scales = ptx::shared<float4>(token_scales_of(part_, shared_) + 4 * token + 16 * i);
+        quad = {quad.x * scales.x, quad.y * scales.y, quad.z * scales.z, quad.w * scales.w};
+      }
+      y[2 * i] = rounded(quad.x, quad.y, bias), y[2 * i + 1] = rounded(quad.z, quad.w, bias);
+    }
+    int part = part_, end = live_ ? p_.tokens : 0;
+    if (p_.plan.epilogue ==
+        Epilogue::swiglu) {  // Gate's thread takes the first four tokens, and up's the rest.
+      const bool is_up = part_ == 1;
+#pragma unroll
+      for (int i = 0; i < 2; ++i) {
+        const uint32_t other = __shfl_xor_sync(~0U, is_up ? y[i] : y[2 + i], kAtomRows);
+        y[i] = gated(is_up ? other : y[i], is_up ? y[2 + i] : other);
+      }
+      token += 4 * part_, end = min(end, token + 4), part = 1;
+    }
+    uint16_t* const to = p_.parts[part].y + token * p_.y_stride + index_;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) write(to + 2 * i * p_.y_stride, end - token - 2 * i, y[i]);
+  }
+
  private:
+  NYBBLE_DEVICE uint32_t rounded(float first, float second, float bias) const {
+    return encode_pair(kType, fmaf(first, factor_, bias), fmaf(second, factor_, bias));
+  }
+
+  NYBBLE_DEVICE uint32_t gated(uint32_t gates, uint32_t ups) const {
+    return p_.fusion.gelu ? combined(ProducerKind::gelu_product, gates, ups)
+                          : combined(ProducerKind::silu_product, gates, ups);
+  }
+
   NYBBLE_DEVICE const uint16_t* norm_weight() const {
     return static_cast<const uint16_t*>(p_.fusion.started.norm.weight.data) + index_;
   }
