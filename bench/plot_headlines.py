@@ -17,11 +17,11 @@ PANELS = [
         },
     ),
     (
-        ("KL divergence from the original\nSmolLM2-135M in NVFP4", "accuracy", "| SmolLM2: KL", 1),
+        ("KL divergence from the original\nSmolLM2-135M in NVFP4", "accuracy", "KL on equal data", 1),
         {
-            "**nvfp4 calibrated**": "nybble, calibrated",
-            "nvfp4 llm-compressor GPTQ": "llm-compressor GPTQ",
-            "nvfp4 rtn": "Plain rounding",
+            "`calibrated`": "nybble, calibrated",
+            "AutoRound": "AutoRound",
+            "llm-compressor": "llm-compressor",
         },
     ),
     (
