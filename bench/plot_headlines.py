@@ -12,7 +12,7 @@ PANELS = [
         ("Microseconds for a 4B decoder layer\nH100, one token", "performance", "4B, M =", 1),
         {
             "**nybble NVFP4**": "nybble NVFP4",
-            "Humming NVFP4": "Humming NVFP4",
+            "Humming NVFP4 ¹": "Humming NVFP4",
             "cuBLASLt BF16": "cuBLASLt BF16",
         },
     ),
@@ -37,8 +37,8 @@ PANELS = [
 
 def figure_in(page: str, head: str, column: int, row: str) -> float:
     text = (DOCS / f"{page}.md").read_text()
-    start = text.index(f"\n| {row} |", text.index(f"\n| {head}"))
-    return float(text[start:].split("|")[1 + column].split()[0])
+    table = text[text.index(f"\n| {head}") :].partition("\n\n")[0]
+    return float(table[table.index(f"\n| {row} |") :].split("|")[1 + column].split()[0])
 
 
 def main() -> None:
