@@ -346,7 +346,7 @@ class PrefillCta {
       });
       // One barrier says both that this box is written and that the next has been read.
       ptx::fence_bulk_copies();
-      const bool reuses_next = piece + 1 >= kBoxes && piece + 1 < kPieces;
+      const bool reuses_next = piece + 1 >= kBoxes && piece != kPieces - 1;
       if (reuses_next && warp % 4 == 0) {
         ptx::wait_for_stores<greater(kBoxes - 2, 0)>();
       }
