@@ -178,7 +178,7 @@ class Calibration:
                     block.run(rounded, batch, x)
 
         for wave in self._waves([group for group in groups if group not in aligned]):
-            self._round_wave(wave, run_all, tensors, rounded, outcome, stops_at_experts=True)
+            self._round_wave(wave, run_all, tensors, rounded, outcome)
         return outcome
 
     @tf32(False)
@@ -301,7 +301,6 @@ class Calibration:
         tensors: Tensors,
         rounded: Tensors,
         outcome: Outcome,
-        stops_at_experts: bool = False,
     ) -> None:
         """For layers whose tokens may differ from the original's. `tensors` is empty outside blocks."""
         moments = {group[0]: Moments() for group in wave}
@@ -313,7 +312,7 @@ class Calibration:
                 parts = [part.reshape(-1, part.shape[-1]) for part in (x, *routing)]
                 chosen = (parts[1] >= 0).any(1)
                 routed.append([self._parked(part[chosen]) for part in parts])
-                if stops_at_experts:
+                if tensors:  # Nothing later in the block is wanted.
                     raise Enough
             else:
                 with naming(name):

@@ -86,8 +86,7 @@ std::vector<PrefillPlan> prefill_candidates(const PrefillProblem& problem, const
     if (std::ranges::count(plans, plan) == 0) plans.push_back(plan);
   };
   for (int index = 0; index < std::ssize(kTilings); ++index) {
-    if (kTilings[index].loop != problem.loop) continue;
-    if (kTilings[index].by_tokens && problem.shape.format != Format::fp8_block) continue;
+    if (kTilings[index].loop != problem.loop || !kTilings[index].suits(problem.shape.format)) continue;
     if (problem.batch_invariant && kTilings[index].splits_totals()) continue;  // It rounds differently.
     const PrefillPlan plan = whole_tiles(problem, index, gpu);
     PrefillPlan unshared = plan;

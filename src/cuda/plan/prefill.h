@@ -28,6 +28,8 @@ struct Tiling {
   Loop loop = Loop::wide;
   bool by_tokens = false;  // Each group has its own tokens, and not its own rows: see prefill_block.cuh.
 
+  constexpr bool suits(Format f) const { return !by_tokens || f == Format::fp8_block; }
+
   NYBBLE_HD constexpr int rows() const { return by_tokens ? kScaleTile : groups * kGroupRows; }
   NYBBLE_HD constexpr int sums() const { return rows() * tokens / (groups * 128); }  // Of one thread.
 
@@ -122,10 +124,6 @@ constexpr Tiling kTilings[] = {
 /// NVFP4 meets FP8 only with a scale for each token, and F32 block scales need their own loop.
 constexpr bool is_compiled(Loop loop, Format format) {
   return loop == Loop::wide || format != (loop == Loop::fp8 ? Format::fp8_block : Format::nvfp4);
-}
-
-constexpr bool is_compiled(const Tiling& tiling, Format format) {
-  return tiling.by_tokens ? format == Format::fp8_block : is_compiled(tiling.loop, format);
 }
 
 /// CTAs take whole tiles in turn. The last tiles, which would leave some idle, are cut along k into equal

@@ -128,8 +128,8 @@ class DecodeRow {
       y[2 * i] = rounded(quad.x, quad.y, bias), y[2 * i + 1] = rounded(quad.z, quad.w, bias);
     }
     int part = part_, end = live_ ? p_.tokens : 0;
-    if (p_.plan.epilogue ==
-        Epilogue::swiglu) {  // Gate's thread takes the first four tokens, and up's the rest.
+    if (p_.plan.epilogue == Epilogue::swiglu) {
+      // Gate's thread takes the first four tokens, and up's the rest.
       const bool is_up = part_ == 1;
 #pragma unroll
       for (int i = 0; i < 2; ++i) {

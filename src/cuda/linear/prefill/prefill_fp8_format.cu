@@ -7,10 +7,11 @@ template <Format kFormat>
 const void* prefill_fp8_kernel(int tiling) {
   return with_tiling(tiling, [](auto index) -> const void* {
     constexpr int kIndex = decltype(index)::value;
-    if constexpr (kTilings[kIndex].loop != Loop::wide && is_compiled(kTilings[kIndex], kFormat)) {
+    constexpr Tiling kTiling = kTilings[kIndex];
+    if constexpr (kTiling.loop != Loop::wide && is_compiled(kTiling.loop, kFormat) &&
+                  kTiling.suits(kFormat)) {
       using Tiled = DenseTiling<kIndex>;
-      using MainLoop =
-          std::conditional_t<kTilings[kIndex].by_tokens, BlockLoop<Tiled>, Fp8Loop<kFormat, Tiled>>;
+      using MainLoop = std::conditional_t<kTiling.by_tokens, BlockLoop<Tiled>, Fp8Loop<kFormat, Tiled>>;
       void (*const kernel)(PrefillParams) = prefill<kFormat, kIndex, MainLoop>;
       return reinterpret_cast<const void*>(kernel);
     } else {
