@@ -52,14 +52,22 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 #define NYBBLE_NAMES_96 NYBBLE_NAMES_64 ",%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,%48,%49,%50,%51,%52,%53"
 #define NYBBLE_NAMES_112 NYBBLE_NAMES_96 ",%54,%55,%56,%57,%58,%59,%60,%61"
 #define NYBBLE_NAMES_128 NYBBLE_NAMES_112 ",%62,%63,%64,%65,%66,%67,%68,%69"
-#define NYBBLE_NAMES_144 NYBBLE_NAMES_128 ",%70,%71,%72,%73,%74,%75,%76,%77"
-#define NYBBLE_NAMES_160 NYBBLE_NAMES_144 ",%78,%79,%80,%81,%82,%83,%84,%85"
-#define NYBBLE_NAMES_176 NYBBLE_NAMES_160 ",%86,%87,%88,%89,%90,%91,%92,%93"
-#define NYBBLE_NAMES_192 NYBBLE_NAMES_176 ",%94,%95,%96,%97,%98,%99,%100,%101"
-#define NYBBLE_NAMES_208 NYBBLE_NAMES_192 ",%102,%103,%104,%105,%106,%107,%108,%109"
-#define NYBBLE_NAMES_224 NYBBLE_NAMES_208 ",%110,%111,%112,%113,%114,%115,%116,%117"
-#define NYBBLE_NAMES_240 NYBBLE_NAMES_224 ",%118,%119,%120,%121,%122,%123,%124,%125"
-#define NYBBLE_NAMES_256 NYBBLE_NAMES_240 ",%126,%127,%128,%129,%130,%131,%132,%133"
+#define NYBBLE_NAMES_136 NYBBLE_NAMES_128 ",%70,%71,%72,%73"
+#define NYBBLE_NAMES_144 NYBBLE_NAMES_136 ",%74,%75,%76,%77"
+#define NYBBLE_NAMES_152 NYBBLE_NAMES_144 ",%78,%79,%80,%81"
+#define NYBBLE_NAMES_160 NYBBLE_NAMES_152 ",%82,%83,%84,%85"
+#define NYBBLE_NAMES_168 NYBBLE_NAMES_160 ",%86,%87,%88,%89"
+#define NYBBLE_NAMES_176 NYBBLE_NAMES_168 ",%90,%91,%92,%93"
+#define NYBBLE_NAMES_184 NYBBLE_NAMES_176 ",%94,%95,%96,%97"
+#define NYBBLE_NAMES_192 NYBBLE_NAMES_184 ",%98,%99,%100,%101"
+#define NYBBLE_NAMES_200 NYBBLE_NAMES_192 ",%102,%103,%104,%105"
+#define NYBBLE_NAMES_208 NYBBLE_NAMES_200 ",%106,%107,%108,%109"
+#define NYBBLE_NAMES_216 NYBBLE_NAMES_208 ",%110,%111,%112,%113"
+#define NYBBLE_NAMES_224 NYBBLE_NAMES_216 ",%114,%115,%116,%117"
+#define NYBBLE_NAMES_232 NYBBLE_NAMES_224 ",%118,%119,%120,%121"
+#define NYBBLE_NAMES_240 NYBBLE_NAMES_232 ",%122,%123,%124,%125"
+#define NYBBLE_NAMES_248 NYBBLE_NAMES_240 ",%126,%127,%128,%129"
+#define NYBBLE_NAMES_256 NYBBLE_NAMES_248 ",%130,%131,%132,%133"
 #define NYBBLE_4(i) "+f"(c[i]), "+f"(c[(i) + 1]), "+f"(c[(i) + 2]), "+f"(c[(i) + 3])
 #define NYBBLE_16(i) NYBBLE_4(i), NYBBLE_4((i) + 4), NYBBLE_4((i) + 8), NYBBLE_4((i) + 12)
 #define NYBBLE_SUMS_16 NYBBLE_4(0), NYBBLE_4(4)
@@ -68,14 +76,22 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
 #define NYBBLE_SUMS_96 NYBBLE_SUMS_64, NYBBLE_16(32)
 #define NYBBLE_SUMS_112 NYBBLE_SUMS_96, NYBBLE_4(48), NYBBLE_4(52)
 #define NYBBLE_SUMS_128 NYBBLE_SUMS_96, NYBBLE_16(48)
-#define NYBBLE_SUMS_144 NYBBLE_SUMS_128, NYBBLE_4(64), NYBBLE_4(68)
-#define NYBBLE_SUMS_160 NYBBLE_SUMS_128, NYBBLE_16(64)
-#define NYBBLE_SUMS_176 NYBBLE_SUMS_160, NYBBLE_4(80), NYBBLE_4(84)
-#define NYBBLE_SUMS_192 NYBBLE_SUMS_160, NYBBLE_16(80)
-#define NYBBLE_SUMS_208 NYBBLE_SUMS_192, NYBBLE_4(96), NYBBLE_4(100)
-#define NYBBLE_SUMS_224 NYBBLE_SUMS_192, NYBBLE_16(96)
-#define NYBBLE_SUMS_240 NYBBLE_SUMS_224, NYBBLE_4(112), NYBBLE_4(116)
-#define NYBBLE_SUMS_256 NYBBLE_SUMS_224, NYBBLE_16(112)
+#define NYBBLE_SUMS_136 NYBBLE_SUMS_128, NYBBLE_4(64)
+#define NYBBLE_SUMS_144 NYBBLE_SUMS_136, NYBBLE_4(68)
+#define NYBBLE_SUMS_152 NYBBLE_SUMS_144, NYBBLE_4(72)
+#define NYBBLE_SUMS_160 NYBBLE_SUMS_152, NYBBLE_4(76)
+#define NYBBLE_SUMS_168 NYBBLE_SUMS_160, NYBBLE_4(80)
+#define NYBBLE_SUMS_176 NYBBLE_SUMS_168, NYBBLE_4(84)
+#define NYBBLE_SUMS_184 NYBBLE_SUMS_176, NYBBLE_4(88)
+#define NYBBLE_SUMS_192 NYBBLE_SUMS_184, NYBBLE_4(92)
+#define NYBBLE_SUMS_200 NYBBLE_SUMS_192, NYBBLE_4(96)
+#define NYBBLE_SUMS_208 NYBBLE_SUMS_200, NYBBLE_4(100)
+#define NYBBLE_SUMS_216 NYBBLE_SUMS_208, NYBBLE_4(104)
+#define NYBBLE_SUMS_224 NYBBLE_SUMS_216, NYBBLE_4(108)
+#define NYBBLE_SUMS_232 NYBBLE_SUMS_224, NYBBLE_4(112)
+#define NYBBLE_SUMS_240 NYBBLE_SUMS_232, NYBBLE_4(116)
+#define NYBBLE_SUMS_248 NYBBLE_SUMS_240, NYBBLE_4(120)
+#define NYBBLE_SUMS_256 NYBBLE_SUMS_248, NYBBLE_4(124)
 #define NYBBLE_IN_REGISTERS "{%0, %1, %2, %3}"
 #define NYBBLE_SWIZZLED "0x40000040"
 #define NYBBLE_WGMMA_AS(n, a, layout, types, options)                               \
@@ -85,16 +101,17 @@ NYBBLE_DEVICE void end_life(const Operands& a, bool never) {
                  "setp.ne.u32 p, %5, 0; wgmma.mma_async.sync.aligned.m64n" #n types \
                  " {" NYBBLE_NAMES_##n "}, " a ", b, p, " options ";}"              \
                  : "+r"(a0), "+r"(a1), "+r"(a2), "+r"(a3), "+r"(b), "+r"(adds), NYBBLE_SUMS_##n)
-#define NYBBLE_WGMMA(...)                                                           \
-  static_assert(kSums % 8 == 0 && kSums <= 128 && kSums != 24 && kSums != 40);      \
-  uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];                              \
-  NYBBLE_WGMMA_AS(32, __VA_ARGS__);  NYBBLE_WGMMA_AS(64, __VA_ARGS__);              \
-  NYBBLE_WGMMA_AS(96, __VA_ARGS__);  NYBBLE_WGMMA_AS(128, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(144, __VA_ARGS__); NYBBLE_WGMMA_AS(160, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(176, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(112, __VA_ARGS__); NYBBLE_WGMMA_AS(208, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(224, __VA_ARGS__); NYBBLE_WGMMA_AS(240, __VA_ARGS__);             \
-  NYBBLE_WGMMA_AS(16, __VA_ARGS__);  NYBBLE_WGMMA_AS(256, __VA_ARGS__)
+#define NYBBLE_WGMMA(...)                                                                                  \
+  static_assert(kSums % (kSums < 64 ? 8 : 4) == 0 && kSums <= 128 && kSums != 24 && kSums != 40);          \
+  uint32_t a0 = a[0], a1 = a[1], a2 = a[2], a3 = a[3];                                                     \
+  NYBBLE_WGMMA_AS(16, __VA_ARGS__);  NYBBLE_WGMMA_AS(32, __VA_ARGS__);  NYBBLE_WGMMA_AS(64, __VA_ARGS__);  \
+  NYBBLE_WGMMA_AS(96, __VA_ARGS__);  NYBBLE_WGMMA_AS(112, __VA_ARGS__); NYBBLE_WGMMA_AS(128, __VA_ARGS__); \
+  NYBBLE_WGMMA_AS(136, __VA_ARGS__); NYBBLE_WGMMA_AS(144, __VA_ARGS__); NYBBLE_WGMMA_AS(152, __VA_ARGS__); \
+  NYBBLE_WGMMA_AS(160, __VA_ARGS__); NYBBLE_WGMMA_AS(168, __VA_ARGS__); NYBBLE_WGMMA_AS(176, __VA_ARGS__); \
+  NYBBLE_WGMMA_AS(184, __VA_ARGS__); NYBBLE_WGMMA_AS(192, __VA_ARGS__); NYBBLE_WGMMA_AS(200, __VA_ARGS__); \
+  NYBBLE_WGMMA_AS(208, __VA_ARGS__); NYBBLE_WGMMA_AS(216, __VA_ARGS__); NYBBLE_WGMMA_AS(224, __VA_ARGS__); \
+  NYBBLE_WGMMA_AS(232, __VA_ARGS__); NYBBLE_WGMMA_AS(240, __VA_ARGS__); NYBBLE_WGMMA_AS(248, __VA_ARGS__); \
+  NYBBLE_WGMMA_AS(256, __VA_ARGS__)
 // clang-format on
 
 /// c += a b, with a of 64 x 16 over the warpgroup and b of 16 x (2 kSums). Each warp's a and each four sums

@@ -27,7 +27,7 @@ const PrefillPlan& prefill_plan(Products parts, Kernel kernel) {
   PrefillProblem problem = prefill_problem(parts[0], kernel);
   problem.more_rows = more_rows(parts);
   const auto& [format, rows, cols] = problem.shape;
-  const int64_t widths = ceil_div(problem.tokens, 16);  // Tiles are multiples of 16 wide.
+  const int64_t widths = ceil_div(problem.tokens, 8);  // Tiles are multiples of 8 wide.
   return cached(
       std::tuple{rows, cols, format, widths, problem.loop, problem.batch_invariant, problem.more_rows, index},
       [&] { return plan_prefill(problem, gpu(index)); });

@@ -28,7 +28,8 @@ struct Tiling {
   Loop loop = Loop::wide;
   bool by_tokens = false;  // Each group has its own tokens, and not its own rows: see prefill_block.cuh.
 
-  constexpr bool suits(Format f) const { return !by_tokens || f == Format::fp8_block; }
+  /// Each kernel lengthens the build, so only the FP4 formats have widths in steps of 8.
+  constexpr bool suits(Format f) const { return by_tokens ? f == Format::fp8_block : tokens % 16 == 0 || is_fp4(f); }
 
   NYBBLE_HD constexpr int rows() const { return by_tokens ? kScaleTile : groups * kGroupRows; }
   NYBBLE_HD constexpr int sums() const { return rows() * tokens / (groups * 128); }  // Of one thread.
@@ -61,12 +62,13 @@ struct Tiling {
   }
   NYBBLE_HD constexpr int box_tokens(Format f) const {
     if (by_tokens) return kGroupRows;
-    if (tokens % 32 != 0) return tokens % 48 == 0 ? 48 : 16;
-    return tokens % 64 == 0 && per_sm == 1 && outbox_room(f) >= lesser(tokens, 128) ? 64 : 32;
+    const int stored = round_up(tokens, 16);
+    if (stored % 32 != 0) return stored % 48 == 0 ? 48 : 16;
+    return stored % 64 == 0 && per_sm == 1 && outbox_room(f) >= lesser(tokens, 128) ? 64 : 32;
   }
   NYBBLE_HD constexpr int boxes(Format f) const {
     if (by_tokens) return 2 * sums() / box_tokens(f);
-    return lesser(tokens / box_tokens(f), greater(outbox_room(f) / box_tokens(f), 2));
+    return lesser(ceil_div(tokens, box_tokens(f)), greater(outbox_room(f) / box_tokens(f), 2));
   }
 
   NYBBLE_HD constexpr int panels() const { return loop == Loop::wide ? columns : columns / 2; }
@@ -95,13 +97,21 @@ constexpr Tiling kTilings[] = {
     {2, 112, 2, 1, 150},
     {2, 128, 2, 1, 161},
     {3, 128, 2, 1, 161},
+    {2, 136, 2, 1, 173},
     {2, 144, 2, 1, 183},
+    {2, 152, 2, 1, 194},
     {2, 160, 2, 1, 204},
+    {2, 168, 2, 1, 213},
     {2, 176, 2, 1, 222},
+    {2, 184, 2, 1, 231},
     {2, 192, 1, 1, 240},
+    {2, 200, 1, 1, 249},
     {2, 208, 1, 1, 257},
+    {2, 216, 1, 1, 266},
     {2, 224, 1, 1, 274},
+    {2, 232, 1, 1, 283},
     {2, 240, 1, 1, 292},
+    {2, 248, 1, 1, 301},
     {2, 256, 1, 1, 309},
     {1, 32, 4, 2, 72, Loop::fp8},
     {1, 64, 4, 2, 96, Loop::fp8},

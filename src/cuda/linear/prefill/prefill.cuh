@@ -314,7 +314,8 @@ class PrefillCta {
     }
   }
 
-  /// Results leave in boxes of [tokens][64 rows], through the warpgroup's outboxes in turn.
+  /// Results leave in boxes of [tokens][64 rows], through the warpgroup's outboxes in turn. A last
+  /// box that the tile would not fill overlaps the one before it.
   NYBBLE_DEVICE void store(int warp, Corner corner, const Finishing& finishing, Sums& sums) const {
     const int group = warp / 4;
     const float factors[] = {finishing.factors[0] * MainLoop::kUnit, finishing.factors[1] * MainLoop::kUnit};
@@ -327,16 +328,17 @@ class PrefillCta {
     if (warp % 4 == 0) ptx::wait_for_stores();
     ptx::sync_warpgroup(group);
     if (!kByTokens && p_.has_token_scales) scale_tokens(token_scales(group), sums);
-    constexpr int kPieces = 2 * kSums / kBoxTokens;
+    constexpr int kPieces = ceil_div(2 * kSums, kBoxTokens);
 #pragma unroll
     for (int piece = 0; piece < kPieces; ++piece) {
       const uint32_t box = shared_ + kOutboxOffset + (kBoxes * group + piece % kBoxes) * kBoxTokens * 128;
+      const int first = min(piece * kBoxTokens, 2 * kSums - kBoxTokens);
       const int row = (kByTokens ? piece % 2 : group) * kGroupRows,
-                token = (kByTokens ? group * kPieces / 2 + piece / 2 : piece) * kBoxTokens;
+                token = kByTokens ? (group * kPieces / 2 + piece / 2) * kBoxTokens : first;
       MainLoop::with_output_type(p_.y_dtype, [&](auto pair) {
 #pragma unroll
         for (int i = 0; i < kBoxTokens; i += 16) {
-          const float* own = &sums[(piece * kBoxTokens + i) / 2];
+          const float* own = &sums[(first + i) / 2];
           if constexpr (kByTokens) {
             put_wave(pair, own, terms + 8 * row, token_scales(group) + 4 * token, box, i);
           } else {

@@ -86,7 +86,7 @@ template <Format kFormat>
 const void* prefill_kernel(DType dtype, int tiling) {
   return with_tiling(tiling, [&](auto index) -> const void* {
     constexpr int kIndex = decltype(index)::value;
-    if constexpr (kTilings[kIndex].loop == Loop::wide) {
+    if constexpr (kTilings[kIndex].loop == Loop::wide && kTilings[kIndex].suits(kFormat)) {
       void (*const kernels[])(PrefillParams) = {
           prefill<kFormat, kIndex, WideLoop<kFormat, DType::bf16, DenseTiling<kIndex>>>,
           prefill<kFormat, kIndex, WideLoop<kFormat, DType::f16, DenseTiling<kIndex>>>};
