@@ -1,6 +1,7 @@
 // Quantising an input.
 #include <algorithm>
 
+#include "cpu/int8.h"
 #include "cpu/operations.h"
 #include "cpu/wide.h"
 #include "quant/activations.h"
@@ -27,24 +28,8 @@ float token_max(const Matrix& x, int64_t token) {
   return top;
 }
 
-void round_run_to_int8(float* values, DType dtype) {
-  int32_t top = 0;  // Signed, since vectors compare those best.
-  NYBBLE_VECTOR_LOOP
-  for (int i = 0; i < kInputRun; ++i) {
-    const auto magnitude = static_cast<int32_t>(magnitude_bits(values[i]));
-    top = greater(top, magnitude & -int32_t{magnitude < int32_t{kInfBits}});
-  }
-  const float step = int8_step(float_of(top)), inverse = 1 / step;
-  NYBBLE_VECTOR_LOOP
-  for (int i = 0; i < kInputRun; ++i) {
-    const float rounded = wide_value(round_to_integer(values[i] * inverse), step, dtype);
-    values[i] = magnitude_bits(values[i]) < kInfBits ? rounded : values[i];
-  }
-}
-
-/// Apart from the other modes, because this one is for speed: each of its loops vectorises.
 template <DType kType>
-void round_to_int8(const InputQuantizer& q, int64_t token) {
+void write_int8_token(const InputQuantizer& q, int64_t token) {
   store(q.out + q.layout.token_scales(), token, q.token_scale(0));
   const Matrix x{q.x.data, kType, q.x.rows, q.x.cols, q.x.stride};
   const MutableMatrix out{q.out, kType, q.x.rows, padded_channels(q.x.cols)};
@@ -53,7 +38,7 @@ void round_to_int8(const InputQuantizer& q, int64_t token) {
     const int64_t count = std::min<int64_t>(kInputPiece, q.x.cols - col);
     read_floats(x, token, col, count, values);
     std::fill(values + count, values + kInputPiece, 0);
-    for (float* run = values; run < values + kInputPiece; run += kInputRun) round_run_to_int8(run, kType);
+    round_to_int8(values, kType);
     write_floats(out, token, col, kInputPiece, values);
   }
 }
@@ -64,7 +49,7 @@ void quantize_input(const InputQuantizer& q) {
   const int64_t tokens = q.x.rows, work = 8 * tokens * q.x.cols;
   if (q.layout.mode == Activations::int8) {
     return for_each_wide(tokens, work, [&](int64_t token) {
-      with_dtype(q.x.dtype, [&](auto type) { round_to_int8<decltype(type)::value>(q, token); });
+      with_dtype(q.x.dtype, [&](auto type) { write_int8_token<decltype(type)::value>(q, token); });
     });
   }
   if (q.measures_input())

@@ -13,7 +13,12 @@
 namespace nybble::cpu {
 namespace {
 
-constexpr KernelTraits traits(Kernel id) { return {.id = id, .joined_tokens = INT64_MAX}; }
+/// The driver does that as it lays the input out, which spares a pass through memory.
+bool rounds_input(const LinearArgs& args) { return args.activations.mode == Activations::int8; }
+
+constexpr KernelTraits traits(Kernel id) {
+  return {.id = id, .rounds_x = rounds_input, .joined_tokens = INT64_MAX};
+}
 
 /// The fastest comes first.
 constexpr CpuKernel kCpuKernels[] = {

@@ -1,6 +1,7 @@
 // The CPU driver: lays the activations out, deals strips to threads, and finishes their sums.
 #include <algorithm>
 
+#include "cpu/int8.h"
 #include "cpu/operations.h"
 #include "cpu/wide.h"
 
@@ -50,6 +51,7 @@ class Driver {
     Column values;
     read_floats(input_, token, col, count, values);
     std::fill(values + count, values + kAtomCols, 0);
+    if (parts_[0].rounds_x) round_to_int8(values, input_.dtype);
     write(values, out);
   }
 
@@ -114,7 +116,8 @@ Operands operands_of(const Product& part) {
   // AMX takes whatever lies under 2^-126 for zero. This leaves half of that range to the input.
   constexpr int kWidestBf16Spread = 48;
   const Format format = part.weight.shape.format;
-  const bool is_int8 = part.token_scales != nullptr && part.activations.mode == Activations::int8;
+  const bool is_int8 =
+      (part.rounds_x || part.token_scales != nullptr) && part.activations.mode == Activations::int8;
   return {format, is_int8 && is_fp4(format),
           (is_int8 || part.x.dtype == DType::bf16) && part.weight.scale_spread <= kWidestBf16Spread};
 }

@@ -4,7 +4,7 @@
 #include <type_traits>
 
 #include "cpu/crew.h"
-#include "cpu/kernels.h"
+#include "nybble/types.h"
 
 namespace nybble::cpu {
 
@@ -30,7 +30,7 @@ template <class Task>
 void for_each_wide(int64_t count, int64_t work, const Task& task) {
   share_out(count, work, [&](int64_t first, int64_t end) {
 #ifdef __x86_64__
-    if (!features().avx2) {
+    if (!__builtin_cpu_supports("avx2")) {
       for (int64_t index = first; index < end; ++index) task(index);
       return;
     }
