@@ -12,9 +12,11 @@ struct KernelTraits {
   bool (*can_read)(const Matrix&) = nullptr;  // Null if any plain input will do. Others are copied first.
   bool rounds_weight = false;                 // For w8a8. The other kernels get a rounded copy.
 
-  // Whether it would quantise this input itself; or transform it, given a TurnOfMail. Null if it never does.
+  // Whether it would quantise this input itself. Null if it never does.
   bool (*rounds_x)(const LinearArgs&) = nullptr;
-  bool (*transforms_x)(Products, Epilogue) = nullptr;
+
+  // Whether it can leave room on its processors for a transform of this input. Null if it never can.
+  bool (*can_leave_room)(const LinearArgs&) = nullptr;
 
   // Up to so many tokens, one launch can take several parts; and apply an Epilogue or a Fusion.
   int64_t joined_tokens = 0, epilogue_tokens = 0;

@@ -11,8 +11,7 @@ namespace nybble {
 struct Product : LinearArgs {
   const float* token_scales = nullptr;  // If not null, each multiplies its token's sums.
   const std::byte* block_scales = nullptr;
-  bool rounds_x = false;  // Whether the kernel is left to quantise it,
-  Transform transform{};  // or to apply this.
+  bool rounds_x = false;  // Whether the kernel is left to quantise it.
 
   const float* scales_from(int64_t token) const {
     return token_scales != nullptr ? token_scales + token : nullptr;
@@ -42,8 +41,8 @@ enum class Epilogue : uint8_t { none, residual, swiglu };
 
 /// An RMSNorm costs no launch if it is split. The layer before it also writes its output times the norm's
 /// weight, and the sum of each strip's squares. The layer after it multiplies the first, and scales its sums
-/// by the 1 / rms of the second. One that quantises its input normalises the plain output with the second.
-/// For BF16 only: F16 cannot hold what is not yet normalised.
+/// by the 1 / rms of the second. One that quantises its input has its prologue normalise the plain output
+/// with the second. For BF16 only: F16 cannot hold what is not yet normalised.
 struct SplitNorm {
   Norm norm;
   MutableMatrix weighted;    // Empty if there is no such norm.
@@ -54,23 +53,14 @@ struct SplitNorm {
   NYBBLE_HD float factor(float weight) const { return norm.style == NormStyle::gemma ? 1 + weight : weight; }
 };
 
-/// Two boxes in which the CTAs of a launch can mail each other their input. Its own must be full of ones. It
-/// fills the other with them, for the next launch that wants one.
-struct TurnOfMail {
-  static constexpr int kBytes = 64 << 10;
-
-  void* own = nullptr;
-  void* other = nullptr;
-};
-
 struct Fusion {
   Matrix residual{};
   SplitNorm started{};  // With a residual, and with the strides of y.
   SplitNorm finished{};
-  TurnOfMail mail{};
   int draft_tokens = 1;
-  bool gelu = false;      // Whether Epilogue::swiglu is the `gelu_product`.
-  bool is_alone = false;  // Outside a decoder, where the previous kernel may have written a plain weight.
+  bool gelu = false;         // Whether Epilogue::swiglu is the `gelu_product`.
+  bool is_alone = false;     // Outside a decoder, where the previous kernel may have written a plain weight.
+  bool leaves_room = false;  // For the transform of its input, which runs beside it.
 };
 
 }  // namespace nybble

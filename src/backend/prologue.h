@@ -27,6 +27,7 @@ struct Prologue {
   int count;
   bool batch_invariant;
   uint64_t* maximum;  // If given, produce_by_token() raises it to the bits of the result's finite_max().
+  bool has_room;      // Beside the product that follows: see Fusion::leaves_room.
   SplitNorm norm;     // If it exists, x goes through it to a lone target, with no producer and no transform.
 
   /// Where a target's values go, or could go, before they are quantised.

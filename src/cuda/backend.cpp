@@ -168,7 +168,8 @@ class CudaBackend final : public Backend {
   void multiply_screened(const ScreenedProduct& job, const Device& device) const override {
     const Product full{{.weight = {{kPlain, job.y.cols, job.x.cols}}, .x = job.x, .device = device}};
     cuda::multiply_screened(
-        job, decode_plan({&full, 1}, Kernel::decode_sm90, Epilogue::none, job.draft_tokens), device);
+        job, decode_plan({&full, 1}, Kernel::decode_sm90, Epilogue::none, {.draft_tokens = job.draft_tokens}),
+        device);
   }
 
   void argmax(const Argmax& job, const Device& device) const override { cuda::argmax(job, device); }

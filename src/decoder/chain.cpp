@@ -61,10 +61,8 @@ Chain::Chain(const DecoderArgs& args, Arena arena)
     }
   }
   logits_ = arena_.matrix(DType::f32, args.x.rows, std::min<int64_t>(experts, kMaxRoutedExperts) + 1);
-  std::byte* const mailboxes = arena_.take(bytes += TurnOfMail::kBytes);
-  mixer_scratch_ = mailboxes + TurnOfMail::kBytes;
-  stream_.use_mail({mailboxes, arena_.take(TurnOfMail::kBytes)});
-  if (arena.is_live()) backend_.begin_call({mailboxes, bytes}, args.device);
+  mixer_scratch_ = arena_.take(bytes);
+  if (arena.is_live()) backend_.begin_call({mixer_scratch_, bytes}, args.device);
 }
 
 void Chain::run() {

@@ -97,11 +97,6 @@ bool ResidualStream::project(Projections parts, const Matrix& x, const MutableMa
   return run_launches(parts, x, {}, y, arena, product);
 }
 
-void ResidualStream::run(FusedLayer& layer, Arena arena) const {
-  layer.offer_mail(mail_);
-  layer.run(arena);
-}
-
 bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Producer& producer,
                                   const MutableMatrix& y, Arena arena, ProducerKind product) const {
   bool has_product = false;
@@ -119,7 +114,7 @@ bool ResidualStream::run_launches(Projections parts, const Matrix& x, const Prod
       if (product == ProducerKind::gelu_product) layer.use_gelu();
     }
     if (owed_ == Owed::second_half_of_norm) layer.finish_norm(split_);
-    run(layer, arena);
+    layer.run(arena);
   }
   return has_product;
 }
@@ -138,14 +133,14 @@ void ResidualStream::add_product(const Projection& part, const Matrix& x, const 
                                  const Ending& ending, Arena arena) {
   FusedArgs args = call({&part, 1}, x, room(0), producer);
   if (FusedLayer alone(args); !adds_in_kernel(ending) || !alone.finishes_in_kernel()) {
-    run(alone, arena);
+    alone.run(arena);
     return add_terms({room(0)}, ending);
   }
   Fusion fusion;
   args.y = add_in_kernel(ending, fusion), args.residual = fusion.residual;
   FusedLayer layer(args);
   layer.start_norm(fusion.started);
-  run(layer, arena);
+  layer.run(arena);
 }
 
 void ResidualStream::add_terms(Term first, const Ending& ending, Term second, const Matrix& second_logits) {

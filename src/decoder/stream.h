@@ -32,9 +32,6 @@ class ResidualStream {
   /// It keeps its buffers from the arena.
   ResidualStream(const DecoderArgs& args, Arena& arena);
 
-  /// The first box must be full of ones before any product runs.
-  void use_mail(const TurnOfMail& mail) { mail_ = mail; }
-
   // ---- Reading ----
 
   /// y = the parts' outputs side by side, from the stream through `norm`, which may be absent. With a
@@ -83,7 +80,6 @@ class ResidualStream {
   /// A producer on the stream, which adds an addend that is owed.
   Producer producer_for(const Norm& norm) const;
 
-  void run(FusedLayer& layer, Arena arena) const;
   bool run_launches(Projections parts, const Matrix& x, const Producer& producer, const MutableMatrix& y,
                     Arena arena, ProducerKind product) const;
 
@@ -96,7 +92,6 @@ class ResidualStream {
   Matrix addend_{};
   Join join_{};
   SplitNorm split_{};
-  mutable TurnOfMail mail_{};
 };
 
 }  // namespace nybble

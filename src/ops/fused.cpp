@@ -104,6 +104,12 @@ FusedLayer::FusedLayer(const FusedArgs& args) : args_(args), backend_(&backend_o
   fusion_.residual = args.residual, fusion_.draft_tokens = args.draft_tokens;
 }
 
+FusedLayer FusedLayer::alone(const FusedArgs& args) {
+  FusedLayer layer(args);
+  layer.fusion_.is_alone = true;
+  return layer;
+}
+
 /// Whether all parts take one quantised copy of the input, with no transform.
 bool FusedLayer::rounds_alike() const {
   const ActivationOptions& first = parts_[0].call.activations;
@@ -113,9 +119,16 @@ bool FusedLayer::rounds_alike() const {
          });
 }
 
+/// In a decoder's chain of launches, a prologue is faster.
 bool FusedLayer::rounds_in_kernel() const {
-  return args_.producer.kind == ProducerKind::none && rounds_alike() &&
+  return fusion_.is_alone && args_.producer.kind == ProducerKind::none && rounds_alike() &&
          parts_[0].kernel->would_round(parts_[0].call);
+}
+
+bool FusedLayer::leaves_room() const {
+  const auto& [projection, call, kernel] = parts_[0];
+  return joined_ && args_.producer.kind == ProducerKind::none && projection.transform.data != nullptr &&
+         kernel->can_leave_room != nullptr && kernel->can_leave_room(call);
 }
 
 bool FusedLayer::takes_split_norm() const {
@@ -132,7 +145,7 @@ bool FusedLayer::takes_split_norm() const {
 void FusedLayer::finish_norm(const SplitNorm& split) {
   args_.producer = {};
   if (!quantizes(parts_[0].call)) args_.x = split.weighted;
-  (quantizes(parts_[0].call) && !rounds_in_kernel() ? prologues_norm_ : fusion_.finished) = split;
+  (quantizes(parts_[0].call) ? prologues_norm_ : fusion_.finished) = split;
 }
 
 Epilogue FusedLayer::epilogue() const {
@@ -140,29 +153,15 @@ Epilogue FusedLayer::epilogue() const {
   return !finishes_in_kernel_ ? none : args_.swiglu ? swiglu : is_given(args_.residual) ? residual : none;
 }
 
-/// If so, it hands them to the parts.
-bool FusedLayer::leaves_transforms_to_kernel(std::vector<Part>& parts) const {
-  if (mail_ == nullptr || !finishes_in_kernel_ || args_.producer.kind != ProducerKind::none ||
-      parts[0].kernel->transforms_x == nullptr || quantizes(parts[0].call) ||
-      parts[0].projection.transform.data == nullptr) {
-    return false;
-  }
-  std::vector<Product> calls;
-  for (const Part& part : parts) {
-    Product& call = calls.emplace_back(part.call);
-    call.x = args_.x, call.transform = part.projection.transform;
-  }
-  if (!parts[0].kernel->transforms_x(calls, epilogue())) return false;
-  for (size_t i = 0; i < parts.size(); ++i) parts[i].call = calls[i];
-  return true;
-}
-
 /// Points each part at its input. Returns the producer's plain result, if a part needs it.
 Matrix FusedLayer::prepare_inputs(std::vector<Part>& parts, Arena& arena) const {
   const Matrix& x = args_.x;
-  if (rounds_in_kernel() || leaves_transforms_to_kernel(parts)) return x;
-  Prologue job{
-      .x = x, .producer = args_.producer, .batch_invariant = args_.batch_invariant, .norm = prologues_norm_};
+  if (rounds_in_kernel()) return x;
+  Prologue job{.x = x,
+               .producer = args_.producer,
+               .batch_invariant = args_.batch_invariant,
+               .has_room = leaves_room(),
+               .norm = prologues_norm_};
   Matrix plain = job.producer.kind == ProducerKind::none ? x : Matrix{};
   for (auto& [projection, call, kernel] : parts) {
     const bool is_plain = !quantizes(call) && projection.transform.data == nullptr;
@@ -203,16 +202,14 @@ void FusedLayer::multiply_packed(std::span<const Part> parts, Arena arena) const
     const StagedOperands staged(part.call, kernel, true);
     std::byte* memory = arena.take(staged.bytes());
     products.push_back(arena.is_live() ? staged.prepare(part.call, memory) : part.call);
-    products.back().transform = part.call.transform;
   }
   std::byte* workspace = arena.take(backend_->workspace_bytes(products, kernel.id));
   if (!arena.is_live()) return;
   Fusion fusion = fusion_;
-  const bool transforms = products[0].transform.data != nullptr;
-  if (transforms) fusion.mail = std::exchange(*mail_, {mail_->other, mail_->own});
+  fusion.leaves_room = leaves_room();
   multiply(products, kernel, workspace, epilogue(), fusion);
   for (Part part : parts) {
-    if (epilogue() != Epilogue::none || fusion.finished.exists() || transforms)
+    if (epilogue() != Epilogue::none || fusion.finished.exists())
       part.call.x.data = nullptr;  // y is not its product.
     if (!is_given(part.projection.dense)) check_if_asked(part.call);
   }
@@ -269,13 +266,11 @@ void FusedLayer::run(Arena arena) const {
 }
 
 size_t workspace_bytes(const FusedArgs& args) {
-  return Arena::measure([layer = FusedLayer(args)](Arena arena) { layer.run(arena); });
+  return Arena::measure([layer = FusedLayer::alone(args)](Arena arena) { layer.run(arena); });
 }
 
 void fused_linear(const FusedArgs& args, std::span<std::byte> workspace) {
-  FusedLayer layer(args);
-  layer.stand_alone();
-  Arena::run(workspace, [&](Arena arena) { layer.run(arena); });
+  Arena::run(workspace, [layer = FusedLayer::alone(args)](Arena arena) { layer.run(arena); });
 }
 
 }  // namespace nybble

@@ -17,6 +17,9 @@ class FusedLayer {
   /// Throws unless the call is right. The parts must outlive this.
   explicit FusedLayer(const FusedArgs& args);
 
+  /// The same, where no decoder has made the launches around it.
+  static FusedLayer alone(const FusedArgs& args);
+
   /// Whether one launch writes y, whatever the epilogue.
   bool finishes_in_kernel() const { return finishes_in_kernel_; }
 
@@ -27,14 +30,8 @@ class FusedLayer {
   void start_norm(const SplitNorm& split) { fusion_.started = split; }
   void finish_norm(const SplitNorm& split);
 
-  /// Lets the product transform its own input. Each launch that does so swaps the boxes.
-  void offer_mail(TurnOfMail& mail) { mail_ = &mail; }
-
   /// In place of SwiGLU, for a layer that finishes in its kernel.
   void use_gelu() { fusion_.gelu = true; }
-
-  /// Says that no decoder has made the launches around it.
-  void stand_alone() { fusion_.is_alone = true; }
 
   void run(Arena arena) const;
 
@@ -47,7 +44,7 @@ class FusedLayer {
 
   bool rounds_alike() const;
   bool rounds_in_kernel() const;
-  bool leaves_transforms_to_kernel(std::vector<Part>& parts) const;
+  bool leaves_room() const;
   Epilogue epilogue() const;
   Matrix prepare_inputs(std::vector<Part>& parts, Arena& arena) const;
   void multiply_packed(std::span<const Part> parts, Arena arena) const;
@@ -59,7 +56,6 @@ class FusedLayer {
   std::vector<Part> parts_;
   bool joined_ = true, finishes_in_kernel_ = true;
   Fusion fusion_;
-  TurnOfMail* mail_ = nullptr;
   SplitNorm prologues_norm_{};  // If the prologue finishes it, and not the product.
 };
 

@@ -12,7 +12,7 @@
 
 namespace nybble {
 
-constexpr int kInputRun = 32, kHalfRun = 16;
+constexpr int kInputRun = 32, kInputChunk = 8;
 using InputRun = float[kInputRun];
 
 /// Values below this in magnitude are tame: finite, and far from overflowing.
@@ -177,9 +177,9 @@ struct InputQuantizer {
     }
   }
 
-  /// Half a run in the wide form, without the token's scale. `max` is over the block that holds it.
-  NYBBLE_HD void write_half(std::byte* to, float (&values)[kHalfRun], float max, float outer,
-                            bool is_tame) const {
+  /// A chunk in the wide form, without the token's scale. `max` is over the block that holds it.
+  NYBBLE_HD void write_chunk(std::byte* to, float (&values)[kInputChunk], float max, float outer,
+                             bool is_tame) const {
     write_wide(to, values, {block_scale(max, outer)}, outer, is_tame);
   }
 
@@ -251,15 +251,14 @@ struct InputQuantizer {
            wide_value(largest, 1, x.dtype) == largest;
   }
 
-  template <bool kFp4, bool kOrdinary, int kHalves>
-  NYBBLE_HD void round_wide(float (&values)[kHalves * kHalfRun], const float (&scales)[kHalves],
-                            float outer) const {
+  template <bool kFp4, bool kOrdinary, int kCount, int kScales>
+  NYBBLE_HD void round_wide(float (&values)[kCount], const float (&scales)[kScales], float outer) const {
     NYBBLE_UNROLL
-    for (int half = 0; half < kHalves; ++half) {
-      const float scale = scales[half];
+    for (int s = 0; s < kScales; ++s) {
+      const float scale = scales[s];
       const Divider<kOrdinary> divide(kOrdinary && scale == 0 ? 1 : scale * outer);
       NYBBLE_UNROLL
-      for (int i = half * kHalfRun; i < (half + 1) * kHalfRun; ++i) {
+      for (int i = s * kCount / kScales; i < (s + 1) * kCount / kScales; ++i) {
         const float element = kFp4 ? round_to_e2m1(divide(values[i])) : round_to_e4m3(divide(values[i]));
         if (kOrdinary || magnitude_bits(values[i]) < kInfBits) {
           values[i] = kOrdinary ? element * scale : wide_value(element, scale, x.dtype);
@@ -268,10 +267,10 @@ struct InputQuantizer {
     }
   }
 
-  template <int kHalves>
-  NYBBLE_HD void write_wide(std::byte* to, float (&values)[kHalves * kHalfRun],
-                            const float (&scales)[kHalves], float outer, bool is_tame) const {
-    const bool ordinary = is_tame && is_ordinary(scales[0], outer) && is_ordinary(scales[kHalves - 1], outer);
+  template <int kCount, int kScales>
+  NYBBLE_HD void write_wide(std::byte* to, float (&values)[kCount], const float (&scales)[kScales],
+                            float outer, bool is_tame) const {
+    const bool ordinary = is_tame && is_ordinary(scales[0], outer) && is_ordinary(scales[kScales - 1], outer);
     if (is_fp4(layout.mode)) {
       ordinary ? round_wide<true, true>(values, scales, outer)
                : round_wide<true, false>(values, scales, outer);

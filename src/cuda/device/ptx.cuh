@@ -165,16 +165,6 @@ NYBBLE_DEVICE float4 load_relaxed(const float4* from) {
   return v;
 }
 
-/// Zeros unless it is wanted.
-NYBBLE_DEVICE uint4 load_relaxed_if(bool wanted, const void* from) {
-  uint4 v = {};
-  asm volatile("{.reg .pred p; setp.ne.u32 p, %5, 0; @p ld.relaxed.gpu.global.v4.u32 {%0, %1, %2, %3}, [%4];}"
-               : "+r"(v.x), "+r"(v.y), "+r"(v.z), "+r"(v.w)
-               : "l"(from), "r"(static_cast<uint32_t>(wanted))
-               : "memory");
-  return v;
-}
-
 NYBBLE_DEVICE void barrier_init(uint32_t barrier, int arrivals) {
   asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
 }

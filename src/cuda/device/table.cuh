@@ -42,8 +42,8 @@ class HeldTable {
   }
 
   /// `out` is the start of the group.
-  template <DType kType, class Half>
-  NYBBLE_DEVICE void apply(const Chunks<1, 2>& in, Half* out) const {
+  template <DType kType>
+  NYBBLE_DEVICE void apply(const Chunks<1, 2>& in, uint16_t* out) const {
     float v[] = {in.at(kType, 0, 0) * scales_.x, in.at(kType, 0, 1) * scales_.y,
                  in.at(kType, 0, 2) * scales_.z, in.at(kType, 0, 3) * scales_.w};
 #pragma unroll

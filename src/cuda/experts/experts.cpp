@@ -25,23 +25,18 @@ CUtensorMap map_of(const PackedWeight& stack, int experts, int columns) {
                      .prefetches = true});
 }
 
-int shared_bytes_of(const GroupedProduct& product, const DecodePlan& plan, const Device& device) {
-  const bool balances = plan.hopper && !product.is_down && !fills_sms(plan, gpu(device.cuda_index));
-  return balances ? kBalancingSharedBytes : plan.shared_bytes;
-}
-
 }  // namespace
 
 void decode_experts(const GroupedProduct& product, const DecodePlan& plan, bool follows_decode,
                     const Device& device) {
   const DecodeExpertsParams params{params_of(product), plan, follows_decode};
   const void* kernel = with_format(product.parts[0].weight.shape.format, [&](auto format) {
-    return decode_experts_kernel<format()>(product.y.dtype, plan.hopper);
+    return decode_experts_kernel<format()>(product.y.dtype, plan);
   });
   launch(kernel,
          {.blocks = plan.clusters,
           .threads = kDecodeExpertsThreads,
-          .shared_bytes = shared_bytes_of(product, plan, device),
+          .shared_bytes = plan.shared_bytes,
           .overlap = plan.hopper},
          &params, device);
 }
@@ -57,7 +52,7 @@ void token_experts(const GroupedProduct& product, const ExpertsProblem& problem,
   launch(kernel,
          {.blocks = plan.clusters,
           .threads = kDecodeExpertsThreads,
-          .shared_bytes = shared_bytes_of(product, plan, device),
+          .shared_bytes = product.is_down ? plan.shared_bytes : kBalancingSharedBytes,
           .overlap = true},
          &params, device);
 }

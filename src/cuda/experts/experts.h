@@ -51,7 +51,7 @@ constexpr int kDecodeExpertsThreads = (kDecodeWarps + 2) * 32;
 constexpr int kPrefillExpertsThreads = 3 * 128;
 
 template <Format kFormat>
-const void* decode_experts_kernel(DType dtype, bool hopper);
+const void* decode_experts_kernel(DType dtype, const DecodePlan& plan);
 
 template <Format kFormat>
 const void* token_experts_kernel(DType dtype, bool holds_x);

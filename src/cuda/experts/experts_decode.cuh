@@ -2,7 +2,8 @@
 //
 // A launch to sort the pairs would take longer than sorting them, so every CTA does that for itself. The
 // strips of all groups then make one long run, of which it takes an equal share. The main loop is decode's,
-// with a second octet of tokens only for a "wide" group, which has more than 8 pairs.
+// with a second octet of tokens only for a "wide" group, which has more than 8 pairs. Merely being able
+// to take those costs 2% to 5% with few tokens, so there is a kernel that cannot.
 // With two parts, a tile's strips are gate's and up's in turn, so a warp finishes both rows of an output.
 #pragma once
 
@@ -11,7 +12,7 @@
 
 namespace nybble::cuda {
 
-template <Format kFormat, DType kType, bool kHopper>
+template <Format kFormat, DType kType, bool kHopper, bool kHasWide>
 class DecodeExpertsCta {
  public:
   NYBBLE_DEVICE DecodeExpertsCta(const DecodeExpertsParams& params, uint32_t shared)
@@ -80,12 +81,12 @@ class DecodeExpertsCta {
     const int shift = plan_.group_shift;
     const auto groups_of = [&](int expert) {  // The narrow ones are counted in the upper half.
       const int all = (counts[expert] + (1 << shift) - 1) >> shift;
-      const int wide = 1 << shift > 8 ? (counts[expert] + 7) >> shift : 0;
+      const int wide = kHasWide && 1 << shift > 8 ? (counts[expert] + 7) >> shift : 0;
       return (all - wide) << 16 | wide;
     };
     const int both =
         number_groups(job_.ids.experts, table<int>(0), groups_of, [&](int expert, int first, int own) {
-          const int wide = own & 0xFFFF;
+          const int wide = kHasWide ? own & 0xFFFF : 0;
 #pragma unroll 1
           for (int i = 0; i < wide + (own >> 16); ++i) {
             const int at = i < wide ? job_.ids.pairs - 1 - (first & 0xFFFF) - i : (first >> 16) + i - wide;
@@ -94,7 +95,7 @@ class DecodeExpertsCta {
           }
         });
     __syncthreads();
-    wide_groups_ = ptx::uniform(both & 0xFFFF);
+    if constexpr (kHasWide) wide_groups_ = ptx::uniform(both & 0xFFFF);
     return wide_groups_ + ptx::uniform(both >> 16);
   }
 
@@ -215,7 +216,7 @@ class DecodeExpertsCta {
       for (int first = 0; first < row_bytes; first += step_bytes) {
         lanes.wait_until_empty(ring_);
 #pragma unroll
-        for (int o = 0; o < 2; ++o) {
+        for (int o = 0; o < (kHasWide ? 2 : 1); ++o) {
           const uint32_t to = ring_.stage() + plan_.x_offset + (8 * o + token) * plan_.x_pitch;
           if (rows[o] != nullptr) copy_step(to - first, rows[o], {first, first + step_bytes}, row_bytes);
         }
@@ -249,7 +250,10 @@ class DecodeExpertsCta {
 
   NYBBLE_DEVICE void multiply(int warp) {
     for_each_tile([&](const Tile& tile) {
-      ptx::uniform(tile.members[8]) < 0 ? multiply_tile<1>(warp, tile) : multiply_tile<2>(warp, tile);
+      if constexpr (kHasWide) {
+        if (ptx::uniform(tile.members[8]) >= 0) return multiply_tile<2>(warp, tile);
+      }
+      multiply_tile<1>(warp, tile);
     });
   }
 
@@ -322,7 +326,7 @@ class DecodeExpertsCta {
   Range share_{};  // Strips, counted from those of the first group on.
 };
 
-template <Format kFormat, DType kType, bool kHopper>
+template <Format kFormat, DType kType, bool kHopper, bool kHasWide>
 __global__ void __launch_bounds__(kDecodeExpertsThreads, 2)
     experts_decode(const __grid_constant__ DecodeExpertsParams params) {
   extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
@@ -330,17 +334,22 @@ __global__ void __launch_bounds__(kDecodeExpertsThreads, 2)
   if constexpr (kHopper && __CUDA_ARCH__ < 900) {
     __trap();  // A build without sm_90 code, on Hopper.
   } else {
-    DecodeExpertsCta<kFormat, kType, kHopper>(params, ptx::uniform(ptx::shared_address(shared))).run();
+    DecodeExpertsCta<kFormat, kType, kHopper, kHasWide>(params, ptx::uniform(ptx::shared_address(shared)))
+        .run();
   }
 #endif
 }
 
 template <Format kFormat>
-const void* decode_experts_kernel(DType dtype, bool hopper) {
-  void (*const kernels[2][2])(DecodeExpertsParams) = {
-      {experts_decode<kFormat, DType::bf16, false>, experts_decode<kFormat, DType::bf16, true>},
-      {experts_decode<kFormat, DType::f16, false>, experts_decode<kFormat, DType::f16, true>}};
-  return reinterpret_cast<const void*>(kernels[dtype == DType::f16][hopper]);
+const void* decode_experts_kernel(DType dtype, const DecodePlan& plan) {
+  constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
+  void (*const kernels[3][2])(DecodeExpertsParams) = {
+      {experts_decode<kFormat, kBf16, false, true>, experts_decode<kFormat, kF16, false, true>},
+      {experts_decode<kFormat, kBf16, true, false>, experts_decode<kFormat, kF16, true, false>},
+      {experts_decode<kFormat, kBf16, true, true>, experts_decode<kFormat, kF16, true, true>}};
+  return reinterpret_cast<const void*>(kernels[!plan.hopper                 ? 0
+                                               : 1 << plan.group_shift <= 8 ? 1
+                                                                            : 2][dtype == kF16]);
 }
 
 }  // namespace nybble::cuda

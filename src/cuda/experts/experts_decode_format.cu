@@ -4,7 +4,7 @@
 
 namespace nybble::cuda {
 
-template const void* decode_experts_kernel<Format::NYBBLE_FORMAT>(DType, bool);
+template const void* decode_experts_kernel<Format::NYBBLE_FORMAT>(DType, const DecodePlan&);
 template const void* token_experts_kernel<Format::NYBBLE_FORMAT>(DType, bool);
 
 }  // namespace nybble::cuda

@@ -140,11 +140,10 @@ class TokenExpertsCta {
   NYBBLE_DEVICE void hold_input(const HeldInput<kType>& input) const {
     const auto& [options, scales] = p_.rounding;
     InputQuantizer q{job_.x, {InputForm::wide, options.mode}, options.scale};
-    q.x.dtype = kType;
     const bool has_own_scales = scales.stored != nullptr;
     const bool is_measured = q.measures_tokens() || q.measures_input() || has_own_scales;
     if (has_own_scales) q.stored_scale = scales.of(max(expert_of(job_.is_down ? input.row() : pair_), 0), 0);
-    const float scale = input.round(q, {}, is_measured, false, [] {});
+    const float scale = input.round(q, is_measured, false, [] {});
     ptx::store_shared_if(input.is_first_of_row() && ptx::lane_index() == 0, input.scales() + 4 * input.row(),
                          scale);
   }

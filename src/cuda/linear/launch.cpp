@@ -53,7 +53,7 @@ ExpandPlan expand_plan(const Product& args) {
 
 }  // namespace
 
-const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue, int draft_tokens) {
+const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue, const Fusion& fusion) {
   const Product& args = parts[0];
   const int index = args.device.cuda_index;
   const DecodeProblem problem{args.weight.shape,
@@ -61,14 +61,15 @@ const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue, 
                               kernel == Kernel::decode_sm90,
                               epilogue == Epilogue::swiglu ? MoreRows{} : more_rows(parts),
                               epilogue,
-                              epilogue == Epilogue::swiglu &&
-                                  (parts[1].x.data != args.x.data || parts[1].transform != args.transform),
-                              args.batch_invariant ? 1 : draft_tokens,
-                              args.rounds_x || args.transform.data != nullptr};
+                              epilogue == Epilogue::swiglu && parts[1].x.data != args.x.data,
+                              args.batch_invariant ? 1 : fusion.draft_tokens,
+                              args.rounds_x,
+                              fusion.leaves_room};
   const auto& [format, rows, cols] = problem.shape;
-  return cached(std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue,
-                           problem.has_two_inputs, problem.draft_tokens, problem.holds_x, index},
-                [&] { return plan_decode(problem, gpu(index)); });
+  return cached(
+      std::tuple{rows, cols, format, problem.tokens, problem.hopper, problem.more_rows, epilogue,
+                 problem.has_two_inputs, problem.draft_tokens, problem.holds_x, problem.leaves_room, index},
+      [&] { return plan_decode(problem, gpu(index)); });
 }
 
 size_t workspace_bytes(Products parts, Kernel kernel) {
@@ -88,7 +89,7 @@ void multiply(Products parts, Kernel kernel, std::byte* workspace, Epilogue epil
     case Kernel::decode_sm80:
     case Kernel::decode_sm90:
       if (args.x.rows > kDecodeTokens) return decode_in_slices(args, kernel);
-      return decode_linear(parts, decode_plan(parts, kernel, epilogue, fusion.draft_tokens), fusion);
+      return decode_linear(parts, decode_plan(parts, kernel, epilogue, fusion), fusion);
     case Kernel::prefill_sm90:
     case Kernel::prefill_fp8: return prefill_linear(parts, prefill_plan(parts, kernel), workspace);
     case Kernel::prefill_sm80: return mma_linear(args, mma_plan(args), workspace);

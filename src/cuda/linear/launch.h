@@ -8,7 +8,7 @@
 
 namespace nybble::cuda {
 
-const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue, int draft_tokens = 1);
+const DecodePlan& decode_plan(Products parts, Kernel kernel, Epilogue epilogue, const Fusion& fusion = {});
 
 /// At most kDecodeTokens tokens. The parts differ only in their rows and their pointers.
 void decode_linear(Products parts, const DecodePlan& plan, const Fusion& fusion = {});

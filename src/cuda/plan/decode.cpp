@@ -123,16 +123,15 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   plan.tile_strips = ways * ceil_div(strips, tiles);
 
   const int octets = ceil_div(problem.tokens, 8);
-  plan.shared_bytes = std::min(kDecodeSharedBytes, gpu.shared_limit);
+  plan.shared_bytes =
+      std::min(kDecodeSharedBytes - (problem.leaves_room ? kBytesBesideDecodes : 0), gpu.shared_limit);
   const int inbox_end =
       kInboxOffset + (plan.split > 1 ? round_up(plan.tile_strips, plan.split) * octets * kSumsBytes : 0);
   const int alignment = layout.format == kPlain ? 1024 : 128;  // The swizzle repeats after that.
   const int weight_bytes = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
   int used = inbox_end, x_bytes = 0;
   if (problem.holds_x) {  // The second CTA of a pair may begin within a piece.
-    const int rows = problem.has_two_inputs ? 2 * problem.tokens : problem.tokens;
-    used = hold_input(plan, used, rows, ceil_div(layout.columns, split) + split - 1);
-    plan.second_x = (rows - problem.tokens) * plan.x_pitch;
+    used = hold_input(plan, used, problem.tokens, ceil_div(layout.columns, split) + split - 1);
   } else {
     plan.x_offset = weight_bytes, plan.x_pitch = x_pitch(plan.step_columns);
     plan.second_x = problem.has_two_inputs ? round_up(problem.tokens * plan.x_pitch, 128) : 0;
@@ -144,7 +143,8 @@ std::optional<DecodePlan> lay_out_decode(const DecodeProblem& problem, int split
   if (plan.stages < 2) return {};
   plan.trigger_lead = trigger_lead(problem, plan);
   const int turns = ceil_div(ceil_div(std::min(problem.tokens, 8), 2), kFinishedStrips / plan.tile_strips);
-  plan.finishes_octets = turns > 1 && !plan.holds_x && plan.epilogue != Epilogue::residual;
+  plan.finishes_octets =
+      !plan.holds_x && (plan.epilogue == Epilogue::none || (plan.epilogue == Epilogue::swiglu && turns > 1));
   return plan;
 }
 
@@ -186,16 +186,18 @@ std::vector<DecodePlan> decode_candidates(const DecodeProblem& problem, const Gp
 
 DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu) {
   // The order of a sum follows from the split and the step alone. A draft keeps that of a plain step, and a
-  // held input that of one which is loaded.
+  // ring that must leave room that of a whole one.
   DecodeProblem plain = problem;
-  plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1, plain.holds_x = false;
+  plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1, plain.holds_x = false,
+                                        plain.leaves_room = false;
   const DecodePlan order = cheapest(decode_candidates(plain, gpu), plain, gpu);
-  if (problem.draft_tokens == 1 && !problem.holds_x) return order;
+  const bool is_cramped = problem.holds_x || problem.leaves_room;
+  if (problem.draft_tokens == 1 && !is_cramped) return order;
   std::vector<DecodePlan> plans;
   for (const int max_strips : {order.tile_strips, 16, 10, 7, 5, 3, 2}) {
     const auto plan = lay_out_decode(problem, order.split, order.step_columns, max_strips, gpu);
     if (!plan) continue;
-    if (problem.holds_x && plan->tile_strips == order.tile_strips && plan->stages >= 3) return *plan;
+    if (is_cramped && plan->tile_strips == order.tile_strips && plan->stages >= 3) return *plan;
     plans.push_back(*plan);
   }
   return cheapest(plans.empty() ? decode_candidates(problem, gpu) : plans, problem, gpu);

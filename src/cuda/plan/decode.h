@@ -28,6 +28,11 @@ constexpr int kDecodeSharedBytes = 113 * 1024 - 128;
 // restores the balance. It must be a long one, which is still there when the next is placed: gate and up.
 constexpr int kBalancingSharedBytes = 113 * 1024 + 128;
 
+// The transform of a few tokens needs no half of an SM: a CTA of two warps fits in what two decode CTAs
+// leave. A product that follows one asks for so much less shared memory, which is room for two such CTAs.
+constexpr int kWarpsBesideDecodes = 2;
+constexpr int kBytesBesideDecodes = 2560;
+
 // A CTA can hold an input of up to so many values (held_input.cuh). A float for each warp and one for each
 // row come before them.
 constexpr int kMaxHeldValues = 20480;
@@ -77,8 +82,9 @@ struct DecodeProblem {
   MoreRows more_rows{};  // Not SwiGLU's second part, which is as tall as the first.
   Epilogue epilogue = Epilogue::none;
   bool has_two_inputs = false;
-  int draft_tokens = 1;  // As in FusedArgs.
-  bool holds_x = false;
+  int draft_tokens = 1;      // As in FusedArgs.
+  bool holds_x = false;      // Then it has one input.
+  bool leaves_room = false;  // For a transform beside it.
 };
 
 /// Puts so many rows of held activations after `used` bytes, and returns where they end.

@@ -35,7 +35,7 @@ DecodePlan plan_ring(const ExpertsProblem& problem, DecodePlan plan, const Gpu& 
   plan.step_columns = is_short ? 8 : 4;
   if (!plan.holds_x) plan.x_pitch = x_pitch(plan.step_columns);
   int tallest = std::min(kDecodeSlots * kDecodeWarps / plan.step_columns, kFinishedStrips) / ways;
-  for (const int enough = fills_sms(plan, gpu) ? 3 : 4; tallest > 0 && plan.stages < enough; --tallest) {
+  for (const int enough = plan.clusters > gpu.sms ? 3 : 4; tallest > 0 && plan.stages < enough; --tallest) {
     plan.tile_strips = ways * static_cast<int>(ceil_div(share, ceil_div(share, tallest)));
     const int weight_bytes = round_up(plan.tile_strips * plan.step_columns * atom_bytes(layout.format), 128);
     if (!plan.holds_x) plan.x_offset = weight_bytes;
@@ -109,11 +109,11 @@ DecodePlan plan_token_experts(const ExpertsProblem& problem, const Gpu& gpu) {
 
 DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const Gpu& gpu) {
   const auto tokens = static_cast<int>(problem.call.x.rows), experts = static_cast<int>(problem.experts);
-  // Among decode launches a CTA must leave half of its SM to the next one. With more tokens, the model's
-  // other launches are prefill's, and a second CTA can multiply while the first finishes a tile.
-  const bool is_batch = tokens > kDecodeTokens;
-  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms * (hopper && is_batch ? 2 : 1), .split = 1};
-  while (1 << plan.group_shift < (is_batch ? kDecodeGroupPairs : std::min(tokens, 8))) ++plan.group_shift;
+  // A second CTA multiplies while the first finishes a tile. That gains more than leaving half of each SM to
+  // the next launch.
+  DecodePlan plan{.hopper = hopper, .clusters = gpu.sms * (hopper ? 2 : 1), .split = 1};
+  const int group_pairs = tokens > kDecodeTokens ? kDecodeGroupPairs : std::min(tokens, 8);
+  while (1 << plan.group_shift < group_pairs) ++plan.group_shift;
 
   // If tokens choose evenly and at random.
   const double missed = std::pow(1 - std::min(1.0, static_cast<double>(problem.top_k) / experts), tokens);

@@ -86,9 +86,6 @@ struct ExpertsProblem {
   int ways() const { return gated ? 2 : is_down ? top_k : 1; }
 };
 
-/// Whether a decode launch takes both halves of each SM.
-inline bool fills_sms(const DecodePlan& plan, const Gpu& gpu) { return plan.clusters > gpu.sms; }
-
 Kernel choose_experts_kernel(const ExpertsProblem& problem, const Gpu& gpu);
 DecodePlan plan_decode_experts(const ExpertsProblem& problem, bool hopper, const Gpu& gpu);
 bool takes_token_kernel(const ExpertsProblem& problem, const Gpu& gpu);

@@ -6,11 +6,16 @@
 
 namespace nybble::cuda {
 
+namespace {
+
+/// Whether a warp can run it on whole groups with a HeldTable, and nothing more.
 bool fits_registers(const Transform& transform) {
   const TransformLayout layout(transform);
   return transform.data != nullptr && layout.block == 0 && layout.steps <= kMaxHeldSteps &&
          transform.cols % kTransformGroup == 0;
 }
+
+}  // namespace
 
 GroupPlan plan_groups(const Prologue& job, const Gpu& gpu) {
   const Matrix& x = job.x;
@@ -27,13 +32,15 @@ GroupPlan plan_groups(const Prologue& job, const Gpu& gpu) {
   const bool few = x.rows <= kDecodeTokens && !job.batch_invariant;
   GroupPlan plan{.batch = few || !job.is_aligned() ? 1 : kGroupBatch,
                  .warp_bytes = kGroupTileBytes + kTableSteps + steps * kStepBytes};
+  plan.in_step = few && only_tables && job.is_aligned() && job.producer.kind != ProducerKind::gated_norm;
+  plan.is_beside_decodes = plan.in_step && job.has_room;
+  const int most_warps = plan.is_beside_decodes ? kWarpsBesideDecodes : kMaxGroupWarps / (few ? 2 : 1);
   const int room =
       (few ? std::min(kDecodeSharedBytes, gpu.shared_limit) : gpu.shared_limit) - kReductionBytes;
   const auto groups = static_cast<int>(ceil_div(x.cols, kTransformGroup));
-  plan.slices = ceil_div(groups, std::min(kMaxGroupWarps / (few ? 2 : 1), room / plan.warp_bytes));
+  plan.slices = ceil_div(groups, std::min(most_warps, room / plan.warp_bytes));
   plan.warps = ceil_div(groups, plan.slices);
   plan.clustered = measures_tokens && gpu.is_hopper() && plan.slices > 1 && plan.slices <= kMaxClusterCtas;
-  plan.in_step = few && only_tables && job.is_aligned() && job.producer.kind != ProducerKind::gated_norm;
   plan.spans_token = plan.slices == 1 || plan.clustered;
 
   // A cluster of more than two finds room only in the seven or more GPCs that have 16 SMs.

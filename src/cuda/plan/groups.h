@@ -15,9 +15,6 @@ constexpr int kMaxHeldSteps = 9;  // For a HeldTable.
 constexpr int kReductionBytes = 5 * 1024;
 constexpr int kGroupTileBytes = 2048;
 
-/// Whether a warp can run it on whole groups with a HeldTable, and nothing more.
-bool fits_registers(const Transform& transform);
-
 struct GroupPlan {
   int batch;    // Tokens that a warp takes at a time: 1, or if all rows are aligned kGroupBatch.
   int warps;    // Each keeps to one group of one target,
@@ -26,7 +23,8 @@ struct GroupPlan {
   int warp_bytes;
   bool spans_token;  // One CTA or one cluster does, so a token's maximum can be found.
   bool clustered;
-  bool in_step;  // produce_in_step.cu can do the job.
+  bool in_step;            // produce_in_step.cu can do the job.
+  bool is_beside_decodes;  // Its CTAs are so small that they fit beside two decode CTAs.
 };
 
 GroupPlan plan_groups(const Prologue& job, const Gpu& gpu);

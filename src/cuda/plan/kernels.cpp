@@ -3,7 +3,6 @@
 #include <algorithm>
 
 #include "cuda/plan/decode.h"
-#include "cuda/plan/groups.h"
 #include "formats/packed.h"
 #include "support/fail.h"
 #include "support/warn.h"
@@ -46,24 +45,21 @@ bool pairs_natively(const LinearArgs& args) {
 /// With more tokens, repeating their rounding in every CTA costs as much as a launch. A rounded
 /// copy of the weight needs that launch behind it, since the kernel reads weights early.
 bool holds_input(const LinearArgs& args) {
-  return !args.batch_invariant && !rounds_weight(args) && args.x.rows <= 4 && can_hold(args.x);
+  return !args.batch_invariant && !rounds_weight(args) && args.x.rows <= 2 && can_hold(args.x);
 }
 
-bool holds_transformed_input(Products parts, Epilogue epilogue) {
-  Matrix held = parts[0].x;
-  if (2 * std::ssize(parts) * held.rows * held.cols > TurnOfMail::kBytes) return false;
-  if (epilogue == Epilogue::swiglu) held.rows *= 2;
-  return can_hold(held) && std::ranges::all_of(parts, [](const Product& part) {
-           return part.weight.shape.format != kPlain && !part.batch_invariant &&
-                  fits_registers(part.transform);
-         });
+/// These kernels have at most 80 registers, which test_machine_code.py checks. With more tokens, the few
+/// warps that fit beside them take longer than a launch on half of every SM.
+bool fits_beside_transform(const LinearArgs& args) {
+  const Format format = args.weight.shape.format;
+  return args.x.rows <= 3 && args.x.dtype == DType::bf16 && format != Format::fp8_block && format != kPlain;
 }
 
 constexpr KernelTraits decoding(Kernel id) {
-  const bool holds = id == Kernel::decode_sm90;
+  const bool hopper = id == Kernel::decode_sm90;
   return {.id = id,
-          .rounds_x = holds ? holds_input : nullptr,
-          .transforms_x = holds ? holds_transformed_input : nullptr,
+          .rounds_x = hopper ? holds_input : nullptr,
+          .can_leave_room = hopper ? fits_beside_transform : nullptr,
           .joined_tokens = kDecodeTokens,
           .epilogue_tokens = kDecodeTokens};
 }

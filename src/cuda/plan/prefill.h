@@ -29,7 +29,9 @@ struct Tiling {
   bool by_tokens = false;  // Each group has its own tokens, and not its own rows: see prefill_block.cuh.
 
   /// Each kernel lengthens the build, so only the FP4 formats have widths in steps of 8.
-  constexpr bool suits(Format f) const { return by_tokens ? f == Format::fp8_block : tokens % 16 == 0 || is_fp4(f); }
+  constexpr bool suits(Format f) const {
+    return by_tokens ? f == Format::fp8_block : tokens % 16 == 0 || is_fp4(f);
+  }
 
   NYBBLE_HD constexpr int rows() const { return by_tokens ? kScaleTile : groups * kGroupRows; }
   NYBBLE_HD constexpr int sums() const { return rows() * tokens / (groups * 128); }  // Of one thread.

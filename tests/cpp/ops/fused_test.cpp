@@ -118,6 +118,19 @@ TEST_P(Fused, PartsWithTheirOwnRotationsAndModes) {
   }
 }
 
+/// On Hopper, the transforms of up to three tokens run in smaller CTAs. With more, a warp takes several
+/// tokens.
+TEST_P(Fused, RotationsOfAStepWithoutAProducer) {
+  for (const auto& [dtype, cols] : {std::pair{DType::bf16, 384}, {DType::bf16, 6272}, {DType::f16, 2688}}) {
+    std::vector<KnownProjection> parts;
+    for (int i = 0; i < 3; ++i) rotate(parts.emplace_back(projection(Format::mxfp4, dtype, 16, cols, true)));
+    for (const int tokens : {1, 3, 16}) {
+      EXPECT_TRUE(is_right(parts, dtype, tokens)) << tokens << " x " << cols;
+      EXPECT_TRUE(is_right({parts[0], parts[1]}, dtype, tokens, Ending::swiglu)) << tokens << " x " << cols;
+    }
+  }
+}
+
 TEST_P(Fused, QuantisedInputsWithEveryEnding) {
   using enum Activations;
   for (const Activations mode : {nvfp4, fp8, mxfp8}) {

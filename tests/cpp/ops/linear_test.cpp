@@ -259,7 +259,7 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
 TEST_P(Linear, SoAreThoseOfADecodeStep) {
   Rng rng(23);
   for (const auto& [cols, tokens] :
-       {std::pair{40, 1}, {2568, 2}, {4352, 3}, {1216, 7}, {9728, 1}, {4104, 13}}) {
+       {std::pair{40, 1}, {2568, 2}, {4352, 3}, {1216, 7}, {9728, 1}, {16384, 1}, {4104, 13}}) {
     const HostWeight weight =
         HostWeight({cols % 32 == 0 ? Format::mxfp4 : Format::fp8, 20, cols}).randomize(rng);
     const OwnedPacked packed = pack_on(device(), weight);

@@ -142,7 +142,8 @@ TEST(Choose, EveryDecodePlanMeetsTheKernelsAssumptions) {
   Rng rng(1);
   for (int round = 0; round < 20000; ++round) {
     const cuda::Gpu gpu = round % 2 == 0 ? h100() : rtx4090();
-    const cuda::DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
+    cuda::DecodeProblem problem{any_shape(rng), static_cast<int>(uniform(rng, 1, 16)), round % 4 == 0};
+    problem.leaves_room = round % 8 == 0;
     const PackedLayout layout(problem.shape);
     const cuda::DecodePlan plan = plan_decode(problem, gpu);
     ASSERT_EQ(plan.clusters * plan.split,
@@ -166,9 +167,8 @@ TEST(Choose, AHeldInputLeavesARingAndTheOrderOfTheSums) {
                                 static_cast<int>(uniform(rng, 1, 4)),
                                 true,
                                 {},
-                                gated ? Epilogue::swiglu : Epilogue::none,
-                                round % 4 == 0};
-    const int rows = problem.has_two_inputs ? 2 * problem.tokens : problem.tokens;
+                                gated ? Epilogue::swiglu : Epilogue::none};
+    const int rows = problem.tokens;
     problem.shape.cols = 32 * uniform(rng, 1, cuda::kMaxHeldValues / rows / 128 * 4);
     const cuda::DecodePlan loaded = plan_decode(problem, h100());
     problem.holds_x = true;
@@ -244,7 +244,6 @@ TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
     ASSERT_GE(plan.stages, 2);
     ASSERT_GE(plan.x_offset,
               plan.tile_strips * plan.step_columns * atom_bytes(problem.call.weight.shape.format));
-    ASSERT_EQ(fills_sms(plan, gpu), plan.hopper && problem.call.x.rows > cuda::kDecodeTokens);
     ASSERT_LE(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, plan.stage_bytes);
     ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
               std::min(plan.shared_bytes, gpu.shared_limit));

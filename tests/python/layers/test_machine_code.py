@@ -15,6 +15,7 @@ import pytest
 from nybble import _core
 
 Groups = tuple[frozenset[int], ...]  # The A registers of each running group, oldest first; the last is open.
+RESERVED_REGISTERS = 2  # A thread gets so many more than its code names.
 
 
 class Instruction(NamedTuple):
@@ -157,3 +158,13 @@ def test_no_kernel_touches_the_operands_of_a_running_wgmma(kernels):
 def test_no_kernel_releases_a_stage_that_it_is_still_reading(kernels):
     assert any("decode" in name for name in kernels)
     assert [name for name, code in kernels.items() if early_releases(code)] == []
+
+
+@pytest.mark.kernels
+def test_decode_leaves_registers_for_a_transform_beside_it(kernels):
+    """NVFP4's kernel for BF16 and one octet of tokens needs the most, of those that leave room."""
+    (code,) = (
+        code for name, code in kernels.items() if "6decodeILNS_6FormatE0ELNS_5DTypeE2ELi1ELb1ELb0E" in name
+    )
+    highest = max(register for instruction in code.values() for register in written(instruction))
+    assert 32 < highest + RESERVED_REGISTERS < 80

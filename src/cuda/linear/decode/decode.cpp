@@ -35,9 +35,6 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
   const bool aligned = std::ranges::all_of(parts, has_aligned_rows, &Product::x);
   const DeviceScope scope(args.device);
   const bool is_plain = shape.format == kPlain;
-  const DecodeInput input = !plan.holds_x                    ? DecodeInput::loaded
-                            : args.transform.data != nullptr ? DecodeInput::transformed
-                                                             : DecodeInput::rounded;
   PlainDecodeParams params{
       {.plan = plan,
        .y_stride = args.y.stride,
@@ -46,17 +43,13 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
        .columns = static_cast<int>(PackedLayout(shape).columns),
        .copyable_columns = aligned ? static_cast<int>(shape.cols / kAtomCols) : 0,
        .has_x_map = plan.hopper && !plan.holds_x && aligned && shape.cols % 8 == 0,
-       .scales_tokens =
-           args.token_scales != nullptr || input == DecodeInput::rounded || fusion.finished.exists(),
+       .scales_tokens = args.token_scales != nullptr || plan.holds_x || fusion.finished.exists(),
        .fusion = fusion,
-       .rounding = {args.x, {InputForm::wide, args.activations.mode}, args.activations.scale},
-       .transforms = {args.x, static_cast<int>(parts.size())}}};
+       .rounding = {args.x, {InputForm::wide, args.activations.mode}, args.activations.scale}}};
   for (size_t i = 0; i < parts.size(); ++i) {
     const Product& part = parts[i];
     if (params.has_x_map) params.x_maps[i] = activation_map(part.x, plan);
     if (is_plain) params.weight_maps[i] = plain_weight_map(part.weight, plan);
-    params.transforms.tables[i] = part.transform.data,
-    params.transforms.layouts[i] = TransformLayout(part.transform);
     params.parts[i] = {.atoms = static_cast<const char*>(part.weight.data),
                        .factors = is_plain ? nullptr : row_factors(part.weight),
                        .token_scales = part.token_scales,
@@ -70,7 +63,7 @@ void decode_linear(std::span<const Product> parts, const DecodePlan& plan, const
   const void* kernel =
       is_plain ? plain_decode_kernel(args.x.dtype, params.tokens)
                : with_format(shape.format, [&](auto format) {
-                   return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper, input);
+                   return decode_kernel<format()>(args.x.dtype, params.tokens, plan.hopper, plan.holds_x);
                  });
   // Only in a decoder is it known that the launches on both sides are of another kind.
   const bool balances = plan.hopper && plan.epilogue == Epilogue::swiglu && !fusion.is_alone;

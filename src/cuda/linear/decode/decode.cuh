@@ -9,11 +9,11 @@
 
 #include "cuda/linear/decode/decode.h"
 #include "cuda/linear/decode/decode_epilogue.cuh"
-#include "cuda/linear/decode/mailed_input.cuh"
+#include "cuda/linear/decode/held_input.cuh"
 
 namespace nybble::cuda {
 
-template <Format kFormat, DType kType, int kOctets, bool kHopper, DecodeInput kInput = DecodeInput::loaded>
+template <Format kFormat, DType kType, int kOctets, bool kHopper, bool kHolds = false>
 class DecodeCta {
  public:
   NYBBLE_DEVICE DecodeCta(const DecodeParamsOf<kFormat>& params, uint32_t shared)
@@ -32,18 +32,15 @@ class DecodeCta {
   NYBBLE_DEVICE void run() {
     const int warp = ptx::warp_index();
     if (warp == 0) init_barriers();
-    if (kInput == DecodeInput::transformed && warp == kDecodeWarps)
-      MailedInput<kType>::prefetch_table(p_.transforms);
     __syncthreads();
     if constexpr (kHopper) {
-      if (plan_.trigger_lead == kTriggerAtOnce && !triggers_after_input()) ptx::launch_dependents();
+      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
       if (is_split()) open_inbox(warp);
     }
     if (warp < kDecodeWarps) {
       multiply(warp);
     } else if (warp > kDecodeWarps) {
       if constexpr (!kHolds) load_activations();
-      if constexpr (kInput == DecodeInput::transformed) empty_other_box(p_.fusion.mail);
     } else if constexpr (kFormat == kPlain) {
       load_plain_weights();
     } else {
@@ -52,8 +49,6 @@ class DecodeCta {
   }
 
  private:
-  static constexpr bool kHolds = kInput != DecodeInput::loaded;
-
   using Loop = DecodeLoop<kFormat, kType, kOctets, kHolds>;
   using Row = DecodeRow<kType>;
 
@@ -69,12 +64,6 @@ class DecodeCta {
   NYBBLE_DEVICE int gated() const { return plan_.epilogue == Epilogue::swiglu; }
 
   NYBBLE_DEVICE int pairs() const { return (p_.tokens + 1) >> 1; }  // Of tokens.
-
-  /// The next kernel's loads would hold up each round trip that a held input takes after its first.
-  NYBBLE_DEVICE bool triggers_after_input() const {
-    return kInput == DecodeInput::transformed ||
-           (kInput == DecodeInput::rounded && p_.fusion.finished.exists());
-  }
 
   NYBBLE_DEVICE int steps() const { return tiles_ * ceil_div(columns_.size(), plan_.step_columns); }
 
@@ -163,36 +152,45 @@ class DecodeCta {
     });
   }
 
-  NYBBLE_DEVICE void load_activations() {
-    const int second = plan_.second_x != 0;
-    int steps_left = steps();
-    LaneLoader lanes(ring_, plan_.stages);
-    if constexpr (kHopper) {
-      if (p_.has_x_map) ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + second]);
-    }
+  /// Calls load(address in the stage, step's columns), which must first wait for the previous kernel.
+  template <class Load>
+  NYBBLE_DEVICE void for_each_input(Load load) {
+    [[maybe_unused]] int steps_left = steps();
     for_each_step([&](Range /*tile*/, Range columns) {
-      const uint32_t to = ring_.stage() + plan_.x_offset;
-      if constexpr (kHopper)
-        ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
-      if (!kHopper || !p_.has_x_map) {
-#pragma unroll 1
-        for (int i = 0; i <= second; ++i)
-          copy_activations(p_.parts[part_ + i], to + i * plan_.second_x, columns);
-        lanes.end_stage();
-      } else if constexpr (kHopper) {
-        if (ptx::elect_one()) {
-          ptx::barrier_expect(ring_.full(), p_.tokens * plan_.x_pitch << second);
-          ptx::copy_box(to, &p_.x_maps[part_], columns.begin * kColumnBytes / 8, 0, ring_.full());
-          if (second)
-            ptx::copy_box(to + plan_.second_x, &p_.x_maps[1], columns.begin * kColumnBytes / 8, 0,
-                          ring_.full());
-        }
-      }
+      load(ring_.stage() + plan_.x_offset, columns);
       if constexpr (kHopper) {
         if (--steps_left <= plan_.trigger_lead) ptx::launch_dependents();
       }
     });
+  }
+
+  NYBBLE_DEVICE void load_activations() {
+    const int second = plan_.second_x != 0;
+    if constexpr (kHopper) {
+      if (p_.has_x_map) return load_activation_boxes(second);
+    }
+    LaneLoader lanes(ring_, plan_.stages);
+    for_each_input([&](uint32_t to, Range columns) {
+      if constexpr (kHopper) ptx::wait_for_previous_kernel();
+#pragma unroll 1
+      for (int i = 0; i <= second; ++i)
+        copy_activations(p_.parts[part_ + i], to + i * plan_.second_x, columns);
+      lanes.end_stage();
+    });
     lanes.finish();
+  }
+
+  NYBBLE_DEVICE void load_activation_boxes(int second) {
+    ptx::prefetch_map(&p_.x_maps[part_]), ptx::prefetch_map(&p_.x_maps[part_ + second]);
+    const int bytes = ptx::pinned(p_.tokens * plan_.x_pitch << second);
+    for_each_input([&](uint32_t to, Range columns) {
+      if (!ptx::elect_one()) return;
+      const int first = columns.begin * kColumnBytes / 8;
+      ptx::barrier_expect(ring_.full(), bytes);
+      ptx::wait_for_previous_kernel();  // As late as can be, and free after the first time.
+      ptx::copy_box(to, &p_.x_maps[part_], first, 0, ring_.full());
+      if (second) ptx::copy_box(to + plan_.second_x, &p_.x_maps[1], first, 0, ring_.full());
+    });
   }
 
   /// Without a tensor map: on sm_80, and for input that is too badly aligned to have one.
@@ -217,29 +215,16 @@ class DecodeCta {
     }
   }
 
-  NYBBLE_DEVICE void hold_input(const HeldInput<kType>& input, int warp, Row& row) const {
-    const auto fetch = [&] { row.fetch_bias(), row.fetch_stream(); };
-    if constexpr (kInput == DecodeInput::transformed) {
-      MailedInput(input, warp).transform(p_.transforms, p_.fusion.mail, part_ * p_.tokens, [&] {
-        fetch();
-        if (p_.scales_tokens) find_token_scales<kType>(p_, part_, shared_, kDecodeWarps - 1 - warp);
-      });
-    } else {
-      InputQuantizer q = p_.rounding;
-      q.x.dtype = kType, q.layout.form = InputForm::wide;
-      const float scale =
-          input.round(q, p_.fusion.finished, q.measures_tokens() || q.measures_input(), true, fetch);
-      ptx::store_shared_if(input.is_first_of_row() && ptx::lane_index() < 2,
-                           token_scales_of(ptx::lane_index(), shared_) + 4 * input.row(), scale);
-    }
-    if constexpr (kHolds) {
-      if (plan_.trigger_lead == kTriggerAtOnce) ptx::launch_dependents();
-    }
+  NYBBLE_DEVICE void hold_input(const HeldInput<kType>& input, Row& row) const {
+    const InputQuantizer& q = p_.rounding;
+    const float scale = input.round(q, q.measures_tokens() || q.measures_input(), true,
+                                    [&] { row.fetch_bias(), row.fetch_stream(); });
+    ptx::store_shared_if(input.is_first_of_row() && ptx::lane_index() < 2,
+                         token_scales_of(ptx::lane_index(), shared_) + 4 * input.row(), scale);
   }
 
   NYBBLE_DEVICE void multiply(int warp) {
-    const HeldInput<kType> held(plan_, shared_, warp, plan_.second_x != 0 ? 2 * p_.tokens : p_.tokens,
-                                columns_);
+    const HeldInput<kType> held(plan_, shared_, warp, p_.tokens, columns_);
     const Loop loop(plan_, warp, p_.tokens, kHolds ? held.origin() : 0);
     const Turns turns(plan_);
     for (int index = 0; index < tiles_; ++index) {
@@ -250,7 +235,7 @@ class DecodeCta {
       Row row(p_, part_ + (turns.strip() & gated()), shared_, turns, tile.begin + (turns.strip() >> gated()),
               finishes, kFormat != kPlain);
       if (kHolds && index == 0) {
-        hold_input(held, warp, row);
+        hold_input(held, row);
       } else {
         if (index == 0) {
           if constexpr (kHopper)
@@ -346,33 +331,31 @@ class DecodeCta {
   int tiles_, least_strips_;
 };
 
-template <Format kFormat, DType kType, int kOctets, bool kHopper, DecodeInput kInput = DecodeInput::loaded>
+template <Format kFormat, DType kType, int kOctets, bool kHopper, bool kHolds = false>
 __global__ void __launch_bounds__(kDecodeThreads, 2) decode(const __grid_constant__ DecodeParams params) {
   extern __shared__ __align__(128) char shared[];  // NOLINT(bugprone-dynamic-static-initializers)
 #ifdef __CUDA_ARCH__
   if constexpr (kHopper && __CUDA_ARCH__ < 900) {
     __trap();  // A build without sm_90 code, on Hopper: better no result than a wrong one.
   } else {
-    DecodeCta<kFormat, kType, kOctets, kHopper, kInput>(params, ptx::uniform(ptx::shared_address(shared)))
+    DecodeCta<kFormat, kType, kOctets, kHopper, kHolds>(params, ptx::uniform(ptx::shared_address(shared)))
         .run();
   }
 #endif
 }
 
 template <Format kFormat>
-const void* decode_kernel(DType dtype, int tokens, bool hopper, DecodeInput input) {
-  using enum DecodeInput;
+const void* decode_kernel(DType dtype, int tokens, bool hopper, bool holds_x) {
   constexpr DType kBf16 = DType::bf16, kF16 = DType::f16;
   void (*const kernels[2][2][2])(DecodeParams) = {
       {{decode<kFormat, kBf16, 1, false>, decode<kFormat, kBf16, 1, true>},
        {decode<kFormat, kBf16, 2, false>, decode<kFormat, kBf16, 2, true>}},
       {{decode<kFormat, kF16, 1, false>, decode<kFormat, kF16, 1, true>},
        {decode<kFormat, kF16, 2, false>, decode<kFormat, kF16, 2, true>}}};
-  void (*const holding[2][2])(DecodeParams) = {
-      {decode<kFormat, kBf16, 1, true, rounded>, decode<kFormat, kBf16, 1, true, transformed>},
-      {decode<kFormat, kF16, 1, true, rounded>, decode<kFormat, kF16, 1, true, transformed>}};
-  return reinterpret_cast<const void*>(input == loaded ? kernels[dtype == kF16][tokens > 8][hopper]
-                                                       : holding[dtype == kF16][input == transformed]);
+  void (*const holding[2])(DecodeParams) = {decode<kFormat, kBf16, 1, true, true>,
+                                            decode<kFormat, kF16, 1, true, true>};
+  return reinterpret_cast<const void*>(holds_x ? holding[dtype == kF16]
+                                               : kernels[dtype == kF16][tokens > 8][hopper]);
 }
 
 }  // namespace nybble::cuda

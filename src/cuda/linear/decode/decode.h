@@ -4,7 +4,6 @@
 #include <cuda.h>
 
 #include "cuda/plan/decode.h"
-#include "formats/transform.h"
 #include "quant/activations.h"
 
 namespace nybble::cuda {
@@ -22,17 +21,6 @@ struct DecodePart {
   int rows, strips;
 };
 
-/// Where a CTA gets its activations: in its stages, or as a HeldInput.
-enum class DecodeInput : uint8_t { loaded, rounded, transformed };
-
-/// One input, with a transform for each part.
-struct MailedTransforms {
-  Matrix x;
-  int count;
-  const void* tables[kMostParts];
-  TransformLayout layouts[kMostParts];
-};
-
 struct DecodeParams {
   CUtensorMap x_maps[kMostParts];
   DecodePlan plan;
@@ -42,8 +30,7 @@ struct DecodeParams {
   bool has_x_map, scales_tokens;
   Fusion fusion;
   DecodePart parts[kMostParts];
-  InputQuantizer rounding;
-  MailedTransforms transforms;
+  InputQuantizer rounding;  // For a plan that holds x.
 };
 
 /// A box of a weight's map is one strip's atoms for a step.
@@ -55,7 +42,7 @@ template <Format kFormat>
 using DecodeParamsOf = std::conditional_t<kFormat == kPlain, PlainDecodeParams, DecodeParams>;
 
 template <Format kFormat>
-const void* decode_kernel(DType dtype, int tokens, bool hopper, DecodeInput input);
+const void* decode_kernel(DType dtype, int tokens, bool hopper, bool holds_x);
 
 const void* plain_decode_kernel(DType dtype, int tokens);
 

@@ -3,6 +3,6 @@
 
 namespace nybble::cuda {
 
-template const void* decode_kernel<Format::NYBBLE_FORMAT>(DType, int, bool, DecodeInput);
+template const void* decode_kernel<Format::NYBBLE_FORMAT>(DType, int, bool, bool);
 
 }  // namespace nybble::cuda

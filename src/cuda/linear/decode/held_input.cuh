@@ -1,5 +1,5 @@
 // A small input that a decode CTA prepares for itself, and holds in shared memory from start to end. That
-// saves a launch between two products, which would cost 2 to 3 us and keep the ring from filling early.
+// saves a launch between two products, which would cost 2 us and keep the ring from filling early.
 #pragma once
 
 #include "cuda/device/rounding.cuh"
@@ -41,31 +41,26 @@ class HeldInput {
   /// Every CTA rounds all that it holds. The warps must agree on whether some row's scale `is_measured`. A
   /// scale over the whole input spans all rows if they are `joined`. Returns the scale of this warp's row.
   template <class Meanwhile>
-  NYBBLE_DEVICE float round(const InputQuantizer& q, const SplitNorm& norm, bool is_measured, bool joined,
+  NYBBLE_DEVICE float round(InputQuantizer q, bool is_measured, bool joined,
                             const Meanwhile& meanwhile) const {
-    const InputToken<kType> input(q.x, row(), norm);
-    const Range cols = own_cols();
-    ptx::wait_for_previous_kernel();
-    const auto first = input.first_half_run(cols, team());
+    const InputToken<kType> input(q.x, row());
+    const Team team{static_cast<int>(threadIdx.x) & ((32 << shift_) - 1), 32 << shift_};
+    const Range cols{cols_.begin, warp_ >> shift_ < rows_ ? cols_.end : 0};
+    const auto first = input.template first_chunks<3>(cols, team);
     meanwhile();
-    const float inverse_rms = input.inverse_rms();
     float top = 0;
-    if (is_measured) {
-      top = largest(input.warp_max(cols, team(), first, inverse_rms), joined && q.measures_input());
-    }
-    const float scale = q.scale_for(top);
-    input.write(q, cols, team(), first, inverse_rms, scale, &ptx::shared<std::byte>(own_row()));
+    if (is_measured)
+      top = largest(input.template measure<5>(team, cols, first).warp_max, joined && q.measures_input());
+    const uint32_t channel_0 = start_ + row() * plan_.x_pitch - 2 * cols_.begin;
+    const float scale = with_mode(q.layout.mode, [&](auto mode) {
+      q.x.dtype = kType, q.layout.form = InputForm::wide, q.layout.mode = decltype(mode)::value;
+      const float outer = q.scale_for(top);
+      input.write(q, cols, team, first, 1, outer, &ptx::shared<std::byte>(channel_0));
+      return outer;
+    });
     ptx::sync_group<kDecodeWarps * 32>();
     return scale;
   }
-
-  NYBBLE_DEVICE Team team() const {
-    return {static_cast<int>(threadIdx.x) & ((32 << shift_) - 1), 32 << shift_};
-  }
-  NYBBLE_DEVICE Range own_cols() const { return {cols_.begin, warp_ >> shift_ < rows_ ? cols_.end : 0}; }
-
-  /// Where its channel 0 would be.
-  NYBBLE_DEVICE uint32_t own_row() const { return start_ + row() * plan_.x_pitch - 2 * cols_.begin; }
 
  private:
   NYBBLE_DEVICE float largest(float of_warp, bool of_all_rows) const {
