@@ -23,7 +23,7 @@ void sweep(const WeightShape& shape, const Stopwatch& watch) {
   const cuda::Gpu& gpu = cuda::gpu(watch.device().cuda_index);
   PackedWeight packed;
   const ColdCopies weights = random_weight(shape, watch.device(), packed);
-  for (const int tokens : {1, 8, 16}) {
+  for (const int tokens : {1, 4, 8, 16}) {
     const Buffer x = random_bf16(tokens * shape.cols, watch.device()),
                  y(tokens * shape.rows * 2, watch.device());
     LinearArgs args{packed,

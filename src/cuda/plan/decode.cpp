@@ -61,8 +61,8 @@ struct Share {
         step_bytes(int64_t{plan.tile_strips} * plan.step_columns * atom_bytes(problem.shape.format)) {}
 };
 
-/// In SM clocks, fitted to bench/sweep_decode on an H100: over its 120 cases, the cheapest
-/// plan averages 2% behind the fastest.
+/// In SM clocks, fitted to bench/sweep_decode on an H100: over 128 of its cases, the cheapest
+/// plan averages 3% behind the fastest.
 int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   const Share share(problem, plan);
   const int64_t atoms = share.strips * share.columns, copies = share.strips * share.steps / share.tiles;
@@ -73,10 +73,15 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
   // With so few stages, a short gate and up leave much of their ring unused, and release down at a poor
   // moment.
   const bool coarse_ring = plan.epilogue == Epilogue::swiglu && share.tiles == 1 && plan.stages < 5;
-  const int64_t atom_clocks = problem.shape.format == kPlain ? 90 : 30;
-  return atom_clocks * atoms + 20 * (copies + share.steps) + 600 * share.tiles + 200 * plan.split +
+  const Format format = problem.shape.format;
+  const int64_t atom_clocks = format == kPlain ? 90 : 30;
+  // An 8-bit format waits for memory, which hides most of a tile's end.
+  const int64_t tile_clocks = format == kPlain || is_fp4(format) ? 600 : 200;
+  // One stage is always being read, so three keep too little in flight.
+  const int64_t ring_clocks = plan.stages < 3 ? 5000 : plan.stages == 3 && format != kPlain ? 1600 : 0;
+  return atom_clocks * atoms + 20 * (copies + share.steps) + tile_clocks * share.tiles + 200 * plan.split +
          (x_bytes + plan.stage_bytes - preloaded_bytes) / 25 + (coarse_trigger ? 1000 : 0) +
-         (coarse_ring ? 3000 : 0) + (plan.stages < 3 ? 5000 : 0);
+         (coarse_ring ? 3000 : 0) + ring_clocks;
 }
 
 /// When to let the next kernel start filling its ring. It was fitted to whole steps and to bench/sweep_decode
