@@ -94,7 +94,9 @@ int64_t decode_cost(const DecodeProblem& problem, const DecodePlan& plan) {
 /// waiting for its input first would cost 2 us, since the next launch is then not ready when the last ends.
 int trigger_lead(const DecodeProblem& problem, const DecodePlan& plan) {
   const bool is_gated = plan.epilogue == Epilogue::swiglu;
-  const int64_t lead_bytes = is_gated && problem.tokens == 1 ? 125'000 : 50'000,
+  const int64_t lead_bytes = !is_gated || problem.tokens > 1 ? 50'000
+                             : problem.leaves_room           ? 90'000
+                                                             : 125'000,
                 long_bytes = is_gated ? 600'000 : 400'000;
   const Share share(problem, plan);
   const bool is_short = 2 * share.steps <= 3 * int64_t{plan.stages};
@@ -193,8 +195,8 @@ DecodePlan plan_decode(const DecodeProblem& problem, const Gpu& gpu) {
   // The order of a sum follows from the split and the step alone. A draft keeps that of a plain step, and a
   // ring that must leave room that of a whole one.
   DecodeProblem plain = problem;
-  plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1, plain.holds_x = false,
-                                        plain.leaves_room = false;
+  plain.tokens /= problem.draft_tokens, plain.draft_tokens = 1;
+  plain.holds_x = false, plain.leaves_room = false;
   const DecodePlan order = cheapest(decode_candidates(plain, gpu), plain, gpu);
   const bool is_cramped = problem.holds_x || problem.leaves_room;
   if (problem.draft_tokens == 1 && !is_cramped) return order;
