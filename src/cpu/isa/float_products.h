@@ -44,15 +44,19 @@ class FloatProducts {
 
   static constexpr int kWideQuads = 2;  // So many fit in 32 registers of 16 lanes.
 
+  using Total = Floats;
+
   /// Rows g and g + 8 of an atom, decoded once for all tokens.
   class Quad {
    public:
+    static constexpr int kInAtom = 8;
+
     NYBBLE_HD void decode(const char* codes, int g, const float* scales) {
       NYBBLE_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
         NYBBLE_UNROLL
         for (int v = 0; v < kQuadVectors; ++v)
-          widen(load<Words>(codes + word_offset(Format::fp8, plane, g, 0, 0), v), values_[plane][v]);
+          widen(load<Words>(codes + word_offset(kFormat, plane, g, 0, 0), v), values_[plane][v]);
       }
       NYBBLE_UNROLL
       for (int part = 0; part < kParts; ++part) factors_[part] = factors(scales, g, part);

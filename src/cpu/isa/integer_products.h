@@ -108,9 +108,13 @@ class IntegerProducts {
 
   static constexpr int kWideQuads = 4;  // So many fit in 32 registers of 16 lanes.
 
+  using Total = Floats;
+
   /// Rows g and g + 8 of an atom, decoded once for all tokens.
   class Quad {
    public:
+    static constexpr int kInAtom = 8;
+
     NYBBLE_HD void decode(const char* atom, int g, const float* scales) {
       NYBBLE_UNROLL
       for (int v = 0; v < 16 / kLanes; ++v) {

@@ -1,7 +1,7 @@
 // The CPU inner loops, for any kind of product. They read the same packed bytes as the GPU.
 #pragma once
 
-#include "cpu/isa/float_products.h"
+#include "cpu/isa/core_products.h"
 #include "cpu/isa/integer_products.h"
 
 namespace nybble::cpu {
@@ -20,25 +20,25 @@ class LoopsOf {
   NYBBLE_HD static void dots(const char* strip, int64_t columns, const float* x, int tokens, float* sums) {
     constexpr int kQuads =
         kMost > 1 && kLanes == 16 ? Products::kWideQuads : 1;  // They share an input's loads.
-    Floats totals[kMost][8];
+    constexpr int kAll = Products::Quad::kInAtom;
+    typename Products::Total totals[kMost][kAll];
     memset(totals, 0, tokens * sizeof totals[0]);
     for (int64_t column = 0; column < columns; ++column, strip += kAtomBytes) {
       alignas(64) typename Reader::Scales scales;
       Reader::decode_scales(strip, scales);
-      const typename Reader::Codes codes(strip);
       typename Products::DotInput inputs[kMost];
       for (int token = 0; token < tokens; ++token, x += Products::kDotFloats)
         inputs[token] = Products::dot_input(x);
 #pragma GCC unroll 1
-      for (int first = 0; first < 8; first += kQuads) {
+      for (int first = 0; first < kAll; first += kQuads) {
         typename Products::Quad quads[kQuads];
         NYBBLE_UNROLL
         for (int i = 0, g = first; i < kQuads; ++i, ++g) {
           // Hardware prefetchers stop at each 4 KB page.
-          for (int line = 0; line <= planes(kFormat); ++line) {
-            __builtin_prefetch(strip + 4 * kAtomBytes + (8 * line + g) * 64);
+          for (int line = 0; line * kAll * 64 < kAtomBytes; ++line) {
+            __builtin_prefetch(strip + 4 * kAtomBytes + (kAll * line + g) * 64);
           }
-          quads[i].decode(codes.data(), g, scales);
+          quads[i].decode(strip, g, scales);
         }
         for (int token = 0; token < tokens; ++token) {
           const auto input = inputs[token];
@@ -47,7 +47,13 @@ class LoopsOf {
         }
       }
     }
-    for (int token = 0; token < tokens; ++token) store_rows(totals[token], sums + token * kAtomRows);
+    for (int token = 0; token < tokens; ++token, sums += kAtomRows) {
+      if constexpr (kFormat == Format::fp8_block) {
+        Products::store_rows(totals[token], sums);
+      } else {
+        store_rows(totals[token], sums);
+      }
+    }
   }
 
   /// A lone token's input stays in registers.
@@ -122,7 +128,11 @@ Loops loops_for(const Operands& operands) {
     if constexpr (is_fp4(kFormat)) {
       if (operands.in_integers) return LoopsOf<IntegerSimd, kFormat, IntegerProducts>::loops();
     }
-    return LoopsOf<Simd, kFormat, FloatProducts>::loops();
+    if constexpr (kFormat == Format::fp8_block) {
+      return LoopsOf<Simd, kFormat, CoreProducts>::loops();
+    } else {
+      return LoopsOf<Simd, kFormat, FloatProducts>::loops();
+    }
   });
 }
 
