@@ -51,12 +51,12 @@ class FloatProducts {
    public:
     static constexpr int kInAtom = 8;
 
-    NYBBLE_HD void decode(const char* codes, int g, const float* scales) {
+    NYBBLE_HD void decode(const char* atom, int g, const float* scales) {
       NYBBLE_UNROLL
       for (int plane = 0; plane < kPlanes; ++plane) {
         NYBBLE_UNROLL
         for (int v = 0; v < kQuadVectors; ++v)
-          widen(load<Words>(codes + word_offset(kFormat, plane, g, 0, 0), v), values_[plane][v]);
+          widen(load<Words>(atom + word_offset(kFormat, plane, g, 0, 0), v), values_[plane][v]);
       }
       NYBBLE_UNROLL
       for (int part = 0; part < kParts; ++part) factors_[part] = factors(scales, g, part);

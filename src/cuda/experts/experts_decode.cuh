@@ -3,7 +3,7 @@
 // A launch to sort the pairs would take longer than sorting them, so every CTA does that for itself. The
 // strips of all groups then make one long run, of which it takes an equal share. The main loop is decode's,
 // with a second octet of tokens only for a "wide" group, which has more than 8 pairs. Merely being able
-// to take those costs 2% to 5% with few tokens, so there is a kernel that cannot.
+// to take those costs up to 3% with few tokens, so there is a kernel that cannot.
 // With two parts, a tile's strips are gate's and up's in turn, so a warp finishes both rows of an output.
 #pragma once
 

@@ -168,14 +168,13 @@ TEST(Choose, AHeldInputLeavesARingAndTheOrderOfTheSums) {
                                 true,
                                 {},
                                 gated ? Epilogue::swiglu : Epilogue::none};
-    const int rows = problem.tokens;
-    problem.shape.cols = 32 * uniform(rng, 1, cuda::kMaxHeldValues / rows / 128 * 4);
+    problem.shape.cols = 32 * uniform(rng, 1, cuda::kMaxHeldValues / problem.tokens / 128 * 4);
     const cuda::DecodePlan loaded = plan_decode(problem, h100());
     problem.holds_x = true;
     const cuda::DecodePlan plan = plan_decode(problem, h100());
     ASSERT_EQ(std::pair(plan.split, plan.step_columns), std::pair(loaded.split, loaded.step_columns));
     ASSERT_GE(plan.x_pitch, 2 * padded_channels(problem.shape.cols) / plan.split);
-    ASSERT_LE(plan.x_offset + rows * plan.x_pitch + 16, plan.ring_offset);
+    ASSERT_LE(plan.x_offset + problem.tokens * plan.x_pitch + 16, plan.ring_offset);
     ASSERT_GE(plan.stages, 2);
     ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes, plan.shared_bytes);
 
@@ -185,6 +184,25 @@ TEST(Choose, AHeldInputLeavesARingAndTheOrderOfTheSums) {
     const cuda::DecodePlan token = plan_token_experts(experts, h100());
     ASSERT_GE(token.stages, 3);
     ASSERT_LE(token.x_offset + (gated ? 1 : experts.top_k) * token.x_pitch + 16, token.ring_offset);
+  }
+}
+
+/// A step of one token leaves room and its draft may not, but both must give the same bits.
+TEST(Choose, RoomForATransformLeavesTheOrderOfTheSums) {
+  Rng rng(5);
+  for (int round = 0; round < 5000; ++round) {
+    const bool gated = round % 2 == 0;
+    cuda::DecodeProblem problem{any_shape(rng),
+                                static_cast<int>(uniform(rng, 1, 3)),
+                                true,
+                                {},
+                                gated ? Epilogue::swiglu : Epilogue::none,
+                                gated};
+    const cuda::DecodePlan whole = plan_decode(problem, h100());
+    problem.leaves_room = true;
+    const cuda::DecodePlan plan = plan_decode(problem, h100());
+    ASSERT_EQ(std::pair(plan.split, plan.step_columns), std::pair(whole.split, whole.step_columns));
+    ASSERT_EQ(plan.shared_bytes, whole.shared_bytes - cuda::kBytesBesideDecodes);
   }
 }
 
@@ -244,6 +262,7 @@ TEST(Choose, EveryPlanForExpertsMeetsTheKernelsAssumptions) {
     ASSERT_GE(plan.stages, 2);
     ASSERT_GE(plan.x_offset,
               plan.tile_strips * plan.step_columns * atom_bytes(problem.call.weight.shape.format));
+    ASSERT_EQ(plan.clusters, plan.hopper ? 2 * gpu.sms : gpu.sms);
     ASSERT_LE(plan.x_offset + (plan.x_pitch << plan.group_shift) + 16, plan.stage_bytes);
     ASSERT_LE(plan.ring_offset + plan.stages * plan.stage_bytes,
               std::min(plan.shared_bytes, gpu.shared_limit));
