@@ -3,6 +3,7 @@
 
 #include "backend/product.h"
 #include "formats/input.h"
+#include "nybble/producer.h"
 
 namespace nybble {
 
@@ -15,8 +16,8 @@ struct KernelTraits {
   // Whether it would quantise this input itself. Null if it never does.
   bool (*rounds_x)(const LinearArgs&) = nullptr;
 
-  // Whether it can leave room on its processors for a transform of this input. Null if it never can.
-  bool (*can_leave_room)(const LinearArgs&) = nullptr;
+  // Whether it can leave room on its processors for this transform of its input. Null if it never can.
+  bool (*can_leave_room)(const LinearArgs&, const Transform&) = nullptr;
 
   // Up to so many tokens, one launch can take several parts; and apply an Epilogue or a Fusion.
   int64_t joined_tokens = 0, epilogue_tokens = 0;

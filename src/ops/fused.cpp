@@ -126,9 +126,12 @@ bool FusedLayer::rounds_in_kernel() const {
 }
 
 bool FusedLayer::leaves_room() const {
-  const auto& [projection, call, kernel] = parts_[0];
-  return joined_ && args_.producer.kind == ProducerKind::none && projection.transform.data != nullptr &&
-         kernel->can_leave_room != nullptr && kernel->can_leave_room(call);
+  const auto is_plain = [](const Part& part) { return part.projection.transform.data == nullptr; };
+  if (!joined_ || args_.producer.kind != ProducerKind::none || is_plain(parts_[0])) return false;
+  const auto can_leave_room = parts_[0].kernel->can_leave_room;
+  return can_leave_room != nullptr && std::ranges::all_of(parts_, [&](const Part& part) {
+           return is_plain(part) || can_leave_room(part.call, part.projection.transform);
+         });
 }
 
 bool FusedLayer::takes_split_norm() const {

@@ -6,16 +6,11 @@
 
 namespace nybble::cuda {
 
-namespace {
-
-/// Whether a warp can run it on whole groups with a HeldTable, and nothing more.
 bool fits_registers(const Transform& transform) {
   const TransformLayout layout(transform);
   return transform.data != nullptr && layout.block == 0 && layout.steps <= kMaxHeldSteps &&
          transform.cols % kTransformGroup == 0;
 }
-
-}  // namespace
 
 GroupPlan plan_groups(const Prologue& job, const Gpu& gpu) {
   const Matrix& x = job.x;

@@ -27,6 +27,9 @@ struct GroupPlan {
   bool is_beside_decodes;  // Its CTAs are so small that they fit beside two decode CTAs.
 };
 
+/// Whether a warp can run it on whole groups with a HeldTable, and nothing more.
+bool fits_registers(const Transform& transform);
+
 GroupPlan plan_groups(const Prologue& job, const Gpu& gpu);
 
 }  // namespace nybble::cuda

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "cuda/plan/decode.h"
+#include "cuda/plan/groups.h"
 #include "formats/packed.h"
 #include "support/fail.h"
 #include "support/warn.h"
@@ -50,9 +51,10 @@ bool holds_input(const LinearArgs& args) {
 
 /// These kernels have at most 80 registers, which test_machine_code.py checks. With more tokens, the few
 /// warps that fit beside them take longer than a launch on half of every SM.
-bool fits_beside_transform(const LinearArgs& args) {
+bool fits_beside_transform(const LinearArgs& args, const Transform& transform) {
   const Format format = args.weight.shape.format;
-  return args.x.rows <= 3 && args.x.dtype == DType::bf16 && format != Format::fp8_block && format != kPlain;
+  return args.x.rows <= 3 && args.x.dtype == DType::bf16 && format != Format::fp8_block && format != kPlain &&
+         !quantizes(args) && fits_registers(transform);
 }
 
 constexpr KernelTraits decoding(Kernel id) {

@@ -6,6 +6,7 @@
 #include "cuda/plan/attention.h"
 #include "cuda/plan/expand.h"
 #include "cuda/plan/experts.h"
+#include "cuda/plan/groups.h"
 #include "cuda/plan/mma.h"
 #include "formats/packed.h"
 
@@ -204,6 +205,26 @@ TEST(Choose, RoomForATransformLeavesTheOrderOfTheSums) {
     ASSERT_EQ(std::pair(plan.split, plan.step_columns), std::pair(whole.split, whole.step_columns));
     ASSERT_EQ(plan.shared_bytes, whole.shared_bytes - cuda::kBytesBesideDecodes);
   }
+}
+
+TEST(Choose, DecodeLeavesRoomOnlyForATransformThatWillUseIt) {
+  const int table = 0;
+  const Transform rotations{&table, 4096, 0, false, 8}, hadamard{&table, 4096, 32},
+      wide_hadamard{&table, 4096, 512}, dense{&table, 4096, 32, true}, too_deep{&table, 4096, 0, false, 16};
+  int rooms = 0;
+  for (const Transform& transform : {rotations, hadamard, wide_hadamard, dense, too_deep}) {
+    for (const Activations mode : {Activations::automatic, Activations::fp8}) {
+      LinearArgs args = call(1);
+      args.activations.mode = mode;
+      std::byte rounded{};
+      Prologue job{.x = args.x, .targets = {{transform}}, .count = 1, .has_room = true};
+      if (quantizes(args)) job.targets[0].quantizer.out = &rounded;
+      const bool leaves_room = cuda::row_of(Kernel::decode_sm90).can_leave_room(args, transform);
+      EXPECT_EQ(leaves_room, cuda::plan_groups(job, h100()).is_beside_decodes);
+      rooms += leaves_room;
+    }
+  }
+  EXPECT_EQ(rooms, 2);
 }
 
 TEST(Choose, EveryPrefillPlanMeetsTheKernelsAssumptions) {
