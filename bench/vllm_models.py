@@ -26,6 +26,7 @@ CACHE_BYTES = defaultdict(
     lambda: 60 << 20, {"Qwen3-30B-A3B": 42 << 20, "Qwen3.5-9B": 80 << 20}
 )  # A request's.
 STREAM, STREAM_RATE = 80, 16  # Requests, and how many arrive in a second.
+MOST_STREAMS = 4
 _WEIGHTS = {"num_bits": 4, "type": "float", "strategy": "tensor_group", "group_size": 16, "symmetric": True}
 NVFP4 = {
     "quant_method": "compressed-tensors",
@@ -126,6 +127,16 @@ def latencies(llm: Any) -> list[float]:
     ]
 
 
+def settled_latencies(llm: Any) -> list[float]:
+    """A stream that stalls for a second is run again, since vLLM compiles some kernels at a new batch size."""
+    for _ in range(MOST_STREAMS):
+        figures = latencies(llm)
+        if figures[1] < 1:
+            break
+        print(f"A request waited {figures[1]:.1f} s for its first token.", flush=True)
+    return figures
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("model", choices=shapes.SHAPES)
@@ -152,7 +163,7 @@ def main() -> None:
         whole = statistics.median(seconds(engine, batch, NEW_TOKENS) for _ in range(3))
         print_row([label, str(batch), f"{batch * NEW_TOKENS / whole:.0f}"])
     if arguments.stream:
-        print_row([label, "stream, ms", *(f"{1e3 * value:.1f}" for value in latencies(engine))])
+        print_row([label, "stream, ms", *(f"{1e3 * value:.1f}" for value in settled_latencies(engine))])
     for batch in arguments.launches:
         print_launches(partial(seconds, engine, batch, 24), copies=2)
 
