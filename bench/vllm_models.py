@@ -128,7 +128,7 @@ def latencies(llm: Any) -> list[float]:
 
 
 def settled_latencies(llm: Any) -> list[float]:
-    """A stream that stalls for a second is run again, since vLLM compiles some kernels at a new batch size."""
+    """A stream that stalls for a second is run again: vLLM compiles some kernels at a new batch size."""
     for _ in range(MOST_STREAMS):
         figures = latencies(llm)
         if figures[1] < 1:
