@@ -45,6 +45,8 @@ class CudaBackend final : public Backend {
   std::shared_ptr<const void> capture(const Device& device) const override { return cuda::capture(device); }
 
   void run_pass(const AnyPass& pass, int64_t rows, int64_t pieces, const Device& device) const override {
+    const auto* widening = std::get_if<WidenInputPass>(&pass.pass);
+    if (widening != nullptr && widens_in_step(*widening)) return widen_in_step(*widening, device);
     cuda::run_pass(pass, rows, pieces, device);
   }
 

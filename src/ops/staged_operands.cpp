@@ -29,8 +29,8 @@ const std::byte* StagedOperands::quantized_input(const LinearArgs& args, std::by
   } else {
     InputLayout narrow = layout_;
     narrow.form = backend_of(args.device).shared_form(layout_.mode, args.device);
-    run_pass(WidenInputPass{narrow, layout_, given, workspace}, layout_.tokens,
-             padded_channels(layout_.cols) / kInputRun, args.device);
+    const WidenInputPass pass{narrow, layout_, given, workspace};
+    run_pass(pass, layout_.tokens, pass.pieces(), args.device);
   }
   return workspace;
 }

@@ -307,31 +307,41 @@ struct InputQuantizer {
   }
 };
 
-/// From a narrow form to the wide one, for a layer whose kernel needs that. A piece is a run.
+/// From a narrow form to the wide one, for a layer whose kernel needs that. A piece is a chunk.
 struct WidenInputPass {
   InputLayout from, to;
   const std::byte* in;
   std::byte* out;
 
-  NYBBLE_HD void operator()(int64_t token, int64_t run) const {
-    const int64_t col = run * kInputRun;
-    const std::byte* codes = in + from.element(token, col);
-    if (run == 0) store(out + to.token_scales(), token, load<float>(in + from.token_scales(), token));
-    const float scales[] = {block_scale(token, col), block_scale(token, col + 16)};
-    InputRun values;
+  NYBBLE_HD int64_t pieces() const { return padded_channels(to.cols) / kInputChunk; }
+
+  NYBBLE_HD void operator()(int64_t token, int64_t chunk) const {
+    const int64_t col = chunk * kInputChunk;
+    const auto first = static_cast<int>(col % kInputRun);
+    const std::byte* run = in + from.element(token, col - first);
+    // All loads come first, so that a GPU waits for them once.
+    uint32_t codes[kInputChunk];
     NYBBLE_UNROLL
-    for (int i = 0; i < kInputRun; ++i) {
+    for (int i = 0; i < kInputChunk; ++i) codes[i] = load<uint8_t>(run, byte_of(first + i));
+    const float outer = load<float>(in + from.token_scales(), token), scale = block_scale(token, col);
+    float values[kInputChunk];
+    NYBBLE_UNROLL
+    for (int i = 0; i < kInputChunk; ++i) {
       const float element =
-          is_fp4(from.mode)
-              ? decode_e2m1(load<uint8_t>(codes, i / 2) >> i % 2 * 4 & 15)
-              : decode_e4m3(load<uint8_t>(
-                    codes, from.form == InputForm::e4m3 ? fp8_slot(i, from.mode == Activations::w8a8) : i));
-      values[i] = wide_value(element, scales[i / 16], to.dtype);
+          is_fp4(from.mode) ? decode_e2m1(codes[i] >> i % 2 * 4 & 15) : decode_e4m3(codes[i]);
+      values[i] = wide_value(element, scale, to.dtype);
     }
     store_wide(out + to.element(token, col), to.dtype, values);
+    if (chunk == 0) store(out + to.token_scales(), token, outer);
   }
 
  private:
+  /// Of a channel's code, within its run.
+  NYBBLE_HD int byte_of(int channel) const {
+    if (from.form == InputForm::e4m3) return fp8_slot(channel, from.mode == Activations::w8a8);
+    return is_fp4(from.mode) ? channel / 2 : channel;
+  }
+
   NYBBLE_HD float block_scale(int64_t token, int64_t col) const {
     if (from.form == InputForm::e4m3) {
       return from.mode == Activations::fp8_block ? load<float>(in + from.piece_scale(token, col)) : 1;

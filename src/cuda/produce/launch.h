@@ -26,6 +26,12 @@ inline bool rounds_in_step(const InputQuantizer& q) {
 
 void round_in_step(const StepRounding& job, const Device& device);
 
+inline bool widens_in_step(const WidenInputPass& pass) {
+  return pass.from.form == InputForm::e4m3 && pass.to.tokens <= kDecodeTokens;
+}
+
+void widen_in_step(const WidenInputPass& pass, const Device& device);
+
 /// Of the two kernels that take a GroupPlan.
 struct GroupParams {
   Prologue job;

@@ -20,8 +20,8 @@ class Input : public OnEitherDevice {
     quantize_into(x.view_of(memory.data()), layout, options.scale,
                   (form == InputForm::wide ? widened : narrow).data(), device);
     const int64_t cols = padded_channels(x.cols);
-    if (form != InputForm::wide)
-      run_pass(WidenInputPass{layout, wide, narrow.data(), widened.data()}, x.rows, cols / kInputRun, device);
+    const WidenInputPass pass{layout, wide, narrow.data(), widened.data()};
+    if (form != InputForm::wide) run_pass(pass, x.rows, pass.pieces(), device);
     const Bytes bytes = download(widened);
     std::vector<float> values(x.rows * cols);
     read_floats({bytes.data(), x.dtype, 1, x.rows * cols}, 0, 0, x.rows * cols, values.data());
@@ -45,11 +45,11 @@ INSTANTIATE_TEST_SUITE_P(Device, Input, testing::Bool(), device_name);
 TEST_P(Input, EveryFormHoldsWhatTheCpuRoundsTo) {
   Rng rng(1);
   for (int index = 1; index <= static_cast<int>(Activations::w8a8); ++index) {
-    for (const auto& [dtype, cols, gap] :
-         {std::tuple{DType::bf16, 416, 0}, {DType::f16, 333, 2}, {DType::bf16, 33000, 0}}) {
+    for (const auto& [dtype, tokens, cols, gap] :
+         {std::tuple{DType::bf16, 17, 416, 0}, {DType::f16, 3, 333, 2}, {DType::bf16, 3, 33000, 0}}) {
       ActivationOptions options{static_cast<Activations>(index)};
       if (has_tensor_scale(options.mode) && dtype == DType::f16) options.scale = 0.0013F;
-      const Dense x = Dense(dtype, 3, cols, gap).randomize(rng, 3);
+      const Dense x = Dense(dtype, tokens, cols, gap).randomize(rng, 3);
       const std::vector<float> expected = values_by(InputForm::wide, x, options, Device::cpu());
       for (const InputForm form : forms_of(options.mode)) {
         const bool shifts = form == InputForm::e4m3 && (options.mode == Activations::mxfp8 ||

@@ -214,21 +214,26 @@ TEST_P(Linear, DependentCallsSeeEachOthersResults) {
   weight.divide = false, weight.row_scales.assign(size, 0.2F / std::sqrt(static_cast<float>(size)));
   const OwnedPacked packed = pack_on(device(), weight);
   const Dense x = Dense(DType::bf16, 11, size).randomize(rng);
-  const auto chain = [&](bool wait) {
+  const auto chain = [&](Activations mode, bool wait) {
     const Buffer memory[2] = {upload(x.bytes, device()), upload(x.bytes, device())};
     LinearArgs args{packed.weight, x.view(), x.view_of(memory[0].data()), {}, device(), GetParam()};
+    args.activations = {mode};
     const Buffer workspace(plan_linear(args).workspace_bytes, device());
+    const Buffer codes(quantized_input_bytes(args.x, Activations::fp8, device()), device());
     for (int i = 0; i < 24; ++i) {
       args.x = x.view_of(memory[i % 2].data()), args.y = x.view_of(memory[1 - i % 2].data());
+      if (quantizes(args)) args.quantized = quantize_input(args.x, args.activations, codes.data(), device());
       linear(args, workspace.span());
       if (wait) download(memory[0]);
     }
     return download(memory[0]);
   };
-  Dense y = x;
-  y.bytes = chain(true);
-  EXPECT_TRUE(std::isnormal(y.at(10, 7)));
-  EXPECT_EQ(chain(false), y.bytes);
+  for (const Activations mode : {Activations::automatic, Activations::fp8}) {
+    Dense y = x;
+    y.bytes = chain(mode, true);
+    EXPECT_TRUE(std::isnormal(y.at(10, 7))) << name(mode);
+    EXPECT_EQ(chain(mode, false), y.bytes) << name(mode);
+  }
 }
 
 /// The rules themselves are compared with their runtimes in test_activations.py.
@@ -259,7 +264,7 @@ TEST_P(Linear, QuantisedActivationsAreMultipliedExactly) {
 TEST_P(Linear, SoAreThoseOfADecodeStep) {
   Rng rng(23);
   for (const auto& [cols, tokens] :
-       {std::pair{40, 1}, {2568, 2}, {4352, 3}, {1216, 7}, {9728, 1}, {16384, 1}, {4104, 13}}) {
+       {std::pair{40, 1}, {2568, 2}, {4352, 3}, {1216, 7}, {9728, 1}, {16384, 1}, {4104, 13}, {17024, 16}}) {
     const HostWeight weight =
         HostWeight({cols % 32 == 0 ? Format::mxfp4 : Format::fp8, 20, cols}).randomize(rng);
     const OwnedPacked packed = pack_on(device(), weight);
@@ -270,8 +275,10 @@ TEST_P(Linear, SoAreThoseOfADecodeStep) {
       Dense x = Dense(dtypes()[rng() % 2], tokens, cols, 8).randomize(rng, 3);
       x.set(0, 5, 0), x.set(tokens - 1, cols - 1, 40);
       const Dense y = run(packed.weight, x, nullptr, quantising);
-      EXPECT_TRUE(matches(y, reference_linear(weight.view(), rounded(x, options).view(), {})))
-          << name(options.mode) << ", " << tokens << " x " << cols;
+      const ReferenceProduct expected = reference_linear(weight.view(), rounded(x, options).view(), {});
+      EXPECT_TRUE(matches(y, expected)) << name(options.mode) << ", " << tokens << " x " << cols;
+      EXPECT_TRUE(matches(run(packed.weight, x, nullptr, beforehand(options)), expected))
+          << name(options.mode) << " beforehand, " << tokens << " x " << cols;
 
       x.set(0, 5, mode % 2 == 0 ? NAN : INFINITY);
       const Dense spoilt = run(packed.weight, x, nullptr, quantising);
