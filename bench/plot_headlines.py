@@ -12,7 +12,7 @@ PANELS = [
         ("Microseconds for a 4B decoder layer\nH100, one token", "performance", "4B, M =", 1),
         {
             "**nybble NVFP4**": "nybble NVFP4",
-            "Humming NVFP4 ¹": "Humming NVFP4",
+            "Humming NVFP4": "Humming NVFP4",
             "cuBLASLt BF16": "cuBLASLt BF16",
         },
     ),
