@@ -253,15 +253,18 @@ struct InputQuantizer {
 
   template <bool kFp4, bool kOrdinary, int kCount, int kScales>
   NYBBLE_HD void round_wide(float (&values)[kCount], const float (&scales)[kScales], float outer) const {
+    // With bounds that depend on s, nvcc unrolls too late to keep `values` in registers.
+    constexpr int kBlock = kCount / kScales;
     NYBBLE_UNROLL
     for (int s = 0; s < kScales; ++s) {
       const float scale = scales[s];
       const Divider<kOrdinary> divide(kOrdinary && scale == 0 ? 1 : scale * outer);
       NYBBLE_UNROLL
-      for (int i = s * kCount / kScales; i < (s + 1) * kCount / kScales; ++i) {
-        const float element = kFp4 ? round_to_e2m1(divide(values[i])) : round_to_e4m3(divide(values[i]));
-        if (kOrdinary || magnitude_bits(values[i]) < kInfBits) {
-          values[i] = kOrdinary ? element * scale : wide_value(element, scale, x.dtype);
+      for (int i = 0; i < kBlock; ++i) {
+        float& value = values[s * kBlock + i];
+        const float element = kFp4 ? round_to_e2m1(divide(value)) : round_to_e4m3(divide(value));
+        if (kOrdinary || magnitude_bits(value) < kInfBits) {
+          value = kOrdinary ? element * scale : wide_value(element, scale, x.dtype);
         }
       }
     }

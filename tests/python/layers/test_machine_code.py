@@ -1,4 +1,4 @@
-"""Two rules that ptxas does not keep. A breach shows only if a race is lost, so tests on a GPU may miss it.
+"""Rules that the compiler does not keep. A breach of these two shows only if a race is lost.
 
 No instruction may overwrite a register that a running wgmma still reads as its A operand: ptxas can lose
 track of a wgmma across a loop's back edge. And no warp may hand a stage back to the copy engine while a load
@@ -130,18 +130,18 @@ def test_the_other_wants_the_last_load_used(register, expected):
     assert early_releases(listed(step)) == expected
 
 
+def cuobjdump(*arguments, cwd=None):
+    path = os.pathsep.join([*(f"{entry}/nvidia/cu13/bin" for entry in sys.path), os.environ["PATH"]])
+    return subprocess.check_output(
+        ["cuobjdump", *arguments], text=True, cwd=cwd, env=os.environ | {"PATH": path}
+    )
+
+
 @pytest.fixture(scope="module")
 def kernels(tmp_path_factory):
     """Those that use Hopper's wgmma or its copy engine."""
     folder = tmp_path_factory.mktemp("cubins")
-    path = os.pathsep.join([*(f"{entry}/nvidia/cu13/bin" for entry in sys.path), os.environ["PATH"]])
-
-    def cuobjdump(*arguments):
-        return subprocess.check_output(
-            ["cuobjdump", *arguments], text=True, cwd=folder, env=os.environ | {"PATH": path}
-        )
-
-    cuobjdump("--extract-elf", "sm_90", _core.__file__)
+    cuobjdump("--extract-elf", "sm_90", _core.__file__, cwd=folder)
     texts = (
         text for file in folder.iterdir() for text in cuobjdump("--dump-sass", file).split("Function : ")
     )
@@ -168,3 +168,12 @@ def test_decode_leaves_registers_for_a_transform_beside_it(kernels):
     )
     highest = max(register for instruction in code.values() for register in written(instruction))
     assert 32 < highest + RESERVED_REGISTERS < 80
+
+
+@pytest.mark.kernels
+def test_the_quantisers_keep_their_values_in_registers():
+    """A thread's 32 floats would take 128 bytes of local memory, and the kernel up to twice the time."""
+    usage = cuobjdump("--dump-resource-usage", "--gpu-architecture", "sm_90", _core.__file__)
+    frames = re.findall(r"Function (\S*(?:by_token|by_group|8quantizeI)\S*):\s+REG:\d+ STACK:(\d+)", usage)
+    assert len(frames) > 10
+    assert [name for name, size in frames if int(size) >= 128] == []
