@@ -33,9 +33,10 @@ function(nybble_kernels part options)
 endfunction()
 
 nybble_kernels(cuda_kernels "${quick}"
-  src/cuda/runtime/*.cu src/cuda/linear/generic/*.cu src/cuda/produce/*.cu src/cuda/choose/*.cu
+  src/cuda/runtime/*.cu src/cuda/linear/generic/*.cu src/cuda/choose/*.cu
   src/cuda/mixers/append.cu src/cuda/mixers/attention.cu src/cuda/mixers/delta.cu
   src/cuda/linear/decode/decode_plain.cu src/cuda/experts/experts_route.cu src/cuda/experts/router.cu)
+nybble_kernels(producers "" src/cuda/produce/*.cu) # Always optimised, since a test reads their stack frames.
 
 # The largest kernels are compiled once for each format, so that they build in parallel. wgmma is Hopper's alone.
 if(CMAKE_CUDA_ARCHITECTURES MATCHES "(^|;)(90|native|all)")
