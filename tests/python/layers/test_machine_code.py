@@ -1,5 +1,6 @@
-"""Rules that the compiler does not keep. A breach of these two shows only if a race is lost.
+"""Rules that the compiler does not keep, checked in the machine code.
 
+Two of them guard against races, which tests on a GPU may miss.
 No instruction may overwrite a register that a running wgmma still reads as its A operand: ptxas can lose
 track of a wgmma across a loop's back edge. And no warp may hand a stage back to the copy engine while a load
 from shared memory is still on its way.
